@@ -1,0 +1,88 @@
+"""A data set as it was read: examples, whose they are, and side tables. Nothing is fitted yet."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedjax_unlearn import hashing
+
+
+class Examples(NamedTuple):
+    """Inputs, as an array or a dictionary of arrays, and labels. Each is `[n, ...]`."""
+
+    inputs: Any
+    labels: np.ndarray
+
+    def take(self, rows: np.ndarray | slice) -> "Examples":
+        """The examples at these positions."""
+        if isinstance(self.inputs, dict):
+            return Examples({k: v[rows] for k, v in self.inputs.items()}, self.labels[rows])
+        return Examples(self.inputs[rows], self.labels[rows])
+
+
+class Item(NamedTuple):
+    """What is known of an item apart from its ratings."""
+
+    title: str = ""
+    genres: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Catalogue:
+    """The side tables of a ratings data set, whose inputs are positions in `users` and `items`.
+
+    Attributes:
+        users: For each user's id, its categorical features by name.
+        items: For each item's id, its title and genres.
+    """
+
+    users: Mapping[str, Mapping[str, str]]
+    items: Mapping[str, Item]
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """What a reader returns.
+
+    Attributes:
+        train: Integer labels mean classes, and floats mean regression.
+        owners: Each client's rows of `train`, if the data has its own ids.
+        test: Held-out examples that belong to no client.
+        validation: The server's examples.
+        catalogue: The side tables, for ratings.
+    """
+
+    train: Examples
+    owners: Mapping[str, np.ndarray] | None = None
+    test: Examples | None = None
+    validation: Examples | None = None
+    catalogue: Catalogue | None = None
+
+    def row_hashes(self) -> np.ndarray:
+        """`[n]` 64-bit hashes of what each training row holds, wherever it stands in the file."""
+        inputs, labels = self.train
+        hashes = hashing.mix(labels.astype(np.float64).view(np.uint64))
+        if self.catalogue is None:
+            return hashing.mix(hashes + _hash_rows(inputs))
+        for field, table in (("user", self.catalogue.users), ("item", self.catalogue.items)):
+            entries = np.array([hashing.hash_of(*entry) for entry in table.items()], np.uint64)
+            hashes = hashing.mix(hashes + entries[inputs[field]])
+        return hashes
+
+
+def group_rows(codes: np.ndarray, ids: list[str]) -> dict[str, np.ndarray]:
+    """For each id that has rows, those rows in file order. `codes` are positions in `ids`."""
+    ends = np.cumsum(np.bincount(codes, minlength=len(ids)))
+    groups = np.split(np.argsort(codes, kind="stable"), ends[:-1])
+    return {name: rows for name, rows in zip(ids, groups, strict=True) if len(rows)}
+
+
+def _hash_rows(inputs: np.ndarray) -> np.ndarray:
+    """A random linear hash of each row's float32 bits, taken in blocks that stay in cache."""
+    bits = np.ascontiguousarray(inputs, np.float32).reshape(len(inputs), -1).view(np.uint32)
+    factors = hashing.random_words(bits.shape[1], "row", inputs.shape[1:]) | np.uint64(1)
+    step = max(1, 2**16 // bits.shape[1])
+    blocks = (bits[at : at + step].astype(np.uint64) @ factors for at in range(0, len(bits), step))
+    return np.concatenate(list(blocks))
