@@ -1,0 +1,157 @@
+"""The directions that OGD protects: gradients of a model's outputs, example by example."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_unlearn.ogd.layout import PyTree, leading_size
+
+ApplyFn = Callable[[Any, Any], jax.Array]
+
+VARIANTS = ("all", "ave", "gtl", "margin")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Outputs:
+    """Scalar outputs of a model, one for each direction to protect.
+
+    Attributes:
+        apply_fn: The model, as a `jax.tree_util.Partial`, so that bound arrays are data.
+        inputs: Leaves `[n, ...]`.
+        labels: `[n]`, the class of each output.
+        reduction: How logits become one number: "ave", "gtl" or "margin".
+    """
+
+    apply_fn: ApplyFn
+    inputs: PyTree
+    labels: jax.Array
+    reduction: str = dataclasses.field(metadata={"static": True})
+
+    def __len__(self) -> int:
+        return self.labels.shape[0]
+
+    def take(self, index: Any) -> "Outputs":
+        """The outputs at an array of indices, or a slice."""
+        inputs, labels = jax.tree.map(lambda x: x[index], (self.inputs, self.labels))
+        return dataclasses.replace(self, inputs=inputs, labels=labels)
+
+    def value(self, params: PyTree, example: PyTree, label: jax.Array) -> jax.Array:
+        """One output. The model sees a batch of one, so examples cannot interact."""
+        logits = self.apply_fn(params, jax.tree.map(lambda x: x[None], example)).reshape(-1)
+        if self.reduction == "ave":
+            return logits.mean()
+        is_true = jnp.arange(logits.size, dtype=label.dtype) == label
+        value = jnp.where(is_true, logits, 0).sum()
+        if self.reduction == "margin":
+            value -= jax.nn.logsumexp(jnp.where(is_true, -jnp.inf, logits))
+        # A traced label cannot raise. NaN has a bad one counted, where zero would hide it.
+        return value * jnp.where(is_true.any(), 1, jnp.nan).astype(value.dtype)
+
+    def gradients(self, params: PyTree) -> PyTree:
+        """Leaves `[n, ...]`: each output's direction of steepest ascent."""
+        grads = jax.vmap(jax.grad(self.value), (None, 0, 0))(params, self.inputs, self.labels)
+        return jax.tree.map(jnp.conj, grads)
+
+
+def as_partial(apply_fn: ApplyFn) -> ApplyFn:
+    """Makes a function fit to be an argument of `jit`."""
+    if not callable(apply_fn):
+        raise TypeError(f"apply_fn must be a function of (params, inputs), not {apply_fn!r}.")
+    is_partial = isinstance(apply_fn, jax.tree_util.Partial)
+    return apply_fn if is_partial else jax.tree_util.Partial(apply_fn)
+
+
+@jax.jit
+def _apply_to_one(apply_fn: ApplyFn, params: PyTree, inputs: PyTree) -> jax.Array:
+    """The model on a batch of one; jitted so that its shape is traced only once."""
+    return apply_fn(params, jax.tree.map(lambda x: jnp.zeros((1, *x.shape[1:]), x.dtype), inputs))
+
+
+def _num_classes(apply_fn: ApplyFn, params: PyTree, inputs: PyTree) -> int:
+    """The model's outputs per example, after checking their form."""
+    out = _apply_to_one.eval_shape(apply_fn, params, inputs)
+    if not hasattr(out, "shape") or out.shape[:1] != (1,) or len(out.shape) > 2:
+        raise ValueError(
+            "apply_fn must return one array, [n, classes] or [n], but for one example it "
+            f"returned {jax.tree.map(lambda x: x.shape, out)}. Wrap it to pick what to protect."
+        )
+    if not jnp.issubdtype(out.dtype, jnp.floating):
+        raise ValueError(f"apply_fn must return real logits or values, not {out.dtype}.")
+    return out.size
+
+
+def _class_labels(labels: Any, size: int, num_classes: int, mask: Any) -> jax.Array:
+    """Checks that there is one class index for each example."""
+    if labels is None:
+        raise ValueError('The variants "gtl" and "margin" need labels; "all" and "ave" do not.')
+    if not isinstance(labels, jax.Array):
+        labels = np.asarray(labels)
+    if labels.shape not in ((size,), (size, 1)) or not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise ValueError(
+            f"Labels must be {size} integer class indices, one for each example, "
+            f"but are {labels.dtype} of shape {labels.shape}."
+        )
+    if mask is None and not isinstance(labels, jax.core.Tracer):
+        values = np.asarray(labels)
+        outside = values[(values < 0) | (values >= num_classes)]
+        if outside.size:
+            raise ValueError(f"Label {outside[0]} is not one of the {num_classes} classes.")
+    return jnp.asarray(labels, jnp.int32).reshape(size)
+
+
+def outputs_to_protect(
+    apply_fn: ApplyFn, params: PyTree, inputs: PyTree, labels: Any, variant: str, mask: Any = None
+) -> Outputs:
+    """Checks a caller's examples, and lists the outputs that `variant` protects on them.
+
+    With a `mask` the examples include padding, whose labels may be anything.
+    """
+    if variant not in VARIANTS:
+        raise ValueError(f"Unknown variant {variant!r}. Choose one of {VARIANTS}.")
+    apply_fn = as_partial(apply_fn)
+    size = leading_size(inputs, "inputs")
+    inputs = jax.tree.map(jnp.asarray, inputs)
+    num_classes = _num_classes(apply_fn, params, inputs)
+    if num_classes == 1 or variant == "ave":
+        return Outputs(apply_fn, inputs, jnp.zeros(size, jnp.int32), "ave")
+    if variant == "all":
+        # Protecting every logit is protecting the true one under every label.
+        repeated = jax.tree.map(functools.partial(jnp.repeat, repeats=num_classes, axis=0), inputs)
+        every_label = jnp.tile(jnp.arange(num_classes, dtype=jnp.int32), size)
+        return Outputs(apply_fn, repeated, every_label, "gtl")
+    return Outputs(apply_fn, inputs, _class_labels(labels, size, num_classes, mask), variant)
+
+
+_gradients = jax.jit(Outputs.gradients)
+
+
+def output_gradients(
+    apply_fn: ApplyFn, params: PyTree, inputs: PyTree, labels: Any = None, variant: str = "gtl"
+) -> PyTree:
+    """Differentiates a model's outputs on each example, for `protect`.
+
+    Args:
+        apply_fn: `(params, inputs) -> [n, classes]` or `[n]`. With one value per example,
+            every variant is that value.
+        params: Where to take the gradients.
+        inputs: An array or a pytree, with leaves `[n, ...]`.
+        labels: `[n]` class indices. Only "gtl" and "margin" read them.
+        variant: "all" for every logit, "ave" for their mean, "gtl" for the true class's, or
+            "margin" for the true class's minus the log-sum-exp of the others.
+
+    Returns:
+        A tree like `params` with leaves `[n, ...]`, or `[n * classes, ...]` for "all", example
+        by example. Complex leaves are conjugated, so that they point uphill.
+
+    Examples:
+        >>> inputs = jnp.array([[1.0, 2.0]])
+        >>> output_gradients(lambda w, x: x @ w, jnp.eye(2), inputs, jnp.array([1])).tolist()
+        [[[0.0, 1.0], [0.0, 2.0]]]
+    """
+    return _gradients(outputs_to_protect(apply_fn, params, inputs, labels, variant), params)

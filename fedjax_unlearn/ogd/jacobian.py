@@ -1,0 +1,258 @@
+"""The Jacobian `J` of protected outputs as an operator: `J u`, `J^T c` and `J J^T`.
+
+Each leaf's columns are held in a compact form from `factors`, or not at all: then they are
+replayed from the examples, by a JVP and a VJP. Everything here is real; a complex leaf is
+seen as a pair of real ones.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fedjax_unlearn.ogd import factors
+from fedjax_unlearn.ogd.gradients import Outputs
+from fedjax_unlearn.ogd.gram_schmidt import finite_rows, keep_rows
+from fedjax_unlearn.ogd.layout import Leaves, PyTree, widen, with_leaves
+
+# The most numbers in one chunk of full gradients: 64 MB in float32.
+CHUNK_FLOATS = 2**24
+# With fewer rows than this in a chunk, one JVP a row is cheaper than recomputing chunks.
+_MIN_CHUNK_ROWS = 4
+
+
+class Replayed(NamedTuple):
+    """Marks a leaf whose columns are recomputed at each use."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Jacobian:
+    """Rows that were protected together.
+
+    Attributes:
+        columns: For each covered leaf, a form from `factors`, or `Replayed`.
+        valid: `[n]`; the other rows count as zero.
+        outputs: The examples, if they are needed again.
+        params: Where the rows were taken, if any leaf is replayed.
+        positions: Where each covered leaf sits among the leaves of `params`.
+        sizes: The real numbers in each covered leaf.
+    """
+
+    columns: tuple[Any, ...]
+    valid: jax.Array
+    outputs: Outputs | None
+    params: PyTree
+    positions: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    sizes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+    def __len__(self) -> int:
+        return self.valid.shape[0]
+
+    def leaves_of(self, kind: Any, among: Sequence[int] | None = None) -> list[int]:
+        """The covered leaves whose columns are of this kind."""
+        among = range(len(self.columns)) if among is None else among
+        return [i for i in among if isinstance(self.columns[i], kind)]
+
+
+def precise(fn: Callable) -> Callable:
+    """Runs every matrix product in `fn`, the model's too, at full precision."""
+
+    @functools.wraps(fn)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        # Standard promotion lets float32 and float64 leaves add to one inner product.
+        with jax.default_matmul_precision("highest"), jax.numpy_dtype_promotion("standard"):
+            return fn(*args, **kwargs)
+
+    return wrapped
+
+
+def to_real(leaf: jax.Array) -> jax.Array:
+    """A leaf as real numbers of at least single precision."""
+    return jnp.stack([leaf.real, leaf.imag], -1) if jnp.iscomplexobj(leaf) else widen(leaf)
+
+
+def from_real(values: jax.Array, like: jax.Array) -> jax.Array:
+    """Undoes `to_real`."""
+    if jnp.iscomplexobj(like):
+        values = lax.complex(values[..., 0], values[..., 1])
+    return values.astype(like.dtype)
+
+
+def _value_fn(outputs: Outputs, params: PyTree, positions: Sequence[int]) -> tuple[Callable, list]:
+    """One output as a function of the leaves at `positions`, and those leaves."""
+    flat = [widen(leaf) for leaf in jax.tree.leaves(params)]
+
+    def value(leaves: Leaves, example: PyTree, label: jax.Array) -> jax.Array:
+        given = dict(zip(positions, leaves, strict=True))
+        merged = [from_real(given[i], x) if i in given else x for i, x in enumerate(flat)]
+        return outputs.value(with_leaves(params, merged), jax.tree.map(widen, example), label)
+
+    return value, [to_real(flat[i]) for i in positions]
+
+
+def _replay_fn(jac: Jacobian, which: Sequence[int]) -> tuple[Callable, list, Outputs]:
+    """`_value_fn` for some replayed leaves, and the examples to call it on."""
+    assert jac.outputs is not None
+    return *_value_fn(jac.outputs, jac.params, [jac.positions[i] for i in which]), jac.outputs
+
+
+def _pullback(jac: Jacobian, which: Sequence[int]) -> tuple[jax.Array, Callable]:
+    """The outputs, and their VJP with respect to some replayed leaves."""
+    value, leaves, outputs = _replay_fn(jac, which)
+    return jax.vjp(
+        lambda x: jax.vmap(value, (None, 0, 0))(x, outputs.inputs, outputs.labels), leaves
+    )
+
+
+def _rows(jac: Jacobian, index: jax.Array, which: Sequence[int]) -> dict[int, jax.Array]:
+    """Some rows in full, as `[len(index), size]` for each leaf in `which`."""
+    rows = {
+        i: jax.tree.map(lambda x: x[index], jac.columns[i]).expand(jac.sizes[i])
+        for i in jac.leaves_of(factors.Factor, which)
+    }
+    if replayed := jac.leaves_of(Replayed, which):
+        value, leaves, outputs = _replay_fn(jac, replayed)
+        chosen = outputs.take(index)
+        grads = jax.vmap(jax.grad(value), (None, 0, 0))(leaves, chosen.inputs, chosen.labels)
+        rows.update((i, x.reshape(len(index), -1)) for i, x in zip(replayed, grads, strict=True))
+    return rows
+
+
+def _map_chunks(fn: Callable, num_rows: int, limit: int) -> jax.Array:
+    """Joins `fn(indices)` over equal chunks of at most `limit` rows, compiled once."""
+    num_chunks = math.ceil(num_rows / max(limit, 1))
+    if num_chunks == 1:
+        return fn(jnp.arange(num_rows))
+    size = math.ceil(num_rows / num_chunks)
+    index = jnp.minimum(jnp.arange(num_chunks * size), num_rows - 1).reshape(num_chunks, size)
+    out = lax.map(fn, index)
+    return out.reshape(-1, *out.shape[2:])[:num_rows]
+
+
+def of_directions(directions: Leaves) -> Jacobian:
+    """Explicit rows, `[n, ...]` for each covered leaf."""
+    rows = [to_real(x).reshape(len(x), -1) for x in directions]
+    jac = Jacobian(
+        columns=tuple(factors.Dense(x) for x in rows),
+        valid=finite_rows(rows),
+        outputs=None,
+        params=None,
+        positions=(),
+        sizes=tuple(x.shape[1] for x in rows),
+    )
+    return restrict(jac, jac.valid)
+
+
+def of_outputs(
+    outputs: Outputs, params: PyTree, positions: tuple[int, ...], max_dense: int
+) -> Jacobian:
+    """The Jacobian of outputs with respect to the leaves of `params` at `positions`.
+
+    Leaves with no compact form, such as biases and convolutions, are held in full if together
+    they have at most `max_dense` numbers, and are replayed otherwise.
+    """
+    value, leaves = _value_fn(outputs, params, positions)
+
+    def row(example: PyTree, label: jax.Array) -> list:
+        return factors.factored_gradient(lambda x: value(x, example, label), leaves)
+
+    columns = jax.vmap(row)(outputs.inputs, outputs.labels)
+    replay = sum(x.values.shape[1] for x in columns if isinstance(x, factors.Dense)) > max_dense
+    if replay:
+        columns = [Replayed() if isinstance(x, factors.Dense) else x for x in columns]
+    return Jacobian(
+        columns=tuple(columns),
+        valid=jnp.ones(len(outputs), bool),
+        outputs=outputs if replay else None,
+        params=params if replay else None,
+        positions=positions,
+        sizes=tuple(leaf.size for leaf in leaves),
+    )
+
+
+def finite(jac: Jacobian) -> jax.Array:
+    """`[n]`, true for the rows that hold no NaN or infinity."""
+    result = finite_rows([jac.valid, *jax.tree.leaves(jac.columns)])
+    if replayed := jac.leaves_of(Replayed):
+        result &= _map_chunks(
+            lambda index: finite_rows(list(_rows(jac, index, replayed).values())),
+            len(jac),
+            CHUNK_FLOATS // sum(jac.sizes[i] for i in replayed),
+        )
+    return result
+
+
+def restrict(jac: Jacobian, valid: jax.Array) -> Jacobian:
+    """Makes the other rows count as zero, even if they hold NaN."""
+    columns = with_leaves(jac.columns, keep_rows(jax.tree.leaves(jac.columns), valid))
+    outputs = jac.outputs
+    if outputs is not None:
+        # In a VJP, a zero weight does not hide NaN; a sound example stands in for a bad one.
+        outputs = outputs.take(jnp.where(valid, jnp.arange(len(jac)), valid.argmax()))
+    return dataclasses.replace(jac, columns=columns, valid=valid, outputs=outputs)
+
+
+def dot(jac: Jacobian, vector: dict[int, jax.Array]) -> jax.Array:
+    """`J u`, `[n]`, where `u` maps some covered leaves' numbers to real arrays."""
+    terms = [jac.columns[i].dot(vector[i]) for i in jac.leaves_of(factors.Factor, list(vector))]
+    if replayed := jac.leaves_of(Replayed, list(vector)):
+        values, pullback = _pullback(jac, replayed)
+        # Transposing the VJP gives the JVP, also for a model that has only a custom VJP.
+        (like,), pushforward = jax.vjp(pullback, jnp.zeros_like(values))
+        tangent = [
+            vector[i].reshape(x.shape).astype(x.dtype) for i, x in zip(replayed, like, strict=True)
+        ]
+        terms += pushforward((tangent,))
+    return jnp.where(jac.valid, sum(terms), 0.0)
+
+
+def subtract(jac: Jacobian, weights: jax.Array, vector: Leaves) -> list[jax.Array]:
+    """`u - J^T c` for weights `c`, `[n]`, and all the covered leaves of `u`, as real arrays."""
+    weights = jnp.where(jac.valid, weights, 0)
+    terms = {
+        i: jac.columns[i].combine(weights, jac.sizes[i]) for i in jac.leaves_of(factors.Factor)
+    }
+    if replayed := jac.leaves_of(Replayed):
+        values, pullback = _pullback(jac, replayed)
+        (grads,) = pullback(weights.astype(values.dtype))
+        terms.update(
+            (i, jnp.where(jac.valid.any(), x, 0)) for i, x in zip(replayed, grads, strict=True)
+        )
+    return [x - terms[i].reshape(x.shape) if i in terms else x for i, x in enumerate(vector)]
+
+
+def factored_gram(a: Sequence[Any], b: Sequence[Any], xp: Any) -> Any:
+    """The part of `A B^T` from the leaves where two Jacobians' columns have one form."""
+    return sum(x.gram(y, xp) for x, y in zip(a, b, strict=True) if factors.same_form(x, y))
+
+
+def remaining_gram(a: Jacobian, b: Jacobian) -> jax.Array | None:
+    """The rest of `A B^T`, from a chunk of full rows at a time; None if there is no rest."""
+    which = [
+        i
+        for i, (x, y) in enumerate(zip(a.columns, b.columns, strict=True))
+        if not (factors.same_form(x, y) or factors.Zero in (type(x), type(y)))
+    ]
+    if not which:
+        return None
+    limit = CHUNK_FLOATS // max(sum(a.sizes[i] for i in which), 1)
+
+    def against_a(index: jax.Array) -> jax.Array:
+        rows = _rows(b, index, which)
+        if limit < _MIN_CHUNK_ROWS or not (a.leaves_of(Replayed) and b.leaves_of(Replayed)):
+            return lax.map(functools.partial(dot, a), rows)
+
+        def block(other_index: jax.Array) -> jax.Array:
+            others = _rows(a, other_index, which)
+            return jnp.asarray(sum(others[i] @ rows[i].T for i in which))
+
+        return _map_chunks(block, len(a), limit).T
+
+    gram = _map_chunks(against_a, len(b), limit).T
+    return jnp.where(a.valid[:, None] & b.valid[None, :], gram, 0)

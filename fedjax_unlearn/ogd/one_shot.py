@@ -1,0 +1,81 @@
+"""A single damped projection off some examples' output gradients, with no state."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_unlearn.ogd import jacobian
+from fedjax_unlearn.ogd.gradients import ApplyFn, Outputs, outputs_to_protect
+from fedjax_unlearn.ogd.layout import PyTree, layout_of, leading_size, locate, with_leaves
+
+
+def project_off(
+    apply_fn: ApplyFn,
+    params: PyTree,
+    inputs: PyTree,
+    labels: Any,
+    vector: PyTree,
+    *,
+    variant: str = "margin",
+    ridge: float | jax.Array = 1e-4,
+    mask: jax.Array | None = None,
+) -> PyTree:
+    """Computes `v - J^T (J J^T + ridge * m * I)^-1 J v`, without forming `J`.
+
+    `J` holds the rows of `output_gradients`, and `m` is their mean squared norm. The function
+    is pure and runs wholly on the device. A real example whose gradient is not finite makes
+    the result NaN.
+
+    Args:
+        apply_fn: As for `output_gradients`.
+        params: Where to take the gradients.
+        inputs: Leaves `[n, ...]`.
+        labels: `[n]` class indices, if the variant needs them.
+        vector: `v`, a tree like `params`.
+        variant: One of `VARIANTS`.
+        ridge: The relative damping. Dependent rows need about 1e-5 or more in float32.
+        mask: `[n]`, true for the real examples among padding. With none, `v` is returned.
+
+    Examples:
+        >>> inputs, vector = jnp.array([[1.0, 0.0]]), jnp.array([2.0, 4.0])
+        >>> project_off(lambda w, x: x @ w, jnp.ones(2), inputs, None, vector, ridge=3.0).tolist()
+        [1.5, 4.0]
+    """
+    if isinstance(ridge, numbers.Real) and not float(ridge) >= 0:
+        raise ValueError(f"ridge must be zero or more, not {ridge}.")
+    outputs = outputs_to_protect(apply_fn, params, inputs, labels, variant, mask)
+    size = leading_size(inputs, "inputs")
+    mask = jnp.ones(size, bool) if mask is None else jnp.asarray(mask, bool)
+    if mask.shape != (size,):
+        raise ValueError(f"mask must have shape ({size},), one per example, not {mask.shape}.")
+    return _project_off(outputs, params, vector, ridge, mask) if size else vector
+
+
+@jax.jit
+@jacobian.precise
+def _project_off(
+    outputs: Outputs, params: PyTree, vector: PyTree, ridge: jax.Array, mask: jax.Array
+) -> PyTree:
+    size = len(outputs)
+    valid = jnp.repeat(mask, size // len(mask))
+    positions = locate(layout_of(vector), params, "parameters")
+    jac = jacobian.of_outputs(outputs, params, positions, jacobian.CHUNK_FLOATS // size)
+    jac = jacobian.restrict(jac, valid)
+
+    gram = jnp.zeros((size, size), jnp.float32)
+    gram += jacobian.factored_gram(jac.columns, jac.columns, jnp)
+    if (rest := jacobian.remaining_gram(jac, jac)) is not None:
+        gram += rest
+    mean = jnp.trace(gram) / jnp.maximum(valid.sum(), 1)
+    mean = jnp.where(mean == 0, 1, mean)
+    # Zero rows get a unit diagonal, so that they are harmless at any ridge.
+    damping = jnp.where(jnp.diag(gram) == 0, 1, ridge).astype(gram.dtype)
+    factor = jax.scipy.linalg.cho_factor(gram / mean + jnp.diag(damping))
+
+    leaves = jax.tree.leaves(vector)
+    real = [jacobian.to_real(leaf) for leaf in leaves]
+    weights = jax.scipy.linalg.cho_solve(factor, jacobian.dot(jac, dict(enumerate(real))) / mean)
+    real = jacobian.subtract(jac, weights, real)
+    return with_leaves(vector, list(map(jacobian.from_real, real, leaves)))

@@ -1,0 +1,149 @@
+"""Filling, reading and emptying a basis, wherever it sits in an optimizer's state."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_unlearn.ogd import stored, unstored
+from fedjax_unlearn.ogd.gradients import ApplyFn, outputs_to_protect
+from fedjax_unlearn.ogd.layout import PyTree, leading_size, locate, select, with_leaves
+
+# The module that handles each kind of state.
+_KINDS: dict[type, Any] = {stored.ProjectState: stored, unstored.ProjectExamplesState: unstored}
+_ARRAY_FIELDS = ("moments", "rank", "num_dropped", "num_nonfinite")
+
+
+class BasisInfo(NamedTuple):
+    """What a basis holds.
+
+    Attributes:
+        rank: The dimension of the protected span.
+        num_dropped: Directions that were offered and are not protected, because there was no
+            room or they were not finite. Zero and dependent directions are protected.
+        num_nonfinite: Those of the dropped that held NaN or infinity.
+        capacity: The most directions that fit.
+    """
+
+    rank: jax.Array
+    num_dropped: jax.Array
+    num_nonfinite: jax.Array
+    capacity: int
+
+
+def is_basis(node: Any) -> bool:
+    """Whether `node` is the state of `project` or `project_examples`; an `is_leaf` for trees."""
+    return type(node) in _KINDS
+
+
+def _find(nodes: list, name: str | None) -> int:
+    """The position of the one basis that `name` means."""
+    names = {i: node.settings.name for i, node in enumerate(nodes) if is_basis(node)}
+    if not names:
+        raise ValueError(
+            "This state holds no basis. Put `ogd.project` or `ogd.project_examples` last in the "
+            "optimizer's chain, and pass the state that its `init` returns."
+        )
+    matches = [i for i, found in names.items() if name in (None, found)]
+    if not matches:
+        raise ValueError(f"No basis is named {name!r}; the names are {list(names.values())}.")
+    if len(matches) > 1:
+        raise ValueError(
+            f"This state holds several bases, named {list(names.values())}. Give each transform "
+            "its own `name=`, and pass the one you mean."
+        )
+    return matches[0]
+
+
+def _unboxed(node: Any) -> Any:
+    """The basis with plain arrays for its counts; `nnx.Optimizer` boxes every leaf."""
+    fields = {field: getattr(node, field, None) for field in _ARRAY_FIELDS}
+    return node._replace(**{k: jax.tree.leaves(v)[0] for k, v in fields.items() if v is not None})
+
+
+def _edit(state: PyTree, name: str | None, edit_fn: Callable[[Any, Any], Any]) -> PyTree:
+    """Replaces the named basis by `edit_fn(its module, basis)`."""
+    nodes, structure = jax.tree.flatten(state, is_leaf=is_basis)
+    position = _find(nodes, name)
+    old = nodes[position]
+    new = edit_fn(_KINDS[type(old)], _unboxed(old))
+    fields = [field for field in _ARRAY_FIELDS if getattr(old, field, None) is not None]
+    nodes[position] = new._replace(
+        **{field: with_leaves(getattr(old, field), [getattr(new, field)]) for field in fields}
+    )
+    return jax.tree.unflatten(structure, nodes)
+
+
+def protect(state: PyTree, directions: PyTree, *, name: str | None = None) -> PyTree:
+    """Adds directions to the span that later updates must stay out of. It can be jitted.
+
+    Args:
+        state: Any pytree that holds a basis, such as an optimizer's state.
+        directions: Like the parameters, with leaves `[n, ...]`; see `output_gradients`. They
+            need not be independent or of like scale. A basis under a mask takes its own leaves.
+        name: Which basis, if there are several.
+
+    Returns:
+        `state` with the larger span. `info` tells whether any direction was dropped.
+    """
+
+    def add(kind: Any, node: Any) -> Any:
+        leaves = select(kind.layout(node), directions, "directions", leading_axes=1)
+        if not leaves or leading_size(leaves, "directions") == 0:
+            return node
+        return kind.add_directions(node, [jnp.asarray(leaf) for leaf in leaves])
+
+    return _edit(state, name, add)
+
+
+def protect_examples(
+    state: PyTree,
+    params: PyTree,
+    inputs: PyTree,
+    labels: Any = None,
+    variant: str = "gtl",
+    *,
+    apply_fn: ApplyFn | None = None,
+    name: str | None = None,
+) -> PyTree:
+    """Protects a model's outputs on some examples, without forming all their gradients.
+
+    It has the effect of `protect` on `output_gradients`, for either transform. Calls at
+    different parameters add up to one joint span.
+
+    Args:
+        state: Any pytree that holds a basis.
+        params: Where to take the gradients; the whole tree, also under a mask.
+        inputs: An array or a pytree, with leaves `[n, ...]`.
+        labels: `[n]` class indices, if the variant needs them.
+        variant: One of `VARIANTS`.
+        apply_fn: The model for these examples, by default that of `project_examples`. Bind
+            arrays to it with `jax.tree_util.Partial`, and new values need no new compile.
+        name: Which basis, if there are several.
+
+    Returns:
+        `state` with the larger span.
+    """
+
+    def add(kind: Any, node: Any) -> Any:
+        model_fn = node.settings.apply_fn if apply_fn is None else apply_fn
+        if model_fn is None:
+            raise ValueError("`ogd.project` does not know the model. Pass `apply_fn=`.")
+        covered = locate(kind.layout(node), params, "parameters")
+        outputs = outputs_to_protect(model_fn, params, inputs, labels, variant)
+        return kind.add_outputs(node, outputs, params) if covered and len(outputs) else node
+
+    return _edit(state, name, add)
+
+
+def info(state: PyTree, *, name: str | None = None) -> BasisInfo:
+    """Reports a basis's `rank`, `num_dropped`, `num_nonfinite` and `capacity`."""
+    nodes = jax.tree.leaves(state, is_leaf=is_basis)
+    node = _unboxed(nodes[_find(nodes, name)])
+    return BasisInfo(node.rank, node.num_dropped, node.num_nonfinite, node.settings.capacity)
+
+
+def clear(state: PyTree, *, name: str | None = None) -> PyTree:
+    """Empties a basis and its counts, and leaves the rest of `state` as it is."""
+    return _edit(state, name, lambda kind, node: kind.emptied(node))
