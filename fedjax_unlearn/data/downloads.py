@@ -1,0 +1,32 @@
+"""Downloads, checked against their checksums and cached."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import pooch
+
+from fedjax_unlearn.errors import InputError
+
+CACHE_VARIABLE = "FEDJAX_UNLEARN_CACHE"
+
+
+def fetch(name: str, base_url: str, checksums: Mapping[str, str]) -> Path:
+    """Makes sure that the cache has a sound copy of each file, and returns their folder.
+
+    Args:
+        name: The folder's name in the cache.
+        base_url: The address that each file's name is appended to.
+        checksums: Each file's name and MD5.
+    """
+    folder = Path(os.environ.get(CACHE_VARIABLE) or pooch.os_cache("fedjax_unlearn")) / name
+    for file, md5 in checksums.items():
+        try:
+            pooch.retrieve(base_url + file, f"md5:{md5}", fname=file, path=folder)
+        except (OSError, ValueError) as error:
+            cause = "its checksum is wrong" if "MD5 hash" in str(error) else type(error).__name__
+            raise InputError(
+                f"Could not download {base_url + file} ({cause}). Put that file in {folder}, "
+                "or pass --data_dir with a folder that holds the data set."
+            ) from error
+    return folder

@@ -1,0 +1,27 @@
+"""Federated averaging as one compiled round.
+
+```
+cohort → local steps with the client optimizer → aggregate → server optimizer → new parameters
+```
+"""
+
+from fedjax_unlearn.federated.clients import Clients, pack_clients
+from fedjax_unlearn.federated.model import Model, Table, cross_entropy, squared_error
+from fedjax_unlearn.federated.placement import client_mesh
+from fedjax_unlearn.federated.proximal import proximal
+from fedjax_unlearn.federated.round import Algorithm, RoundInfo, ServerState, fed_avg
+
+__all__ = [
+    "Algorithm",
+    "Clients",
+    "Model",
+    "RoundInfo",
+    "ServerState",
+    "Table",
+    "client_mesh",
+    "cross_entropy",
+    "fed_avg",
+    "pack_clients",
+    "proximal",
+    "squared_error",
+]

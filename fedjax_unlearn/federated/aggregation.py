@@ -1,0 +1,76 @@
+"""Weighted sums of clients' updates, and the aggregate that they give."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_unlearn import trees
+from fedjax_unlearn.federated.model import Table
+from fedjax_unlearn.trees import PyTree
+
+
+class Totals(NamedTuple):
+    """Sums over a set of clients. Unlike a mean, a client's share can be subtracted again.
+
+    Attributes:
+        updates: The weighted sum of the updates; for a table, the plain sum.
+        weight: The sum of the weights.
+        row_counts: For each table's path, `[rows]`, how many clients touched each row.
+    """
+
+    updates: PyTree
+    weight: Any
+    row_counts: dict[str, Any]
+
+
+def zero_totals(params: PyTree, tables: Sequence[Table]) -> Totals:
+    """The totals of nobody."""
+    leaves = trees.flatten(params)
+    counts = {table.path: jnp.zeros(len(leaves[table.path]), jnp.float32) for table in tables}
+    return Totals(jax.tree.map(jnp.zeros_like, trees.widen(params)), jnp.float32(0), counts)
+
+
+def weighted_sum(stacked: jax.Array, weights: jax.Array) -> jax.Array:
+    """Sums over the leading axes. A weight of zero drops a term, even one that is not finite."""
+    spread = weights.reshape(weights.shape + (1,) * (stacked.ndim - weights.ndim))
+    return jnp.where(spread > 0, spread.astype(stacked.dtype) * stacked, 0).sum(0)
+
+
+def sum_updates(updates: PyTree, touched: dict[str, jax.Array], weights: jax.Array) -> Totals:
+    """The totals of `[clients, ...]` updates, of which those with weight zero are left out."""
+    rows = {
+        path: (seen & (weights > 0)[:, None]).astype(jnp.float32) for path, seen in touched.items()
+    }
+    sums = trees.map_named(lambda path, x: weighted_sum(x, rows.get(path, weights)), updates)
+    return Totals(sums, weights.sum(), {path: seen.sum(0) for path, seen in rows.items()})
+
+
+def subtract(totals: Totals, share: Totals) -> Totals:
+    """Takes some clients' share out. Where nobody is left, no rounding error is left either."""
+    rest = jax.tree.map(jnp.subtract, totals, share)
+
+    def clear(path: str, total: jax.Array) -> jax.Array:
+        return jnp.where(_weight_of(rest, path, total) > 0, total, 0)
+
+    return rest._replace(updates=trees.map_named(clear, rest.updates))
+
+
+def aggregate(totals: Totals, tables: Sequence[Table]) -> PyTree:
+    """The mean update, row by row for tables. It is zero for nobody."""
+    rules = {table.path: (table.gain, table.prior) for table in tables}
+
+    def mean(path: str, total: jax.Array) -> jax.Array:
+        gain, prior = rules.get(path, (1.0, 0.0))
+        weight = _weight_of(totals, path, total)
+        return gain * total / jnp.where(weight > 0, weight + prior, 1).astype(total.dtype)
+
+    return trees.map_named(mean, totals.updates)
+
+
+def _weight_of(totals: Totals, path: str, leaf: jax.Array) -> jax.Array:
+    """The weight behind a leaf, in a shape that broadcasts against it."""
+    if path not in totals.row_counts:
+        return totals.weight
+    return totals.row_counts[path].reshape((-1,) + (1,) * (leaf.ndim - 1))

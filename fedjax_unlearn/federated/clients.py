@@ -1,0 +1,83 @@
+"""Ragged clients as flat arrays with offsets, from which batches are gathered on the device."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fedjax_unlearn import hashing
+from fedjax_unlearn.trees import PyTree
+
+
+class Clients(NamedTuple):
+    """Every client's examples. Client `i` is the `i`-th id in text order.
+
+    Both axes end in padding: clients of size 0 and rows that belong to nobody.
+
+    Attributes:
+        inputs: `[rows, ...]` leaves.
+        labels: `[rows]`.
+        offsets: `[clients]`, each client's first row.
+        sizes: `[clients]`, its number of examples.
+        hashes: `[clients, 2]`, the 64-bit hash of its id as two `uint32`.
+    """
+
+    inputs: PyTree
+    labels: Any
+    offsets: Any
+    sizes: Any
+    hashes: Any
+
+    def take(self, rows: jax.Array) -> tuple[PyTree, jax.Array]:
+        """The inputs and labels at these rows of the flat arrays."""
+        return jax.tree.map(lambda x: x.at[rows].get(mode="clip"), (self.inputs, self.labels))
+
+
+def pack_clients(examples: Mapping[Any, tuple[PyTree, Any]]) -> Clients:
+    """Packs `{id: (inputs, labels)}` into host arrays; `jax.device_put` the result once.
+
+    The result depends on the ids as text and on the examples, not on the mapping's order.
+
+    Examples:
+        >>> clients = pack_clients({"b": (np.ones((3, 2)), np.ones(3)),
+        ...                         "a": (np.ones((1, 2)), np.ones(1))})
+        >>> clients.sizes[:2].tolist(), clients.offsets[:2].tolist()
+        ([1, 3], [0, 1])
+    """
+    if not examples:
+        raise ValueError("There are no clients to pack.")
+    ids = sorted(examples, key=str)
+    if len(set(map(str, ids))) < len(ids):
+        raise ValueError("Two clients' ids are the same as text, such as 7 and '7'.")
+    for name in ids:
+        lengths = {len(leaf) for leaf in jax.tree.leaves(examples[name])}
+        if len(lengths) != 1:
+            raise ValueError(f"Client '{name}' has arrays of lengths {sorted(lengths)}.")
+
+    sizes = np.array([len(examples[name][1]) for name in ids], np.int32)
+    hashes = np.array([hashing.hash_of(name) for name in ids], "<u8").view("<u4").reshape(-1, 2)
+    inputs, labels = jax.tree.map(lambda *parts: _join(parts), *(examples[name] for name in ids))
+    offsets = np.cumsum(sizes, dtype=np.int32) - sizes
+    return Clients(inputs, labels, _join([offsets]), _join([sizes]), _join([hashes]))
+
+
+def padded_size(size: int) -> int:
+    """Rounds a length up, so that a few clients more or fewer seldom mean another compile.
+
+    Examples:
+        >>> [padded_size(n) for n in (3, 100, 60_000)]
+        [4, 128, 61440]
+    """
+    power = 1 << max(size - 1, 0).bit_length()
+    step = power if power <= 4096 else power // 16
+    return max(-(-size // step), 1) * step
+
+
+def _join(parts: Sequence[Any]) -> np.ndarray:
+    """Concatenates arrays and pads the result with zeros."""
+    size = sum(len(part) for part in parts)
+    dtype = jax.dtypes.canonicalize_dtype(np.result_type(*{part.dtype for part in parts}))
+    joined = np.zeros((padded_size(size), *parts[0].shape[1:]), dtype)
+    np.concatenate(parts, out=joined[:size])
+    return joined

@@ -1,0 +1,126 @@
+"""Trains a whole cohort: a loop over chunks on each device, and a sum over the devices."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh, PartitionSpec
+
+from fedjax_unlearn import trees
+from fedjax_unlearn.federated import aggregation, placement
+from fedjax_unlearn.federated.aggregation import Totals
+from fedjax_unlearn.federated.clients import Clients
+from fedjax_unlearn.federated.local import Broadcast, LocalTrainer
+from fedjax_unlearn.federated.schedule import NOBODY
+from fedjax_unlearn.trees import PyTree
+
+
+class Seats(NamedTuple):
+    """What each client of a cohort did. Every leaf is `[seats, ...]`.
+
+    Attributes:
+        weights: Its weight in the aggregate: zero for an empty seat or an update that is not finite.
+        norms: The norm of its update.
+        losses: Its mean training loss.
+        updates: Its update, if updates are kept.
+        touched: The rows of each table that it trained, if updates are kept.
+    """
+
+    weights: jax.Array
+    norms: jax.Array
+    losses: jax.Array
+    updates: PyTree = None
+    touched: dict[str, jax.Array] | None = None
+
+
+class CohortResult(NamedTuple):
+    """A cohort's totals, the weighted sum of its statistics, and each client's part."""
+
+    totals: Totals
+    stats_sum: PyTree
+    seats: Seats
+
+
+@dataclasses.dataclass(frozen=True)
+class CohortTrainer:
+    """Runs a `LocalTrainer` over a cohort. The other fields are arguments of `fed_avg`."""
+
+    local: LocalTrainer
+    weighting: str
+    chunk_size: int | None
+    mesh: Mesh
+    keep_updates: bool
+
+    def train(self, sent: Broadcast, clients: Clients, cohort: jax.Array) -> CohortResult:
+        """Trains the `[seats]` clients of a cohort, in which `NOBODY` marks an empty seat."""
+        width = self.chunk_size or placement.default_chunk_size(sent.params, len(cohort), self.mesh)
+        sizes = jnp.where(cohort == NOBODY, 0, clients.sizes[cohort])
+        seats = placement.deal(sizes, min(width, len(cohort)), self.mesh.size)
+        if self.mesh.size == 1:
+            return self._train_seats(sent, clients, cohort, seats[0])
+
+        def on_device(*args: PyTree) -> CohortResult:
+            own_seats = args[-1][0]
+            return jax.lax.psum(self._train_seats(*args[:-1], own_seats), placement.AXIS)
+
+        # With check_vma on, gradients of the replicated parameters would be summed over devices.
+        whole, split = PartitionSpec(), PartitionSpec(placement.AXIS)
+        return jax.shard_map(
+            on_device,
+            mesh=self.mesh,
+            in_specs=(whole, whole, whole, split),
+            out_specs=whole,
+            check_vma=False,
+        )(sent, clients, cohort, seats)
+
+    def _train_seats(
+        self, sent: Broadcast, clients: Clients, cohort: jax.Array, seats: jax.Array
+    ) -> CohortResult:
+        """Trains one device's `[chunks, width]` seats. Other devices' seats are left at zero."""
+
+        def add_chunk(index: jax.Array, so_far: CohortResult) -> CohortResult:
+            at = seats[index]
+            new = self._train_chunk(sent, clients, jnp.where(at == NOBODY, NOBODY, cohort[at]))
+            at = jnp.where(at == NOBODY, len(cohort), at)
+            return CohortResult(
+                optax.tree.add(so_far.totals, new.totals),
+                optax.tree.add(so_far.stats_sum, new.stats_sum),
+                jax.tree.map(lambda a, b: a.at[at].set(b, mode="drop"), so_far.seats, new.seats),
+            )
+
+        num_chunks = jnp.sum(seats[:, 0] != NOBODY)
+        return jax.lax.fori_loop(0, num_chunks, add_chunk, self._nothing(sent, len(cohort)))
+
+    def _train_chunk(self, sent: Broadcast, clients: Clients, chunk: jax.Array) -> CohortResult:
+        result = self.local.train(sent, clients, chunk)
+        stats = trees.widen(result.stats)
+        norms = jax.vmap(optax.tree.norm)(result.update).astype(jnp.float32)
+        finite = jnp.isfinite(norms)
+        for leaf in jax.tree.leaves(stats):
+            finite &= jnp.isfinite(leaf).reshape(len(chunk), -1).all(1)
+        sizes = clients.sizes[chunk] if self.weighting == "examples" else 1
+        weights = jnp.where(finite & (chunk != NOBODY), sizes, 0).astype(jnp.float32)
+
+        seats = Seats(weights, norms, result.loss)
+        if self.keep_updates:
+            touched = jax.tree.map(lambda seen: seen.astype(jnp.float32), result.touched)
+            seats = seats._replace(updates=result.update, touched=touched)
+        return CohortResult(
+            aggregation.sum_updates(result.update, result.touched, weights),
+            jax.tree.map(lambda leaf: aggregation.weighted_sum(leaf, weights), stats),
+            seats,
+        )
+
+    def _nothing(self, sent: Broadcast, num_seats: int) -> CohortResult:
+        """The result of training nobody."""
+        totals = aggregation.zero_totals(sent.params, self.local.model.tables)
+        seat = Seats(totals.weight, totals.weight, totals.weight)
+        if self.keep_updates:
+            seat = seat._replace(updates=totals.updates, touched=totals.row_counts)
+        return CohortResult(
+            totals,
+            jax.tree.map(jnp.zeros_like, trees.widen(sent.stats)),
+            jax.tree.map(lambda x: jnp.zeros((num_seats, *x.shape), x.dtype), seat),
+        )

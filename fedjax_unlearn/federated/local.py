@@ -1,0 +1,174 @@
+"""Local training: a client is a pure function, vmapped over a chunk of clients."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fedjax_unlearn import trees
+from fedjax_unlearn.federated import bases, schedule
+from fedjax_unlearn.federated.clients import Clients
+from fedjax_unlearn.federated.model import Model
+from fedjax_unlearn.trees import PyTree
+
+
+class Broadcast(NamedTuple):
+    """What the server sends to every client of a round."""
+
+    params: PyTree
+    stats: PyTree
+    bases: list[PyTree]
+    seed: jax.Array
+    round: jax.Array
+
+
+class LocalResult(NamedTuple):
+    """What a client sends back.
+
+    Attributes:
+        update: Its parameters minus the server's.
+        stats: Its running statistics.
+        touched: For each table's path, `[rows]`, whether it trained that row.
+        loss: The mean loss over the examples that it trained on.
+    """
+
+    update: PyTree
+    stats: PyTree
+    touched: dict[str, jax.Array]
+    loss: jax.Array
+
+
+class _Carry(NamedTuple):
+    params: PyTree
+    stats: PyTree
+    opt_state: list[jax.Array]
+    touched: dict[str, jax.Array]
+    loss_sum: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class LocalTrainer:
+    """Trains clients from the server's model. The fields are arguments of `fed_avg`."""
+
+    model: Model
+    optimizer: optax.GradientTransformationExtraArgs
+    batch_size: int
+    local_epochs: int
+    lr_decay: float
+    table_lr: float | None
+
+    def init_optimizer(self, params: PyTree) -> optax.OptState:
+        """The state with which a client's optimizer starts each round."""
+        return self.optimizer.init(self._dense(params))
+
+    def train(self, sent: Broadcast, clients: Clients, chunk: jax.Array) -> LocalResult:
+        """Trains the `[width]` clients of a chunk side by side, for as long as the largest needs."""
+        sizes = jnp.where(chunk == schedule.NOBODY, 0, clients.sizes[chunk])
+        words = schedule.client_words(sent.seed, sent.round, clients.hashes[chunk])
+        num_steps = self.local_epochs * schedule.num_batches(sizes, self.batch_size)
+        opt_state = self.init_optimizer(sent.params)
+        shapes = {path: leaf.shape for path, leaf in trees.flatten(sent.params).items()}
+        touched = {table.path: jnp.zeros(shapes[table.path][0], bool) for table in self.model.tables}
+        start = _Carry(
+            sent.params, sent.stats, bases.without_bases(opt_state), touched, jnp.float32(0)
+        )
+
+        def client_step(index: jax.Array, carry: _Carry, seat: jax.Array) -> _Carry:
+            positions, mask = schedule.batch_positions(
+                words[seat], sizes[seat], index, self.batch_size
+            )
+            batch = clients.take(clients.offsets[chunk[seat]] + positions)
+            key = schedule.step_key(words[seat], index)
+            # Alone in its chunk, a client never has to wait for a larger one.
+            active = None if len(chunk) == 1 else index < num_steps[seat]
+            return self._step(sent, opt_state, carry, batch, mask, key, active)
+
+        def chunk_step(index: jax.Array, carry: _Carry) -> _Carry:
+            return jax.vmap(functools.partial(client_step, index))(carry, jnp.arange(len(chunk)))
+
+        if len(chunk) == 1:
+            alone = functools.partial(client_step, seat=0)
+            end = jax.tree.map(lambda x: x[None], jax.lax.fori_loop(0, num_steps[0], alone, start))
+        else:
+            stacked = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(chunk), *x.shape)), start)
+            end = jax.lax.fori_loop(0, num_steps.max(), chunk_step, stacked)
+
+        update = jax.tree.map(
+            lambda new, old: new - old[None], trees.widen(end.params), trees.widen(sent.params)
+        )
+        num_seen = jnp.maximum(self.local_epochs * sizes, 1).astype(jnp.float32)
+        return LocalResult(update, end.stats, end.touched, end.loss_sum / num_seen)
+
+    def _step(
+        self,
+        sent: Broadcast,
+        fresh_opt_state: optax.OptState,
+        carry: _Carry,
+        batch: tuple[PyTree, jax.Array],
+        mask: jax.Array,
+        key: jax.Array,
+        active: jax.Array | None,
+    ) -> _Carry:
+        """One optimizer step of one client; a client that is not `active` stays as it is."""
+        inputs, labels = batch
+        mask = mask if active is None else mask & active
+        small_params, small_inputs, rows = self._gather_rows(carry.params, inputs)
+
+        def batch_loss(params: PyTree) -> tuple[jax.Array, tuple[PyTree, jax.Array]]:
+            outputs, stats = self.model.training_outputs(
+                params, carry.stats, small_inputs, mask, key
+            )
+            total = jnp.sum(self.model.loss_fn(outputs, labels), where=mask, dtype=jnp.float32)
+            return total / jnp.maximum(mask.sum(), 1).astype(jnp.float32), (stats, total)
+
+        grads, (stats, loss_sum) = jax.grad(batch_loss, has_aux=True)(small_params)
+
+        dense = self._dense(carry.params)
+        opt_state = bases.with_bases(fresh_opt_state, carry.opt_state, sent.bases)
+        updates, opt_state = self.optimizer.update(self._dense(grads), opt_state, dense)
+        decay = 1.0 if self.lr_decay == 1 else self.lr_decay ** sent.round.astype(jnp.float32)
+        updates = jax.tree.map(lambda u: u * jnp.asarray(decay, u.dtype), updates)
+        new = optax.apply_updates(dense, updates), stats, bases.without_bases(opt_state)
+        if active is not None:
+            new = trees.select(active, new, (dense, carry.stats, carry.opt_state))
+        dense, stats, opt_leaves = new
+
+        tables = {}
+        if self.table_lr is not None:
+            old, row_grads = trees.flatten(carry.params), trees.flatten(grads)
+            for path, at in rows.items():
+                change = (-self.table_lr * decay * row_grads[path]).astype(old[path].dtype)
+                change = change if active is None else jnp.where(active, change, 0)
+                tables[path] = old[path].at[at].add(change)
+
+        touched = {}
+        for table in self.model.tables:
+            seen, at = carry.touched[table.path], inputs[table.field].reshape(len(mask), -1)
+            at = jnp.where(mask[:, None], at, len(seen))
+            touched[table.path] = seen.at[at].set(True, mode="drop")
+        params = trees.replace(dense, tables)
+        return _Carry(params, stats, opt_leaves, touched, carry.loss_sum + loss_sum)
+
+    def _dense(self, tree: PyTree) -> PyTree:
+        """The leaves that the client optimizer trains, with `None` in place of the others."""
+        if self.table_lr is None:
+            return tree
+        return trees.replace(tree, {table.path: None for table in self.model.tables})
+
+    def _gather_rows(
+        self, params: PyTree, inputs: PyTree
+    ) -> tuple[PyTree, PyTree, dict[str, jax.Array]]:
+        """Shrinks each table to the batch's rows, so that a step's cost ignores the table's size."""
+        if self.table_lr is None or not self.model.tables:
+            return params, inputs, {}
+        leaves, inputs, rows = trees.flatten(params), dict(inputs), {}
+        for table in self.model.tables:
+            at = inputs[table.field]
+            # Row 0 stays row 0, since it may stand for padding.
+            rows[table.path] = jnp.pad(at.ravel(), (1, 0))
+            inputs[table.field] = jnp.where(at == 0, 0, 1 + jnp.arange(at.size).reshape(at.shape))
+        small = {path: leaves[path][at] for path, at in rows.items()}
+        return trees.replace(params, small), inputs, rows

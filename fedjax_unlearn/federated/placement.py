@@ -1,0 +1,64 @@
+"""Where clients run: chunks of a cohort, dealt out over a mesh of devices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from fedjax_unlearn.federated.schedule import NOBODY
+from fedjax_unlearn.trees import PyTree
+
+AXIS = "clients"
+
+# A client holds its parameters, gradients, update, optimizer state and activations.
+_COPIES_PER_CLIENT = 16
+
+
+def client_mesh(devices: Sequence[Any] | None = None) -> Mesh:
+    """A mesh with one axis, for clients, over these devices or all of them."""
+    return Mesh(np.array(jax.devices() if devices is None else devices), (AXIS,))
+
+
+def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
+    """Copies a tree to every device of the mesh."""
+    return jax.device_put(tree, NamedSharding(mesh, PartitionSpec()))
+
+
+def local_copy(tree: PyTree) -> PyTree:
+    """One device's copy of a replicated tree, for work that other devices need not repeat."""
+    return jax.tree.map(lambda x: x.addressable_data(0) if isinstance(x, jax.Array) else x, tree)
+
+
+def default_chunk_size(params: PyTree, num_seats: int, mesh: Mesh) -> int:
+    """One client at a time on a CPU, which keeps it in cache; elsewhere, as many as fit."""
+    device = mesh.local_devices[0]
+    if device.platform == "cpu":
+        return 1
+    # The device's size, not what is free now: the width decides the order of sums.
+    memory = (device.memory_stats() or {}).get("bytes_limit", 8 << 30)
+    client_bytes = _COPIES_PER_CLIENT * 4 * sum(leaf.size for leaf in jax.tree.leaves(params))
+    return max(1, min(-(-num_seats // mesh.size), memory // 2 // client_bytes))
+
+
+def deal(sizes: jax.Array, chunk_size: int, num_devices: int) -> jax.Array:
+    """Deals the seats of a cohort into chunks, largest clients first.
+
+    Neighbours in size share a chunk, so that few steps are padding, and chunks go to the devices
+    back and forth, so that all finish together.
+
+    Args:
+        sizes: `[seats]`, zero for an empty seat.
+        chunk_size: Clients trained side by side.
+        num_devices: Devices that share the work.
+
+    Returns:
+        `[devices, chunks, chunk_size]` seat numbers; `NOBODY` fills each device's last chunks.
+    """
+    order = jnp.argsort(-sizes, stable=True)
+    order = jnp.where(sizes[order] > 0, order, NOBODY)
+    order = jnp.pad(order, (0, -len(order) % (chunk_size * num_devices)), constant_values=NOBODY)
+    turns = order.reshape(-1, num_devices, chunk_size)
+    return turns.at[1::2].set(turns[1::2, ::-1]).swapaxes(0, 1)

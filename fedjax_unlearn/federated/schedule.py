@@ -1,0 +1,105 @@
+"""Who trains in a round, and on which batches.
+
+Every choice is a hash of the seed, the round and the client's id, so no client's draws depend on
+who else is there. Replay relies on these functions: they are part of the run format.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_unlearn.federated.clients import Clients
+
+NOBODY = -1
+"""Marks an empty seat of a cohort."""
+
+_COHORT, _ORDER, _DROPOUT = 1, 2, 3
+_SHUFFLE_ROUNDS = 16
+
+
+def client_words(seed: jax.Array, round: jax.Array, hashes: jax.Array) -> jax.Array:
+    """`[..., 2]` random words for this round, from the `[..., 2]` hashes of clients' ids."""
+    return jnp.stack([_fold(half, seed, round, hashes[..., half]) for half in (0, 1)], -1)
+
+
+def choose_cohort(
+    clients: Clients, seed: jax.Array, round: jax.Array, size: int | None
+) -> jax.Array:
+    """`[seats]` indices of the clients with examples and the lowest hashes; the rest `NOBODY`."""
+    present = clients.sizes > 0
+    if size is None or size >= len(present):
+        return jnp.where(present, jnp.arange(len(present)), NOBODY)
+    words = client_words(seed, round, clients.hashes)
+    draw = _fold(_COHORT, words[:, 0], words[:, 1])
+    # Positive floats sort as their bits do, and top_k is far faster on floats than on integers.
+    score = jax.lax.bitcast_convert_type((~draw >> 2) + np.uint32(1 << 23), jnp.float32)
+    _, cohort = jax.lax.top_k(jnp.where(present, score, 0.0), size)
+    return jnp.where(present[cohort], cohort, NOBODY)
+
+
+def num_batches(size: Any, batch_size: int) -> Any:
+    """The number of batches in one epoch; the last may be partial."""
+    return (size + batch_size - 1) // batch_size
+
+
+def batch_positions(
+    words: jax.Array, size: jax.Array, step: jax.Array | int, batch_size: int
+) -> tuple[jax.Array, jax.Array]:
+    """Which of its own examples a client trains on in one step.
+
+    Args:
+        words: `[2]`, from `client_words`.
+        size: The client's number of examples.
+        step: Counts the client's steps in this round, over all epochs.
+        batch_size: The width of the result.
+
+    Returns:
+        `[batch_size]` positions in `range(size)`, and a mask that is false for padding.
+    """
+    epoch, batch = jnp.divmod(step, jnp.maximum(num_batches(size, batch_size), 1))
+    positions = batch * batch_size + jnp.arange(batch_size)
+    mask = positions < size
+    key = _fold(_ORDER, words[0], words[1], epoch)
+    return _shuffle(jnp.where(mask, positions, 0), jnp.maximum(size, 1), key), mask
+
+
+def step_key(words: jax.Array, step: jax.Array | int) -> jax.Array:
+    """The key of one local step, for dropout and the like."""
+    data = jnp.stack([_fold(_DROPOUT, words[half], step) for half in (0, 1)])
+    return jax.random.wrap_key_data(data, impl="threefry2x32")
+
+
+def _shuffle(positions: jax.Array, size: jax.Array, key: jax.Array) -> jax.Array:
+    """Sends positions through a keyed permutation of `range(size)`, without building it.
+
+    This is the shuffle of Hoang, Morris and Rogaway, "An Enciphering Scheme Based on a Card
+    Shuffle". It costs the same for any size, so large clients do not slow small ones down.
+    """
+    keys = _fold(key, jnp.arange(_SHUFFLE_ROUNDS))
+    pivots = (keys % size.astype(jnp.uint32)).astype(positions.dtype)
+
+    def swap_or_not(positions: jax.Array, draw: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        key, pivot = draw
+        partners = pivot - positions
+        partners = jnp.where(partners < 0, partners + size, partners)
+        swap = _mix(key ^ jnp.maximum(positions, partners).astype(jnp.uint32)) >> 31
+        return jnp.where(swap == 1, partners, positions), None
+
+    return jax.lax.scan(swap_or_not, positions, (keys, pivots))[0]
+
+
+def _fold(*values: Any) -> jax.Array:
+    """Hashes integers, which broadcast, into one `uint32`."""
+    word = jnp.uint32(0)
+    for value in values:
+        word = _mix((word + np.uint32(0x9E3779B9)) ^ jnp.asarray(value).astype(jnp.uint32))
+    return word
+
+
+def _mix(word: jax.Array) -> jax.Array:
+    """Scrambles a `uint32`, one to one (the finalizer of MurmurHash3)."""
+    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
+    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
+    return word ^ (word >> 16)

@@ -1,0 +1,120 @@
+"""The two-tower recommender of He's study, with a text CNN over the title."""
+
+from collections.abc import Mapping, Sequence
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_unlearn import hashing
+from fedjax_unlearn.federated import Model, Table, squared_error
+from fedjax_unlearn.trees import PyTree
+
+# A user's row is its own. Items and words are shared, and damped where few clients met them.
+TABLES = (
+    Table("embeddings/user", "user", private=True),
+    Table("embeddings/item", "item", gain=3.0, prior=3.0),
+    Table("embeddings/title", "title", prior=3.0),
+)
+
+
+class TitleCNN(nn.Module):
+    """Convolutions of several widths over word embeddings, and the maximum over time."""
+
+    widths: tuple[int, ...] = (2, 3, 4, 5)
+    num_filters: int = 8
+
+    @nn.compact
+    def __call__(self, words: jax.Array, mask: jax.Array) -> jax.Array:
+        # One matrix product serves every tap of every filter; a convolution is then a sum of
+        # shifted slices. This is several times faster than convolving such short sequences.
+        init = nn.initializers.normal(0.1)
+        kernel = self.param("kernel", init, (words.shape[-1], sum(self.widths) * self.num_filters))
+        bias = self.param("bias", nn.initializers.zeros, (len(self.widths), self.num_filters))
+        taps = iter(jnp.split(words @ kernel, sum(self.widths), axis=-1))
+        pooled = []
+        for width, width_bias in zip(self.widths, bias, strict=True):
+            length = words.shape[1] - width + 1
+            windows = sum(next(taps)[:, shift : shift + length] for shift in range(width))
+            windows = nn.relu(windows + width_bias)
+            pooled.append(jnp.where(mask[:, :length, None], windows, 0).max(1))
+        return jnp.concatenate(pooled, -1)
+
+
+class Towers(nn.Module):
+    """A user tower and an item tower over embedded fields; the rating is their dot product."""
+
+    mean: float
+    dropout_rate: float = 0.5
+
+    @nn.compact
+    def __call__(
+        self, embedded: Mapping[str, jax.Array], title_mask: jax.Array, train: bool
+    ) -> jax.Array:
+        def dense(field: str, x: jax.Array) -> jax.Array:
+            # A positive bias lets the gradient reach a row that is still zero.
+            return nn.relu(nn.Dense(32, bias_init=nn.initializers.constant(0.1), name=field)(x))
+
+        user = [dense(field, x) for field, x in sorted(embedded.items()) if field.startswith("user")]
+        title = TitleCNN(name="title")(embedded["title"], title_mask)
+        item = [
+            dense("item", embedded["item"]),
+            dense("genres", embedded["genres"].sum(1)),
+            nn.Dropout(self.dropout_rate, deterministic=not train)(title),
+        ]
+        user_vector = nn.tanh(nn.Dense(200, name="user_tower")(jnp.concatenate(user, -1)))
+        item_vector = nn.tanh(nn.Dense(200, name="item_tower")(jnp.concatenate(item, -1)))
+        bias = self.param("bias", lambda key: jnp.float32(self.mean))
+        return (user_vector * item_vector).sum(-1) + bias
+
+
+def recommender(vocabularies: Mapping[str, Sequence[str]], mean: float) -> Model:
+    """Builds the recommender for the fields of a `RatingsEncoder`.
+
+    A row's initial value is keyed by the value that it stands for, so it does not depend on what
+    else the vocabulary holds. Users start at zero, which is also row 0: a user who is unknown,
+    has not trained yet or was reset gets the same predictions.
+    """
+    towers = Towers(mean)
+
+    def embed(params: PyTree, inputs: PyTree) -> dict[str, jax.Array]:
+        return {
+            field: jnp.where((inputs[field] != 0)[..., None], table[inputs[field]], 0)
+            for field, table in params["embeddings"].items()
+        }
+
+    def init_fn(key: jax.Array) -> PyTree:
+        embeddings = {
+            field: _initial_rows(key, field, values) for field, values in vocabularies.items()
+        }
+        inputs = {field: jnp.zeros(1, jnp.int32) for field in vocabularies}
+        inputs |= {field: jnp.zeros((1, 15), jnp.int32) for field in ("genres", "title")}
+        embedded = embed({"embeddings": embeddings}, inputs)
+        variables = towers.init(key, embedded, inputs["title"] != 0, train=False)
+        return {"embeddings": embeddings, "towers": variables["params"]}
+
+    def apply_fn(params: PyTree, inputs: PyTree, key: jax.Array | None = None) -> jax.Array:
+        variables, rngs = {"params": params["towers"]}, None if key is None else {"dropout": key}
+        arguments = embed(params, inputs), inputs["title"] != 0, key is not None
+        return towers.apply(variables, *arguments, rngs=rngs)  # type: ignore[return-value]
+
+    def train_fn(
+        params: PyTree, stats: None, inputs: PyTree, mask: jax.Array, key: jax.Array
+    ) -> tuple[jax.Array, None]:
+        return apply_fn(params, inputs, key), stats
+
+    return Model(init_fn, apply_fn, squared_error, TABLES, train_fn)
+
+
+def _initial_rows(key: jax.Array, field: str, values: Sequence[str]) -> jax.Array:
+    width = 16 if field.startswith("user_") else 32
+    if field == "user":
+        return jnp.zeros((1 + len(values), width), jnp.float32)
+
+    def row(words: jax.Array) -> jax.Array:
+        row_key = jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1])
+        return 0.1 * jax.random.normal(row_key, (width,), jnp.float32)
+
+    hashes = np.array([hashing.hash_of(field, value) for value in values], "<u8")
+    return jnp.pad(jax.vmap(row)(hashes.view("<u4").reshape(-1, 2)), ((1, 0), (0, 0)))

@@ -1,0 +1,68 @@
+"""From the value of `--model` to a `Model` that is known to fit the data."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_unlearn import factories
+from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.federated import Model
+from fedjax_unlearn.models import adapters, networks
+from fedjax_unlearn.models.spec import ModelSpec
+
+
+def _cnn(spec: ModelSpec, hidden: tuple[int, ...]) -> networks.LeNet:
+    if len(spec.input_shape) not in (2, 3) or min(spec.input_shape[:2]) < 4:
+        raise InputError(
+            f"--model=cnn needs images of at least 4 by 4, and rows have shape {spec.input_shape}. "
+            "Use --model=mlp."
+        )
+    return networks.LeNet(spec.num_outputs)
+
+
+NETWORKS = {
+    "linear": lambda spec, hidden: networks.MLP(spec.num_outputs),
+    "mlp": lambda spec, hidden: networks.MLP(spec.num_outputs, hidden),
+    "cnn": _cnn,
+}
+
+
+@functools.lru_cache(maxsize=16)
+def build_model(name: str, spec: ModelSpec, hidden: tuple[int, ...] = ()) -> Model:
+    """Builds a named network, or calls `package.module:factory` with the spec.
+
+    The same arguments give the same object, so that compiled functions are used again.
+    """
+    if name in NETWORKS:
+        return _checked(adapters.as_model(NETWORKS[name](spec, hidden), spec), spec)
+    if ":" not in name:
+        raise InputError(
+            f"--model={name} does not fit this data. Use {', '.join(NETWORKS)} or "
+            "package.module:factory; recommender is for ratings."
+        )
+    factory = factories.load_factory(name)
+    try:
+        return _checked(adapters.as_model(factory(spec), spec), spec)
+    except Exception as error:
+        raise InputError(f"The model {name} fails on {spec}: {error!r}") from error
+
+
+def _checked(model: Model, spec: ModelSpec) -> Model:
+    """Traces the model once, so that wrong shapes fail here and do not broadcast in silence."""
+    size, classifies = 7, spec.task == "classification"
+
+    def trace(key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        params, inputs = model.init_fn(key), jnp.zeros((size, *spec.input_shape), jnp.float32)
+        stats = model.init_stats_fn(key) if model.init_stats_fn else None
+        outputs, _ = model.training_outputs(params, stats, inputs, jnp.ones(size, bool), key)
+        labels = jnp.zeros(size, jnp.int32 if classifies else jnp.float32)
+        allowed = [(size, spec.num_outputs)] + ([] if classifies else [(size,)])
+        if (shape := model.bind(stats)(params, inputs).shape) not in allowed:
+            raise InputError(f"{size} examples give outputs of shape {shape}, not {allowed[0]}.")
+        return outputs, model.loss_fn(outputs, labels)
+
+    _, losses = jax.eval_shape(trace, jax.random.key(0))
+    if losses.shape != (size,):
+        raise InputError(f"loss_fn must give one loss per example, and gives shape {losses.shape}.")
+    return model

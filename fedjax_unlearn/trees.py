@@ -1,0 +1,41 @@
+"""Pytrees as flat dictionaries keyed by path, and the arithmetic that optax lacks."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+PyTree: TypeAlias = Any
+
+
+def path_name(path: jax.tree_util.KeyPath) -> str:
+    """A leaf's path as text, such as `Dense_0/kernel`."""
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def flatten(tree: PyTree) -> dict[str, Any]:
+    """The leaves of a tree, keyed by path."""
+    return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def map_named(fn: Callable[..., Any], tree: PyTree, *rest: PyTree) -> PyTree:
+    """Like `jax.tree.map`, with each leaf's path as the first argument."""
+    return jax.tree.map_with_path(lambda path, *leaves: fn(path_name(path), *leaves), tree, *rest)
+
+
+def replace(tree: PyTree, leaves: Mapping[str, Any]) -> PyTree:
+    """Puts leaves in at their paths, whether a leaf or `None` stands there now."""
+    return jax.tree.map_with_path(
+        lambda path, leaf: leaves.get(path_name(path), leaf), tree, is_leaf=lambda x: x is None
+    )
+
+
+def select(condition: jax.Array, new: PyTree, old: PyTree) -> PyTree:
+    """`new` where the scalar condition holds and `old` otherwise, copying no unchanged leaf."""
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), new, old)
+
+
+def widen(tree: PyTree) -> PyTree:
+    """Casts leaves to float32 at least, which is what sums over clients and rounds need."""
+    return jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), tree)

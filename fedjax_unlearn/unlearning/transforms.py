@@ -1,0 +1,109 @@
+"""FedRecovery's correction and its Gaussian noise, as optax transforms."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fedjax_unlearn.trees import PyTree
+
+
+class CorrectionState(NamedTuple):
+    """The number of updates so far."""
+
+    num_corrections: jax.Array
+
+
+class NoiseState(NamedTuple):
+    """The number of updates left before the one that gets the noise."""
+
+    steps_to_noise: jax.Array
+
+
+def correction(residual: PyTree, steps: int = 1) -> optax.GradientTransformation:
+    """Subtracts a residual from the parameters, in equal parts over the first `steps` updates.
+
+    It adds `-residual / steps` to each incoming update, so feed it zeros to do nothing else. It
+    goes after any optimizer and before a projection.
+
+    Examples:
+        >>> tx = correction(jnp.array([4.0]), steps=2)
+        >>> updates, state = tx.update(jnp.zeros(1), tx.init(jnp.zeros(1)))
+        >>> updates.tolist()
+        [-2.0]
+    """
+    if steps < 1:
+        raise ValueError(f"steps is {steps}; it must be at least 1.")
+
+    def init(params: optax.Params) -> CorrectionState:
+        return CorrectionState(jnp.int32(0))
+
+    def update(
+        updates: optax.Updates, state: CorrectionState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, CorrectionState]:
+        def correct(leaf: jax.Array, whole: jax.Array) -> jax.Array:
+            if leaf is None or isinstance(leaf, optax.MaskedNode):
+                return leaf
+            part = (whole / steps).astype(leaf.dtype)
+            return jnp.where(state.num_corrections < steps, leaf - part, leaf)
+
+        updates = jax.tree.map(correct, updates, residual, is_leaf=_is_absent)
+        return updates, CorrectionState(optax.safe_increment(state.num_corrections))
+
+    return optax.GradientTransformation(init, update)
+
+
+def noise(scale: float, key: jax.Array, at_step: int = 0) -> optax.GradientTransformation:
+    """Adds `N(0, scale²)` to every entry of one update, the one numbered `at_step` from 0.
+
+    It goes last in a chain, since a projection would take noise out again. The key is not part
+    of the state, so that a checkpoint does not give the noise away.
+
+    Examples:
+        >>> from fedjax_unlearn import ogd
+        >>> residual, key = jnp.ones(3), jax.random.key(0)
+        >>> tx = optax.chain(correction(residual, 5), ogd.project(2), noise(0.01, key, at_step=4))
+    """
+
+    def init(params: optax.Params) -> NoiseState:
+        return NoiseState(jnp.int32(at_step))
+
+    def update(
+        updates: optax.Updates, state: NoiseState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, NoiseState]:
+        def add(leaf: jax.Array, draw: jax.Array) -> jax.Array:
+            noisy = leaf + jnp.asarray(scale, leaf.dtype) * draw
+            return jnp.where(state.steps_to_noise == 0, noisy, leaf)
+
+        updates = jax.tree.map(add, updates, optax.tree.random_like(key, updates))
+        return updates, NoiseState(jnp.maximum(state.steps_to_noise - 1, -1))
+
+    return optax.GradientTransformation(init, update)
+
+
+def gaussian_sigma(epsilon: float, beta: float, distance_bound: float) -> float:
+    """The noise that makes a removal (ε, β)-indistinguishable from a retraining noised alike.
+
+    `σ = d / (√2 · (√(ln(1/β) + ε) − √ln(1/β)))`, from FedRecovery (Zhang et al., 2023). It holds
+    only if `d` does bound the distance to the retrained model, and it covers the model straight
+    after the removal, not the guard or the history.
+
+    Examples:
+        >>> round(gaussian_sigma(epsilon=1.0, beta=1e-5, distance_bound=1.0), 2)
+        4.9
+    """
+    if not (0 < epsilon < math.inf and 0 < beta < 1 and 0 < distance_bound < math.inf):
+        raise ValueError(
+            f"epsilon ({epsilon}) and distance_bound ({distance_bound}) must be above 0, and "
+            f"beta ({beta}) between 0 and 1."
+        )
+    log_odds = -math.log(beta)
+    # The difference of the roots, rewritten so that it does not cancel for a small epsilon.
+    gap = epsilon / (math.sqrt(log_odds + epsilon) + math.sqrt(log_odds))
+    return distance_bound / (math.sqrt(2) * gap)
+
+
+def _is_absent(node: PyTree) -> bool:
+    return node is None or isinstance(node, optax.MaskedNode)
