@@ -5,8 +5,10 @@ rows. We look at how JAX computes each gradient, not at the model, so a form is 
 where it is exact: a weight that is shared, rescaled or applied at several positions ends in
 another operation and gets none.
 
-Each form stands for rows `[n, leaf size]` and has the same four methods. `gram` takes the
-array module, so that it can run on the host in float64.
+Each form stands for the leaf's columns of a Jacobian, `J` of shape `[n, size]`, and has four
+methods: `dot` is `J u`, `combine` is `J^T c`, `expand` is `J`, and `gram` is `J K^T`, with the
+array module as an argument so that it can run on the host in float64. The example axis of
+every array is the last, which suits the matrix products best.
 """
 
 import math
@@ -19,78 +21,80 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from fedjax_unlearn.ogd.layout import Leaves, trailing_axes
+from fedjax_unlearn.ogd.layout import Leaves
 
 # `Lookup.gram` unrolls a loop over the ids of one example.
 _MAX_LOOKUPS = 64
 
 
 class Dense(NamedTuple):
-    """Rows as they are, `[n, size]`."""
+    """Gradients as they are, `[size, n]`."""
 
     values: jax.Array
 
     def dot(self, leaf: jax.Array) -> jax.Array:
-        return self.values @ leaf.reshape(-1)
+        return leaf.reshape(-1) @ self.values
 
     def combine(self, weights: jax.Array, size: int) -> jax.Array:
-        return weights @ self.values
+        return self.values @ weights
 
     def expand(self, size: int) -> jax.Array:
-        return self.values
+        return self.values.T
 
     def gram(self, other: "Dense", xp: Any) -> Any:
-        return xp.matmul(self.values, other.values.T)
+        return self.values.T @ other.values
 
 
 class Outer(NamedTuple):
-    """Row `i` is the outer product of `left[i]` and `right[i]`."""
+    """Gradient `i` is the outer product of `left[:, i]` and `right[:, i]`."""
 
     left: jax.Array
     right: jax.Array
 
     def dot(self, leaf: jax.Array) -> jax.Array:
-        matrix = leaf.reshape(self.left.shape[1], self.right.shape[1])
-        if matrix.shape[0] >= matrix.shape[1]:
-            return ((self.left @ matrix) * self.right).sum(1)
-        return ((self.right @ matrix.T) * self.left).sum(1)
+        matrix = leaf.reshape(len(self.left), len(self.right))
+        if len(self.left) < len(self.right):
+            return ((matrix @ self.right) * self.left).sum(0)
+        # Folded into the product, this small transpose would be made of the large factor.
+        return ((lax.optimization_barrier(matrix.T) @ self.left) * self.right).sum(0)
 
     def combine(self, weights: jax.Array, size: int) -> jax.Array:
-        if self.left.shape[1] >= self.right.shape[1]:
-            return self.left.T @ (weights[:, None] * self.right)
-        return (weights[:, None] * self.left).T @ self.right
+        if len(self.left) < len(self.right):
+            return jnp.inner(self.left * weights, self.right)
+        # CPUs are quicker with the long side of the result last.
+        return lax.optimization_barrier(jnp.inner(self.right * weights, self.left)).T
 
     def expand(self, size: int) -> jax.Array:
-        return (self.left[:, :, None] * self.right[:, None, :]).reshape(-1, size)
+        return (self.left.T[:, :, None] * self.right.T[:, None, :]).reshape(-1, size)
 
     def gram(self, other: "Outer", xp: Any) -> Any:
-        return xp.matmul(self.left, other.left.T) * xp.matmul(self.right, other.right.T)
+        return (self.left.T @ other.left) * (self.right.T @ other.right)
 
 
 class Lookup(NamedTuple):
-    """Row `i` is a zero table with `values[i]`, `[lookups, width]`, added at `ids[i]`."""
+    """Gradient `i` is a zero table with rows added to it.
+
+    `ids` is `[lookups, n]` and `values` is `[lookups, width, n]`.
+    """
 
     ids: jax.Array
     values: jax.Array
 
     def dot(self, leaf: jax.Array) -> jax.Array:
-        table = leaf.reshape(-1, self.values.shape[-1])
-        return (table[self.ids] * self.values).sum(trailing_axes(self.values))
+        table = leaf.reshape(-1, self.values.shape[1])
+        return (table[self.ids] * self.values.mT).sum((0, 2))
 
     def combine(self, weights: jax.Array, size: int) -> jax.Array:
-        return _table(self.ids, weights[:, None, None] * self.values, size)
+        return _table(self.ids, (self.values * weights).mT, size)
 
     def expand(self, size: int) -> jax.Array:
-        return jax.vmap(lambda ids, values: _table(ids, values, size))(self.ids, self.values)
+        return jax.vmap(lambda ids, values: _table(ids, values, size), -1)(self.ids, self.values)
 
     def gram(self, other: "Lookup", xp: Any) -> Any:
-        ids, values = other.ids.T, other.values.transpose(1, 0, 2)
         return sum(
-            (
-                xp.where(ids[:, :, None] == self.ids[:, i], values @ self.values[:, i].T, 0).sum(0)
-                for i in range(self.ids.shape[1])
-            ),
-        ).T
+            xp.where(other.ids[:, :, None] == ids, other.values.mT @ values, 0).sum(0).T
+            for ids, values in zip(self.ids, self.values, strict=True)
+        )
 
 
 def _table(ids: jax.Array, values: jax.Array, size: int) -> jax.Array:
@@ -109,7 +113,7 @@ Form = Outer | Lookup | Zero | None
 
 def same_form(a: Any, b: Any) -> bool:
     """Whether `a.gram(b)` applies."""
-    return isinstance(a, Factor) and type(a) is type(b) and a[-1].shape[-1] == b[-1].shape[-1]
+    return isinstance(a, Factor) and type(a) is type(b) and a[-1].shape[-2] == b[-1].shape[-2]
 
 
 def _outer_form(eqn: core.JaxprEqn, left: jax.Array, right: jax.Array) -> Form:

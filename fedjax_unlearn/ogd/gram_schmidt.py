@@ -34,16 +34,17 @@ def _total(terms: Iterable[jax.Array]) -> jax.Array:
 
 
 def overlaps(rows: Leaves, basis: Leaves) -> jax.Array:
-    """`[n, k]` inner products; real unless every leaf is complex."""
+    """Inner products, `[n, k]`, or `[k]` for a vector; real unless every leaf is complex."""
     is_complex = all(jnp.iscomplexobj(leaf) for leaf in basis)
     products = []
     for a, b in zip(rows, basis, strict=True):
-        axes = trailing_axes(b)
+        axes = trailing_axes(b), tuple(range(a.ndim - b.ndim + 1, a.ndim))
+        # With the basis on the left and conjugates on the right, it is read and never copied.
         product = lax.dot_general(
-            a, b.conj(), ((axes, axes), ((), ())), HIGHEST, out_sharding=_replicated(b)
+            b, a.conj(), (axes, ((), ())), HIGHEST, out_sharding=_replicated(b)
         )
-        products.append(product if is_complex else product.real)
-    return _total(products)
+        products.append(product.conj() if is_complex else product.real)
+    return _total(products).T
 
 
 def _replicated(leaf: jax.Array) -> jax.NamedSharding | None:
@@ -53,12 +54,12 @@ def _replicated(leaf: jax.Array) -> jax.NamedSharding | None:
 
 
 def combine(weights: jax.Array, basis: Leaves) -> list[jax.Array]:
-    """The rows `weights @ basis`, for weights `[n, k]`."""
+    """The rows `weights @ basis`, for weights `[n, k]` or `[k]`."""
     return [jnp.tensordot(weights.astype(b.dtype), b, 1, precision=HIGHEST) for b in basis]
 
 
 def remove_span(rows: Leaves, basis: Leaves) -> list[jax.Array]:
-    """Takes the span of an orthonormal basis out of each row."""
+    """Takes the span of an orthonormal basis out of each row, or out of one vector."""
     return [a - b for a, b in zip(rows, combine(overlaps(rows, basis), basis), strict=True)]
 
 

@@ -17,7 +17,7 @@ from jax import lax
 
 from fedjax_unlearn.ogd import factors
 from fedjax_unlearn.ogd.gradients import Outputs
-from fedjax_unlearn.ogd.gram_schmidt import finite_rows, keep_rows
+from fedjax_unlearn.ogd.gram_schmidt import finite_rows
 from fedjax_unlearn.ogd.layout import Leaves, PyTree, widen, with_leaves
 
 # The most numbers in one chunk of full gradients: 64 MB in float32.
@@ -113,7 +113,7 @@ def _pullback(jac: Jacobian, which: Sequence[int]) -> tuple[jax.Array, Callable]
 def _rows(jac: Jacobian, index: jax.Array, which: Sequence[int]) -> dict[int, jax.Array]:
     """Some rows in full, as `[len(index), size]` for each leaf in `which`."""
     rows = {
-        i: jax.tree.map(lambda x: x[index], jac.columns[i]).expand(jac.sizes[i])
+        i: jax.tree.map(lambda x: x[..., index], jac.columns[i]).expand(jac.sizes[i])
         for i in jac.leaves_of(factors.Factor, which)
     }
     if replayed := jac.leaves_of(Replayed, which):
@@ -139,7 +139,7 @@ def of_directions(directions: Leaves) -> Jacobian:
     """Explicit rows, `[n, ...]` for each covered leaf."""
     rows = [to_real(x).reshape(len(x), -1) for x in directions]
     jac = Jacobian(
-        columns=tuple(factors.Dense(x) for x in rows),
+        columns=tuple(factors.Dense(x.T) for x in rows),
         valid=finite_rows(rows),
         outputs=None,
         params=None,
@@ -162,8 +162,8 @@ def of_outputs(
     def row(example: PyTree, label: jax.Array) -> list:
         return factors.factored_gradient(lambda x: value(x, example, label), leaves)
 
-    columns = jax.vmap(row)(outputs.inputs, outputs.labels)
-    replay = sum(x.values.shape[1] for x in columns if isinstance(x, factors.Dense)) > max_dense
+    columns = jax.vmap(row, out_axes=-1)(outputs.inputs, outputs.labels)
+    replay = sum(len(x.values) for x in columns if isinstance(x, factors.Dense)) > max_dense
     if replay:
         columns = [Replayed() if isinstance(x, factors.Dense) else x for x in columns]
     return Jacobian(
@@ -178,7 +178,7 @@ def of_outputs(
 
 def finite(jac: Jacobian) -> jax.Array:
     """`[n]`, true for the rows that hold no NaN or infinity."""
-    result = finite_rows([jac.valid, *jax.tree.leaves(jac.columns)])
+    result = finite_rows([jac.valid, *(x.T for x in jax.tree.leaves(jac.columns))])
     if replayed := jac.leaves_of(Replayed):
         result &= _map_chunks(
             lambda index: finite_rows(list(_rows(jac, index, replayed).values())),
@@ -190,7 +190,7 @@ def finite(jac: Jacobian) -> jax.Array:
 
 def restrict(jac: Jacobian, valid: jax.Array) -> Jacobian:
     """Makes the other rows count as zero, even if they hold NaN."""
-    columns = with_leaves(jac.columns, keep_rows(jax.tree.leaves(jac.columns), valid))
+    columns = jax.tree.map(lambda x: jnp.where(valid, x, 0), jac.columns)
     outputs = jac.outputs
     if outputs is not None:
         # In a VJP, a zero weight does not hide NaN; a sound example stands in for a bad one.

@@ -99,9 +99,9 @@ def _project(updates: PyTree, basis: PyTree) -> PyTree:
     if not leaves:
         return updates
     basis = jax.tree.leaves(basis)
-    rows = [u.astype(b.dtype)[None] for u, b in zip(leaves, basis, strict=True)]
-    rows = gram_schmidt.remove_span(rows, basis)
-    return with_leaves(updates, [x[0].astype(u.dtype) for x, u in zip(rows, leaves, strict=True)])
+    vector = [u.astype(b.dtype) for u, b in zip(leaves, basis, strict=True)]
+    vector = gram_schmidt.remove_span(vector, basis)
+    return with_leaves(updates, [x.astype(u.dtype) for x, u in zip(vector, leaves, strict=True)])
 
 
 def layout(state: ProjectState) -> Layout:
