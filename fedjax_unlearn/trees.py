@@ -1,10 +1,11 @@
 """Pytrees as flat dictionaries keyed by path, and the arithmetic that optax lacks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 PyTree: TypeAlias = Any
 
@@ -39,3 +40,11 @@ def select(condition: jax.Array, new: PyTree, old: PyTree) -> PyTree:
 def widen(tree: PyTree) -> PyTree:
     """Casts leaves to float32 at least, which is what sums over clients and rounds need."""
     return jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), tree)
+
+
+def grow(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Pads the leading axes of a host array with zeros, until they have these lengths."""
+    extra = [want - have for want, have in zip(shape, array.shape, strict=False)]
+    if not any(extra):
+        return array
+    return np.pad(array, [(0, more) for more in extra] + [(0, 0)] * (array.ndim - len(extra)))

@@ -1,6 +1,7 @@
 """A data set as it was read: examples, whose they are, and side tables. Nothing is fitted yet."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -60,6 +61,7 @@ class Dataset:
     validation: Examples | None = None
     catalogue: Catalogue | None = None
 
+    @functools.cached_property
     def row_hashes(self) -> np.ndarray:
         """`[n]` 64-bit hashes of what each training row holds, wherever it stands in the file."""
         inputs, labels = self.train

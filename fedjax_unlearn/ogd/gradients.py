@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_unlearn.ogd.layout import PyTree, leading_size
+from fedjax_unlearn.ogd.layout import PyTree, leading_size, replicate
 
 ApplyFn = Callable[[Any, Any], jax.Array]
 
@@ -47,11 +47,12 @@ class Outputs:
         if self.reduction == "ave":
             return logits.mean()
         is_true = jnp.arange(logits.size, dtype=label.dtype) == label
+        # A traced label cannot raise. NaN has a bad one counted, where zero would hide it.
+        logits *= jnp.where(is_true.any(), 1, jnp.nan).astype(logits.dtype)
         value = jnp.where(is_true, logits, 0).sum()
         if self.reduction == "margin":
             value -= jax.nn.logsumexp(jnp.where(is_true, -jnp.inf, logits))
-        # A traced label cannot raise. NaN has a bad one counted, where zero would hide it.
-        return value * jnp.where(is_true.any(), 1, jnp.nan).astype(value.dtype)
+        return value
 
     def gradients(self, params: PyTree) -> PyTree:
         """Leaves `[n, ...]`: each output's direction of steepest ascent."""
@@ -102,7 +103,7 @@ def _class_labels(labels: Any, size: int, num_classes: int, mask: Any) -> jax.Ar
         outside = values[(values < 0) | (values >= num_classes)]
         if outside.size:
             raise ValueError(f"Label {outside[0]} is not one of the {num_classes} classes.")
-    return jnp.asarray(labels, jnp.int32).reshape(size)
+    return replicate(labels).astype(jnp.int32).reshape(size)
 
 
 def outputs_to_protect(
@@ -116,7 +117,7 @@ def outputs_to_protect(
         raise ValueError(f"Unknown variant {variant!r}. Choose one of {VARIANTS}.")
     apply_fn = as_partial(apply_fn)
     size = leading_size(inputs, "inputs")
-    inputs = jax.tree.map(jnp.asarray, inputs)
+    inputs = jax.tree.map(replicate, inputs)
     num_classes = _num_classes(apply_fn, params, inputs)
     if num_classes == 1 or variant == "ave":
         return Outputs(apply_fn, inputs, jnp.zeros(size, jnp.int32), "ave")

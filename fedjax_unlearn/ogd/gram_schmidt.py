@@ -12,15 +12,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fedjax_unlearn.ogd.layout import Leaves, per_row, trailing_axes
+from fedjax_unlearn.ogd.layout import Leaves, per_row, replicated_sharding, trailing_axes
 
 # The default precision of GPUs and TPUs would leave 1e-3 of an update in the span.
 HIGHEST = lax.Precision.HIGHEST
 # Rows that are orthogonalised together: enough for matrix products to pay off.
 BLOCK_SIZE = 32
 # A row is dependent if its remainder is under this many roundings of its own norm.
-# In float32 that is 2e-6: ten times the remainder of an exact duplicate.
+# In float32 that is 2e-6, several times the remainder of an exact duplicate.
 _DEPENDENT_ROUNDINGS = 16
+# The most by which combining the rows of a block may magnify their roundings.
+_MAX_GAIN = 8
 
 # Gives the rows at an array of indices.
 RowsFn = Callable[[jax.Array], Leaves]
@@ -41,16 +43,10 @@ def overlaps(rows: Leaves, basis: Leaves) -> jax.Array:
         axes = trailing_axes(b), tuple(range(a.ndim - b.ndim + 1, a.ndim))
         # With the basis on the left and conjugates on the right, it is read and never copied.
         product = lax.dot_general(
-            b, a.conj(), (axes, ((), ())), HIGHEST, out_sharding=_replicated(b)
+            b, a.conj(), (axes, ((), ())), HIGHEST, out_sharding=replicated_sharding(b)
         )
         products.append(product.conj() if is_complex else product.real)
     return _total(products).T
-
-
-def _replicated(leaf: jax.Array) -> jax.NamedSharding | None:
-    """The sharding of a sum over `leaf`, which a mesh of explicit axes needs to be told."""
-    mesh = jax.typeof(leaf).sharding.mesh
-    return jax.NamedSharding(mesh, jax.P()) if mesh.explicit_axes else None
 
 
 def combine(weights: jax.Array, basis: Leaves) -> list[jax.Array]:
@@ -63,16 +59,7 @@ def remove_span(rows: Leaves, basis: Leaves) -> list[jax.Array]:
     return [a - b for a, b in zip(rows, combine(overlaps(rows, basis), basis), strict=True)]
 
 
-def _norms(rows: Leaves) -> jax.Array:
-    return jnp.sqrt(_total((x * x.conj()).real.sum(trailing_axes(x)) for x in rows))
-
-
-def _divide(rows: Leaves, divisors: jax.Array) -> list[jax.Array]:
-    divisors = jnp.where(divisors > 0, divisors, 1)
-    return [x / per_row(divisors, x).astype(x.dtype) for x in rows]
-
-
-def keep_rows(rows: Leaves, keep: jax.Array) -> list[jax.Array]:
+def _keep_rows(rows: Leaves, keep: jax.Array) -> list[jax.Array]:
     """Zeroes the other rows, even if they hold NaN."""
     return [jnp.where(per_row(keep, x), x, 0) for x in rows]
 
@@ -82,14 +69,19 @@ def finite_rows(rows: Leaves) -> jax.Array:
     return functools.reduce(operator.and_, (jnp.isfinite(x).all(trailing_axes(x)) for x in rows))
 
 
-def _normalize(rows: Leaves) -> list[jax.Array]:
-    """Scales rows to unit norm, by the largest entries first so that squares stay in range."""
-    rows = _divide(rows, _total(jnp.abs(x).max(trailing_axes(x), initial=0) for x in rows))
-    return _divide(rows, _norms(rows))
+def _rescale(rows: Leaves) -> tuple[list[jax.Array], jax.Array]:
+    """Brings rows to where their squares cannot overflow or vanish, and gives their norms."""
+    peaks = _total(jnp.abs(x).max(trailing_axes(x), initial=0) / len(rows) for x in rows)
+    peaks = jnp.where(peaks > 0, peaks, 1)
+    rows = [x / per_row(peaks, x).astype(x.dtype) for x in rows]
+    return rows, jnp.sqrt(_total((x * x.conj()).real.sum(trailing_axes(x)) for x in rows))
 
 
-def _sweep(rows: Leaves, basis: Leaves, rank: jax.Array, passes: int) -> list[jax.Array]:
-    """Removes the used part of the basis from rows, one block of the basis after another."""
+def _remove_basis(rows: Leaves, basis: Leaves, rank: jax.Array) -> list[jax.Array]:
+    """Modified Gram-Schmidt against the used part of the basis, a block at a time, twice.
+
+    One pass leaves roundings of the whole row in the span, which would pass for novelty.
+    """
     size = min(2 * BLOCK_SIZE, len(basis[0]))
     num_blocks = (rank + size - 1) // size
 
@@ -98,43 +90,45 @@ def _sweep(rows: Leaves, basis: Leaves, rank: jax.Array, passes: int) -> list[ja
         start = (i % num_blocks) * size
         return remove_span(rows, [lax.dynamic_slice_in_dim(b, start, size) for b in basis])
 
-    return lax.fori_loop(0, passes * num_blocks, step, list(rows))
+    return lax.fori_loop(0, 2 * num_blocks, step, list(rows))
 
 
-def _orthonormalize(rows: Leaves, tolerance: float) -> tuple[list[jax.Array], jax.Array]:
-    """Modified Gram-Schmidt within a block: the new rows come first, then zeros.
+def _mixing(gram: jax.Array, floors: jax.Array, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Gram-Schmidt within a block, on coefficients, so that it never touches the long rows.
 
-    Taking the largest remainder first keeps a noisy, nearly dependent row from being
-    subtracted from a large one.
+    Inner products resolve a remainder only while it is large, so a row that is close to the
+    span of earlier ones is passed over, to be judged against the basis in a later block.
+
+    Args:
+        gram: `[n, n]`, the rows' inner products.
+        floors: `[n]`, the norm that each row's remainder must exceed.
+        wanted: `[n]`, the rows to consider.
+
+    Returns:
+        A matrix that mixes the rows into orthonormal ones followed by zeros, and `[n]`, true
+        for the rows that these stand for.
     """
-    size = len(rows[0])
+    norms = jnp.sqrt(gram.diagonal().real)
+    matmul = functools.partial(jnp.matmul, precision=HIGHEST)
 
-    def unfinished(carry: tuple) -> jax.Array:
-        _, norms, _, found = carry
-        return (found < size) & (norms.max() > tolerance)
+    def step(carry: tuple, row: tuple) -> tuple:
+        (mixing, found), (weights, floor, want) = carry, row
+        weights -= matmul(matmul(mixing.conj(), matmul(weights, gram)), mixing)
+        remainder = jnp.sqrt(matmul(matmul(weights, gram), weights.conj()).real)
+        spread = jnp.linalg.norm(jnp.abs(weights) * norms)
+        accept = want & ((found == 0) | (remainder > floor) & (spread < _MAX_GAIN * remainder))
+        unit = jnp.where(accept, weights / remainder.astype(weights.dtype), 0)
+        return (mixing.at[found].set(unit), found + accept.astype(jnp.int32)), accept
 
-    def step(carry: tuple) -> tuple:
-        rows, norms, units, found = carry
-        pivot = norms.argmax()
-        unit = _divide([lax.dynamic_slice_in_dim(x, pivot, 1) for x in rows], norms[pivot][None])
-        rows = remove_span(remove_span(rows, unit), unit)
-        units = [
-            lax.dynamic_update_slice_in_dim(x, u, found, 0)
-            for x, u in zip(units, unit, strict=True)
-        ]
-        return rows, _norms(rows), units, found + 1
-
-    start = (list(rows), _norms(rows), [jnp.zeros_like(x) for x in rows], jnp.int32(0))
-    return lax.while_loop(unfinished, step, start)[2:]
+    rows = jnp.eye(len(gram), dtype=gram.dtype), floors, wanted
+    (mixing, _), accepted = lax.scan(step, (jnp.zeros_like(gram), jnp.int32(0)), rows)
+    return mixing, accepted
 
 
-def _polish(rows: Leaves, used: jax.Array) -> list[jax.Array]:
-    """Makes nearly orthonormal rows orthonormal, by a Cholesky factor of their overlaps."""
+def _polish(rows: Leaves) -> list[jax.Array]:
+    """Squares the error of nearly orthonormal rows, by a Newton step. Zero rows stay zero."""
     gram = overlaps(rows, rows)
-    factor = jnp.linalg.cholesky(gram + jnp.diag(~used).astype(gram.dtype))
-    identity = jnp.eye(len(used), dtype=gram.dtype)
-    rows = combine(lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True), rows)
-    return _divide(rows, _norms(rows))
+    return combine(1.5 * jnp.eye(len(gram), dtype=gram.dtype) - 0.5 * gram, rows)
 
 
 def extend(
@@ -157,34 +151,32 @@ def extend(
     lane = jnp.arange(size, dtype=jnp.int32)
 
     def step(carry: tuple) -> tuple:
-        start, basis, rank, num_unplaced, num_nonfinite = carry
-        offered = start + lane < num_rows
-        rows = rows_fn(jnp.minimum(start + lane, num_rows - 1))
+        settled, basis, rank, num_unplaced, num_nonfinite = carry
+        index = jnp.argsort(settled, stable=True)[:size]
+        rows, offered = rows_fn(index), ~settled[index]
         finite = finite_rows(rows)
-        # One pass leaves roundings of the whole row in the span, which would pass for novelty.
-        rows = _sweep(_normalize(keep_rows(rows, offered & finite)), basis, rank, passes=2)
-        novel = _norms(rows) > tolerance
+        rows, norms = _rescale(_keep_rows(rows, offered & finite))
+        rows = _remove_basis(rows, basis, rank)
+        gram, floors = overlaps(rows, rows), tolerance * norms
+        novel = jnp.sqrt(gram.diagonal().real) > floors
 
-        # Rows that might not fit wait for the next block, where they may prove dependent.
-        full = rank == capacity
-        taken = offered & (full | (jnp.cumsum(novel, dtype=jnp.int32) <= capacity - rank))
-        units, found = _orthonormalize(keep_rows(rows, taken & novel & ~full), tolerance)
-        # Scaling a small remainder up has scaled its roundings up too.
-        units = _sweep(units, basis, jnp.where(found > 0, rank, 0), passes=1)
-        units = _polish(units, lane < found)
+        # A row that might not fit waits, since one before it may yet prove dependent.
+        fits = jnp.cumsum(novel, dtype=jnp.int32) <= capacity - rank
+        mixing, accepted = _mixing(gram, floors, novel & fits)
+        units = _polish(combine(mixing, rows))
         basis = [b.at[rank + lane].set(u, mode="drop") for b, u in zip(basis, units, strict=True)]
+        unplaced = novel & (rank == capacity)
         return (
-            start + taken.sum(dtype=jnp.int32),
+            # The first novel row is always accepted or unplaced, so the loop ends.
+            settled.at[index].set(~novel | accepted | unplaced),
             basis,
-            rank + found,
-            num_unplaced + (novel & full).sum(dtype=jnp.int32),
-            num_nonfinite + (taken & ~finite).sum(dtype=jnp.int32),
+            rank + accepted.sum(dtype=jnp.int32),
+            num_unplaced + unplaced.sum(dtype=jnp.int32),
+            num_nonfinite + (offered & ~finite).sum(dtype=jnp.int32),
         )
 
-    zero = jnp.int32(0)
-    return lax.while_loop(lambda c: c[0] < num_rows, step, (zero, list(basis), rank, zero, zero))[
-        1:
-    ]
+    start = jnp.zeros(num_rows, bool), list(basis), rank, jnp.int32(0), jnp.int32(0)
+    return lax.while_loop(lambda carry: ~carry[0].all(), step, start)[1:]
 
 
 def compress(
@@ -206,7 +198,7 @@ def compress(
         unused = jnp.diag(slot >= rank).astype(moments.dtype)
         _, vectors = jnp.linalg.eigh(moments / scale.astype(moments.dtype) - unused)
         top = vectors[:, : -capacity - 1 : -1]
-        kept = _polish(combine(top.T, wide), jnp.ones(capacity, bool))
+        kept = _polish(combine(top.T, wide))
         return kept, jnp.linalg.multi_dot([top.conj().T, moments, top], precision=HIGHEST)
 
     def trim(wide: Leaves, moments: jax.Array, rank: jax.Array) -> tuple:
@@ -215,7 +207,7 @@ def compress(
     def step(carry: tuple, start: jax.Array) -> tuple:
         basis, rank, num_cut, num_nonfinite, moments = carry
         index = start + slot[:size]
-        rows = keep_rows(rows_fn(jnp.minimum(index, num_rows - 1)), index < num_rows)
+        rows = _keep_rows(rows_fn(jnp.minimum(index, num_rows - 1)), index < num_rows)
         wide = [jnp.concatenate([b, jnp.zeros_like(x)]) for b, x in zip(basis, rows, strict=True)]
         wide, rank, _, nonfinite = extend(wide, rank, lambda i: [x[i] for x in rows], size)
         coordinates = overlaps(rows, wide)

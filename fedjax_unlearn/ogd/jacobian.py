@@ -18,7 +18,7 @@ from jax import lax
 from fedjax_unlearn.ogd import factors
 from fedjax_unlearn.ogd.gradients import Outputs
 from fedjax_unlearn.ogd.gram_schmidt import finite_rows
-from fedjax_unlearn.ogd.layout import Leaves, PyTree, widen, with_leaves
+from fedjax_unlearn.ogd.layout import Leaves, PyTree, is_sharded, replicate, widen, with_leaves
 
 # The most numbers in one chunk of full gradients: 64 MB in float32.
 CHUNK_FLOATS = 2**24
@@ -39,7 +39,8 @@ class Jacobian:
         columns: For each covered leaf, a form from `factors`, or `Replayed`.
         valid: `[n]`; the other rows count as zero.
         outputs: The examples, if they are needed again.
-        params: Where the rows were taken, if any leaf is replayed.
+        params: The leaves of the parameters where the rows were taken, if any is replayed.
+        structure: The tree that they belong in.
         positions: Where each covered leaf sits among the leaves of `params`.
         sizes: The real numbers in each covered leaf.
     """
@@ -47,7 +48,8 @@ class Jacobian:
     columns: tuple[Any, ...]
     valid: jax.Array
     outputs: Outputs | None
-    params: PyTree
+    params: tuple[jax.Array, ...]
+    structure: Any = dataclasses.field(metadata={"static": True})
     positions: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     sizes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
@@ -65,15 +67,20 @@ def precise(fn: Callable) -> Callable:
 
     @functools.wraps(fn)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        # Standard promotion lets float32 and float64 leaves add to one inner product.
-        with jax.default_matmul_precision("highest"), jax.numpy_dtype_promotion("standard"):
+        # Leaves of several dtypes add to one inner product, whatever the caller's strictness.
+        with (
+            jax.default_matmul_precision("highest"),
+            jax.numpy_dtype_promotion("standard"),
+            jax.numpy_rank_promotion("allow"),
+        ):
             return fn(*args, **kwargs)
 
     return wrapped
 
 
 def to_real(leaf: jax.Array) -> jax.Array:
-    """A leaf as real numbers of at least single precision."""
+    """A leaf as unsharded real numbers of at least single precision."""
+    leaf = replicate(leaf)
     return jnp.stack([leaf.real, leaf.imag], -1) if jnp.iscomplexobj(leaf) else widen(leaf)
 
 
@@ -81,12 +88,13 @@ def from_real(values: jax.Array, like: jax.Array) -> jax.Array:
     """Undoes `to_real`."""
     if jnp.iscomplexobj(like):
         values = lax.complex(values[..., 0], values[..., 1])
-    return values.astype(like.dtype)
+    values = values.astype(like.dtype)
+    return jax.sharding.reshard(values, jax.typeof(like).sharding) if is_sharded(like) else values
 
 
 def _value_fn(outputs: Outputs, params: PyTree, positions: Sequence[int]) -> tuple[Callable, list]:
     """One output as a function of the leaves at `positions`, and those leaves."""
-    flat = [widen(leaf) for leaf in jax.tree.leaves(params)]
+    flat = [widen(replicate(leaf)) for leaf in jax.tree.leaves(params)]
 
     def value(leaves: Leaves, example: PyTree, label: jax.Array) -> jax.Array:
         given = dict(zip(positions, leaves, strict=True))
@@ -99,7 +107,8 @@ def _value_fn(outputs: Outputs, params: PyTree, positions: Sequence[int]) -> tup
 def _replay_fn(jac: Jacobian, which: Sequence[int]) -> tuple[Callable, list, Outputs]:
     """`_value_fn` for some replayed leaves, and the examples to call it on."""
     assert jac.outputs is not None
-    return *_value_fn(jac.outputs, jac.params, [jac.positions[i] for i in which]), jac.outputs
+    params = jax.tree.unflatten(jac.structure, jac.params)
+    return *_value_fn(jac.outputs, params, [jac.positions[i] for i in which]), jac.outputs
 
 
 def _pullback(jac: Jacobian, which: Sequence[int]) -> tuple[jax.Array, Callable]:
@@ -142,7 +151,8 @@ def of_directions(directions: Leaves) -> Jacobian:
         columns=tuple(factors.Dense(x.T) for x in rows),
         valid=finite_rows(rows),
         outputs=None,
-        params=None,
+        params=(),
+        structure=None,
         positions=(),
         sizes=tuple(x.shape[1] for x in rows),
     )
@@ -170,7 +180,8 @@ def of_outputs(
         columns=tuple(columns),
         valid=jnp.ones(len(outputs), bool),
         outputs=outputs if replay else None,
-        params=params if replay else None,
+        params=tuple(jax.tree.leaves(params)) if replay else (),
+        structure=jax.tree.structure(params),
         positions=positions,
         sizes=tuple(leaf.size for leaf in leaves),
     )

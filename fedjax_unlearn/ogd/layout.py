@@ -70,6 +70,23 @@ def widen(leaf: Any) -> jax.Array:
     return leaf.astype(jnp.float32) if narrow else leaf
 
 
+def replicated_sharding(leaf: jax.Array) -> jax.NamedSharding | None:
+    """No sharding on the mesh of `leaf`, if its axes are explicit and so need to be told."""
+    mesh = jax.typeof(leaf).sharding.mesh
+    return jax.NamedSharding(mesh, jax.P()) if mesh.explicit_axes else None
+
+
+def replicate(leaf: Any) -> jax.Array:
+    """Gathers a leaf that is sharded over explicit axes, so that any operation applies."""
+    leaf = jnp.asarray(leaf)
+    return jax.sharding.reshard(leaf, replicated_sharding(leaf)) if is_sharded(leaf) else leaf
+
+
+def is_sharded(leaf: jax.Array) -> bool:
+    """Whether a leaf is split over explicit mesh axes."""
+    return any(axis is not None for axis in jax.typeof(leaf).sharding.spec)
+
+
 def per_row(values: jax.Array, rows: jax.Array) -> jax.Array:
     """Shapes `[n]` values to broadcast against `[n, ...]` rows."""
     return values.reshape(values.shape + (1,) * (rows.ndim - 1))

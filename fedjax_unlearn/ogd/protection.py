@@ -4,15 +4,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from fedjax_unlearn.ogd import stored, unstored
 from fedjax_unlearn.ogd.gradients import ApplyFn, outputs_to_protect
-from fedjax_unlearn.ogd.layout import PyTree, leading_size, locate, select, with_leaves
+from fedjax_unlearn.ogd.layout import PyTree, leading_size, locate, select
 
 # The module that handles each kind of state.
 _KINDS: dict[type, Any] = {stored.ProjectState: stored, unstored.ProjectExamplesState: unstored}
-_ARRAY_FIELDS = ("moments", "rank", "num_dropped", "num_nonfinite")
 
 
 class BasisInfo(NamedTuple):
@@ -56,10 +54,15 @@ def _find(nodes: list, name: str | None) -> int:
     return matches[0]
 
 
+def _map_own_arrays(fn: Callable[[Any], Any], node: Any, box: Any) -> Any:
+    """Maps over a basis's arrays, or boxes of them, except those shaped like the parameters."""
+    own = {field: value for field, value in node._asdict().items() if field != "basis"}
+    return node._replace(**jax.tree.map(fn, own, is_leaf=lambda x: jax.tree.structure(x) == box))
+
+
 def _unboxed(node: Any) -> Any:
-    """The basis with plain arrays for its counts; `nnx.Optimizer` boxes every leaf."""
-    fields = {field: getattr(node, field, None) for field in _ARRAY_FIELDS}
-    return node._replace(**{k: jax.tree.leaves(v)[0] for k, v in fields.items() if v is not None})
+    """The basis with plain arrays; `nnx.Optimizer` puts each in a box."""
+    return _map_own_arrays(lambda x: jax.tree.leaves(x)[0], node, jax.tree.structure(node.rank))
 
 
 def _edit(state: PyTree, name: str | None, edit_fn: Callable[[Any, Any], Any]) -> PyTree:
@@ -67,11 +70,8 @@ def _edit(state: PyTree, name: str | None, edit_fn: Callable[[Any, Any], Any]) -
     nodes, structure = jax.tree.flatten(state, is_leaf=is_basis)
     position = _find(nodes, name)
     old = nodes[position]
-    new = edit_fn(_KINDS[type(old)], _unboxed(old))
-    fields = [field for field in _ARRAY_FIELDS if getattr(old, field, None) is not None]
-    nodes[position] = new._replace(
-        **{field: with_leaves(getattr(old, field), [getattr(new, field)]) for field in fields}
-    )
+    new, box = edit_fn(_KINDS[type(old)], _unboxed(old)), jax.tree.structure(old.rank)
+    nodes[position] = _map_own_arrays(lambda x: jax.tree.unflatten(box, [x]), new, box)
     return jax.tree.unflatten(structure, nodes)
 
 
@@ -92,7 +92,7 @@ def protect(state: PyTree, directions: PyTree, *, name: str | None = None) -> Py
         leaves = select(kind.layout(node), directions, "directions", leading_axes=1)
         if not leaves or leading_size(leaves, "directions") == 0:
             return node
-        return kind.add_directions(node, [jnp.asarray(leaf) for leaf in leaves])
+        return kind.add_directions(node, leaves)
 
     return _edit(state, name, add)
 

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from fedjax_unlearn import hashing, trees
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.federated import Algorithm, Clients, RoundInfo, ServerState, Table, aggregation
 from fedjax_unlearn.federated.aggregation import Totals
 from fedjax_unlearn.federated.schedule import NOBODY
@@ -134,7 +134,11 @@ class Replayer(NamedTuple):
 
     def _replay(self, record: RoundRecord, leaving: np.ndarray, index: Mapping[int, int]) -> Totals:
         """Recomputes the leavers' updates, and checks each against its stored norm."""
-        assert self.leavers is not None
+        if self.leavers is None:
+            raise InputError(
+                f"The rows of {name_some(self.ids)} are missing or have changed, and replay needs "
+                "them. Point --dataset at a copy that has them, or use --method=retrain."
+            )
         present = [index[word] for word in record.cohort[leaving].tolist()]
         cohort = np.full(len(self.leavers.sizes), NOBODY, np.int32)
         cohort[: len(present)] = present

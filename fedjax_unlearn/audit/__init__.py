@@ -1,0 +1,1 @@
+"""Evidence of forgetting, from models' outputs alone: measures and plots."""

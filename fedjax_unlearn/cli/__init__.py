@@ -1,0 +1,5 @@
+"""The `fedjax-unlearn` command: absl flags in, tables and JSON out. Importing defines no flag."""
+
+from fedjax_unlearn.cli.dispatch import main
+
+__all__ = ["main"]

@@ -1,0 +1,31 @@
+"""Tries removal methods side by side, with more rounds after each, and leaves the run as it was."""
+
+from typing import Any
+
+from absl import flags
+
+from fedjax_unlearn.cli import console, options, results
+from fedjax_unlearn.runs import Run
+
+show = results.show_study
+
+
+def define_comparison(values: flags.FlagValues, continue_rounds: int | None) -> None:
+    """The flags that `run` shares."""
+    options.define(values, "clients", tuple, None, "The ids of the clients that leave.")
+    text = "By default retrain, the controls, fedrecovery and residual."
+    options.define(values, "methods", tuple, None, text)
+    options.define(values, "continue_rounds", int, continue_rounds, "Rounds after each removal.")
+    options.define_removal(values)
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    options.define_workdir(values)
+    define_comparison(values, continue_rounds=0)
+    options.define_locations(values)
+
+
+def execute(values: flags.FlagValues) -> dict[str, Any]:
+    options.required(values, "clients")
+    with console.progress() as progress:
+        return Run.open(options.workdir(values), progress=progress).compare(**options.given(values))

@@ -1,0 +1,35 @@
+"""Removes clients from the model and from all later rounds, and enters that in the ledger."""
+
+from typing import Any
+
+from absl import flags
+
+from fedjax_unlearn.cli import console, options, receipt, results
+from fedjax_unlearn.runs import Run
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    from fedjax_unlearn.unlearning import registry
+
+    options.define_workdir(values)
+    options.define(values, "clients", tuple, None, "The ids of the clients that leave.")
+    text = f"retrain, which is exact; {', '.join(registry.METHODS)}; or package.module:factory."
+    options.define(values, "method", str, "residual", text)
+    options.define(values, "dry_run", bool, False, "Show the effect and the cost, and change nothing.")
+    options.define_removal(values)
+    options.define_locations(values)
+
+
+def execute(values: flags.FlagValues) -> dict[str, Any]:
+    with console.progress() as progress:
+        return Run.open(options.workdir(values), progress=progress).forget(**options.given(values))
+
+
+def show(entry: dict[str, Any]) -> None:
+    console.table(None, receipt.describe(entry))
+    print()
+    results.metrics_table([([when.capitalize()], entry["metrics"][when]) for when in ("before", "after")])
+    if entry["dry_run"]:
+        print("\nThis was a dry run: nothing has changed.")
+    else:
+        print('\nThe leavers\' rows may now be erased. "purge" deletes what else derives from them.')

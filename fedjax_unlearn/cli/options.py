@@ -1,0 +1,84 @@
+"""Flags that several commands share. Those of a config come from its dataclass."""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.runs import config
+
+_DEFINE: dict[type, Callable[..., Any]] = {
+    bool: flags.DEFINE_bool,
+    int: flags.DEFINE_integer,
+    float: flags.DEFINE_float,
+    str: flags.DEFINE_string,
+    tuple: flags.DEFINE_list,
+}
+
+
+def define(values: flags.FlagValues, name: str, kind: type, default: Any, text: str) -> None:
+    """Defines one flag; `tuple` means a list with commas."""
+    if isinstance(default, tuple):
+        default = [str(one) for one in default]
+    _DEFINE[kind](name, default, text, flag_values=values)
+
+
+def define_workdir(values: flags.FlagValues) -> None:
+    """Defines `--workdir`."""
+    define(values, "workdir", str, None, "The run's folder.")
+
+
+def define_locations(values: flags.FlagValues) -> None:
+    """Defines the flags that point to a moved copy of a run's data."""
+    define(values, "dataset", str, None, "The run's data file, if it has moved.")
+    define(values, "data_dir", str, None, "The folder of the run's named data set, if it has moved.")
+
+
+def define_at(values: flags.FlagValues) -> None:
+    """Defines `--at`."""
+    text = "An earlier model: a round, or before:N for the moment before request N."
+    define(values, "at", str, None, text)
+
+
+def define_config(values: flags.FlagValues, *parts: Any) -> None:
+    """Defines a flag for each field of these dataclasses."""
+    for field in (field for part in parts for field in dataclasses.fields(part)):
+        text, rule = field.metadata["help"], field.metadata["rule"]
+        if rule and rule.wording.startswith("one of"):
+            text += f" {rule.wording.capitalize()}."
+        define(values, field.name, config.value_type(field), field.default, text)
+
+
+def define_removal(values: flags.FlagValues) -> None:
+    """Defines the noise, the guard, and each method's settings, with the help of its docstring."""
+    from fedjax_unlearn.unlearning import registry  # It loads JAX.
+
+    define_config(values, config.RemovalConfig)
+    for method, factory in registry.METHODS.items():
+        texts = dict(re.findall(r"^ {4}(\w+): (.+)$", inspect.getdoc(factory) or "", re.MULTILINE))
+        for name, default in registry.default_settings(method).items():
+            text = texts.get(name.removeprefix(f"{method}_"), f"A setting of {method}.")
+            define(values, name, type(default), default, text)
+
+
+def given(values: flags.FlagValues, but: Collection[str] = ()) -> dict[str, Any]:
+    """The flags that the user set, so that the rest can come from a preset or the stored run."""
+    names = [name for name in values if name not in {"json", "workdir", *but}]
+    return {name: values[name].value for name in names if values[name].present}
+
+
+def required(values: flags.FlagValues, name: str) -> Any:
+    """The value of a flag that the command cannot do without."""
+    if not values[name].value:
+        raise InputError(f"--{name} is required: {values[name].help}")
+    return values[name].value
+
+
+def workdir(values: flags.FlagValues) -> Path:
+    """The value of `--workdir`."""
+    return Path(required(values, "workdir")).expanduser()

@@ -1,0 +1,61 @@
+"""Shows the record of each request, with what on disk still derives from its clients."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from absl import flags
+from rich import filesize
+
+from fedjax_unlearn.cli import console, options
+from fedjax_unlearn.runs import Run
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    options.define_workdir(values)
+
+
+def execute(values: flags.FlagValues) -> dict[str, Any]:
+    return Run.open(options.workdir(values)).receipt()
+
+
+def show(receipt: dict[str, Any]) -> None:
+    for entry in receipt["requests"]:
+        remains = describe_files(entry["remains"]) or "nothing but this record"
+        rows = [("Purged", entry["purged"] or "not yet"), ("Still on disk", remains)]
+        console.table(None, [*describe(entry), *rows])
+        print()
+    if receipt["requests"]:
+        print("This covers the run's folder, not the data set, exported models or backups.")
+    else:
+        print("Nobody has been forgotten in this run.")
+
+
+def describe(entry: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """A ledger entry in words."""
+    kind = "approximate: the model may still hold some of these clients"
+    if entry["exact"]:
+        kind = "exact: the model is that of a run without any client forgotten so far"
+    elif entry.get("made_exact_by"):
+        kind = f"approximate then; exact since the retraining of request {entry['made_exact_by']}"
+    guard, cost = dict(entry["guard"]), entry["cost"]
+    return [
+        (f"Request {entry['request']}", f"{entry['time']}, after round {entry['round']}"),
+        ("Clients", ", ".join(entry["clients"]) or "those of earlier requests"),
+        ("Method", f"{entry['method']} {_pairs(entry['settings'])}"),
+        ("Removal", kind),
+        ("Noise", _pairs(entry["noise"]) if entry["noise"] else "none"),
+        ("Guard", f"{guard.pop('kind')} {_pairs(guard)}"),
+        ("Cost", f"{cost['seconds']:.1f} s, {cost['example_gradients']:,} example gradients"),
+        ("Model before", f"SHA-256 {entry['hash_before']}"),
+        ("Model after", f"SHA-256 {entry['hash_after']}"),
+    ]
+
+
+def describe_files(items: Iterable[Mapping[str, Any]]) -> str:
+    """One line for each kind of file."""
+    return "\n".join(f"{i['kind']}: {i['what']} ({filesize.decimal(i['bytes'])})" for i in items)
+
+
+def _pairs(values: Mapping[str, Any]) -> str:
+    text = ", ".join(f"{key}={value}" for key, value in values.items() if value is not None)
+    return text and f"({text})"

@@ -1,0 +1,171 @@
+"""From a config and an encoder to a model and its compiled rounds."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from fedjax_unlearn import federated
+from fedjax_unlearn.data.encoders import Encoder, RatingsEncoder
+from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.federated import Algorithm, Clients, Model, RoundInfo, ServerState, placement
+from fedjax_unlearn.models import ModelSpec, recommender, registry
+from fedjax_unlearn.runs.config import TrainConfig
+from fedjax_unlearn.trees import PyTree
+from fedjax_unlearn.unlearning.guards import NO_GUARD, Guard
+
+_BLOCK = 1024
+
+
+class Step(NamedTuple):
+    """One round: the states around it, what it reported, and whether the model is still finite."""
+
+    before: ServerState
+    after: ServerState
+    info: RoundInfo
+    finite: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Engine:
+    """A model with its algorithm. Equal engines share their compiled functions."""
+
+    config: TrainConfig
+    encoder: Encoder
+
+    @functools.cached_property
+    def model(self) -> Model:
+        """The model that the config names, sized for the encoder."""
+        return _model(self.config.model, self.config.hidden, self.encoder)
+
+    @property
+    def algorithm(self) -> Algorithm:
+        """The algorithm with no guard, which is all that the clients' half of a round needs."""
+        return _algorithm(self.config, self.model, NO_GUARD.tx, keep_updates=False)
+
+    def initial_state(self, seed: int) -> ServerState:
+        """The state before round 0."""
+        return _init(self.algorithm, np.uint32(seed))
+
+    def place(self, clients: Clients) -> Clients:
+        """Puts packed clients on every device, once for many rounds."""
+        return placement.replicate(clients, federated.client_mesh())
+
+    def rounds(self, state: ServerState, clients: Clients, guard: Guard, until: int) -> Iterator[Step]:
+        """Runs rounds until the state has had `until`. The states yielded are on one device."""
+        algorithm = _algorithm(self.config, self.model, guard.tx, self.config.history == "full")
+        mesh = federated.client_mesh()
+        state, guard_state = placement.replicate((state, guard.state), mesh)
+        before = placement.local_copy(state)
+        for _ in range(int(state.round), until):
+            state, info, finite = _guarded_step(algorithm, state, guard_state, clients)
+            after, info = placement.local_copy((state, info))
+            yield Step(before, after, info, bool(finite))
+            before = after
+
+    def outputs(self, state: ServerState, inputs: PyTree, labels: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The model's outputs and losses on host examples, in blocks of one shape."""
+        size, blocks = len(labels), []
+        params, stats = jax.device_put((state.params, state.stats))
+        for start in range(0, size, _BLOCK):
+            # The last block is filled with its last row, and cut again.
+            rows = slice(start, start + _BLOCK)
+            block = jax.tree.map(functools.partial(_block, rows), (inputs, labels))
+            blocks.append(_outputs(self.model, params, stats, *block))
+        outputs, losses = (np.concatenate(part)[:size] for part in zip(*blocks, strict=True))
+        return outputs, losses
+
+
+def server_gain(config: TrainConfig, num_steps: int) -> float | None:
+    """How far one unit of a round's aggregate has moved the model `num_steps` rounds later.
+
+    It is `None` for an adaptive optimizer, whose effect is no multiple of the aggregate.
+    """
+    if config.server_optimizer not in ("sgd", "momentum"):
+        return None
+    momentum = config.server_momentum if config.server_optimizer == "momentum" else 0.0
+    return config.server_lr * (1 - momentum**num_steps) / (1 - momentum)
+
+
+@functools.lru_cache(maxsize=16)
+def _model(name: str, hidden: tuple[int, ...], encoder: Encoder) -> Model:
+    if isinstance(encoder, RatingsEncoder):
+        if name != "recommender":
+            raise InputError(f"--model={name} does not take ratings. Use --model=recommender.")
+        return recommender.recommender(dict(encoder.vocabularies), encoder.mean)
+    if encoder.classes is None:
+        return registry.build_model(name, ModelSpec(encoder.input_shape, 1, "regression"), hidden)
+    spec = ModelSpec(encoder.input_shape, len(encoder.classes), "classification")
+    return registry.build_model(name, spec, hidden)
+
+
+def _optimizer(name: str, learning_rate: float, momentum: float) -> optax.GradientTransformation:
+    if name == "momentum":
+        return optax.sgd(learning_rate, momentum)
+    factory: Callable[[float], optax.GradientTransformation] = getattr(optax, name)
+    return factory(learning_rate)
+
+
+@functools.lru_cache(maxsize=64)
+def _algorithm(
+    config: TrainConfig, model: Model, guard_tx: optax.GradientTransformation, keep_updates: bool
+) -> Algorithm:
+    client = _optimizer(config.client_optimizer, config.client_lr, config.client_momentum)
+    if config.client_prox:
+        client = optax.chain(federated.proximal(config.client_prox), client)
+    server = _optimizer(config.server_optimizer, config.server_lr, config.server_momentum)
+    return federated.fed_avg(
+        model,
+        client_optimizer=client,
+        server_optimizer=optax.chain(server, guard_tx),
+        batch_size=config.batch_size,
+        local_epochs=config.local_epochs,
+        clients_per_round=config.clients_per_round,
+        weighting=config.weighting,
+        client_lr_decay=config.client_lr_decay,
+        table_lr=config.table_lr,
+        chunk_size=config.chunk_size,
+        keep_updates=keep_updates,
+    )
+
+
+@functools.partial(jax.jit, static_argnames="algorithm")
+def _init(algorithm: Algorithm, seed: jax.Array) -> ServerState:
+    return algorithm.init(seed)
+
+
+@functools.partial(jax.jit, static_argnames="algorithm")
+def _guarded_step(
+    algorithm: Algorithm, state: ServerState, guard_state: optax.OptState, clients: Clients
+) -> tuple[ServerState, RoundInfo, jax.Array]:
+    """One round. The guard goes in and does not come out, so it is neither copied nor saved."""
+    own, nothing = state.opt_state  # type: ignore[misc]
+    state, info = algorithm.step(state._replace(opt_state=(own, guard_state)), clients)
+    state = state._replace(opt_state=(state.opt_state[0], nothing))  # type: ignore[index]
+    return state, info, is_finite(state)
+
+
+@jax.jit
+def is_finite(tree: PyTree) -> jax.Array:
+    """Whether no leaf holds NaN or infinity."""
+    return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def _outputs(
+    model: Model, params: PyTree, stats: PyTree, inputs: PyTree, labels: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    outputs = model.bind(stats)(params, inputs)
+    return outputs.astype(jnp.float32), model.loss_fn(outputs, labels).astype(jnp.float32)
+
+
+def _block(rows: slice, array: np.ndarray) -> np.ndarray:
+    block = array[rows]
+    if len(block) == _BLOCK:
+        return block
+    return np.pad(block, [(0, _BLOCK - len(block))] + [(0, 0)] * (block.ndim - 1), mode="edge")

@@ -1,0 +1,155 @@
+"""Who takes part: the first clients of a run, later newcomers, and the rows of made-up clients."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedjax_unlearn import hashing
+from fedjax_unlearn.data import partitions, sources
+from fedjax_unlearn.data.dataset import Dataset
+from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn.runs import presets
+from fedjax_unlearn.runs.config import Config, DataConfig
+from fedjax_unlearn.runs.manifest import File, Manifest, Roster, in_order
+from fedjax_unlearn.runs.population import Population
+from fedjax_unlearn.runs.store import Store
+
+_MADE_UP_CLIENTS = 10
+
+
+def with_absolute_paths(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options with paths that hold from any folder."""
+    options = dict(options)
+    for key in ("dataset", "data_dir"):
+        if options.get(key) is not None and (key == "data_dir" or not sources.is_named(options[key])):
+            options[key] = str(Path(options[key]).expanduser().resolve())
+    return options
+
+
+def enrol(options: Mapping[str, Any]) -> tuple[Population, Roster]:
+    """Reads the data for a new run, settles the options that depend on it, and picks the clients."""
+    preset = presets.preset_for(str(options.get("dataset", DataConfig.dataset)))
+    config = Config.from_options(preset.options | with_absolute_paths(options))
+    data, seed = config.data, config.job.seed
+    dataset = sources.load(data.dataset, data.data_dir)
+    scheme = data.partition or ("iid" if dataset.owners is None else "natural")
+
+    if scheme == "natural":
+        if dataset.owners is None:
+            raise InputError(f"{data.dataset} has no client ids of its own. Use --partition=iid.")
+        owners = dataset.owners
+        unknown = hashing.lowest(owners, data.num_unknown, "unknown", seed)
+        others = owners.keys() - set(unknown)
+        if not others or len(others) < (data.num_clients or 0):
+            raise InputError(
+                f"The data has {len(owners):,} clients, too few for --num_unknown={data.num_unknown}"
+                f" and --num_clients={data.num_clients or 1}. Ask for fewer."
+            )
+        sampled = hashing.lowest(others, data.num_clients or len(others), "sample", seed)
+    else:
+        if dataset.catalogue is not None:
+            raise InputError("Ratings have one client per user. Use --partition=natural.")
+        data = dataclasses.replace(data, num_clients=(count := data.num_clients or _MADE_UP_CLIENTS))
+        owners = partitions.partition(scheme, dataset.train.labels, count + data.num_unknown, seed)
+        sampled, unknown = list(owners)[:count], list(owners)[count:]
+
+    config = config._replace(data=dataclasses.replace(data, partition=scheme))
+    population = Population(dataset, owners, config)
+    require_among(data.exclude_clients, owners, "the data (--exclude_clients)")
+    require_among(data.backdoor_clients, set(sampled), "training (--backdoor_clients)")
+    _check_backdoor(dataset, data)
+    members = sorted(set(sampled) - set(data.exclude_clients))
+    unknown = sorted(set(unknown) - set(data.exclude_clients))
+    if not members:
+        raise InputError("--exclude_clients leaves nobody to train. Keep at least one client.")
+    passed_over = sorted(owners.keys() - {*members, *unknown})
+    return population, _admit(Roster([], {}, {}, unknown, passed_over), population, members, 0)
+
+
+def admit_newcomers(manifest: Manifest, population: Population) -> tuple[Roster, list[str]]:
+    """The roster with every client that the run has not met, joining from the next round on."""
+    roster = manifest.roster
+    if manifest.partition is not None:
+        raise InputError(
+            f"This run's clients are made up (--partition={manifest.config.data.partition}), so "
+            "new rows belong to nobody. Only a run on data with client ids can be updated."
+        )
+    if back := [name for name in manifest.forgotten if name in population.owners]:
+        raise InputError(
+            f"Client {name_some(back)} was forgotten, and {population.config.data.dataset} has "
+            "rows with that id. Erase those rows; a forgotten id cannot join again."
+        )
+    population.require_unaltered(roster)
+    new = sorted(population.owners.keys() - {*roster.members, *roster.unknown, *roster.passed_over})
+    return (_admit(roster, population, new, manifest.round) if new else roster), new
+
+
+def require_among(clients: Collection[str], known: Collection[str], where: str) -> None:
+    """Refuses ids that are not among the known ones, and shows what those look like."""
+    if strangers := [name for name in clients if name not in known]:
+        ids = in_order(known)
+        span = name_some(ids) if len(ids) <= 8 else f"'{ids[0]}' to '{ids[-1]}'"
+        raise InputError(
+            f"Client {name_some(strangers)} is not in {where}. The ids there are {span}; "
+            '"status" lists those of a run.'
+        )
+
+
+def load_population(store: Store, manifest: Manifest) -> Population:
+    """Reads a stored run's data again. Nothing is checked against the fingerprints yet."""
+    data = manifest.config.data
+    dataset = sources.load(data.dataset, data.data_dir)
+    if manifest.partition is not None:
+        owners = _find_rows(dataset, read_partition(store, manifest.partition))
+    elif (owners := dataset.owners) is None:  # type: ignore[assignment]
+        raise InputError(f"{data.dataset} has no client ids, and this run's data had.")
+    return Population(dataset, owners, manifest.config)
+
+
+def save_partition(store: Store, hashes: Mapping[str, np.ndarray]) -> File:
+    """Stores made-up clients by the hashes of their rows, so that erasing rows shifts nothing."""
+    path = store.new_path("partition", "rows", ".npz")
+    ends = np.cumsum([len(one) for one in hashes.values()])
+    np.savez(path, ids=list(hashes), ends=ends, hashes=np.concatenate(list(hashes.values())))
+    return store.seal(path)
+
+
+def read_partition(store: Store, file: File) -> dict[str, np.ndarray]:
+    """The hashes of each made-up client's rows."""
+    with np.load(store.checked(file), allow_pickle=False) as stored:
+        groups = np.split(stored["hashes"], stored["ends"][:-1])
+        return dict(zip(stored["ids"].tolist(), groups, strict=True))
+
+
+def _find_rows(dataset: Dataset, hashes: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Finds each client's rows by content, for the clients that have any left."""
+    present, rows = np.unique(dataset.row_hashes, return_index=True)
+    owners = {}
+    for name, wanted in hashes.items():
+        at = np.searchsorted(present, wanted).clip(max=len(present) - 1)
+        if (found := present[at] == wanted).any():
+            owners[name] = rows[at[found]]
+    return owners
+
+
+def _admit(roster: Roster, population: Population, clients: list[str], round: int) -> Roster:
+    return dataclasses.replace(
+        roster,
+        intakes=[*roster.intakes, round],
+        members=roster.members | dict.fromkeys(clients, len(roster.intakes)),
+        fingerprints=roster.fingerprints | {c: str(population.fingerprint(c)) for c in clients},
+    )
+
+
+def _check_backdoor(dataset: Dataset, data: DataConfig) -> None:
+    labels = dataset.train.labels
+    if data.backdoor_clients and labels.dtype.kind == "f":
+        raise InputError("A backdoor needs classes, and this is regression. Leave it out.")
+    if data.backdoor_clients and data.backdoor_label not in labels:
+        raise InputError(
+            f"--backdoor_label is {data.backdoor_label}; it must be one of the classes "
+            f"{name_some(np.unique(labels))}."
+        )

@@ -1,0 +1,106 @@
+"""Honours a request: removes clients from a run on disk, and enters that in the ledger."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import optax
+
+from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.runs import checkpoints, evaluation, guard_files, ledger, replay
+from fedjax_unlearn.runs.journal import Journal
+from fedjax_unlearn.runs.loaded import LoadedRun, save_state
+from fedjax_unlearn.runs.manifest import Manifest
+from fedjax_unlearn.runs.removals import Departure, Outcome, Plan
+
+log = logging.getLogger(__name__)
+
+
+def forget(run: LoadedRun, clients: Sequence[object], plan: Plan, dry_run: bool) -> dict[str, Any]:
+    """Returns the ledger's entry, with the metrics before and after, which the ledger omits."""
+    departure = Departure(run, clients)
+    departure.check(plan)
+    manifest, journal = run.manifest.replace(roster=departure.roster), None
+    if plan.method is None:
+        _check_retrain(manifest, departure, plan)
+        manifest = manifest.replace(history=(), history_start=0, guards={}, metrics=None)
+        journal = None if dry_run else Journal(run.store, manifest)
+        outcome = departure.retrain(journal)
+        manifest = journal.written(manifest) if journal else manifest
+    else:
+        history = replay.Replay(run, departure.ids, departure.leavers, amend=not dry_run)
+        outcome = departure.remove(plan, history)
+        manifest = manifest.replace(history=history.amended_history())
+        _comment(run, plan, outcome)
+
+    entry = _entry(run, departure, plan, outcome)
+    seen = departure.ids if departure.has_rows else []
+    effect = {
+        when: evaluation.flat_metrics(
+            evaluation.Evaluator(engine, run.population, departure.roster, seen).scores(state)
+        )
+        for when, (engine, state) in {"before": (run.engine, run.state), "after": outcome[:2]}.items()
+    }
+    if not dry_run:
+        run.store.commit(_with_request(run, manifest, entry, outcome))
+        if journal:
+            journal.committed()
+    return entry | {"dry_run": dry_run, "metrics": effect}
+
+
+def _check_retrain(manifest: Manifest, departure: Departure, plan: Plan) -> None:
+    if not departure.ids and not manifest.ledger:
+        raise InputError("Nobody has been forgotten yet. Name the clients with --clients.")
+    config = plan.config
+    if config.noise_scale or config.epsilon or config.guard not in (None, "none"):
+        raise InputError("--method=retrain is exact, and takes no noise or guard. Leave them out.")
+
+
+def _entry(run: LoadedRun, departure: Departure, plan: Plan, outcome: Outcome) -> dict[str, Any]:
+    return {
+        "request": departure.number,
+        "time": ledger.now(),
+        "clients": departure.ids,
+        "round": run.manifest.round,
+        "method": plan.name,
+        "exact": plan.method is None,
+        **outcome.details,
+        "optimizer_reset": plan.method is not None and not plan.method.keeps_state,
+        "hash_before": checkpoints.model_hash(run.state.params, run.state.stats),
+        "hash_after": checkpoints.model_hash(outcome.state.params, outcome.state.stats),
+        "purged": None,
+    }
+
+
+def _with_request(
+    run: LoadedRun, manifest: Manifest, entry: dict[str, Any], outcome: Outcome
+) -> Manifest:
+    """Writes the outcome, and returns the manifest that names it."""
+    number, pieces = entry["request"], dict(manifest.guards)
+    if outcome.piece is not None:
+        pieces[str(number)] = guard_files.save_piece(run.store, number, outcome.piece)
+    return manifest.replace(
+        checkpoint=save_state(run.store, outcome.engine, outcome.state),
+        guards=pieces,
+        snapshots=manifest.snapshots | {str(number): manifest.checkpoint},
+        ledger=(*manifest.ledger, entry),
+    )
+
+
+def _comment(run: LoadedRun, plan: Plan, outcome: Outcome) -> None:
+    """Says where a removal does less than its name suggests."""
+    details, guard = outcome.details, outcome.details["guard"]
+    if not details["info"]["correction_norm"] and not details["noise"] and plan.name != "drop":
+        log.warning(f"--method={plan.name} has left the parameters as they were.")
+    if guard.get("examples_dropped"):
+        log.info(
+            f"The guard is full at {guard['capacity']} directions: it protects {guard['examples']:,} "
+            f"of the leavers' examples and drops {guard['examples_dropped']:,}. "
+            "--ogd_capacity sets the limit."
+        )
+    guarded = run.guard.rank + guard.get("examples", 0)
+    if guarded > (size := optax.tree.size(outcome.state.params)) / 2:
+        log.warning(
+            f"The guards now hold about {guarded:,} of the model's {size:,} directions, which leaves "
+            'training little room. "forget --method=retrain" makes them needless.'
+        )

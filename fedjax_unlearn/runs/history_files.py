@@ -1,0 +1,117 @@
+"""History on disk: `.npz` chunks of rounds, written and read one chunk at a time."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import jax
+import numpy as np
+
+from fedjax_unlearn import trees
+from fedjax_unlearn.federated import ServerState
+from fedjax_unlearn.federated.aggregation import Totals
+from fedjax_unlearn.runs import checkpoints
+from fedjax_unlearn.runs.manifest import Chunk
+from fedjax_unlearn.runs.store import Store
+from fedjax_unlearn.unlearning.history import ClientUpdates, RoundRecord
+
+_CHUNK_BYTES = 16 << 20
+_CHUNK_ROUNDS = 256
+# These have one entry per client, or per touched row, and so differ in length between rounds.
+_RAGGED = ("cohort", "weights", "norms", "updates/")
+
+
+class HistoryWriter:
+    """Gathers rounds, and writes a chunk whenever it has enough."""
+
+    def __init__(self, store: Store, chunks: Iterable[Chunk] = ()) -> None:
+        self._store, self._chunks = store, list(chunks)
+        self._records: list[RoundRecord] = []
+        self._num_bytes = 0
+
+    def append(self, record: RoundRecord) -> None:
+        """Adds the next round."""
+        self._records.append(record)
+        self._num_bytes += sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(record))
+        if self._num_bytes >= _CHUNK_BYTES or len(self._records) >= _CHUNK_ROUNDS:
+            self.flush()
+
+    def flush(self) -> tuple[Chunk, ...]:
+        """Writes what is left, and returns all the chunks."""
+        if self._records:
+            self._chunks.append(write_chunk(self._store, self._records))
+            self._records, self._num_bytes = [], 0
+        return tuple(self._chunks)
+
+
+def write_chunk(store: Store, records: Sequence[RoundRecord]) -> Chunk:
+    """Writes consecutive rounds as one file."""
+    # NumPy's files have no bfloat16.
+    rounds = [
+        trees.flatten(one._replace(params=trees.widen(one.params), stats=trees.widen(one.stats)))
+        for one in records
+    ]
+    arrays = {}
+    for name in rounds[0]:
+        values = [one[name] for one in rounds]
+        if name.startswith(_RAGGED):
+            arrays[name] = np.concatenate(values)
+            arrays[f"ends/{name}"] = np.cumsum([len(value) for value in values])
+        else:
+            arrays[name] = np.stack(values)
+    start, stop = records[0].round, records[-1].round + 1
+    path = store.new_path("history", f"{start:06}", ".npz")
+    np.savez(path, allow_pickle=False, **arrays)
+    return Chunk(store.seal(path), start, stop)
+
+
+def read_chunk(store: Store, chunk: Chunk, initial: ServerState) -> list[RoundRecord]:
+    """Reads a chunk's rounds, with tables grown to the size that they have in `initial`."""
+    remedy = (
+        f"It holds the history of rounds {chunk.start + 1} to {chunk.stop}. Restore it from a "
+        "copy, or use --method=retrain, which needs none."
+    )
+    with np.load(store.checked(chunk.file, remedy), allow_pickle=False) as archive:
+        arrays = dict(archive)
+    columns = {
+        name: np.split(array, arrays[f"ends/{name}"][:-1]) if name.startswith(_RAGGED) else array
+        for name, array in arrays.items()
+        if not name.startswith("ends/")
+    }
+    initial = jax.device_get(initial)
+    return [
+        _record({name: np.asarray(column[index]) for name, column in columns.items()}, initial)
+        for index in range(len(arrays["round"]))
+    ]
+
+
+def bytes_per_round(state: ServerState, cohort_size: int, history: str) -> int:
+    """About how much disk one round takes. For `full`, touched rows of tables are fewer."""
+    params, stats = (4 * sum(x.size for x in jax.tree.leaves(t)) for t in (state.params, state.stats))
+    per_client = 16 + (params if history == "full" else 0)
+    return 0 if history == "none" else 2 * params + stats + cohort_size * per_client
+
+
+def _record(leaves: Mapping[str, np.ndarray], initial: ServerState) -> RoundRecord:
+    def under(prefix: str) -> dict[str, np.ndarray]:
+        return {
+            name[len(prefix) + 1 :]: leaf
+            for name, leaf in leaves.items()
+            if f"{name}/".startswith(f"{prefix}/")
+        }
+
+    shapes = {path: leaf.shape for path, leaf in trees.flatten(initial.params).items()}
+    params = checkpoints.fill(initial.params, leaves, "params")
+    sums = under("totals/updates")
+    totals = Totals(
+        trees.map_named(lambda path, leaf: trees.grow(sums[path], leaf.shape), params),
+        leaves["totals/weight"],
+        {path: trees.grow(x, shapes[path]) for path, x in under("totals/row_counts").items()},
+    )
+    updates = None
+    if values := under("updates/values"):
+        rows = under("updates/rows")
+        for path in values.keys() - rows.keys():
+            values[path] = trees.grow(values[path], (len(values[path]), *shapes[path]))
+        updates = ClientUpdates(values, rows)
+    stats = checkpoints.fill(initial.stats, leaves, "stats")
+    cohort, weights, norms = leaves["cohort"], leaves["weights"], leaves["norms"]
+    return RoundRecord(int(leaves["round"]), params, stats, totals, cohort, weights, norms, updates)

@@ -1,0 +1,69 @@
+"""The record of each request, and what on disk still derives from its clients. Loads no JAX."""
+
+import datetime
+from typing import Any
+
+from fedjax_unlearn.runs.manifest import File, Manifest
+from fedjax_unlearn.runs.store import Store
+
+# Written beside a run for people to look at, from models that the leavers helped to train.
+BY_PRODUCTS = ("stages.png", "tensorboard")
+
+
+def now() -> str:
+    """The time for a ledger entry."""
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+
+
+def approximate_requests(manifest: Manifest) -> list[dict[str, Any]]:
+    """The requests since the last retraining, whose clients the model may still hold in part."""
+    last_exact = max((entry["request"] for entry in manifest.ledger if entry["exact"]), default=0)
+    return list(manifest.ledger[last_exact:])
+
+
+def optimizer_resets(manifest: Manifest) -> list[int]:
+    """The rounds of the current history before which a request reset the server's optimizer."""
+    return [entry["round"] for entry in approximate_requests(manifest) if entry["optimizer_reset"]]
+
+
+def remains(store: Store, manifest: Manifest, request: int) -> list[dict[str, Any]]:
+    """What in the run's folder derives from the clients of one request.
+
+    An approximate removal leaves a model that still derives from them, so all that was trained
+    from that model does too, until a retraining.
+    """
+    entry = manifest.ledger[request - 1]
+    exact_from = next((e["request"] for e in manifest.ledger[request - 1 :] if e["exact"]), None)
+    kept: dict[str, tuple[str, list[File]]] = {}
+    if exact_from is None:
+        kept["model"] = "the training state, with its lists of classes and items", [manifest.checkpoint]
+        kept["guard"] = "gradients on the leavers' examples, or the examples", [*manifest.guards.values()]
+        kept["history"] = "models and aggregates of past rounds", [c.file for c in manifest.history]
+        kept["metrics"] = "losses of past rounds", [manifest.metrics] if manifest.metrics else []
+    snapshots = [f for n, f in manifest.snapshots.items() if exact_from is None or int(n) <= exact_from]
+    kept["snapshots"] = "models from just before requests", snapshots
+    if manifest.partition and entry["purged"] is None:
+        kept["partition"] = "hashes of the made-up clients' rows", [manifest.partition]
+
+    items = [
+        {"kind": kind, "what": what, "paths": [f.path for f in files], "bytes": sum(map(store.size_of, files))}
+        for kind, (what, files) in kept.items()
+        if files
+    ]
+    # A retraining writes TensorBoard's files afresh.
+    names = BY_PRODUCTS if exact_from is None else BY_PRODUCTS[:-1] if entry["purged"] is None else ()
+    if found := [name for name in names if (store.folder / name).exists()]:
+        size = sum(store.size_of(File(name, "")) for name in found)
+        items.append({"kind": "plots", "what": "plots of past rounds", "paths": found, "bytes": size})
+    return items
+
+
+def receipt(store: Store, manifest: Manifest) -> dict[str, Any]:
+    """Every request, with the retraining that has made it exact since, and what remains."""
+    requests = []
+    for entry in manifest.ledger:
+        later = (one["request"] for one in manifest.ledger[entry["request"] :] if one["exact"])
+        made_exact_by = None if entry["exact"] else next(later, None)
+        on_disk = remains(store, manifest, entry["request"])
+        requests.append(entry | {"made_exact_by": made_exact_by, "remains": on_disk})
+    return {"round": manifest.round, "requests": requests}

@@ -1,0 +1,117 @@
+"""Uses a run's model, as it is now or as it was: export, predictions and recommendations."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from fedjax_unlearn import trees
+from fedjax_unlearn.data.dataset import Catalogue, Examples, Item
+from fedjax_unlearn.data.encoders import ArrayEncoder, RatingsEncoder
+from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn.federated import ServerState
+from fedjax_unlearn.runs.engine import Engine
+from fedjax_unlearn.runs.loaded import LoadedRun
+
+log = logging.getLogger(__name__)
+
+
+def model_at(run: LoadedRun, at: int | str | None) -> tuple[Engine, ServerState]:
+    """The model now, after `at` rounds, or for `before:N` just before request N."""
+    manifest, text = run.manifest, str(at)
+    if at is None or text == str(manifest.round):
+        return run.engine, run.state
+    if text.startswith("before:"):
+        if (number := text.removeprefix("before:")) in manifest.snapshots:
+            return run.load_state(manifest.snapshots[number])
+        was_made = number in {str(entry["request"]) for entry in manifest.ledger}
+        cause = "that model was purged" if was_made else f"the run has {len(manifest.ledger)} requests"
+        raise InputError(f'--at={at}: {cause}. "receipt" lists them.')
+    if not text.isdecimal() or (wanted := int(text)) > manifest.round:
+        raise InputError(
+            f"--at={at} is neither a round from 0 to {manifest.round} nor before:N, for request N."
+        )
+    for record in run.records(lambda rounds: wanted in rounds):
+        if record.round == wanted:
+            return run.engine, run.state._replace(params=record.params, stats=record.stats)
+    cause = "--history=none" if run.config.train.history == "none" else "a purge or a retraining"
+    raise InputError(f"--at={at}: the history does not hold that round, because of {cause}.")
+
+
+def parameters(run: LoadedRun, at: int | str | None) -> dict[str, np.ndarray]:
+    """One array for each leaf, keyed by path. Statistics, if any, are under `stats/`."""
+    _, state = model_at(run, at)
+    leaves = trees.flatten(state.params) | trees.flatten({"stats": state.stats})
+    return {path or "params": leaf for path, leaf in trees.widen(jax.device_get(leaves)).items()}
+
+
+def predict(run: LoadedRun, inputs: Any, at: int | str | None) -> tuple[np.ndarray, Any]:
+    """Class probabilities `[n, classes]` with the classes, or values `[n]` with `None`."""
+    engine, state = model_at(run, at)
+    encoder = engine.encoder
+    if isinstance(encoder, RatingsEncoder):
+        if isinstance(inputs, np.ndarray) or not {"user", "item"} <= set(inputs):
+            raise InputError("A recommender predicts for a table with the columns user and item.")
+        users, items = ([str(one) for one in inputs[side]] for side in ("user", "item"))
+        return _ratings(run, engine, state, users, items), None
+
+    assert isinstance(encoder, ArrayEncoder)
+    if isinstance(inputs, Mapping):
+        raise InputError("This model was trained on arrays. Give it an .npz file with x.")
+    inputs = np.asarray(inputs, np.float32)
+    if inputs.ndim == 0 or len(inputs) == 0 or not np.isfinite(inputs).all():
+        raise InputError("The inputs must be at least one row of finite numbers.")
+    outputs, _ = engine.outputs(state, *encoder.encode(Examples(inputs, np.zeros(len(inputs), int))))
+    if encoder.classes is None:
+        return outputs.reshape(len(inputs)), None
+    return np.asarray(jax.nn.softmax(outputs)), encoder.classes
+
+
+def recommend(run: LoadedRun, user: str, count: int, at: int | str | None) -> list[dict[str, Any]]:
+    """The items with the highest predicted ratings, among those that the user has not rated."""
+    engine, state = model_at(run, at)
+    if not isinstance(engine.encoder, RatingsEncoder):
+        raise InputError(f"This run's model is {run.config.train.model}, not a recommender.")
+    if count < 1:
+        raise InputError(f"--top is {count}; it must be 1 or more.")
+    dataset, catalogue = run.population.dataset, _catalogue(run)
+    if user not in catalogue.users and user not in run.manifest.forgotten:
+        raise InputError(f"User '{user}' is not in the data (ids: {name_some(catalogue.users, 3)}).")
+    ids = np.array(list(catalogue.items))
+    rated = set(ids[dataset.train.inputs["item"][run.population.owners.get(user, [])]].tolist())
+    items = [item for item in dict(engine.encoder.vocabularies)["item"] if item not in rated]
+    ratings = _ratings(run, engine, state, [user] * len(items), items) if items else np.empty(0)
+    return [
+        {"item": items[at], "title": catalogue.items.get(items[at], Item()).title, "rating": float(ratings[at])}
+        for at in np.argsort(-ratings, kind="stable")[:count]
+    ]
+
+
+def _catalogue(run: LoadedRun) -> Catalogue:
+    catalogue = run.population.dataset.catalogue
+    assert catalogue is not None
+    return catalogue
+
+
+def _ratings(
+    run: LoadedRun, engine: Engine, state: ServerState, users: Sequence[str], items: Sequence[str]
+) -> np.ndarray:
+    """Predicted ratings. An id that the model has not trained on is known by its features alone."""
+    if not users or len(users) != len(items):
+        raise InputError(f"There are {len(users)} users and {len(items)} items; give pairs of them.")
+    assert isinstance(engine.encoder, RatingsEncoder)
+    known, vocabularies = _catalogue(run), dict(engine.encoder.vocabularies)
+    catalogue = Catalogue(
+        {user: {} for user in users} | dict(known.users),
+        dict.fromkeys(items, Item()) | dict(known.items),
+    )
+    inputs = {}
+    for side, ids, table in (("user", users, catalogue.users), ("item", items, catalogue.items)):
+        if strangers := sorted(set(ids) - set(vocabularies[side])):
+            log.warning(f"The model has no row for {side} {name_some(strangers)}; it goes by features.")
+        position = {name: at for at, name in enumerate(table)}
+        inputs[side] = np.array([position[name] for name in ids])
+    examples = engine.encoder.encode(Examples(inputs, np.zeros(len(users), np.float32)), catalogue)
+    return engine.outputs(state, *examples)[0]

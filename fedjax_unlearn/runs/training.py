@@ -1,0 +1,105 @@
+"""Starts a run, trains it with checkpoints on the way, and lets new clients join."""
+
+import logging
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from rich import filesize
+
+from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.federated import ServerState
+from fedjax_unlearn.runs import enrolment, history_files, interrupts
+from fedjax_unlearn.runs.engine import Engine, is_finite
+from fedjax_unlearn.runs.journal import Journal
+from fedjax_unlearn.runs.loaded import LoadedRun, grow_state, save_state
+from fedjax_unlearn.runs.manifest import Manifest, Roster, in_order
+from fedjax_unlearn.runs.population import Population
+from fedjax_unlearn.runs.rounds import Federation
+from fedjax_unlearn.runs.store import Store
+
+log = logging.getLogger(__name__)
+
+# Train for this many times as long as the last checkpoint took, before the next.
+_WORK_PER_CHECKPOINT = 40
+_FIRST_CHECKPOINT_SECONDS = 10.0
+
+
+def start(store: Store, population: Population, roster: Roster) -> None:
+    """Writes a new run at round 0. Bad options fail before the folder is made."""
+    config, dataset = population.config, population.dataset
+    engine = Engine(config.train, population.fit_encoder(roster.members, roster.members))
+    state = engine.initial_state(config.job.seed)
+    if not is_finite(state):
+        raise InputError(f"The initial parameters of --model={config.train.model} are not finite.")
+    with store.writing(starting=True):
+        manifest = Manifest(config, roster, save_state(store, engine, state))
+        if config.data.partition != "natural":
+            hashes = {name: dataset.row_hashes[rows] for name, rows in population.owners.items()}
+            manifest = manifest.replace(partition=enrolment.save_partition(store, hashes))
+        store.commit(manifest)
+
+
+def train(run: LoadedRun) -> None:
+    """Trains until the run has `rounds` in all. SIGTERM and Ctrl-C save, and raise `Interrupted`."""
+    manifest, job = run.manifest, run.config.job
+    if job.rounds < manifest.round:
+        raise InputError(
+            f"--rounds is {job.rounds}, and the run already has {manifest.round}. It counts the "
+            f"rounds in all: for {job.rounds} more, use --rounds={manifest.round + job.rounds}."
+        )
+    run.population.require_unaltered(manifest.roster)
+    if job.rounds == manifest.round:
+        if manifest != run.stored:
+            run.store.commit(manifest)
+        return
+    _announce(run)
+    journal = Journal(run.store, manifest)
+
+    def checkpoint(state: ServerState) -> None:
+        file = save_state(run.store, run.engine, state)
+        run.store.commit(journal.written(manifest.replace(checkpoint=file, round=int(state.round))))
+        journal.committed()
+
+    federation = Federation(run.engine, run.population, manifest.roster)
+    states = federation.train(run.state, run.guard, job.rounds, journal)
+    due = time.monotonic() + _FIRST_CHECKPOINT_SECONDS
+    with interrupts.deferred() as signals:
+        for done, state in enumerate(states, manifest.round + 1):
+            run.progress("Training", done, job.rounds)
+            now, stopping = time.monotonic(), bool(signals)
+            on_time = done % job.checkpoint_every == 0 if job.checkpoint_every else now >= due
+            if on_time or stopping or done == job.rounds:
+                checkpoint(state)
+                due = time.monotonic() + _WORK_PER_CHECKPOINT * (time.monotonic() - now)
+            if stopping:
+                message = f"Saved at round {done} of {job.rounds}. The same command goes on from there."
+                raise interrupts.Interrupted(signals[0], message)
+
+
+def update(run: LoadedRun) -> Mapping[str, Any]:
+    """Lets the new clients of a newer copy of the data join from the next round on."""
+    roster, newcomers = enrolment.admit_newcomers(run.manifest, run.population)
+    manifest = run.manifest.replace(roster=roster)
+    if newcomers:
+        encoder = run.population.extend_encoder(run.engine.encoder, newcomers)
+        if encoder != run.engine.encoder:
+            grown = grow_state(run.config.train, encoder, run.state)
+            manifest = manifest.replace(checkpoint=save_state(run.store, *grown))
+    run.store.commit(manifest)
+    return {"round": manifest.round, "joined": in_order(newcomers), "clients": in_order(roster.members)}
+
+
+def _announce(run: LoadedRun) -> None:
+    """Says what is about to happen, and how much disk it will take."""
+    manifest, config = run.manifest, run.config.train
+    roster, num_rounds = manifest.roster, run.config.job.rounds - manifest.round
+    cohort = min(len(roster.members), config.clients_per_round or len(roster.members))
+    size = num_rounds * history_files.bytes_per_round(run.state, cohort, config.history)
+    log.info(
+        f"Training {num_rounds:,} rounds with {cohort:,} of {len(roster.members):,} clients each. "
+        f"History ({config.history}) will take about {filesize.decimal(size)} of disk."
+    )
+    met = {*roster.members, *roster.unknown, *roster.passed_over, *manifest.forgotten}
+    if new := run.population.owners.keys() - met:
+        log.warning(f'The data has {len(new):,} new clients. They train once "update" adds them.')

@@ -1,0 +1,73 @@
+"""The steps that every approximate removal shares, around the method's own."""
+
+from typing import NamedTuple
+
+import jax
+import optax
+
+from fedjax_unlearn import trees
+from fedjax_unlearn.federated import ServerState, statistics
+from fedjax_unlearn.trees import PyTree
+from fedjax_unlearn.unlearning import rows, transforms
+from fedjax_unlearn.unlearning.guards import Guard
+from fedjax_unlearn.unlearning.protocol import Method, Request
+
+
+class Removal(NamedTuple):
+    """The state after a removal, the change of the parameters before any noise, and the info."""
+
+    state: ServerState
+    change: PyTree
+    info: dict[str, float]
+
+
+def remove(
+    method: Method,
+    state: ServerState,
+    request: Request,
+    *,
+    initial: ServerState,
+    guard: Guard,
+    noise_scale: float,
+    noise_key: jax.Array,
+    batch_size: int,
+) -> Removal:
+    """Applies a method, keeps its correction off earlier guards, and cleans up after it.
+
+    Args:
+        method: What moves the parameters.
+        state: The trained state.
+        request: What the method may use.
+        initial: The state before round 0, to which rows and the optimizer are reset.
+        guard: The guard of earlier removals, which this correction must not undo.
+        noise_scale: The standard deviation of the noise, which is added last.
+        noise_key: Draws the noise.
+        batch_size: For estimating statistics as training does.
+    """
+    model = request.model
+    moved, info = method.remove_fn(state, request)
+    params = moved.params
+    if guard.rank:
+        params = optax.apply_updates(state.params, guard.project(_minus(params, state.params)))
+    if method.resets_rows:
+        params = rows.reset_unused_rows(model, params, initial.params, request.retained)
+    change = _minus(params, state.params)
+    if noise_scale:
+        tx = transforms.noise(noise_scale, noise_key)
+        params, _ = jax.jit(tx.update)(params, tx.init(params))
+
+    new = state._replace(params=params)
+    if not method.keeps_state:
+        # Momentum would put the leavers back, and the statistics are partly theirs.
+        new = new._replace(opt_state=initial.opt_state)
+        if model.init_stats_fn is not None:
+            stats = statistics.estimate_stats(
+                model, params, initial.stats, request.retained, batch_size
+            )
+            new = new._replace(stats=stats)
+    return Removal(new, change, info)
+
+
+@jax.jit
+def _minus(new: PyTree, old: PyTree) -> PyTree:
+    return optax.tree.sub(trees.widen(new), trees.widen(old))
