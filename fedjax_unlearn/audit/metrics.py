@@ -12,7 +12,9 @@ def finite_or_none(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None
 
 
-def summarize(outputs: np.ndarray, losses: np.ndarray, labels: np.ndarray) -> dict[str, float | None]:
+def summarize(
+    outputs: np.ndarray, losses: np.ndarray, labels: np.ndarray
+) -> dict[str, float | None]:
     """The mean `loss`, and `accuracy` for integer labels or `rmse` for floats.
 
     A negative label is a class that the model has no output for. It counts as wrong, and stays
@@ -47,7 +49,9 @@ def rate_loss(errors: np.ndarray, users: np.ndarray) -> dict[str, float | None]:
     }
 
 
-def gap_closed(measure: float | None, trained: float | None, retrained: float | None) -> float | None:
+def gap_closed(
+    measure: float | None, trained: float | None, retrained: float | None
+) -> float | None:
     """How far a measure has moved from the trained model's value (0) to the retrained one's (1).
 
     Examples:

@@ -19,14 +19,22 @@ _TITLES = {
     "retained_loss": "Loss on retained clients",
 }
 # Colours of Okabe and Ito, which colour-blind readers can tell apart.
-_COLOURS = {"none": "#555555", "retrain": "#009E73", "fedrecovery": "#D55E00", "residual": "#0072B2"}
+_COLOURS = {
+    "none": "#555555",
+    "retrain": "#009E73",
+    "fedrecovery": "#D55E00",
+    "residual": "#0072B2",
+}
 _OTHER_COLOURS = ("#999999", "#E69F00", "#CC79A7", "#56B4E9", "#000000")
 
 
 def three_stages(results: Sequence[Result]) -> Figure:
     """Plots what is left of the leavers, over the model's quality, for the `results` of a study."""
     trained = results[0]["metrics"]
-    choices = ("backdoor_success", "forgotten_rmse", "forgotten_loss"), ("accuracy", "rmse", "retained_loss")
+    choices = (
+        ("backdoor_success", "forgotten_rmse", "forgotten_loss"),
+        ("accuracy", "rmse", "retained_loss"),
+    )
     measures = [next((m for m in row if trained.get(m) is not None), row[-1]) for row in choices]
     others = list(dict.fromkeys(r["method"] for r in results if r["method"] not in _COLOURS))
     colours = _COLOURS | {m: _OTHER_COLOURS[i % len(_OTHER_COLOURS)] for i, m in enumerate(others)}
@@ -40,7 +48,9 @@ def three_stages(results: Sequence[Result]) -> Figure:
         training.set_ylabel(_TITLES[measure])
         if measure in ("backdoor_success", "accuracy"):
             training.yaxis.set_major_formatter(PercentFormatter(1))
-    for axes, title in zip(grid[0], ("1. Training", "2. Straight after removal", "3. Training on"), strict=True):
+    for axes, title in zip(
+        grid[0], ("1. Training", "2. Straight after removal", "3. Training on"), strict=True
+    ):
         axes.set_title(title, loc="left")
     for axes in grid.flat:
         axes.grid(axis="y", color="#E5E5E5")
@@ -55,7 +65,9 @@ def three_stages(results: Sequence[Result]) -> Figure:
     return figure
 
 
-def _curves(axes: Axes, results: Sequence[Result], measure: str, colours: Mapping[str, str]) -> None:
+def _curves(
+    axes: Axes, results: Sequence[Result], measure: str, colours: Mapping[str, str]
+) -> None:
     for result in results:
         points = [point for point in result["curve"] if measure in point]
         guarded = result["guard"] != "none"
@@ -70,7 +82,9 @@ def _curves(axes: Axes, results: Sequence[Result], measure: str, colours: Mappin
         )
 
 
-def _points(axes: Axes, results: Sequence[Result], measure: str, colours: Mapping[str, str]) -> None:
+def _points(
+    axes: Axes, results: Sequence[Result], measure: str, colours: Mapping[str, str]
+) -> None:
     for position, result in enumerate(results):
         if (value := result["metrics"].get(measure)) is not None:
             axes.plot(position, value, "o", markersize=8, color=colours[result["method"]])

@@ -81,9 +81,16 @@ def table(
     header: Sequence[str] | None, rows: Iterable[Sequence[object] | None], text_columns: int = 1
 ) -> None:
     """Prints a table, with numbers to the right. A row of `None` is a rule. No cell is markup."""
-    shown = Table(box=box.SIMPLE_HEAD if header else None, show_header=bool(header), pad_edge=False, show_edge=False)
+    shown = Table(
+        box=box.SIMPLE_HEAD if header else None,
+        show_header=bool(header),
+        pad_edge=False,
+        show_edge=False,
+    )
     for index, title in enumerate(header or ()):
-        shown.add_column(Text(title), justify="left" if index < text_columns else "right", overflow="fold")
+        shown.add_column(
+            Text(title), justify="left" if index < text_columns else "right", overflow="fold"
+        )
     for row in rows:
         if row is None:
             shown.add_section()

@@ -15,7 +15,9 @@ def define_flags(values: flags.FlagValues) -> None:
     options.define(values, "clients", tuple, None, "The ids of the clients that leave.")
     text = f"retrain, which is exact; {', '.join(registry.METHODS)}; or package.module:factory."
     options.define(values, "method", str, "residual", text)
-    options.define(values, "dry_run", bool, False, "Show the effect and the cost, and change nothing.")
+    options.define(
+        values, "dry_run", bool, False, "Show the effect and the cost, and change nothing."
+    )
     options.define_removal(values)
     options.define_locations(values)
 
@@ -28,8 +30,12 @@ def execute(values: flags.FlagValues) -> dict[str, Any]:
 def show(entry: dict[str, Any]) -> None:
     console.table(None, receipt.describe(entry))
     print()
-    results.metrics_table([([when.capitalize()], entry["metrics"][when]) for when in ("before", "after")])
+    results.metrics_table(
+        [([when.capitalize()], entry["metrics"][when]) for when in ("before", "after")]
+    )
     if entry["dry_run"]:
         print("\nThis was a dry run: nothing has changed.")
     else:
-        print('\nThe leavers\' rows may now be erased. "purge" deletes what else derives from them.')
+        print(
+            '\nThe leavers\' rows may now be erased. "purge" deletes what else derives from them.'
+        )

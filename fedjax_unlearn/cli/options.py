@@ -36,7 +36,9 @@ def define_workdir(values: flags.FlagValues) -> None:
 def define_locations(values: flags.FlagValues) -> None:
     """Defines the flags that point to a moved copy of a run's data."""
     define(values, "dataset", str, None, "The run's data file, if it has moved.")
-    define(values, "data_dir", str, None, "The folder of the run's named data set, if it has moved.")
+    define(
+        values, "data_dir", str, None, "The folder of the run's named data set, if it has moved."
+    )
 
 
 def define_at(values: flags.FlagValues) -> None:

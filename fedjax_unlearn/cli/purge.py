@@ -19,7 +19,9 @@ def execute(values: flags.FlagValues) -> dict[str, Any]:
 
 
 def show(result: dict[str, Any]) -> None:
-    deleted, rules_out = ("Would delete", "Would rule out") if result["dry_run"] else ("Deleted", "Rules out")
+    deleted, rules_out = (
+        ("Would delete", "Would rule out") if result["dry_run"] else ("Deleted", "Rules out")
+    )
     rows = [
         (deleted, receipt.describe_files(result["deleted"]) or "nothing"),
         ("Remains", f"{receipt.describe_files(result['remains'])}\nledger: the requests".strip()),

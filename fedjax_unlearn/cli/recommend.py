@@ -18,7 +18,10 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def execute(values: flags.FlagValues) -> dict[str, Any]:
     user = options.required(values, "user")
-    return {"user": user, "items": Run.open(options.workdir(values)).recommend(**options.given(values))}
+    return {
+        "user": user,
+        "items": Run.open(options.workdir(values)).recommend(**options.given(values)),
+    }
 
 
 def show(result: dict[str, Any]) -> None:

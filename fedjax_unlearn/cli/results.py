@@ -40,7 +40,10 @@ def metrics_table(rows: Sequence[tuple[Sequence[str], Mapping[str, Any]] | None]
     keys = [key for key in columns if any(row[1].get(key) is not None for row in filled)]
 
     def cells(labels: Sequence[str], metrics: Mapping[str, Any]) -> list[str]:
-        return [*labels, *("" if metrics.get(k) is None else columns[k][1](metrics[k]) for k in keys)]
+        return [
+            *labels,
+            *("" if metrics.get(k) is None else columns[k][1](metrics[k]) for k in keys),
+        ]
 
     num_labels = len(filled[0][0])
     header = [""] * num_labels + [columns[key][0] for key in keys]
@@ -54,7 +57,11 @@ def show_study(study: Mapping[str, Any]) -> None:
         f"after {study['rounds']} rounds; {study['num_retained']:,} stay, and "
         f"{study['num_unknown']:,} never trained.\n"
     )
-    titles = {"trained": "Trained", "forgotten": "Removed", "continued": f"+{study['continue_rounds']} rounds"}
+    titles = {
+        "trained": "Trained",
+        "forgotten": "Removed",
+        "continued": f"+{study['continue_rounds']} rounds",
+    }
     rows: list[tuple[Sequence[str], Mapping[str, Any]] | None] = []
     stage = None
     for result in study["results"]:
@@ -66,12 +73,20 @@ def show_study(study: Mapping[str, Any]) -> None:
 
     trained, notes = study["results"][0]["metrics"], ["A good removal looks like retrain."]
     if "backdoor_success" in trained:
-        notes.append("A backdoor was planted as evidence: while it succeeds, its client is not gone.")
+        notes.append(
+            "A backdoor was planted as evidence: while it succeeds, its client is not gone."
+        )
     if "retained_rate_loss" in trained:
-        notes.append("UC stay, UF leave and UN never trained; UC and UF are scored on training ratings.")
-        notes.append("RateLoss sums true minus predicted over ten ratings of a user, so errors cancel.")
+        notes.append(
+            "UC stay, UF leave and UN never trained; UC and UF are scored on training ratings."
+        )
+        notes.append(
+            "RateLoss sums true minus predicted over ten ratings of a user, so errors cancel."
+        )
     if "gap_closed" in trained:
-        notes.append("Gap closed is on the leavers' loss: 0% is doing nothing, and 100% is retraining.")
+        notes.append(
+            "Gap closed is on the leavers' loss: 0% is doing nothing, and 100% is retraining."
+        )
     notes += [
         f"{result['method']} adds noise of standard deviation {result['noise']['scale']:.2g}."
         for result in study["results"]

@@ -17,7 +17,9 @@ show = results.show_study
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    options.define(values, "workdir", str, None, "Keeps the trained run; nothing is kept without it.")
+    options.define(
+        values, "workdir", str, None, "Keeps the trained run; nothing is kept without it."
+    )
     options.define(values, "num_leavers", int, None, "How many clients leave, if none are named.")
     options.define(values, "plot", str, None, "By default stages.png, in --workdir or else here.")
     compare.define_comparison(values, continue_rounds=None)

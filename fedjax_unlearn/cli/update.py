@@ -20,4 +20,6 @@ def execute(values: flags.FlagValues) -> dict[str, Any]:
 
 def show(result: dict[str, Any]) -> None:
     joined = name_some(result["joined"]) or "none"
-    print(f"New from round {result['round'] + 1}: {joined}. {len(result['clients']):,} clients in all.")
+    print(
+        f"New from round {result['round'] + 1}: {joined}. Clients now: {len(result['clients']):,}."
+    )

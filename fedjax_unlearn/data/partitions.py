@@ -31,7 +31,9 @@ def split_rows(
     return Split(train, test, validation)
 
 
-def partition(scheme: str, labels: np.ndarray, num_clients: int, seed: int) -> dict[str, np.ndarray]:
+def partition(
+    scheme: str, labels: np.ndarray, num_clients: int, seed: int
+) -> dict[str, np.ndarray]:
     """Gives every row to one of the clients `0`, `1`, …, and every client at least one row.
 
     Args:
@@ -46,7 +48,9 @@ def partition(scheme: str, labels: np.ndarray, num_clients: int, seed: int) -> d
         [3, 2, 2]
     """
     if num_clients > len(labels):
-        raise InputError(f"{len(labels):,} rows cannot fill {num_clients:,} clients; ask for fewer.")
+        raise InputError(
+            f"{len(labels):,} rows cannot fill {num_clients:,} clients; ask for fewer."
+        )
     rng = np.random.default_rng(hashing.hash_of("partition", seed))
     order = rng.permutation(len(labels))
     owner = np.empty(len(labels), np.int64)

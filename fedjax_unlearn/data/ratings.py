@@ -42,7 +42,8 @@ def _look_up(column: pd.Series, ids: list[str], path: Path, table: str) -> np.nd
     if (positions < 0).any():
         line = column.index[np.argmax(positions < 0)]
         raise InputError(
-            f"{path / 'ratings.dat'}, line {line}: {column.name} '{column[line]}' is not in {table}."
+            f"{path / 'ratings.dat'}, line {line}: {column.name} '{column[line]}' "
+            f"is not in {table}."
         )
     return positions.astype(np.int32)
 
@@ -57,7 +58,7 @@ def _read_fields(path: Path, name: str, columns: list[str], numbers: list[str]) 
             io.BytesIO(content),
             sep="\x1f",
             header=None,
-            dtype="category",
+            dtype=str,
             encoding="latin-1",
             quoting=3,
             keep_default_na=False,
@@ -68,7 +69,12 @@ def _read_fields(path: Path, name: str, columns: list[str], numbers: list[str]) 
         raise InputError(f"{where} should have lines of {expected}: {error}".strip()) from error
     if table.shape[1] != len(columns):
         raise InputError(f"{where}, line 1: expected {expected}.")
-    table = table.set_axis(columns, axis=1).set_axis(table.index + 1).dropna(how="all")
+    table = (
+        table.set_axis(columns, axis=1)
+        .set_axis(table.index + 1)
+        .dropna(how="all")
+        .astype("category")
+    )
     if (short := table.isna().any(axis=1)).any():
         raise InputError(f"{where}, line {short.idxmax()}: a field is missing from {expected}.")
     for column in numbers:

@@ -21,7 +21,7 @@ class Seats(NamedTuple):
     """What each client of a cohort did. Every leaf is `[seats, ...]`.
 
     Attributes:
-        weights: Its weight in the aggregate: zero for an empty seat or an update that is not finite.
+        weights: Its weight in the aggregate; zero for an empty seat or a non-finite update.
         norms: The norm of its update.
         losses: Its mean training loss.
         updates: Its update, if updates are kept.
@@ -61,9 +61,10 @@ class CohortTrainer:
         if self.mesh.size == 1:
             return self._train_seats(sent, clients, cohort, seats[0])
 
-        def on_device(*args: PyTree) -> CohortResult:
-            own_seats = args[-1][0]
-            return jax.lax.psum(self._train_seats(*args[:-1], own_seats), placement.AXIS)
+        def on_device(
+            sent: Broadcast, clients: Clients, cohort: jax.Array, seats: jax.Array
+        ) -> CohortResult:
+            return jax.lax.psum(self._train_seats(sent, clients, cohort, seats[0]), placement.AXIS)
 
         # With check_vma on, gradients of the replicated parameters would be summed over devices.
         whole, split = PartitionSpec(), PartitionSpec(placement.AXIS)

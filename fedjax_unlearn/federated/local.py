@@ -16,13 +16,14 @@ from fedjax_unlearn.trees import PyTree
 
 
 class Broadcast(NamedTuple):
-    """What the server sends to every client of a round."""
+    """What the server sends to a round's clients. `work` is the share of their usual steps."""
 
     params: PyTree
     stats: PyTree
     bases: list[PyTree]
     seed: jax.Array
     round: jax.Array
+    work: jax.Array | None = None
 
 
 class LocalResult(NamedTuple):
@@ -65,18 +66,22 @@ class LocalTrainer:
         return self.optimizer.init(self._dense(params))
 
     def train(self, sent: Broadcast, clients: Clients, chunk: jax.Array) -> LocalResult:
-        """Trains the `[width]` clients of a chunk side by side, for as long as the largest needs."""
+        """Trains a chunk of `[width]` clients side by side, for as long as the largest needs."""
         sizes = jnp.where(chunk == schedule.NOBODY, 0, clients.sizes[chunk])
         words = schedule.client_words(sent.seed, sent.round, clients.hashes[chunk])
         num_steps = self.local_epochs * schedule.num_batches(sizes, self.batch_size)
+        if sent.work is not None:
+            num_steps = jnp.ceil(sent.work * num_steps.astype(jnp.float32)).astype(jnp.int32)
         opt_state = self.init_optimizer(sent.params)
         shapes = {path: leaf.shape for path, leaf in trees.flatten(sent.params).items()}
-        touched = {table.path: jnp.zeros(shapes[table.path][0], bool) for table in self.model.tables}
+        touched = {
+            table.path: jnp.zeros(shapes[table.path][0], bool) for table in self.model.tables
+        }
         start = _Carry(
             sent.params, sent.stats, bases.without_bases(opt_state), touched, jnp.float32(0)
         )
 
-        def client_step(index: jax.Array, carry: _Carry, seat: jax.Array) -> _Carry:
+        def client_step(index: jax.Array, carry: _Carry, seat: jax.Array | int) -> _Carry:
             positions, mask = schedule.batch_positions(
                 words[seat], sizes[seat], index, self.batch_size
             )
@@ -161,7 +166,7 @@ class LocalTrainer:
     def _gather_rows(
         self, params: PyTree, inputs: PyTree
     ) -> tuple[PyTree, PyTree, dict[str, jax.Array]]:
-        """Shrinks each table to the batch's rows, so that a step's cost ignores the table's size."""
+        """Shrinks each table to the batch's rows, so that its size does not slow a step."""
         if self.table_lr is None or not self.model.tables:
             return params, inputs, {}
         leaves, inputs, rows = trees.flatten(params), dict(inputs), {}

@@ -65,13 +65,14 @@ class Algorithm(NamedTuple):
     Attributes:
         init: `seed -> state`.
         step: `(state, clients) -> (state, info)`, one round.
-        train_cohort: `(state, clients, cohort) -> result`, the clients' half of a round for a
-            cohort of your choice. Replay uses it to recompute a leaver's updates.
+        train_cohort: `(state, clients, cohort, work=None) -> result`, the clients' half of a round
+            for a cohort of your choice, with that share of their usual steps. Replay uses it to
+            recompute a leaver's updates.
     """
 
     init: Callable[[Any], ServerState]
     step: Callable[[ServerState, Clients], tuple[ServerState, RoundInfo]]
-    train_cohort: Callable[[ServerState, Clients, jax.Array], CohortResult]
+    train_cohort: Callable[..., CohortResult]
 
 
 def fed_avg(
@@ -147,8 +148,12 @@ def fed_avg(
         client_bases = bases.only_bases(local.init_optimizer(params))
         return ServerState(params, stats, server.init(params), client_bases, seed, jnp.int32(0))
 
-    def train_cohort(state: ServerState, clients: Clients, cohort: jax.Array) -> CohortResult:
-        sent = Broadcast(state.params, state.stats, state.client_bases, state.seed, state.round)
+    def train_cohort(
+        state: ServerState, clients: Clients, cohort: jax.Array, work: Any = None
+    ) -> CohortResult:
+        sent = Broadcast(
+            state.params, state.stats, state.client_bases, state.seed, state.round, work
+        )
         return trainer.train(*jax.tree.map(jnp.asarray, (sent, clients, cohort)))
 
     def step(state: ServerState, clients: Clients) -> tuple[ServerState, RoundInfo]:

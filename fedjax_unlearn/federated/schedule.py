@@ -19,7 +19,7 @@ _COHORT, _ORDER, _DROPOUT = 1, 2, 3
 _SHUFFLE_ROUNDS = 16
 
 
-def client_words(seed: jax.Array, round: jax.Array, hashes: jax.Array) -> jax.Array:
+def client_words(seed: Any, round: Any, hashes: jax.Array) -> jax.Array:
     """`[..., 2]` random words for this round, from the `[..., 2]` hashes of clients' ids."""
     return jnp.stack([_fold(half, seed, round, hashes[..., half]) for half in (0, 1)], -1)
 

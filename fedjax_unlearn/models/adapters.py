@@ -95,7 +95,8 @@ def _from_linen(module: nn.Module, spec: ModelSpec, loss_fn: Callable[..., jax.A
 
 
 def _from_nnx(module: nnx.Module, loss_fn: Callable[..., jax.Array]) -> Model:
-    graph, initial_params, initial_stats, rest = nnx.split(module, nnx.Param, nnx.BatchStat, ...)
+    parts: Any = nnx.split(module, nnx.Param, nnx.BatchStat, ...)
+    graph, initial_params, initial_stats, rest = parts
     has_stats = bool(jax.tree.leaves(initial_stats))
 
     def rebuild(params: PyTree, stats: PyTree, others: PyTree) -> Any:
@@ -154,7 +155,7 @@ def _with_mask(mask: jax.Array, x: jax.Array, kwargs: dict[str, Any]) -> dict[st
     return kwargs | {"mask": jnp.broadcast_to(mask if own is None else mask & own, x.shape)}
 
 
-def _mode(module: Any, train: bool) -> dict[str, bool]:
+def _mode(module: Any, train: bool) -> dict[str, Any]:
     """The keyword arguments that put a module in training or evaluation mode."""
     names = inspect.signature(module.__call__).parameters
     return {name: value == train for name, value in _MODE_ARGUMENTS.items() if name in names}

@@ -19,7 +19,7 @@ class MLP(nn.Module):
 
 
 class LeNet(nn.Module):
-    """LeNet-5 with ReLU and max pooling, for `[n, height, width]` images with or without channels."""
+    """LeNet-5 with ReLU and max pooling, for images with or without a channel axis."""
 
     num_outputs: int
 

@@ -56,7 +56,9 @@ class Towers(nn.Module):
             # A positive bias lets the gradient reach a row that is still zero.
             return nn.relu(nn.Dense(32, bias_init=nn.initializers.constant(0.1), name=field)(x))
 
-        user = [dense(field, x) for field, x in sorted(embedded.items()) if field.startswith("user")]
+        user = [
+            dense(field, x) for field, x in sorted(embedded.items()) if field.startswith("user")
+        ]
         title = TitleCNN(name="title")(embedded["title"], title_mask)
         item = [
             dense("item", embedded["item"]),
@@ -112,7 +114,7 @@ def _initial_rows(key: jax.Array, field: str, values: Sequence[str]) -> jax.Arra
     if field == "user":
         return jnp.zeros((1 + len(values), width), jnp.float32)
 
-    def row(words: jax.Array) -> jax.Array:
+    def row(words: jax.Array | np.ndarray) -> jax.Array:
         row_key = jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1])
         return 0.1 * jax.random.normal(row_key, (width,), jnp.float32)
 

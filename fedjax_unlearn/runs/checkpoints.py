@@ -43,7 +43,7 @@ def load(store: Store, file: File) -> tuple[dict[str, np.ndarray], dict[str, Any
 
 
 def fill(like: PyTree, leaves: Mapping[str, np.ndarray], prefix: str = "") -> PyTree:
-    """A tree like `like` with the stored leaves. Rows that a table has gained since come from it."""
+    """`like` with the stored leaves, keeping the rows that a table has gained since."""
 
     def fill_leaf(path: str, initial: Any) -> np.ndarray:
         initial = np.asarray(initial)

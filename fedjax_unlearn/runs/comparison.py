@@ -93,13 +93,22 @@ class _Comparison:
         if plan.method is None:
             return departure.retrain()
         if plan.name == "noise" and plan.config.noise_scale is None and plan.config.epsilon is None:
-            norm = max((one.details["info"]["correction_norm"] for one in earlier if "info" in one.details), default=0)
+            norm = max(
+                (
+                    one.details["info"]["correction_norm"]
+                    for one in earlier
+                    if "info" in one.details
+                ),
+                default=0,
+            )
             scale = norm / math.sqrt(optax.tree.size(self._run.state.params))
             plan = plan._replace(config=dataclasses.replace(plan.config, noise_scale=scale))
         history = replay.Replay(self._run, departure.ids, departure.leavers, amend=False)
         return departure.remove(plan, history)
 
-    def go_on(self, name: str, guard_name: str, outcome: Outcome, num_rounds: int) -> dict[str, Any]:
+    def go_on(
+        self, name: str, guard_name: str, outcome: Outcome, num_rounds: int
+    ) -> dict[str, Any]:
         """Trains on after a removal, under the earlier guards and, if named, this one's."""
         run, (engine, state, piece, _) = self._run, outcome
         pieces = [] if name == RETRAIN else run.pieces
@@ -122,7 +131,9 @@ class _Comparison:
         """The measures during training, at models from the history."""
         run, marks = self._run, _marks(self._run.manifest.round)
         curve = [
-            self._point(run.engine, run.state._replace(params=one.params, stats=one.stats, round=one.round))
+            self._point(
+                run.engine, run.state._replace(params=one.params, stats=one.stats, round=one.round)
+            )
             for one in run.records(lambda rounds: not marks.isdisjoint(rounds))
             if one.round in marks
         ]
@@ -142,7 +153,9 @@ class _Comparison:
         if engine not in self._evaluators:
             departure = self._departure
             seen = departure.ids if departure.has_rows else []
-            self._evaluators[engine] = Evaluator(engine, self._run.population, departure.roster, seen)
+            self._evaluators[engine] = Evaluator(
+                engine, self._run.population, departure.roster, seen
+            )
         return flat_metrics(self._evaluators[engine].scores(state, groups))
 
 
@@ -157,4 +170,6 @@ def _add_gaps(results: list[dict[str, Any]]) -> None:
     if RETRAIN in losses:
         for result in results:
             loss = losses[result["method"]]
-            result["metrics"]["gap_closed"] = metrics.gap_closed(loss, losses["none"], losses[RETRAIN])
+            result["metrics"]["gap_closed"] = metrics.gap_closed(
+                loss, losses["none"], losses[RETRAIN]
+            )

@@ -56,7 +56,10 @@ class DataConfig(_Options):
     """Which examples there are, and whose."""
 
     dataset: str = _option(
-        "digits", "digits, mnist, fashion-mnist, movielens-1m, or the path of an .npz file.", None, True
+        "digits",
+        "digits, mnist, fashion-mnist, movielens-1m, or the path of an .npz file.",
+        None,
+        True,
     )
     data_dir: str | None = _option(
         None, "A folder that holds the named data set, to read in place of a download.", None, True
@@ -105,7 +108,10 @@ class TrainConfig(_Options):
         "replay", "What rounds store for later removals.", _one_of("replay", "full", "none")
     )
     chunk_size: int | None = _option(
-        None, "Clients trained side by side on a device; automatic if not given.", _at_least(1), True
+        None,
+        "Clients trained side by side on a device; automatic if not given.",
+        _at_least(1),
+        True,
     )
 
 
@@ -148,7 +154,9 @@ class RemovalConfig(_Options):
         "margin", "Which outputs the guard protects.", _one_of("all", "ave", "gtl", "margin")
     )
     ogd_capacity: int | None = _option(
-        None, "Directions that this request may add: 200, or a tenth of a small model.", _at_least(1)
+        None,
+        "Directions that this request may add: 200, or a tenth of a small model.",
+        _at_least(1),
     )
 
     def __post_init__(self) -> None:

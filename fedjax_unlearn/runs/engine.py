@@ -56,7 +56,9 @@ class Engine:
         """Puts packed clients on every device, once for many rounds."""
         return placement.replicate(clients, federated.client_mesh())
 
-    def rounds(self, state: ServerState, clients: Clients, guard: Guard, until: int) -> Iterator[Step]:
+    def rounds(
+        self, state: ServerState, clients: Clients, guard: Guard, until: int
+    ) -> Iterator[Step]:
         """Runs rounds until the state has had `until`. The states yielded are on one device."""
         algorithm = _algorithm(self.config, self.model, guard.tx, self.config.history == "full")
         mesh = federated.client_mesh()
@@ -68,7 +70,9 @@ class Engine:
             yield Step(before, after, info, bool(finite))
             before = after
 
-    def outputs(self, state: ServerState, inputs: PyTree, labels: Any) -> tuple[np.ndarray, np.ndarray]:
+    def outputs(
+        self, state: ServerState, inputs: PyTree, labels: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The model's outputs and losses on host examples, in blocks of one shape."""
         size, blocks = len(labels), []
         params, stats = jax.device_put((state.params, state.stats))

@@ -24,13 +24,15 @@ def with_absolute_paths(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options with paths that hold from any folder."""
     options = dict(options)
     for key in ("dataset", "data_dir"):
-        if options.get(key) is not None and (key == "data_dir" or not sources.is_named(options[key])):
+        if options.get(key) is not None and (
+            key == "data_dir" or not sources.is_named(options[key])
+        ):
             options[key] = str(Path(options[key]).expanduser().resolve())
     return options
 
 
 def enrol(options: Mapping[str, Any]) -> tuple[Population, Roster]:
-    """Reads the data for a new run, settles the options that depend on it, and picks the clients."""
+    """Reads a new run's data, settles the options that depend on it, and picks the clients."""
     preset = presets.preset_for(str(options.get("dataset", DataConfig.dataset)))
     config = Config.from_options(preset.options | with_absolute_paths(options))
     data, seed = config.data, config.job.seed
@@ -45,14 +47,17 @@ def enrol(options: Mapping[str, Any]) -> tuple[Population, Roster]:
         others = owners.keys() - set(unknown)
         if not others or len(others) < (data.num_clients or 0):
             raise InputError(
-                f"The data has {len(owners):,} clients, too few for --num_unknown={data.num_unknown}"
-                f" and --num_clients={data.num_clients or 1}. Ask for fewer."
+                f"The data has {len(owners):,} clients, too few for "
+                f"--num_unknown={data.num_unknown} and --num_clients={data.num_clients or 1}. "
+                "Ask for fewer."
             )
         sampled = hashing.lowest(others, data.num_clients or len(others), "sample", seed)
     else:
         if dataset.catalogue is not None:
             raise InputError("Ratings have one client per user. Use --partition=natural.")
-        data = dataclasses.replace(data, num_clients=(count := data.num_clients or _MADE_UP_CLIENTS))
+        data = dataclasses.replace(
+            data, num_clients=(count := data.num_clients or _MADE_UP_CLIENTS)
+        )
         owners = partitions.partition(scheme, dataset.train.labels, count + data.num_unknown, seed)
         sampled, unknown = list(owners)[:count], list(owners)[count:]
 

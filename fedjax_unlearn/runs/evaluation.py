@@ -1,4 +1,4 @@
-"""Scores a model on the groups of a run: retained, forgotten and unknown clients, and held-out rows."""
+"""Scores a model on retained, forgotten and unknown clients, and on held-out rows."""
 
 import functools
 from collections.abc import Collection, Sequence
@@ -92,7 +92,9 @@ class Evaluator:
 
 def flat_metrics(scores: Scores) -> dict[str, float | None]:
     """The scores under the keys of `run --json`, such as `forgotten_loss` and `accuracy`."""
-    flat: dict[str, float | None] = dict.fromkeys(("retained_loss", "forgotten_loss", "unknown_loss"))
+    flat: dict[str, float | None] = dict.fromkeys(
+        ("retained_loss", "forgotten_loss", "unknown_loss")
+    )
     for group, measures in scores.items():
         for measure, value in measures.items():
             if group == "backdoor":

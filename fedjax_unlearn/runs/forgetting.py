@@ -39,7 +39,10 @@ def forget(run: LoadedRun, clients: Sequence[object], plan: Plan, dry_run: bool)
         when: evaluation.flat_metrics(
             evaluation.Evaluator(engine, run.population, departure.roster, seen).scores(state)
         )
-        for when, (engine, state) in {"before": (run.engine, run.state), "after": outcome[:2]}.items()
+        for when, (engine, state) in {
+            "before": (run.engine, run.state),
+            "after": outcome[:2],
+        }.items()
     }
     if not dry_run:
         run.store.commit(_with_request(run, manifest, entry, outcome))
@@ -94,13 +97,13 @@ def _comment(run: LoadedRun, plan: Plan, outcome: Outcome) -> None:
         log.warning(f"--method={plan.name} has left the parameters as they were.")
     if guard.get("examples_dropped"):
         log.info(
-            f"The guard is full at {guard['capacity']} directions: it protects {guard['examples']:,} "
-            f"of the leavers' examples and drops {guard['examples_dropped']:,}. "
-            "--ogd_capacity sets the limit."
+            f"The guard is full at {guard['capacity']} directions: it protects "
+            f"{guard['examples']:,} of the leavers' examples and drops "
+            f"{guard['examples_dropped']:,}. --ogd_capacity sets the limit."
         )
     guarded = run.guard.rank + guard.get("examples", 0)
     if guarded > (size := optax.tree.size(outcome.state.params)) / 2:
         log.warning(
-            f"The guards now hold about {guarded:,} of the model's {size:,} directions, which leaves "
-            'training little room. "forget --method=retrain" makes them needless.'
+            f"The guards now hold about {guarded:,} of the model's {size:,} directions, which "
+            'leaves training little room. "forget --method=retrain" makes them needless.'
         )

@@ -85,7 +85,9 @@ def read_chunk(store: Store, chunk: Chunk, initial: ServerState) -> list[RoundRe
 
 def bytes_per_round(state: ServerState, cohort_size: int, history: str) -> int:
     """About how much disk one round takes. For `full`, touched rows of tables are fewer."""
-    params, stats = (4 * sum(x.size for x in jax.tree.leaves(t)) for t in (state.params, state.stats))
+    params, stats = (
+        4 * sum(x.size for x in jax.tree.leaves(t)) for t in (state.params, state.stats)
+    )
     per_client = 16 + (params if history == "full" else 0)
     return 0 if history == "none" else 2 * params + stats + cohort_size * per_client
 

@@ -36,25 +36,42 @@ def remains(store: Store, manifest: Manifest, request: int) -> list[dict[str, An
     exact_from = next((e["request"] for e in manifest.ledger[request - 1 :] if e["exact"]), None)
     kept: dict[str, tuple[str, list[File]]] = {}
     if exact_from is None:
-        kept["model"] = "the training state, with its lists of classes and items", [manifest.checkpoint]
-        kept["guard"] = "gradients on the leavers' examples, or the examples", [*manifest.guards.values()]
+        kept["model"] = (
+            "the training state, with its lists of classes and items",
+            [manifest.checkpoint],
+        )
+        kept["guard"] = (
+            "gradients on the leavers' examples, or the examples",
+            [*manifest.guards.values()],
+        )
         kept["history"] = "models and aggregates of past rounds", [c.file for c in manifest.history]
         kept["metrics"] = "losses of past rounds", [manifest.metrics] if manifest.metrics else []
-    snapshots = [f for n, f in manifest.snapshots.items() if exact_from is None or int(n) <= exact_from]
+    snapshots = [
+        f for n, f in manifest.snapshots.items() if exact_from is None or int(n) <= exact_from
+    ]
     kept["snapshots"] = "models from just before requests", snapshots
     if manifest.partition and entry["purged"] is None:
         kept["partition"] = "hashes of the made-up clients' rows", [manifest.partition]
 
     items = [
-        {"kind": kind, "what": what, "paths": [f.path for f in files], "bytes": sum(map(store.size_of, files))}
+        {
+            "kind": kind,
+            "what": what,
+            "paths": [f.path for f in files],
+            "bytes": sum(map(store.size_of, files)),
+        }
         for kind, (what, files) in kept.items()
         if files
     ]
     # A retraining writes TensorBoard's files afresh.
-    names = BY_PRODUCTS if exact_from is None else BY_PRODUCTS[:-1] if entry["purged"] is None else ()
+    names = (
+        BY_PRODUCTS if exact_from is None else BY_PRODUCTS[:-1] if entry["purged"] is None else ()
+    )
     if found := [name for name in names if (store.folder / name).exists()]:
         size = sum(store.size_of(File(name, "")) for name in found)
-        items.append({"kind": "plots", "what": "plots of past rounds", "paths": found, "bytes": size})
+        items.append(
+            {"kind": "plots", "what": "plots of past rounds", "paths": found, "bytes": size}
+        )
     return items
 
 

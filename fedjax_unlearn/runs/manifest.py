@@ -140,8 +140,10 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def _from_json(stored: dict[str, Any]) -> Manifest:
-    single = {key: stored[key] and File(*stored[key]) for key in ("checkpoint", "partition", "metrics")}
-    by_request = {
+    single: dict[str, Any] = {
+        key: stored[key] and File(*stored[key]) for key in ("checkpoint", "partition", "metrics")
+    }
+    by_request: dict[str, Any] = {
         key: {request: File(*file) for request, file in stored[key].items()}
         for key in ("guards", "snapshots")
     }

@@ -72,11 +72,13 @@ class Departure:
         manifest, ids = run.manifest, in_order({str(name) for name in clients})
         if again := [name for name in ids if name in manifest.forgotten]:
             raise InputError(
-                f"Client {name_some(again)} is already forgotten; see \"receipt\". To make earlier "
+                f'Client {name_some(again)} is already forgotten; see "receipt". To make earlier '
                 "removals exact, use --method=retrain without --clients."
             )
         if controls := [name for name in ids if name in manifest.roster.unknown]:
-            raise InputError(f"Client {name_some(controls)} never trained: it is an unknown client.")
+            raise InputError(
+                f"Client {name_some(controls)} never trained: it is an unknown client."
+            )
         enrolment.require_among(ids, manifest.roster.members, "this run")
         self.run, self.ids, self.roster = run, ids, manifest.roster.without(ids)
         if not self.roster.members:
@@ -96,7 +98,9 @@ class Departure:
     @functools.cached_property
     def leavers(self) -> Clients | None:
         """The leavers' examples, if the data has them."""
-        return self.run.population.pack(self.ids, self.run.engine.encoder) if self.has_rows else None
+        return (
+            self.run.population.pack(self.ids, self.run.engine.encoder) if self.has_rows else None
+        )
 
     def check(self, plan: Plan) -> None:
         """Refuses a plan that this run cannot carry out, before any work is done."""
@@ -181,8 +185,15 @@ class Departure:
             return (noise if config.noise_scale else None), key
         if config.noise_seed is None:
             key = _as_key(secrets.randbits(64))
-        bounds = {"epsilon": config.epsilon, "beta": config.beta, "distance_bound": config.distance_bound}
-        return {"scale": unlearning.gaussian_sigma(**bounds), "seed": config.noise_seed} | bounds, key
+        bounds = {
+            "epsilon": config.epsilon,
+            "beta": config.beta,
+            "distance_bound": config.distance_bound,
+        }
+        return {
+            "scale": unlearning.gaussian_sigma(**bounds),
+            "seed": config.noise_seed,
+        } | bounds, key
 
     def _key(self, purpose: str, seed: int | None = None) -> jax.Array:
         seed = self.run.config.job.seed if seed is None else seed
@@ -190,4 +201,6 @@ class Departure:
 
 
 def _as_key(bits: int) -> jax.Array:
-    return jax.random.wrap_key_data(np.array(divmod(bits, 2**32), np.uint32), impl="threefry2x32")
+    return jax.random.wrap_key_data(
+        jax.device_put(np.array(divmod(bits, 2**32), np.uint32)), impl="threefry2x32"
+    )

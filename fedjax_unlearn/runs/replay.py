@@ -24,7 +24,9 @@ def require_history(run: LoadedRun, name: str, needs: str, leavers: Sequence[str
     if config.history == "none":
         cause = "needs history, and this run was trained with --history=none"
     elif first < manifest.history_start:
-        cause = f"needs the history of rounds {first + 1} to {manifest.history_start}, which was purged"
+        cause = (
+            f"needs the history of rounds {first + 1} to {manifest.history_start}, which was purged"
+        )
     elif server_gain(config, 1) is None:
         cause = (
             f"cannot undo rounds of --server_optimizer={config.server_optimizer}, whose steps are "
@@ -49,7 +51,11 @@ class Replay:
         self._run, self._amend = run, amend
         self._chunks: list[Chunk] = []
         engine, ids = run.engine, tuple(sorted(ids))
-        self._sizes = {} if leavers is None else dict(zip(map(hashing.hash_of, ids), leavers.sizes.tolist(), strict=False))
+        self._sizes = (
+            {}
+            if leavers is None
+            else dict(zip(map(hashing.hash_of, ids), leavers.sizes.tolist(), strict=False))
+        )
         placed = None if leavers is None else engine.place(leavers)
         self._replayer = Replayer(engine.algorithm, engine.model.tables, run.state, ids, placed)
         self.residuals = self._read()
@@ -79,7 +85,9 @@ class Replay:
                     changed = True
                     if record.updates is None:
                         gone = np.setdiff1d(record.cohort, records[index].cohort).tolist()
-                        self.example_gradients += config.local_epochs * sum(map(self._sizes.__getitem__, gone))
+                        self.example_gradients += config.local_epochs * sum(
+                            map(self._sizes.__getitem__, gone)
+                        )
                 run.progress("Replaying", record.round + 1, manifest.round)
                 yield residual
             rewrite = changed and self._amend

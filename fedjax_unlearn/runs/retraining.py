@@ -13,7 +13,9 @@ from fedjax_unlearn.runs.rounds import Federation
 from fedjax_unlearn.unlearning.guards import NO_GUARD
 
 
-def retrain(run: LoadedRun, roster: Roster, journal: Journal | None) -> tuple[Engine, ServerState, int]:
+def retrain(
+    run: LoadedRun, roster: Roster, journal: Journal | None
+) -> tuple[Engine, ServerState, int]:
     """Trains the roster's members as they joined, by the same steps as `train` and `update`.
 
     The encoder is fitted again, so the model may lose a class or rows of a table.

@@ -36,7 +36,9 @@ class Run:
         self._progress: Progress = progress or silent
 
     @classmethod
-    def create(cls, workdir: PathLike, *, progress: Progress | None = None, **options: Any) -> "Run":
+    def create(
+        cls, workdir: PathLike, *, progress: Progress | None = None, **options: Any
+    ) -> "Run":
         """Starts a run at round 0, in a new or empty folder. `options` are the flags of `train`."""
         from fedjax_unlearn.runs import enrolment, training
 
@@ -103,7 +105,9 @@ class Run:
         run = self._load(_take_locations(options))
         return comparison.compare(run, _as_list(clients), methods, continue_rounds, options)
 
-    def update(self, dataset: PathLike | None = None, data_dir: PathLike | None = None) -> dict[str, Any]:
+    def update(
+        self, dataset: PathLike | None = None, data_dir: PathLike | None = None
+    ) -> dict[str, Any]:
         """Takes a newer copy of the data, whose new clients join from the next round on."""
         with self._writing(_take_locations({"dataset": dataset, "data_dir": data_dir})) as run:
             from fedjax_unlearn.runs import training
@@ -111,7 +115,7 @@ class Run:
             return dict(training.update(run))
 
     def status(self) -> dict[str, Any]:
-        """The `round`, and the ids of the `clients` in training, the `unknown` and the `forgotten`."""
+        """The `round`, and the ids of `clients` in training, `unknown` and `forgotten`."""
         return self._store.manifest().status()
 
     def receipt(self) -> dict[str, Any]:
@@ -119,11 +123,13 @@ class Run:
         return ledger.receipt(self._store, self._store.manifest())
 
     def purge(self, *, drop_guard: bool = False, dry_run: bool = False) -> dict[str, Any]:
-        """Deletes what derives from forgotten clients, but for the training state and the ledger."""
+        """Deletes what derives from forgotten clients, but for the model and the ledger."""
         with contextlib.nullcontext() if dry_run else self._store.writing():
             return purging.purge(self._store, drop_guard=drop_guard, dry_run=dry_run)
 
-    def export(self, output: PathLike | None = None, *, at: int | str | None = None) -> dict[str, "np.ndarray"]:
+    def export(
+        self, output: PathLike | None = None, *, at: int | str | None = None
+    ) -> dict[str, "np.ndarray"]:
         """The parameters, keyed by path, which are also written if `output` names an `.npz` file.
 
         `at` is a round, or `before:N` for the moment before request N.
@@ -136,7 +142,12 @@ class Run:
         return arrays
 
     def predict(
-        self, inputs: Any, output: PathLike | None = None, *, at: int | str | None = None, **moved: Any
+        self,
+        inputs: Any,
+        output: PathLike | None = None,
+        *,
+        at: int | str | None = None,
+        **moved: Any,
     ) -> "np.ndarray":
         """Class probabilities `[n, classes]`, with the classes in sorted order, or values `[n]`.
 
@@ -160,7 +171,7 @@ class Run:
     def recommend(
         self, user: object, top: int = 10, *, at: int | str | None = None, **moved: Any
     ) -> list[dict[str, Any]]:
-        """The `item`, `title` and predicted `rating` of the best items that a user has not rated."""
+        """The `item`, `title` and predicted `rating` of a user's best unrated items."""
         from fedjax_unlearn.runs import serving
 
         return serving.recommend(self._load(moved), str(user), top, at)

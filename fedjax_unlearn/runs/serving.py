@@ -27,7 +27,9 @@ def model_at(run: LoadedRun, at: int | str | None) -> tuple[Engine, ServerState]
         if (number := text.removeprefix("before:")) in manifest.snapshots:
             return run.load_state(manifest.snapshots[number])
         was_made = number in {str(entry["request"]) for entry in manifest.ledger}
-        cause = "that model was purged" if was_made else f"the run has {len(manifest.ledger)} requests"
+        cause = (
+            "that model was purged" if was_made else f"the run has {len(manifest.ledger)} requests"
+        )
         raise InputError(f'--at={at}: {cause}. "receipt" lists them.')
     if not text.isdecimal() or (wanted := int(text)) > manifest.round:
         raise InputError(
@@ -63,7 +65,9 @@ def predict(run: LoadedRun, inputs: Any, at: int | str | None) -> tuple[np.ndarr
     inputs = np.asarray(inputs, np.float32)
     if inputs.ndim == 0 or len(inputs) == 0 or not np.isfinite(inputs).all():
         raise InputError("The inputs must be at least one row of finite numbers.")
-    outputs, _ = engine.outputs(state, *encoder.encode(Examples(inputs, np.zeros(len(inputs), int))))
+    outputs, _ = engine.outputs(
+        state, *encoder.encode(Examples(inputs, np.zeros(len(inputs), int)))
+    )
     if encoder.classes is None:
         return outputs.reshape(len(inputs)), None
     return np.asarray(jax.nn.softmax(outputs)), encoder.classes
@@ -78,13 +82,19 @@ def recommend(run: LoadedRun, user: str, count: int, at: int | str | None) -> li
         raise InputError(f"--top is {count}; it must be 1 or more.")
     dataset, catalogue = run.population.dataset, _catalogue(run)
     if user not in catalogue.users and user not in run.manifest.forgotten:
-        raise InputError(f"User '{user}' is not in the data (ids: {name_some(catalogue.users, 3)}).")
+        raise InputError(
+            f"User '{user}' is not in the data (ids: {name_some(catalogue.users, 3)})."
+        )
     ids = np.array(list(catalogue.items))
     rated = set(ids[dataset.train.inputs["item"][run.population.owners.get(user, [])]].tolist())
     items = [item for item in dict(engine.encoder.vocabularies)["item"] if item not in rated]
     ratings = _ratings(run, engine, state, [user] * len(items), items) if items else np.empty(0)
     return [
-        {"item": items[at], "title": catalogue.items.get(items[at], Item()).title, "rating": float(ratings[at])}
+        {
+            "item": items[at],
+            "title": catalogue.items.get(items[at], Item()).title,
+            "rating": float(ratings[at]),
+        }
         for at in np.argsort(-ratings, kind="stable")[:count]
     ]
 
@@ -100,7 +110,9 @@ def _ratings(
 ) -> np.ndarray:
     """Predicted ratings. An id that the model has not trained on is known by its features alone."""
     if not users or len(users) != len(items):
-        raise InputError(f"There are {len(users)} users and {len(items)} items; give pairs of them.")
+        raise InputError(
+            f"There are {len(users)} users and {len(items)} items; give pairs of them."
+        )
     assert isinstance(engine.encoder, RatingsEncoder)
     known, vocabularies = _catalogue(run), dict(engine.encoder.vocabularies)
     catalogue = Catalogue(
@@ -110,7 +122,9 @@ def _ratings(
     inputs = {}
     for side, ids, table in (("user", users, catalogue.users), ("item", items, catalogue.items)):
         if strangers := sorted(set(ids) - set(vocabularies[side])):
-            log.warning(f"The model has no row for {side} {name_some(strangers)}; it goes by features.")
+            log.warning(
+                f"The model has no row for {side} {name_some(strangers)}; it goes by features."
+            )
         position = {name: at for at, name in enumerate(table)}
         inputs[side] = np.array([position[name] for name in ids])
     examples = engine.encoder.encode(Examples(inputs, np.zeros(len(users), np.float32)), catalogue)

@@ -40,7 +40,7 @@ class Store:
         names = {path.name for path in self.folder.glob("*")} - {_LOCK}
         if names and _STARTING not in names:
             raise InputError(
-                f"{self.folder} is not a run, and is not empty. Give --workdir a new or empty folder."
+                f"{self.folder} is not a run, and is not empty. Give --workdir an empty folder."
             )
         return False
 
@@ -61,7 +61,7 @@ class Store:
             lock.acquire(blocking=False)
         except filelock.Timeout:
             raise InputError(
-                f"Another process is writing to {self.folder} and holds its lock. Wait for it to end."
+                f"Another process is writing to {self.folder}, which is locked. Wait for it to end."
             ) from None
         try:
             if starting:

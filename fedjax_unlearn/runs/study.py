@@ -10,8 +10,8 @@ from fedjax_unlearn import hashing
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.runs import comparison, enrolment, presets
 from fedjax_unlearn.runs.config import PARTS, DataConfig
-from fedjax_unlearn.runs.progress import Progress
 from fedjax_unlearn.runs.manifest import in_order
+from fedjax_unlearn.runs.progress import Progress
 from fedjax_unlearn.runs.removals import RETRAIN
 from fedjax_unlearn.runs.run import Run
 from fedjax_unlearn.runs.store import Store
@@ -59,7 +59,11 @@ def study(
         scale = options.setdefault("fedrecovery_scale", preset.fedrecovery_scale)
         log.info(f"FedRecovery runs with --fedrecovery_scale={scale:g}; as published it is 1.")
 
-    run = Run.open(workdir, progress=progress) if exists else Run.create(workdir, progress=progress, **training)
+    run = (
+        Run.open(workdir, progress=progress)
+        if exists
+        else Run.create(workdir, progress=progress, **training)
+    )
     run.train(**training)
     rounds = preset.continue_rounds if continue_rounds is None else continue_rounds
     return run.compare(leavers, methods, continue_rounds=rounds, **options)

@@ -41,7 +41,7 @@ def start(store: Store, population: Population, roster: Roster) -> None:
 
 
 def train(run: LoadedRun) -> None:
-    """Trains until the run has `rounds` in all. SIGTERM and Ctrl-C save, and raise `Interrupted`."""
+    """Trains until the run has `rounds` in all. A signal saves, and raises `Interrupted`."""
     manifest, job = run.manifest, run.config.job
     if job.rounds < manifest.round:
         raise InputError(
@@ -73,7 +73,9 @@ def train(run: LoadedRun) -> None:
                 checkpoint(state)
                 due = time.monotonic() + _WORK_PER_CHECKPOINT * (time.monotonic() - now)
             if stopping:
-                message = f"Saved at round {done} of {job.rounds}. The same command goes on from there."
+                message = (
+                    f"Saved at round {done} of {job.rounds}. The same command goes on from there."
+                )
                 raise interrupts.Interrupted(signals[0], message)
 
 
@@ -87,7 +89,11 @@ def update(run: LoadedRun) -> Mapping[str, Any]:
             grown = grow_state(run.config.train, encoder, run.state)
             manifest = manifest.replace(checkpoint=save_state(run.store, *grown))
     run.store.commit(manifest)
-    return {"round": manifest.round, "joined": in_order(newcomers), "clients": in_order(roster.members)}
+    return {
+        "round": manifest.round,
+        "joined": in_order(newcomers),
+        "clients": in_order(roster.members),
+    }
 
 
 def _announce(run: LoadedRun) -> None:
