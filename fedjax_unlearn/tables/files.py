@@ -1,0 +1,121 @@
+"""From a path to bytes and to text. Archives are read in memory: nothing is unpacked to disk."""
+
+import codecs
+import contextlib
+import gzip
+import io
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from fedjax_unlearn.errors import InputError, name_some
+
+MAX_BYTES = 2**31
+_TABLE_ENDINGS = {".csv", ".tsv", ".tab", ".dat", ".data", ".parquet", ".xlsx"}
+_BLOCK = 2**24
+
+
+def read_bytes(path: Path, member: str | None = None) -> tuple[str, bytes]:
+    """A name for messages, and the unpacked content of a file.
+
+    Args:
+        path: A file, which may be a gzip or a zip, or with `member` a folder.
+        member: The name of a file in that folder or, at any depth, in that zip.
+    """
+    if member is not None and path.is_dir():
+        path, member = path / member, None
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name the table in it.")
+    if not path.exists():
+        raise InputError(f"There is no file {path}.")
+    source = str(path)
+    _require_small(source, path.stat().st_size)
+    content = path.read_bytes()
+    with _unpacking(source):
+        if content.startswith(b"PK\x03\x04") and not is_workbook(source, content):
+            with zipfile.ZipFile(io.BytesIO(content)) as archive:
+                entry = _choose(source, archive, member)
+                _require_small(source, entry.file_size)
+                # `zipfile` stops at the size that the entry declares, true or not.
+                source, content = f"{source}/{entry.filename}", archive.read(entry)
+        elif member is not None:
+            raise InputError(f"{path} is neither a folder nor a zip file that holds {member}.")
+        if content.startswith(b"\x1f\x8b"):
+            content = _gunzip(source, content)
+    return source, content
+
+
+def is_workbook(source: str, content: bytes) -> bool:
+    """Whether this is an xlsx file. One that unpacks to more than the limit is refused."""
+    if not content.startswith(b"PK\x03\x04"):
+        return False
+    with _unpacking(source), zipfile.ZipFile(io.BytesIO(content)) as archive:
+        if "xl/workbook.xml" not in archive.namelist():
+            return False
+        _require_small(source, sum(entry.file_size for entry in archive.infolist()))
+    return True
+
+
+def to_utf8(source: str, content: bytes) -> tuple[str, bytes]:
+    """The name of a text's encoding, and the text as UTF-8 without a byte order mark."""
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = {"utf-16": "UTF-16"}
+    elif content.startswith(codecs.BOM_UTF8):
+        encodings = {"utf-8-sig": "UTF-8"}
+    else:
+        # What Windows calls Latin-1 has letters where the standard has control codes.
+        encodings = {"utf-8": "UTF-8", "cp1252": "Latin-1", "latin-1": "Latin-1"}
+    for codec, name in encodings.items():
+        with contextlib.suppress(UnicodeDecodeError):
+            if "\0" not in (text := content.decode(codec)):
+                return name, text.encode()
+    raise InputError(
+        f"{source} is not a table that can be read: it is binary, damaged, or in an unusual "
+        "encoding. Save it as CSV in UTF-8, as xlsx or as Parquet."
+    )
+
+
+@contextlib.contextmanager
+def _unpacking(source: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    # `zipfile` raises `RuntimeError` for a password or an unknown compression.
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
+        raise InputError(f"{source} cannot be unpacked ({error}). Get a sound copy.") from error
+
+
+def _choose(source: str, archive: zipfile.ZipFile, member: str | None) -> zipfile.ZipInfo:
+    """The entry of that name or, without one, the archive's only table."""
+    paths = {entry: PurePosixPath(entry.filename) for entry in archive.infolist()}
+    # macOS adds a hidden twin of each file.
+    files = [one for one in paths if not one.is_dir() and not paths[one].name.startswith(".")]
+    if member is None:
+        found = [one for one in files if paths[one].suffix.lower() in _TABLE_ENDINGS] or files
+    else:
+        found = [one for one in files if paths[one].name == member]
+    if len(found) != 1:
+        names = name_some(one.filename for one in found or files) or "nothing"
+        raise InputError(
+            f"{source} should hold exactly one {member or 'table'}, and it holds {names}. "
+            "Unpack it and name the file that you mean."
+        )
+    return found[0]
+
+
+def _gunzip(source: str, content: bytes) -> bytes:
+    """Measures before it keeps anything, so that an oversized file cannot fill the memory."""
+    with gzip.GzipFile(fileobj=io.BytesIO(content)) as stream:
+        while stream.read(_BLOCK):
+            _require_small(source, stream.tell())
+    return gzip.decompress(content)
+
+
+def _require_small(source: str, size: int) -> None:
+    if size > MAX_BYTES:
+        raise InputError(
+            f"{source} holds more than the limit of {MAX_BYTES:,} bytes, unpacked. "
+            "Keep fewer rows or columns."
+        )

@@ -1,0 +1,130 @@
+"""From a file of any supported format to a `Table`."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.tables import delimited, files, headers, sheets
+from fedjax_unlearn.tables.cells import Collector
+from fedjax_unlearn.tables.delimited import Record
+from fedjax_unlearn.tables.table import Table
+
+MAX_COLUMNS = 20_000
+_SAMPLE_RECORDS = 100
+# Short-lived blocks stay in cache, and out of the garbage collector's older generations.
+_BLOCK_RECORDS = 256
+
+
+def read_table(
+    path: str | os.PathLike[str],
+    *,
+    member: str | None = None,
+    names: Sequence[str] | None = None,
+    delimiter: str | None = None,
+) -> Table:
+    """Reads delimited text, xlsx or Parquet, plain or in a gzip or zip. Content decides the format.
+
+    Empty rows and titles above the header are passed over, and `Table.notes` says so. Any other
+    line that does not fit the header is an error. Without a header, the columns are called
+    `column_1`, `column_2` and so on.
+
+    Args:
+        path: The file or, with `member`, a folder or a zip.
+        member: The name of the file to read in that folder or, at any depth, in that zip.
+        names: The columns of a file that is known to have neither a header nor a title.
+        delimiter: The delimiter, if it is known: one character, or `::`.
+
+    Raises:
+        InputError: With the file, the line and the cause.
+    """
+    source, content = files.read_bytes(Path(path).expanduser(), member)
+    records: Iterable[Record]
+    if content.startswith(b"PAR1") and (content.endswith(b"PAR1") or b"\0" in content):
+        names, records = sheets.read_parquet(source, content)
+        form, delimiter, line_word = "Parquet", "", "row"
+    elif files.is_workbook(source, content):
+        sheet, records = sheets.read_workbook(source, content)
+        form, delimiter, line_word = f"sheet '{sheet}'", "", "row"
+    else:
+        encoding, content = files.to_utf8(source, content)
+        delimiter = delimiter or delimited.find_delimiter(content)
+        records = delimited.read_records(source, content, delimiter)
+        form, line_word = f"{encoding}, {delimited.DELIMITERS.get(delimiter, delimiter)}", "line"
+
+    notes, where = [form], f"{source}, {line_word}"
+    empty: list[int] = []
+    rows = _filled(records, empty)
+    sample = list(itertools.islice(rows, _SAMPLE_RECORDS))
+    if not sample:
+        raise InputError(f"{source} is empty.")
+    if (width := max(len(fields) for _, fields in sample)) > MAX_COLUMNS:
+        raise InputError(f"{source} has {width:,} columns, and the limit is {MAX_COLUMNS:,}.")
+    first_line = sample[0][0]
+    if names is None:
+        first_line, names, sample = _split_header(source, sample, notes, line_word)
+    tidy = headers.name_columns(f"{where} {first_line}", names)
+    lines, collectors = _collect(itertools.chain(sample, rows), len(names), where)
+    if not len(lines):
+        raise InputError(f"{source} has a header and no rows.")
+    if gaps := sum(lines[0] < line < lines[-1] for line in empty):
+        notes.append(f"{gaps:,} empty {'row' if gaps == 1 else 'rows'} passed over")
+
+    columns = {}
+    for name, written, collector in zip(tidy, names, collectors, strict=True):
+        vocabulary, codes = collector.finish()
+        # Spreadsheets leave delimiters around the table.
+        if written.strip() or any(vocabulary.texts):
+            columns[name] = vocabulary, codes
+    return Table(source, lines, tuple(notes), columns, delimiter, line_word)
+
+
+def _filled(records: Iterable[Record], empty: list[int]) -> Iterator[Record]:
+    """Yields the records that hold something, and notes the lines of the others."""
+    for record in records:
+        if "".join(record[1]).strip():
+            yield record
+        else:
+            empty.append(record[0])
+
+
+def _split_header(
+    source: str, sample: list[Record], notes: list[str], line_word: str
+) -> tuple[int, Sequence[str], list[Record]]:
+    """The table's first line, its header, and the sample's rows. Adds what it finds to `notes`."""
+    num_titles = headers.count_titles(sample)
+    (line, first), *below = sample[num_titles:]
+    if num_titles:
+        notes.append(f"a title above {line_word} {line} passed over")
+    if headers.is_header(first, [fields for _, fields in below]):
+        return line, first, below
+    notes.append("no header")
+    return line, headers.implied_header(source, len(first)), sample[num_titles:]
+
+
+def _collect(rows: Iterator[Record], width: int, where: str) -> tuple[np.ndarray, list[Collector]]:
+    """Turns rows into columns, and returns them with the rows' lines."""
+    collectors = [Collector() for _ in range(width)]
+    lines = [np.empty(0, np.int64)]
+    while block := list(itertools.islice(rows, _BLOCK_RECORDS)):
+        starts, cells = zip(*block, strict=True)
+        if set(map(len, cells)) != {width}:
+            cells = tuple(_fit(fields, width, f"{where} {line}") for line, fields in block)
+        lines.append(np.array(starts))
+        for collector, column in zip(collectors, zip(*cells, strict=True), strict=True):
+            collector.extend(column)
+    return np.concatenate(lines), collectors
+
+
+def _fit(fields: list[str], width: int, place: str) -> list[str]:
+    """Drops delimiters that trail a row. Nothing shows which fields a short row lacks."""
+    if len(fields) < width or "".join(fields[width:]).strip():
+        raise InputError(
+            f"{place}: expected {width} fields and found {len(fields)}, starting with "
+            f"{fields[0][:40]!r}. Give each row one field for each column, quote any field that "
+            "holds the delimiter, and delete lines that are not rows."
+        )
+    return fields[:width]
