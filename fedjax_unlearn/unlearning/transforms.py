@@ -1,7 +1,7 @@
 """FedRecovery's correction and its Gaussian noise, as optax transforms."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ class NoiseState(NamedTuple):
     steps_to_noise: jax.Array
 
 
-def correction(residual: PyTree, steps: int = 1) -> optax.GradientTransformation:
+def correction(residual: PyTree, steps: int = 1) -> optax.GradientTransformationExtraArgs:
     """Subtracts a residual from the parameters, in equal parts over the first `steps` updates.
 
     It adds `-residual / steps` to each incoming update, so feed it zeros to do nothing else. It
@@ -41,8 +41,10 @@ def correction(residual: PyTree, steps: int = 1) -> optax.GradientTransformation
         return CorrectionState(jnp.int32(0))
 
     def update(
-        updates: optax.Updates, state: CorrectionState, params: optax.Params | None = None
+        updates: optax.Updates, state: CorrectionState, params: PyTree = None, **extra_args: Any
     ) -> tuple[optax.Updates, CorrectionState]:
+        del params, extra_args
+
         def correct(leaf: jax.Array, whole: jax.Array) -> jax.Array:
             if leaf is None or isinstance(leaf, optax.MaskedNode):
                 return leaf
@@ -52,10 +54,10 @@ def correction(residual: PyTree, steps: int = 1) -> optax.GradientTransformation
         updates = jax.tree.map(correct, updates, residual, is_leaf=_is_absent)
         return updates, CorrectionState(optax.safe_increment(state.num_corrections))
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
-def noise(scale: float, key: jax.Array, at_step: int = 0) -> optax.GradientTransformation:
+def noise(scale: float, key: jax.Array, at_step: int = 0) -> optax.GradientTransformationExtraArgs:
     """Adds `N(0, scale²)` to every entry of one update, the one numbered `at_step` from 0.
 
     It goes last in a chain, since a projection would take noise out again. The key is not part
@@ -71,16 +73,22 @@ def noise(scale: float, key: jax.Array, at_step: int = 0) -> optax.GradientTrans
         return NoiseState(jnp.int32(at_step))
 
     def update(
-        updates: optax.Updates, state: NoiseState, params: optax.Params | None = None
+        updates: optax.Updates, state: NoiseState, params: PyTree = None, **extra_args: Any
     ) -> tuple[optax.Updates, NoiseState]:
+        del params, extra_args
+
         def add(leaf: jax.Array, draw: jax.Array) -> jax.Array:
-            noisy = leaf + jnp.asarray(scale, leaf.dtype) * draw
+            noisy = (leaf.astype(draw.dtype) + jnp.asarray(scale, draw.dtype) * draw).astype(
+                leaf.dtype
+            )
             return jnp.where(state.steps_to_noise == 0, noisy, leaf)
 
-        updates = jax.tree.map(add, updates, optax.tree.random_like(key, updates))
+        # Drawn in half precision, a Gaussian has few values and no tails.
+        wide = jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype.itemsize < 4 else x, updates)
+        updates = jax.tree.map(add, updates, optax.tree.random_like(key, wide))
         return updates, NoiseState(jnp.maximum(state.steps_to_noise - 1, -1))
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def gaussian_sigma(epsilon: float, beta: float, distance_bound: float) -> float:

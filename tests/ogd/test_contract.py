@@ -17,7 +17,8 @@ import pytest
 from flax import nnx
 from flax.training import train_state
 
-from fedjax_unlearn import ogd
+from fedjax_unlearn import federated, ogd, unlearning
+from fedjax_unlearn.federated.proximal import ProximalState
 
 INPUTS = np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)
 
@@ -26,12 +27,14 @@ INPUTS = np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)
 class Case:
     """`make(params)` builds the transform; `arm(state, params)` makes a new state do something.
 
-    Both get the whole parameter tree, also under a mask.
+    Both get the whole parameter tree, also under a mask. A `random` case draws other numbers in
+    double precision.
     """
 
     name: str
     make: Callable
     arm: Callable = lambda state, params: state
+    random: bool = False
 
 
 def model(params, inputs):
@@ -51,9 +54,24 @@ def protect_examples(state, params):
     return ogd.protect_examples(state, params, INPUTS)
 
 
+def move_anchor(state, params):
+    """As though the parameters had moved since `init`."""
+
+    def is_anchor(node):
+        return isinstance(node, ProximalState)
+
+    def move(node):
+        return jax.tree.map(lambda x: x / 2, node) if is_anchor(node) else node
+
+    return jax.tree.map(move, state, is_leaf=is_anchor)
+
+
 CASES = [
     Case("project", lambda params: ogd.project(4), protect_gradients),
     Case("project_examples", lambda params: ogd.project_examples(model, 4), protect_examples),
+    Case("correction", lambda params: unlearning.correction(params, steps=2)),
+    Case("noise", lambda params: unlearning.noise(0.5, jax.random.key(0)), random=True),
+    Case("proximal", lambda params: federated.proximal(0.5), move_anchor),
 ]
 
 
@@ -197,6 +215,17 @@ def test_jit_scan_and_vmap_agree_with_eager_calls_and_trace_once(case):
     assert_close(mapped, jax.tree.map(lambda *x: np.stack(x), first, alone(case, tree(3))))
 
 
+def test_a_step_may_donate_the_parameters_and_a_new_state(case):
+    tx, params = case.make(PARAMS), tree(1)
+
+    def step(params, state):
+        updates, state = tx.update(GRADS, state, params)
+        return optax.apply_updates(params, updates), state
+
+    expected, _ = step(PARAMS, tx.init(PARAMS))
+    assert_close(jax.jit(step, donate_argnums=(0, 1))(params, tx.init(params))[0], expected)
+
+
 @pytest.mark.parametrize(
     ("kernel", "bias", "tolerance"),
     [
@@ -213,7 +242,10 @@ def test_other_real_dtypes_are_kept_and_give_the_same_result(case, kernel, bias,
         updates = alone(case, grads, tree(1, kernel, bias))
         chex.assert_trees_all_equal_shapes_and_dtypes(updates, grads)
     updates = jax.tree.map(lambda x: np.asarray(x, np.float32), updates)
-    chex.assert_trees_all_close(updates, alone(case), atol=tolerance)
+    if case.random and kernel is np.float64:
+        assert np.abs(updates["kernel"] - GRADS["kernel"]).min() > 1e-4
+    else:
+        chex.assert_trees_all_close(updates, alone(case), atol=tolerance)
 
 
 def test_complex_parameters_stay_complex(case):
