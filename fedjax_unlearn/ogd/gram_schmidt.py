@@ -69,12 +69,16 @@ def finite_rows(rows: Leaves) -> jax.Array:
     return functools.reduce(operator.and_, (jnp.isfinite(x).all(trailing_axes(x)) for x in rows))
 
 
+def _squared_norms(rows: Leaves) -> jax.Array:
+    return _total((x * x.conj()).real.sum(trailing_axes(x)) for x in rows)
+
+
 def _rescale(rows: Leaves) -> tuple[list[jax.Array], jax.Array]:
     """Brings rows to where their squares cannot overflow or vanish, and gives their norms."""
     peaks = _total(jnp.abs(x).max(trailing_axes(x), initial=0) / len(rows) for x in rows)
     peaks = jnp.where(peaks > 0, peaks, 1)
     rows = [x / per_row(peaks, x).astype(x.dtype) for x in rows]
-    return rows, jnp.sqrt(_total((x * x.conj()).real.sum(trailing_axes(x)) for x in rows))
+    return rows, jnp.sqrt(_squared_norms(rows))
 
 
 def _remove_basis(rows: Leaves, basis: Leaves, rank: jax.Array) -> list[jax.Array]:
@@ -208,15 +212,18 @@ def compress(
         basis, rank, num_cut, num_nonfinite, moments = carry
         index = start + slot[:size]
         rows = _keep_rows(rows_fn(jnp.minimum(index, num_rows - 1)), index < num_rows)
+        # A row whose square overflows would make the moments, and then the basis, NaN.
+        sound = jnp.isfinite(_squared_norms(rows))
+        rows = _keep_rows(rows, sound)
         wide = [jnp.concatenate([b, jnp.zeros_like(x)]) for b, x in zip(basis, rows, strict=True)]
-        wide, rank, _, nonfinite = extend(wide, rank, lambda i: [x[i] for x in rows], size)
+        wide, rank, _, _ = extend(wide, rank, lambda i: [x[i] for x in rows], size)
         coordinates = overlaps(rows, wide)
-        coordinates = jnp.where(finite_rows(rows)[:, None], coordinates, 0)
         added = jnp.matmul(coordinates.T, coordinates.conj(), precision=HIGHEST)
         moments = jnp.pad(moments, (0, size)) + added.astype(moments.dtype)
         basis, moments = lax.cond(rank > capacity, cut, trim, wide, moments, rank)
         kept = jnp.minimum(rank, capacity)
-        return (basis, kept, num_cut + rank - kept, num_nonfinite + nonfinite, moments), None
+        num_nonfinite += (~sound).sum(dtype=jnp.int32)
+        return (basis, kept, num_cut + rank - kept, num_nonfinite, moments), None
 
     zero = jnp.int32(0)
     starts = jnp.arange(0, num_rows, size, dtype=jnp.int32)

@@ -155,6 +155,14 @@ def test_compression_loses_nothing_while_there_is_room(reference):
     assert reference.overlap(rows[[0, 1, 2, 4]], updates) < 1e-5
 
 
+def test_compression_counts_a_row_whose_square_overflows(reference):
+    rows = normal(0, NUM_ROWS)
+    rows[0] *= 1e30
+    _, state = protected(rows, 5, when_full="compress")
+    assert counts(state) == (5, NUM_ROWS - 5, 1)
+    assert orthonormality_error(reference, state) < 1e-5
+
+
 def test_complex_rows_are_removed_by_the_hermitian_projection(reference):
     rows, update = normal(0, NUM_ROWS) + 1j * normal(1, NUM_ROWS), normal(2) + 1j * normal(3)
     rows[1] = (2 - 1j) * rows[0]
