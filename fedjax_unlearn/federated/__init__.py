@@ -1,7 +1,7 @@
 """Federated averaging as one compiled round.
 
 ```
-cohort → local steps with the client optimizer → aggregate → server optimizer → new parameters
+cohort → selector → local steps with the client optimizer → aggregate → server optimizer
 ```
 """
 
@@ -10,12 +10,14 @@ from fedjax_unlearn.federated.model import Model, Table, cross_entropy, squared_
 from fedjax_unlearn.federated.placement import client_mesh
 from fedjax_unlearn.federated.proximal import proximal
 from fedjax_unlearn.federated.round import Algorithm, RoundInfo, ServerState, fed_avg
+from fedjax_unlearn.federated.selector import Selector
 
 __all__ = [
     "Algorithm",
     "Clients",
     "Model",
     "RoundInfo",
+    "Selector",
     "ServerState",
     "Table",
     "client_mesh",

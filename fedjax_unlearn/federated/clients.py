@@ -4,10 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fedjax_unlearn import hashing
 from fedjax_unlearn.trees import PyTree
+
+_COUNT_BLOCK = 256
 
 
 class Clients(NamedTuple):
@@ -21,6 +24,7 @@ class Clients(NamedTuple):
         offsets: `[clients]`, each client's first row.
         sizes: `[clients]`, its number of examples.
         hashes: `[clients, 2]`, the 64-bit hash of its id as two `uint32`.
+        keep: `[rows]`, whether each example may be trained on. `None` stands for all of them.
     """
 
     inputs: PyTree
@@ -28,10 +32,25 @@ class Clients(NamedTuple):
     offsets: Any
     sizes: Any
     hashes: Any
+    keep: Any = None
 
     def take(self, rows: jax.Array) -> tuple[PyTree, jax.Array]:
         """The inputs and labels at these rows of the flat arrays."""
         return jax.tree.map(lambda x: x.at[rows].get(mode="clip"), (self.inputs, self.labels))
+
+    def num_kept(self, chunk: jax.Array) -> jax.Array:
+        """`[width]`, how many examples each of these clients may train on; 0 for index -1."""
+        sizes = jnp.where(chunk < 0, 0, self.sizes[chunk])
+        if self.keep is None:
+            return sizes
+
+        def add_block(index: jax.Array, counts: jax.Array) -> jax.Array:
+            positions = index * _COUNT_BLOCK + jnp.arange(_COUNT_BLOCK)[None]
+            bits = self.keep.at[self.offsets[chunk][:, None] + positions].get(mode="clip")
+            return counts + jnp.sum(bits & (positions < sizes[:, None]), 1, counts.dtype)
+
+        num_blocks = -(-sizes.max() // _COUNT_BLOCK)
+        return jax.lax.fori_loop(0, num_blocks, add_block, jnp.zeros_like(sizes))
 
 
 def pack_clients(examples: Mapping[Any, tuple[PyTree, Any]]) -> Clients:

@@ -1,12 +1,13 @@
 """Trains a whole cohort: a loop over chunks on each device, and a sum over the devices."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 
 from fedjax_unlearn import trees
 from fedjax_unlearn.federated import aggregation, placement
@@ -21,11 +22,14 @@ class Seats(NamedTuple):
     """What each client of a cohort did. Every leaf is `[seats, ...]`.
 
     Attributes:
-        weights: Its weight in the aggregate; zero for an empty seat or a non-finite update.
+        weights: Its weight in the aggregate; zero for an empty seat, a client that kept no
+            example, or an update that is not finite.
         norms: The norm of its update.
         losses: Its mean training loss.
         updates: Its update, if updates are kept.
         touched: The rows of each table that it trained, if updates are kept.
+        num_kept: The size of its subset, if it trained on one.
+        judged: What the server made of its model, if a selector asks for that.
     """
 
     weights: jax.Array
@@ -33,6 +37,8 @@ class Seats(NamedTuple):
     losses: jax.Array
     updates: PyTree = None
     touched: dict[str, jax.Array] | None = None
+    num_kept: jax.Array | None = None
+    judged: PyTree = None
 
 
 class CohortResult(NamedTuple):
@@ -45,36 +51,31 @@ class CohortResult(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class CohortTrainer:
-    """Runs a `LocalTrainer` over a cohort. The other fields are arguments of `fed_avg`."""
+    """Runs a `LocalTrainer` over a cohort.
+
+    `judge_fn` gets the broadcast with a client's trained model in it, and fills `Seats.judged`.
+    The other fields are arguments of `fed_avg`.
+    """
 
     local: LocalTrainer
     weighting: str
     chunk_size: int | None
     mesh: Mesh
     keep_updates: bool
+    judge_fn: Callable[[Broadcast], PyTree] | None = None
 
     def train(self, sent: Broadcast, clients: Clients, cohort: jax.Array) -> CohortResult:
         """Trains the `[seats]` clients of a cohort, in which `NOBODY` marks an empty seat."""
+        seats = self.deal(sent, clients, cohort)
+        return placement.sum_over_devices(
+            self._train_seats, self.mesh, seats, sent, clients, cohort
+        )
+
+    def deal(self, sent: Broadcast, clients: Clients, cohort: jax.Array) -> jax.Array:
+        """`[devices, chunks, width]` seat numbers: who runs where, and beside whom."""
         width = self.chunk_size or placement.default_chunk_size(sent.params, len(cohort), self.mesh)
         sizes = jnp.where(cohort == NOBODY, 0, clients.sizes[cohort])
-        seats = placement.deal(sizes, min(width, len(cohort)), self.mesh.size)
-        if self.mesh.size == 1:
-            return self._train_seats(sent, clients, cohort, seats[0])
-
-        def on_device(
-            sent: Broadcast, clients: Clients, cohort: jax.Array, seats: jax.Array
-        ) -> CohortResult:
-            return jax.lax.psum(self._train_seats(sent, clients, cohort, seats[0]), placement.AXIS)
-
-        # With check_vma on, gradients of the replicated parameters would be summed over devices.
-        whole, split = PartitionSpec(), PartitionSpec(placement.AXIS)
-        return jax.shard_map(
-            on_device,
-            mesh=self.mesh,
-            in_specs=(whole, whole, whole, split),
-            out_specs=whole,
-            check_vma=False,
-        )(sent, clients, cohort, seats)
+        return placement.deal(sizes, min(width, len(cohort)), self.mesh.size)
 
     def _train_seats(
         self, sent: Broadcast, clients: Clients, cohort: jax.Array, seats: jax.Array
@@ -92,7 +93,8 @@ class CohortTrainer:
             )
 
         num_chunks = jnp.sum(seats[:, 0] != NOBODY)
-        return jax.lax.fori_loop(0, num_chunks, add_chunk, self._nothing(sent, len(cohort)))
+        nothing = self._nothing(sent, clients, len(cohort))
+        return jax.lax.fori_loop(0, num_chunks, add_chunk, nothing)
 
     def _train_chunk(self, sent: Broadcast, clients: Clients, chunk: jax.Array) -> CohortResult:
         result = self.local.train(sent, clients, chunk)
@@ -101,10 +103,21 @@ class CohortTrainer:
         finite = jnp.isfinite(norms)
         for leaf in jax.tree.leaves(stats):
             finite &= jnp.isfinite(leaf).reshape(len(chunk), -1).all(1)
-        sizes = clients.sizes[chunk] if self.weighting == "examples" else 1
-        weights = jnp.where(finite & (chunk != NOBODY), sizes, 0).astype(jnp.float32)
+        sizes = result.num_kept if self.weighting == "examples" else 1
+        weights = jnp.where(finite & (result.num_kept > 0), sizes, 0).astype(jnp.float32)
 
         seats = Seats(weights, norms, result.loss)
+        if clients.keep is not None:
+            seats = seats._replace(num_kept=result.num_kept)
+        if judge_fn := self.judge_fn:
+            judged = placement.side_by_side(
+                lambda update, stats: judge_fn(
+                    sent._replace(params=sent.moved_by(update), stats=stats)
+                ),
+                result.update,
+                result.stats,
+            )
+            seats = seats._replace(judged=judged)
         if self.keep_updates:
             touched = jax.tree.map(lambda seen: seen.astype(jnp.float32), result.touched)
             seats = seats._replace(updates=result.update, touched=touched)
@@ -114,10 +127,14 @@ class CohortTrainer:
             seats,
         )
 
-    def _nothing(self, sent: Broadcast, num_seats: int) -> CohortResult:
+    def _nothing(self, sent: Broadcast, clients: Clients, num_seats: int) -> CohortResult:
         """The result of training nobody."""
         totals = aggregation.zero_totals(sent.params, self.local.model.tables)
         seat = Seats(totals.weight, totals.weight, totals.weight)
+        if clients.keep is not None:
+            seat = seat._replace(num_kept=clients.sizes[0])
+        if self.judge_fn is not None:
+            seat = seat._replace(judged=jax.eval_shape(self.judge_fn, sent))
         if self.keep_updates:
             seat = seat._replace(updates=totals.updates, touched=totals.row_counts)
         return CohortResult(

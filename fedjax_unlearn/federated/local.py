@@ -16,7 +16,11 @@ from fedjax_unlearn.trees import PyTree
 
 
 class Broadcast(NamedTuple):
-    """What the server sends to a round's clients. `work` is the share of their usual steps."""
+    """What the server sends to a round's clients.
+
+    `work` is the share of their usual steps. `data` stands in for a selector's own, and only the
+    server's functions read it.
+    """
 
     params: PyTree
     stats: PyTree
@@ -24,6 +28,13 @@ class Broadcast(NamedTuple):
     seed: jax.Array
     round: jax.Array
     work: jax.Array | None = None
+    data: PyTree = None
+
+    def moved_by(self, update: PyTree) -> PyTree:
+        """The parameters of a client that sent this update."""
+        return jax.tree.map(
+            lambda p, u: (p.astype(u.dtype) + u).astype(p.dtype), self.params, update
+        )
 
 
 class LocalResult(NamedTuple):
@@ -34,12 +45,14 @@ class LocalResult(NamedTuple):
         stats: Its running statistics.
         touched: For each table's path, `[rows]`, whether it trained that row.
         loss: The mean loss over the examples that it trained on.
+        num_kept: How many of its examples it was to train on.
     """
 
     update: PyTree
     stats: PyTree
     touched: dict[str, jax.Array]
     loss: jax.Array
+    num_kept: jax.Array
 
 
 class _Carry(NamedTuple):
@@ -68,6 +81,7 @@ class LocalTrainer:
     def train(self, sent: Broadcast, clients: Clients, chunk: jax.Array) -> LocalResult:
         """Trains a chunk of `[width]` clients side by side, for as long as the largest needs."""
         sizes = jnp.where(chunk == schedule.NOBODY, 0, clients.sizes[chunk])
+        num_kept = sizes if clients.keep is None else clients.num_kept(chunk)
         words = schedule.client_words(sent.seed, sent.round, clients.hashes[chunk])
         num_steps = self.local_epochs * schedule.num_batches(sizes, self.batch_size)
         if sent.work is not None:
@@ -85,11 +99,16 @@ class LocalTrainer:
             positions, mask = schedule.batch_positions(
                 words[seat], sizes[seat], index, self.batch_size
             )
-            batch = clients.take(clients.offsets[chunk[seat]] + positions)
+            rows = clients.offsets[chunk[seat]] + positions
             key = schedule.step_key(words[seat], index)
             # Alone in its chunk, a client never has to wait for a larger one.
             active = None if len(chunk) == 1 else index < num_steps[seat]
-            return self._step(sent, opt_state, carry, batch, mask, key, active)
+            if clients.keep is not None:
+                mask &= clients.keep[rows]
+                active = mask.any() if active is None else mask.any() & active
+                # A masked row's gradient is zero only if it is finite, so it is not even read.
+                rows = jnp.where(mask, rows, rows[jnp.argmax(mask)])
+            return self._step(sent, opt_state, carry, clients.take(rows), mask, key, active)
 
         def chunk_step(index: jax.Array, carry: _Carry) -> _Carry:
             return jax.vmap(functools.partial(client_step, index))(carry, jnp.arange(len(chunk)))
@@ -104,8 +123,8 @@ class LocalTrainer:
         update = jax.tree.map(
             lambda new, old: new - old[None], trees.widen(end.params), trees.widen(sent.params)
         )
-        num_seen = jnp.maximum(self.local_epochs * sizes, 1).astype(jnp.float32)
-        return LocalResult(update, end.stats, end.touched, end.loss_sum / num_seen)
+        num_seen = jnp.maximum(self.local_epochs * num_kept, 1).astype(jnp.float32)
+        return LocalResult(update, end.stats, end.touched, end.loss_sum / num_seen, num_kept)
 
     def _step(
         self,

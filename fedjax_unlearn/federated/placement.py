@@ -1,6 +1,6 @@
 """Where clients run: chunks of a cohort, dealt out over a mesh of devices."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -30,6 +30,28 @@ def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
 def local_copy(tree: PyTree) -> PyTree:
     """One device's copy of a replicated tree, for work that other devices need not repeat."""
     return jax.tree.map(lambda x: x.addressable_data(0) if isinstance(x, jax.Array) else x, tree)
+
+
+def sum_over_devices(fn: Callable[..., PyTree], mesh: Mesh, seats: jax.Array, *args: Any) -> PyTree:
+    """Adds up `fn(*args, a device's seats)` over the devices, for `seats` from `deal`."""
+    if mesh.size == 1:
+        return fn(*args, seats[0])
+
+    def on_device(args: tuple[Any, ...], seats: jax.Array) -> PyTree:
+        return jax.lax.psum(fn(*args, seats[0]), AXIS)
+
+    # With check_vma on, gradients of the replicated parameters would be summed over devices.
+    whole, split = PartitionSpec(), PartitionSpec(AXIS)
+    return jax.shard_map(
+        on_device, mesh=mesh, in_specs=(whole, split), out_specs=whole, check_vma=False
+    )(args, seats)
+
+
+def side_by_side(fn: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
+    """Vmaps over a chunk. A chunk of one is spared batched products, which are slow on a CPU."""
+    if len(jax.tree.leaves(stacked)[0]) > 1:
+        return jax.vmap(fn)(*stacked)
+    return jax.tree.map(lambda x: jnp.asarray(x)[None], fn(*jax.tree.map(lambda x: x[0], stacked)))
 
 
 def default_chunk_size(params: PyTree, num_seats: int, mesh: Mesh) -> int:

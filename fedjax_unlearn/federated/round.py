@@ -1,6 +1,7 @@
 """One round of FedAvg, as a pure function of state and data."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,8 @@ from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.cohort import CohortResult, CohortTrainer, Seats
 from fedjax_unlearn.federated.local import Broadcast, LocalTrainer
 from fedjax_unlearn.federated.model import Model
+from fedjax_unlearn.federated.selector import Selector
+from fedjax_unlearn.federated.subsets import SubsetTrainer
 from fedjax_unlearn.trees import PyTree
 
 WEIGHTINGS = ("uniform", "examples")
@@ -30,6 +33,7 @@ class ServerState(NamedTuple):
         client_bases: The OGD bases of the client optimizer, whose other state starts afresh.
         seed: With `round` and a client's id, the source of all randomness.
         round: The number of rounds done.
+        selectors: Each client's selector. Every leaf is `[clients, ...]`, like `Clients.sizes`.
     """
 
     params: PyTree
@@ -38,41 +42,55 @@ class ServerState(NamedTuple):
     client_bases: list[PyTree]
     seed: Any
     round: Any
+    selectors: PyTree = None
 
 
-class RoundInfo(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RoundInfo:
     """What a round reports.
 
     Attributes:
         cohort: `[seats]`, the index of each client that trained, or -1 for an empty seat.
         seats: Each one's weight, update norm and loss.
         totals: The sums behind the aggregate, before the server optimizer.
+        keep: `[rows]`, whether each example of the cohort was trained on; `None` if all were.
     """
 
     cohort: jax.Array
     seats: Seats
     totals: Totals
+    keep: Any = None
+
+    def __iter__(self) -> Iterator[Any]:
+        """Unpacks as `cohort, seats, totals`, the fields that every round has."""
+        return iter((self.cohort, self.seats, self.totals))
 
     @property
     def left_out(self) -> jax.Array:
         """`[seats]`, true for a client whose update was not finite."""
-        return (self.cohort != schedule.NOBODY) & (self.seats.weights == 0)
+        unused = (self.cohort != schedule.NOBODY) & (self.seats.weights == 0)
+        return unused if self.seats.num_kept is None else unused & (self.seats.num_kept > 0)
 
 
 class Algorithm(NamedTuple):
     """A federated algorithm as pure functions: jit them, scan them, or vmap them over seeds.
 
     Attributes:
-        init: `seed -> state`.
-        step: `(state, clients) -> (state, info)`, one round.
+        init: `(seed, clients=None) -> state`. A selector's states need the clients.
+        step: `(state, clients, data=None) -> (state, info)`, one round. `data` stands in for
+            `selector.data`, which is otherwise a constant of the compiled program.
         train_cohort: `(state, clients, cohort, work=None) -> result`, the clients' half of a round
             for a cohort of your choice, with that share of their usual steps. Replay uses it to
-            recompute a leaver's updates.
+            recompute a leaver's updates. It honours `clients.keep` and calls no selector.
+        scores: `(state, clients, data=None) -> [rows]`, the probability that each example is
+            trained on if its client takes part in the next round. It is 0 for padding.
     """
 
-    init: Callable[[Any], ServerState]
-    step: Callable[[ServerState, Clients], tuple[ServerState, RoundInfo]]
+    init: Callable[..., ServerState]
+    step: Callable[..., tuple[ServerState, RoundInfo]]
     train_cohort: Callable[..., CohortResult]
+    scores: Callable[..., jax.Array]
 
 
 def fed_avg(
@@ -89,11 +107,13 @@ def fed_avg(
     chunk_size: int | None = None,
     mesh: Mesh | None = None,
     keep_updates: bool = False,
+    selector: Selector | None = None,
 ) -> Algorithm:
     """Federated averaging, with any optax optimizer on the clients and on the server.
 
     A client whose update is not finite is left out of that round and shows in `info.left_out`.
-    A client without examples is never sampled, and a round without updates changes only `round`.
+    A client without examples is never sampled, and a round without updates changes only `round`
+    and the selectors. A client that keeps no example has no weight, and is not `left_out`.
     `ogd.protect(state, directions)` finds a basis in either optimizer.
 
     Args:
@@ -110,6 +130,8 @@ def fed_avg(
         chunk_size: Clients trained side by side on one device. Chosen for you by default.
         mesh: The devices that share a cohort, from `client_mesh`. The default is all of them.
         keep_updates: Whether `info.seats` holds each client's update.
+        selector: Picks the examples that each client trains on, among those that `clients.keep`
+            allows. The others are masked out of their batches, and an empty batch is no step.
 
     Examples:
         >>> from fedjax_unlearn import federated
@@ -135,8 +157,9 @@ def fed_avg(
     local = LocalTrainer(model, optimizer, batch_size, local_epochs, client_lr_decay, table_lr)
     mesh = placement.client_mesh() if mesh is None else mesh
     trainer = CohortTrainer(local, weighting, chunk_size, mesh, keep_updates)
+    subsets = None if selector is None else SubsetTrainer(selector, trainer)
 
-    def init(seed: Any) -> ServerState:
+    def init(seed: Any, clients: Clients | None = None) -> ServerState:
         seed = jnp.asarray(seed, jnp.uint32)
         key = jax.random.key(seed, impl="threefry2x32")
         params = model.init_fn(key)
@@ -146,20 +169,35 @@ def fed_avg(
         if missing := {table.path for table in model.tables} - set(trees.flatten(params)):
             raise ValueError(f"The model's parameters have no table at {sorted(missing)}.")
         client_bases = bases.only_bases(local.init_optimizer(params))
-        return ServerState(params, stats, server.init(params), client_bases, seed, jnp.int32(0))
+        state = ServerState(params, stats, server.init(params), client_bases, seed, jnp.int32(0))
+        if subsets is None or clients is None:
+            return state
+        return state._replace(selectors=subsets.init(_broadcast(state), _checked(clients)))
 
     def train_cohort(
         state: ServerState, clients: Clients, cohort: jax.Array, work: Any = None
     ) -> CohortResult:
-        sent = Broadcast(
-            state.params, state.stats, state.client_bases, state.seed, state.round, work
-        )
-        return trainer.train(*jax.tree.map(jnp.asarray, (sent, clients, cohort)))
+        return trainer.train(_broadcast(state, work), _checked(clients), jnp.asarray(cohort))
 
-    def step(state: ServerState, clients: Clients) -> tuple[ServerState, RoundInfo]:
-        clients = jax.tree.map(jnp.asarray, clients)
+    def scores(state: ServerState, clients: Clients, data: PyTree = None) -> jax.Array:
+        if subsets is None:
+            everything = SubsetTrainer(Selector(lambda *_: jnp.float32(1)), trainer)
+            return everything.scores(_broadcast(state), _checked(clients), None)
+        return subsets.scores(_broadcast(state, data=data), _checked(clients), state.selectors)
+
+    def step(
+        state: ServerState, clients: Clients, data: PyTree = None
+    ) -> tuple[ServerState, RoundInfo]:
+        clients = _checked(clients)
         cohort = schedule.choose_cohort(clients, state.seed, state.round, clients_per_round)
-        totals, stats_sum, seats = train_cohort(state, clients, cohort)
+        if subsets is None:
+            result, keep = train_cohort(state, clients, cohort), clients.keep
+        else:
+            result, keep, selectors = subsets.train(
+                _broadcast(state, data=data), clients, cohort, state.selectors
+            )
+            state = state._replace(selectors=selectors)
+        totals, stats_sum, seats = result
 
         mean = aggregation.aggregate(totals, model.tables)
         grads = jax.tree.map(lambda m, p: -m.astype(p.dtype), mean, state.params)
@@ -170,6 +208,23 @@ def fed_avg(
         params = optax.apply_updates(state.params, updates)
         new = state._replace(params=params, stats=stats, opt_state=opt_state)
         new = trees.select(totals.weight > 0, new, state)
-        return new._replace(round=state.round + 1), RoundInfo(cohort, seats, totals)
+        return new._replace(round=state.round + 1), RoundInfo(cohort, seats, totals, keep)
 
-    return Algorithm(init, step, train_cohort)
+    return Algorithm(init, step, train_cohort, scores)
+
+
+def _broadcast(state: ServerState, work: Any = None, data: PyTree = None) -> Broadcast:
+    sent = Broadcast(state.params, state.stats, state.client_bases, state.seed, state.round, work)
+    return jax.tree.map(jnp.asarray, sent._replace(data=data))
+
+
+def _checked(clients: Clients) -> Clients:
+    """The clients as JAX arrays. A short `keep` would be indexed past its end without a word."""
+    clients = jax.tree.map(jnp.asarray, clients)
+    keep, num_rows = clients.keep, len(clients.labels)
+    if keep is not None and (keep.shape, keep.dtype) != ((num_rows,), bool):
+        raise ValueError(
+            f"clients.keep is {keep.dtype}{list(keep.shape)}; it must be bool[{num_rows}], one bit "
+            "for each packed row, padding included."
+        )
+    return clients

@@ -15,7 +15,7 @@ from fedjax_unlearn.federated.clients import Clients
 NOBODY = -1
 """Marks an empty seat of a cohort."""
 
-_COHORT, _ORDER, _DROPOUT = 1, 2, 3
+_COHORT, _ORDER, _DROPOUT, _KEEP, _SELECTOR = 1, 2, 3, 4, 5
 _SHUFFLE_ROUNDS = 16
 
 
@@ -68,6 +68,17 @@ def batch_positions(
 def step_key(words: jax.Array, step: jax.Array | int) -> jax.Array:
     """The key of one local step, for dropout and the like."""
     data = jnp.stack([_fold(_DROPOUT, words[half], step) for half in (0, 1)])
+    return jax.random.wrap_key_data(data, impl="threefry2x32")
+
+
+def keep_draws(words: jax.Array, positions: jax.Array) -> jax.Array:
+    """A uniform draw in [0, 1) for each of a client's examples, to compare with its score."""
+    return (_fold(_KEEP, words[0], positions, words[1]) >> 8).astype(jnp.float32) * 2.0**-24
+
+
+def selector_keys(seed: Any, hashes: jax.Array) -> jax.Array:
+    """`[clients]` keys for selectors' initial states, whenever their clients join."""
+    data = _fold(_SELECTOR, client_words(seed, 0, hashes))
     return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
