@@ -47,7 +47,7 @@ class Schema:
     """Column types, scales and categories: a function of the rows it was fitted to, in any order.
 
     Attributes:
-        columns: In the order in which a model takes them.
+        columns: In order of name, so that their order in a file does not change a model.
     """
 
     columns: tuple[Column, ...]
@@ -64,7 +64,8 @@ class Schema:
             category_columns: Columns that are categories even if they look like numbers.
         """
         forced = {table.find(name, "category_columns") for name in category_columns}
-        columns = tuple(_fit_column(table, name, table.find(name) in forced) for name in names)
+        found = sorted({table.find(name) for name in names}, key=headers.key)
+        columns = tuple(_fit_column(table, name, name in forced) for name in found)
         if not columns:
             raise InputError(f"{table.source} has no column left to learn from.")
         return cls(columns)

@@ -45,6 +45,8 @@ def to_number(text: str, mark: str) -> float:
         >>> to_number("1.234,5 €", ","), to_number("12.5%", "."), to_number("1,5", ".")
         (1234.5, 0.125, nan)
     """
+    if text.startswith("(") and text.endswith(")"):  # As accountants write a loss.
+        text = f"-{text[1:-1]}"
     match = _PATTERNS[mark].fullmatch(text.replace("−", "-"))
     if match is None:
         return math.nan

@@ -1,0 +1,125 @@
+"""Numbers, categories, ids and labels, and what is fitted to them."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.tables import Schema, schema
+
+
+def column_of(*cells, delimiter=","):
+    return f"a{delimiter}b\n" + "".join(f'"{cell}"{delimiter}x\n' for cell in cells)
+
+
+@pytest.mark.parametrize(
+    ("cells", "delimiter", "expected"),
+    [
+        (["1,234", "2,5"], ",", [1.234, 2.5]),
+        (["1,234", "2.5"], ",", [1234, 2.5]),
+        (["1.234", "1.234,5"], ";", [1234, 1234.5]),
+        (["1,234", "5,678"], ";", [1.234, 5.678]),
+        (["1.234", "5.678"], ";", [1.234, 5.678]),
+        (["$1,200.50", "(3.5)", "−2", "7%", "1e3", ".5"], ",", [1200.5, -3.5, -2, 0.07, 1e3, 0.5]),
+    ],
+)
+def test_number_formats(read, cells, delimiter, expected):
+    assert read(column_of(*cells, delimiter=delimiter)).numbers("a").tolist() == expected
+
+
+def test_an_ambiguous_comma_is_settled_by_other_columns_or_refused(read):
+    assert read("a\tb\n1,234\t0,5\n").numbers("a").tolist() == [1.234]
+    assert read("a\tb\n1,234\t0.5\n").numbers("a").tolist() == [1234]
+    with pytest.raises(InputError, match=r"line 3, column 'a': '1,234' has a decimal comma or"):
+        read(column_of("12", "1,234")).numbers("a")
+
+
+@pytest.mark.parametrize("typo", ["3O", "1.2.3", "1,5", "inf", "1e999", "1_0", "#DIV/0!"])
+def test_one_typo_in_a_number_column_is_pointed_at(read, typo):
+    table = read(column_of("1.5", "2.5", typo, "4.5"))
+    with pytest.raises(InputError, match=r"data\.csv, line 4, column 'a'.*is not a number"):
+        Schema.fit(table, ["a"])
+    assert typo in Schema.fit(table, ["a"], category_columns=["A"]).columns[0].categories
+
+
+def test_a_mixed_column_is_categories_with_a_warning(read):
+    table = read(column_of(*["2", "3", "4", "5more"] * 10))
+    fitted = Schema.fit(table, ["a"])
+    assert fitted.columns[0].categories == ("2", "3", "4", "5more")
+    assert "'5more'" in fitted.warnings(table)[0]
+
+
+def test_ids_stay_text(read):
+    ids, codes = read(column_of("7", "007", "NA", " 7 ")).ids("a")
+    assert (ids, codes.tolist()) == (["007", "7", "NA"], [1, 0, 2, 1])
+    with pytest.raises(InputError, match="line 3, column 'a': an empty cell is no id"):
+        read(column_of("7", "")).ids("a")
+
+
+def test_labels(read):
+    assert read(column_of("1", "2.0")).labels("a").dtype == np.int64
+    assert read(column_of("1", "2.5")).labels("a").tolist() == [1, 2.5]
+    assert read(column_of("none", "mild", "-")).labels("a").tolist() == ["none", "mild", "-"]
+    for gap in ("", "?", "None"):
+        with pytest.raises(InputError, match=r"line 3.*no label"):
+            read(column_of("1", gap, "2")).labels("a")
+
+
+def test_new_rows_are_matched_by_name_and_may_hold_unseen_categories(read):
+    table = read("size,city\n1,Bern\n3,Oslo\n,Oslo\n")
+    fitted = Schema.fit(table, table.names)
+    assert Schema.from_json(json.loads(json.dumps(fitted.to_json()))) == fitted
+    new = read("other, SIZE ,City\nx,4,Oslo\ny,?,Rome\n")
+    assert fitted.encode(new).tolist() == [[0, 1, 2, 0], [0, 0, 0, 1]]
+    with pytest.raises(InputError, match="has no column 'city'"):
+        fitted.encode(read("size\n1\n"))
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(
+    st.lists(
+        st.tuples(
+            st.floats(allow_infinity=False), st.sampled_from(["a", "b", "c", ""]), st.booleans()
+        ),
+        min_size=1,
+    ),
+    st.randoms(use_true_random=True),
+)
+def test_fitting_to_some_rows_equals_a_file_that_never_held_the_others(read, rows, random):
+    def save(some):
+        return read("size,kind,client\n" + "".join(f"{x},{kind},c\n" for x, kind, _ in some))
+
+    kept = [0, *(at for at, row in enumerate(rows) if row[2] and at)]
+    whole = save([*rows, ("a typo", "its own", False)])
+    fitted = Schema.fit(whole.take(kept), ["size", "kind"])
+    alone = save(random.sample([rows[at] for at in kept], len(kept)))
+    assert fitted == Schema.fit(alone, ["kind", "size"])
+    assert np.isfinite(fitted.encode(alone)).all()
+
+
+def test_names_and_ids_get_a_warning(read):
+    rows = "".join(f"{at},p{at},{at % 3},{at * 7 % 11},{at % 2}\n" for at in range(30))
+    table = read("row,person,storeId,paid,valid\n" + rows)
+    warnings = Schema.fit(table, table.names).warnings(table)
+    assert [text.split("'")[1] for text in warnings] == ["person", "row", "storeId"]
+    assert all("--ignore_columns" in text for text in warnings)
+
+
+def test_it_says_what_was_read(read):
+    table = read("Shop\nsize;city\n1,5;Bern\n\n;Oslo\n2;Oslo\n")
+    first, *rest = Schema.fit(table, table.names).describe(table, num_clients=2).splitlines()
+    assert "3 rows of 2 clients" in first
+    assert "semicolons; a title above line 2 passed over; 1 empty row passed over" in first
+    assert rest == ["  Numbers: size", "  Categories: city (2)", "  With gaps: size"]
+
+
+def test_limits_on_categories_and_inputs(read, monkeypatch):
+    table = read(column_of(*(f"v{at}" for at in range(schema.MAX_CATEGORIES + 1))))
+    with pytest.raises(InputError, match=r"10,001 different values.*--ignore_columns"):
+        Schema.fit(table, ["a"])
+    monkeypatch.setattr(schema, "MAX_ENCODED_CELLS", 1000)
+    with pytest.raises(InputError, match="widest column is 'a'"):
+        Schema.fit(table.take(slice(50)), ["a", "b"]).encode(table)
