@@ -96,6 +96,11 @@ class Client(NamedTuple):
         )
 
 
+def as_probabilities(scores: Any) -> jax.Array:
+    """What a `score_fn` gave, as float32 from 0 to 1. NaN counts as 1."""
+    return jnp.nan_to_num(jnp.asarray(scores, jnp.float32), nan=1.0).clip(0, 1)
+
+
 def _nothing(*args: Any) -> None:
     return None
 
@@ -112,7 +117,8 @@ class Selector(NamedTuple):
 
     Attributes:
         score_fn: `(state, message, block) -> [n]` probabilities.
-        init_fn: `(key, server) -> state`, one client's private arrays of numbers.
+        init_fn: `(key, server, block) -> state`, one client's private arrays of numbers. The
+            block is all zeros, and shows the examples' shapes.
         broadcast_fn: `server -> message`, a pytree that is sent to the cohort with the model.
         measure_fn: `(message, block) -> [n, ...]` leaves. It runs once for each example in a
             round, so this is the place for a model's forward pass.
@@ -129,7 +135,7 @@ class Selector(NamedTuple):
     """
 
     score_fn: Callable[[PyTree, PyTree, Block], jax.Array]
-    init_fn: Callable[[jax.Array, Server], PyTree] = _nothing
+    init_fn: Callable[[jax.Array, Server, Block], PyTree] = _nothing
     broadcast_fn: Callable[[Server], PyTree] = _nothing
     measure_fn: Callable[[PyTree, Block], PyTree] = _nothing
     fit_fn: Callable[[PyTree, PyTree, Client], PyTree] = _unchanged

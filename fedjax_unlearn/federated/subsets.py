@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from fedjax_unlearn.federated import placement, schedule
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.cohort import CohortResult, CohortTrainer
 from fedjax_unlearn.federated.local import Broadcast
 from fedjax_unlearn.federated.schedule import NOBODY
-from fedjax_unlearn.federated.selector import Block, Client, Selector, Server
+from fedjax_unlearn.federated.selector import Block, Client, Selector, Server, as_probabilities
 from fedjax_unlearn.trees import PyTree
 
 # Wide enough for efficient matrix products, and narrow enough to waste little on a small client.
@@ -45,7 +46,8 @@ class SubsetTrainer:
         """`[clients, ...]` initial states, each keyed by the seed and by its client's id."""
         server = self._server(sent)
         keys = schedule.selector_keys(sent.seed, clients.hashes)
-        states = jax.vmap(lambda key: self.selector.init_fn(key, server))(keys)
+        blank = optax.tree.zeros_like(_Chunk(clients, jnp.zeros(1, int), {}).block(jnp.int32(0), 0))
+        states = jax.vmap(lambda key: self.selector.init_fn(key, server, blank))(keys)
         return jax.tree.map(lambda x: x.astype(x.dtype), states)  # Drops weak types.
 
     def scores(self, sent: Broadcast, clients: Clients, states: PyTree) -> jax.Array:
@@ -120,8 +122,8 @@ class SubsetTrainer:
             return selector.measure_fn(message, block)
 
         def score(block: Block, words: jax.Array, state: PyTree) -> tuple[jax.Array, jax.Array]:
-            scores = jnp.asarray(selector.score_fn(state, message, block), jnp.float32)
-            scores = jnp.broadcast_to(jnp.nan_to_num(scores, nan=1.0).clip(0, 1), block.mask.shape)
+            scores = as_probabilities(selector.score_fn(state, message, block))
+            scores = jnp.broadcast_to(scores, block.mask.shape)
             return scores, (schedule.keep_draws(words, block.positions) < scores).astype(jnp.uint8)
 
         def add_chunk(at: jax.Array, chunk: jax.Array, so_far: Any) -> Any:
@@ -138,8 +140,8 @@ class SubsetTrainer:
         measured = jax.tree.map(lambda x: jnp.zeros((num_rows, *x.shape[1:]), x.dtype), like)
         drawn = jnp.zeros(num_rows, jnp.float32), jnp.zeros(num_rows, jnp.uint8)
         start = (drawn, jax.tree.map(jnp.zeros_like, states)), measured
-        (drawn, fitted), _ = _fold_chunks(add_chunk, start, cohort, seats)
-        return Subsets(*drawn, fitted)
+        ((scores, keep), fitted), _ = _fold_chunks(add_chunk, start, cohort, seats)
+        return Subsets(scores, keep, fitted)
 
     def _learn(
         self,

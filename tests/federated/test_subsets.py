@@ -28,7 +28,7 @@ def probe():
 
     return federated.Selector(
         score_fn=lambda state, message, block: 0.5,
-        init_fn=lambda key, server: (
+        init_fn=lambda key, server, block: (
             {"draw": jax.random.uniform(key)} | dict.fromkeys(("measured", "kept", "reward"), 0.0)
         ),
         broadcast_fn=lambda server: server.data,

@@ -1,0 +1,8 @@
+"""Which examples a client trains on: FLRD and its baselines, for `fed_avg(selector=...)`."""
+
+from fedjax_unlearn.selection.baselines import oracle, random, small_loss
+from fedjax_unlearn.selection.composition import compose
+from fedjax_unlearn.selection.posterior import flrd
+from fedjax_unlearn.selection.published import flrd_published
+
+__all__ = ["compose", "flrd", "flrd_published", "oracle", "random", "small_loss"]
