@@ -61,8 +61,7 @@ class Outer(NamedTuple):
     def combine(self, weights: jax.Array, size: int) -> jax.Array:
         if len(self.left) < len(self.right):
             return jnp.inner(self.left * weights, self.right)
-        # CPUs are quicker with the long side of the result last.
-        return lax.optimization_barrier(jnp.inner(self.right * weights, self.left)).T
+        return jnp.inner(self.left, self.right * weights)
 
     def expand(self, size: int) -> jax.Array:
         return (self.left.T[:, :, None] * self.right.T[:, None, :]).reshape(-1, size)

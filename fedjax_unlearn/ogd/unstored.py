@@ -72,7 +72,7 @@ def project_examples(
         capacity: The most directions to hold, dependent ones included. Later ones are
             dropped, and `info` counts them.
         refresh: Whether `protect_examples` also retakes all earlier examples' gradients at the
-            new parameters (OGD+; Bennani et al., 2020).
+            new parameters (OGD+; Bennani and Sugiyama, 2020).
         name: Tells this basis from others in the same optimizer.
 
     Examples:

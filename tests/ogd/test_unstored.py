@@ -158,15 +158,22 @@ def linear(weights, inputs):
     return inputs @ weights
 
 
-@pytest.mark.parametrize("condition", [1, 1e2, 1e3])
-def test_it_agrees_with_least_squares_up_to_the_documented_condition(reference, condition):
+def elementwise(weights, inputs):
+    return (inputs * weights).sum(1)
+
+
+@pytest.mark.parametrize(("model", "condition"), [(linear, 1), (linear, 1e3), (elementwise, 1e2)])
+def test_it_agrees_with_least_squares_up_to_the_documented_condition(
+    reference, replay, model, condition
+):
     rng = np.random.default_rng(0)
     left, right = (np.linalg.qr(rng.normal(size=(n, 20)))[0] for n in (20, 200))
     scales = 10 ** rng.uniform(-6, 6, (20, 1))
     rows = np.float32(scales * (left * np.geomspace(1, 1 / condition, 20) @ right.T))
     update = np.float32(rng.normal(size=200))
-    tx = ogd.project_examples(linear, 20)
+    tx = ogd.project_examples(model, 20)
     state = ogd.protect_examples(tx.init(update), update, rows)
+    assert forms(state) == ["Outer" if model is linear else "Replayed"]
     error = tx.update(update, state)[0] - reference.residual(np.float64(rows), update)
     assert np.linalg.norm(error) < 1e-4 * np.linalg.norm(update)
 
