@@ -1,11 +1,11 @@
 """What OGD's two bases cost, and how accurate they are.
 
-    python -m experiments.benchmark_ogd --flagfile=experiments/flags/benchmark_ogd.flags \\
-        --data_dir=DATA --part=speed
+    python -m experiments.benchmark_ogd --data_dir=MNIST --part=speed
 
 Each part runs in a process of its own, so that its peak memory is its own.
 """
 
+import functools
 import json
 import resource
 import sys
@@ -17,12 +17,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from absl import app, flags
 from jax.flatten_util import ravel_pytree
 
-from experiments.continual_tasks import Examples, Params, apply_mlp, init_mlp
+from experiments.continual_tasks import Examples, Params, apply_mlp, init_mlp, load_mnist
 from fedjax_unlearn import ogd
-from fedjax_unlearn.data import read_mnist
 
 LARGE_WIDTHS = (784, 4620, 4620, 10)
 Figures = dict[str, Any]
@@ -60,15 +60,17 @@ def speed(data: Examples, num_directions: int = 800) -> Figures:
         "stored": ogd.project(num_directions),
         "unstored": ogd.project_examples(apply_mlp, num_directions),
     }
-    update, states, fns, figures = _random_update(params), {}, {}, {}
+    update, states, figures = _random_update(params), {}, {}
+    fns: dict[str, Callable[[], Any]] = {}
+
+    def build(tx: optax.GradientTransformation) -> optax.OptState:
+        state = tx.init(params)
+        return ogd.protect_examples(state, params, examples, examples.labels, apply_fn=apply_mlp)
+
     for name, tx in transforms.items():
-        states[name], figures[f"{name}_build_seconds"] = _seconds(
-            lambda tx=tx: ogd.protect_examples(
-                tx.init(params), params, examples, examples.labels, apply_fn=apply_mlp
-            )
-        )
+        states[name], figures[f"{name}_build_seconds"] = _seconds(functools.partial(build, tx))
         project = jax.jit(lambda update, state, tx=tx: tx.update(update, state)[0])
-        fns[name] = lambda project=project, state=states[name]: project(update, state)
+        fns[name] = functools.partial(project, update, states[name])
         figures[f"{name}_megabytes"] = _megabytes(states[name])
         figures[f"{name}_rank"] = int(ogd.info(states[name]).rank)
 
@@ -78,7 +80,7 @@ def speed(data: Examples, num_directions: int = 800) -> Figures:
     fns["numpy"] = lambda: flat - (basis @ flat) @ basis
     stored, unstored = (np.asarray(ravel_pytree(fns[name]())[0]) for name in transforms)
     times = _median_milliseconds(fns)
-    wide = np.float64(basis)
+    wide = basis.astype(np.float64)
     return figures | {
         **{f"{name}_milliseconds": value for name, value in times.items()},
         "stored_over_numpy": times["stored"] / times["numpy"],
@@ -170,8 +172,7 @@ def main(argv: list[str]) -> None:
     if len(argv) > 1:
         raise app.UsageError(f"Unexpected arguments: {argv[1:]}")
     options = flags.FLAGS
-    test = read_mnist(Path(options.data_dir)).test
-    data = Examples(jnp.asarray(test.inputs).reshape(len(test.labels), -1), jnp.int32(test.labels))
+    _, data = load_mnist(Path(options.data_dir))
     figures = {
         "speed": lambda: speed(data),
         "large": lambda: large(data),

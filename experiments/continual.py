@@ -1,6 +1,7 @@
 """The experiments of Farajtabar et al., "Orthogonal Gradient Descent for Continual Learning".
 
-    python -m experiments.continual --flagfile=experiments/flags/continual.flags --data_dir=DATA
+    python -m experiments.continual --flagfile=experiments/flags/continual.flags \\
+        --data_dir=MNIST --workdir=MODELS
 
 Runs that are already in the results file are skipped, and the model is saved after each task,
 so the script can be stopped and started again.
@@ -13,6 +14,7 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,12 +24,11 @@ from jax.flatten_util import ravel_pytree
 
 from experiments import continual_report
 from experiments.continual_methods import Point, accuracy, remember, train_task
-from experiments.continual_tasks import BENCHMARKS, Examples, init_mlp, make_task
-from fedjax_unlearn.data import read_mnist
+from experiments.continual_tasks import BENCHMARKS, Examples, init_mlp, load_mnist, make_task
 
 STUDIES = ("table", "every_step", "gradients", "learning_rate", "rotation")
 OGD_METHODS = ("ogd-all", "ogd-ave", "ogd-gtl")
-EWC_STRENGTHS = (10, 100, 1000)
+EWC_STRENGTHS = (1, 10, 100, 1000)
 # No reported run uses this seed.
 TUNING_SEED = 100
 
@@ -36,18 +37,18 @@ ScoreFn = Callable[[Point], float]
 
 
 def study_points(
-    study: str, seeds: list[int], project_every: int, score_fn: ScoreFn
+    study: str, benchmarks: list[str], seeds: list[int], project_every: int, score_fn: ScoreFn
 ) -> Iterator[Point]:
     """The runs of one study. Only SGD and OGD-GTL in the main table use every seed."""
 
-    def point(benchmark: str, method: str, seed: int = seeds[0], **options: float) -> Point:
+    def point(benchmark: str, method: str, seed: int = seeds[0], **options: Any) -> Point:
         every = project_every if method in OGD_METHODS else 1
         return dataclasses.replace(Point(benchmark, method, seed, project_every=every), **options)
 
     if study == "table":
-        for seed, benchmark, method in itertools.product(seeds, BENCHMARKS, ("sgd", "ogd-gtl")):
+        for seed, benchmark, method in itertools.product(seeds, benchmarks, ("sgd", "ogd-gtl")):
             yield point(benchmark, method, seed)
-        for benchmark in BENCHMARKS:
+        for benchmark in benchmarks:
             yield from (point(benchmark, m) for m in ("multitask", "agem", "ogd-all", "ogd-ave"))
             trials = [
                 Point(benchmark, "ewc", TUNING_SEED, ewc_strength=strength, tuning=True)
@@ -55,7 +56,7 @@ def study_points(
             ]
             yield point(benchmark, "ewc", ewc_strength=max(trials, key=score_fn).ewc_strength)
     elif study == "every_step":
-        for seed, benchmark in itertools.product(seeds, BENCHMARKS):
+        for seed, benchmark in itertools.product(seeds, benchmarks):
             yield point(benchmark, "ogd-gtl", seed, project_every=1)
     elif study == "gradients":
         for benchmark in ("permuted", "rotated"):
@@ -124,10 +125,11 @@ def run_point(
 def _define_flags() -> None:
     flags.DEFINE_string("data_dir", None, "The folder of MNIST's four files.", required=True)
     flags.DEFINE_multi_enum("study", STUDIES, STUDIES, "What to run; repeat for several.")
+    flags.DEFINE_multi_enum("benchmark", BENCHMARKS, BENCHMARKS, "For the five-task studies.")
     flags.DEFINE_list("seeds", "0,1,2", "The seeds of SGD and OGD-GTL; others use the first.")
     flags.DEFINE_integer("project_every", 20, "Steps between projections.", lower_bound=1)
     flags.DEFINE_string("results", "experiments/results/continual.jsonl", "One line per run.")
-    flags.DEFINE_string("figures", "docs/figures", "The folder for plots.")
+    flags.DEFINE_string("figures", "docs/images", "The folder for plots.")
     flags.DEFINE_string("workdir", None, "A folder for the model after each task.", required=True)
     flags.DEFINE_float("max_seconds", np.inf, "Start no further task after this long.")
 
@@ -138,15 +140,11 @@ def main(argv: list[str]) -> None:
         raise app.UsageError(f"Unexpected arguments: {argv[1:]}")
     options = flags.FLAGS
     deadline = time.monotonic() + options.max_seconds
-    mnist = read_mnist(Path(options.data_dir))
-    train, test = (
-        Examples(jnp.asarray(part.inputs).reshape(len(part.labels), -1), jnp.int32(part.labels))
-        for part in (mnist.train, mnist.test)
-    )
+    train, test = load_mnist(Path(options.data_dir))
     workdir, results = Path(options.workdir), Path(options.results)
     for folder in (workdir, results.parent):
         folder.mkdir(parents=True, exist_ok=True)
-    done = continual_report.read_results(results)
+    done, seeds = continual_report.read_results(results), [*map(int, options.seeds)]
 
     def score(point: Point) -> float:
         if point not in done:
@@ -160,7 +158,7 @@ def main(argv: list[str]) -> None:
     try:
         for study in options.study:
             for point in study_points(
-                study, [*map(int, options.seeds)], options.project_every, score
+                study, options.benchmark, seeds, options.project_every, score
             ):
                 score(point)
     except TimeoutError:

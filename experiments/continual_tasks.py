@@ -1,11 +1,14 @@
 """The task sequences and the network of Farajtabar et al.: permuted, rotated and split MNIST."""
 
 import itertools
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from fedjax_unlearn.data import read_mnist
 
 BENCHMARKS = ("permuted", "rotated", "split")
 WIDTHS = (784, 100, 100, 10)
@@ -22,6 +25,17 @@ class Examples(NamedTuple):
 
     def take(self, index: Any) -> "Examples":
         return jax.tree.map(lambda x: x[index], self)
+
+
+def load_mnist(folder: Path) -> tuple[Examples, Examples]:
+    """The training and test sets."""
+    mnist = read_mnist(folder)
+    assert mnist.test is not None
+    train, test = (
+        Examples(jnp.asarray(part.inputs).reshape(len(part.labels), -1), jnp.int32(part.labels))
+        for part in (mnist.train, mnist.test)
+    )
+    return train, test
 
 
 def init_mlp(key: jax.Array, widths: tuple[int, ...] = WIDTHS) -> Params:

@@ -179,7 +179,8 @@ def _evaluate(closed: Any, args: Sequence[tuple[Any, Form]]) -> list[tuple[Any, 
 
     def read(var: Any) -> tuple[Any, Form]:
         if isinstance(var, core.Literal):
-            return jnp.asarray(var.val, var.aval.dtype), None if np.any(var.val) else Zero()
+            aval: Any = var.aval
+            return jnp.asarray(var.val, aval.dtype), None if np.any(var.val) else Zero()
         return known[var]
 
     for eqn in jaxpr.eqns:
@@ -213,6 +214,8 @@ def factored_gradient(
         return x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
     return [
-        Dense(grad.reshape(-1)) if form is None else form._make([cast(x, grad.dtype) for x in form])
+        Dense(grad.reshape(-1))
+        if form is None
+        else type(form)(*(cast(x, grad.dtype) for x in form))
         for grad, form in results
     ]

@@ -125,6 +125,7 @@ def _mixing(gram: jax.Array, floors: jax.Array, wanted: jax.Array) -> tuple[jax.
         return (mixing.at[found].set(unit), found + accept.astype(jnp.int32)), accept
 
     rows = jnp.eye(len(gram), dtype=gram.dtype), floors, wanted
+    accepted: jax.Array
     (mixing, _), accepted = lax.scan(step, (jnp.zeros_like(gram), jnp.int32(0)), rows)
     return mixing, accepted
 
