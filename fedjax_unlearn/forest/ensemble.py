@@ -1,0 +1,188 @@
+"""Owns the trees' arrays: sizes them, grows them, and runs the kernels over them in threads."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from fedjax_unlearn import hashing
+from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.forest.kernels import layout, outlines, predicting, updating
+from fedjax_unlearn.forest.kernels.layout import Rows, Rules, Scratch, Trees
+from fedjax_unlearn.forest.settings import Settings
+
+# A smaller node is scanned afresh on each update: that is quick, and most nodes are small.
+MIN_CACHED_ROWS = 48
+# For wide tables and many classes, a node must have a row for this many bytes of its cache.
+_CACHE_BYTES_PER_ROW = 32
+_SLACK = 1.3
+# Under this many pairs of a row and a tree, starting threads costs more than it saves.
+_WORTH_THREADS = 1000
+_PREDICTION_ROWS = 1024
+
+
+class Ensemble:
+    """Trees over one layout of rows: fixed classes, and a fixed kind for each feature."""
+
+    def __init__(self, settings: Settings, kinds: np.ndarray, num_classes: int) -> None:
+        self._settings, self._kinds, self._num_classes = settings, kinds, num_classes
+        num_features = settings.features_per_node(len(kinds))
+        num_runs = min(num_features, int((kinds != layout.BIT).sum()))
+        width = num_features + num_runs * (settings.max_thresholds + 1)
+        block_bytes = width * (8 + 4 * (layout.COUNTS + num_classes))
+        self._rules = Rules(
+            key=np.uint64(hashing.hash_of("forest", settings.random_state)),
+            row_fraction=settings.row_fraction,
+            max_depth=settings.max_depth or 2**31,
+            random_depth=settings.random_depth,
+            max_features=num_features,
+            max_thresholds=settings.max_thresholds,
+            entropy=settings.criterion == "entropy",
+            min_cached_rows=max(MIN_CACHED_ROWS, block_bytes // _CACHE_BYTES_PER_ROW),
+        )
+        num_trees = settings.n_estimators
+        self._indices = np.arange(num_trees)
+        self.trees = Trees(
+            nodes=np.zeros((num_trees, 1), layout.NODE),
+            counts=np.zeros((num_trees, 1, num_classes), np.int32),
+            members=np.zeros((num_trees, 1), np.uint32),
+            thresholds=np.zeros((num_trees, 1, width)),
+            stats=np.zeros((num_trees, 1, width, layout.COUNTS + num_classes), np.int32),
+            usage=np.zeros(num_trees, layout.USAGE),
+        )
+
+    def fit(self, rows: Rows, num_threads: int) -> None:
+        """Grows every tree from nothing, after one trial tree has shown how much room they need."""
+        slots = _slots_of(rows)
+        share = self._largest_share(len(slots))
+        alone = dataclasses.replace(self._settings, n_estimators=1)
+        trial = Ensemble(alone, self._kinds, self._num_classes)
+        trial._reserve(share, 4 * share // self._rules.min_cached_rows, share)
+        trial._update(rows, trial._indices, slots, 1, 1)
+        used = trial.trees.usage[0]
+        self._reserve(used["nodes"], used["blocks"], share)
+        self._update(rows, self._indices, slots, 1, num_threads)
+
+    def add(self, rows: Rows, slots: np.ndarray, num_threads: int) -> None:
+        """Adds rows that `rows` already holds."""
+        num_rows = np.count_nonzero(rows.alive)
+        growth, usage = num_rows / (num_rows - len(slots)), self.trees.usage
+        nodes, blocks = (int(usage[name].max() * growth) for name in ("nodes", "blocks"))
+        self._reserve(nodes, blocks, self._largest_share(num_rows))
+        self._update(rows, self._indices, slots, 1, num_threads)
+
+    def delete(self, rows: Rows, slots: np.ndarray, num_threads: int) -> None:
+        """Deletes rows that are no longer `alive`, and whose values `rows` still holds."""
+        self._update(rows, self._indices, slots, -1, num_threads)
+
+    def votes(self, inputs: np.ndarray, num_threads: int) -> np.ndarray:
+        """`[n, classes]`, the sum over trees of each class's share in a row's leaf."""
+        votes = np.zeros((len(inputs), self._num_classes))
+
+        def vote(starts: np.ndarray) -> None:
+            paths = np.empty((3, _PREDICTION_ROWS), np.uint32)
+            for part in (slice(start, start + _PREDICTION_ROWS) for start in starts):
+                block = np.array(inputs[part], np.float64, order="C")
+                predicting.add_votes(self.trees, self._kinds, block, paths, votes[part])
+
+        _spread(vote, np.arange(0, len(inputs), _PREDICTION_ROWS), num_threads)
+        return votes
+
+    def node_order(self, index: int) -> np.ndarray:
+        """Where the nodes of one tree are, level by level."""
+        queue = np.empty(self.trees.nodes.shape[1], np.int32)
+        return queue[: outlines.list_nodes(self.trees.nodes[index], queue)]
+
+    def splits(self) -> list[np.ndarray]:
+        """Each tree's nodes as `SPLIT` records, level by level."""
+        result = []
+        for index in self._indices:
+            nodes = self.trees.nodes[index][self.node_order(index)]
+            splits = np.zeros(len(nodes), outlines.SPLIT)
+            splits["feature"] = np.where(nodes["child"] > 0, nodes["feature"], -1)
+            splits["missing"], splits["value"] = nodes["missing"], nodes["value"]
+            result.append(splits)
+        return result
+
+    def restore(self, rows: Rows, splits: Sequence[np.ndarray], num_threads: int) -> None:
+        """Undoes `splits`, in trees that are still empty."""
+        slots = _slots_of(rows)
+        self._reserve(max(map(len, splits)), 0, self._largest_share(len(slots)))
+
+        def restore_some(indices: np.ndarray) -> None:
+            given = rows, self.trees, self._rules, self._scratch(rows)
+            for index in indices:
+                if not outlines.restore(*given, index, slots, splits[index]):
+                    raise InputError(f"tree {index} does not fit the rows")
+
+        _spread(restore_some, self._indices, num_threads)
+        large = self.trees.counts.sum(axis=2) >= self._rules.min_cached_rows
+        self._reserve(0, int((large & (self.trees.nodes["child"] > 0)).sum(axis=1).max()), 0)
+
+    def _update(
+        self, rows: Rows, indices: np.ndarray, slots: np.ndarray, sign: int, num_threads: int
+    ) -> None:
+        def update_some(some: np.ndarray) -> None:
+            updating.update(rows, self.trees, self._rules, self._scratch(rows), some, slots, sign)
+
+        work = len(slots) * len(indices) * self._rules.row_fraction
+        _spread(update_some, indices, num_threads if work >= _WORTH_THREADS else 1)
+        if self.trees.usage["overflowed"].any():
+            # A tree is a function of its rows, so one that ran out of room can simply start again.
+            failed = np.flatnonzero(self.trees.usage["overflowed"])
+            used = self.trees.usage[failed]
+            everything = _slots_of(rows)
+            nodes, blocks = (int(used[name].max()) + 8 for name in ("nodes", "blocks"))
+            self._reserve(nodes, blocks, int(self.trees.counts[failed, 0].sum(axis=1).max()))
+            for array in self.trees:
+                array[failed] = 0
+            self._update(rows, failed, everything, 1, num_threads)
+
+    def _largest_share(self, num_rows: int) -> int:
+        """More rows than any tree will have, but for odds of about one in 10^15."""
+        mean = num_rows * self._rules.row_fraction
+        return min(num_rows, int(mean + 8 * math.sqrt(mean)) + 32)
+
+    def _reserve(self, nodes: int, blocks: int, members: int) -> None:
+        """Makes sure that each tree has room for so many of each."""
+        # Members need a margin, or every rebuild would have to compact them.
+        sizes = nodes, nodes, members + members // 8, blocks, blocks
+        arrays = list(self.trees)
+        for at, (size, old) in enumerate(zip(sizes, self.trees, strict=False)):
+            if size >= old.shape[1]:
+                arrays[at] = np.zeros((len(old), int(size * _SLACK) + 8, *old.shape[2:]), old.dtype)
+                arrays[at][:, : old.shape[1]] = old
+        self.trees = Trees(*arrays)
+
+    def _scratch(self, rows: Rows) -> Scratch:
+        size = len(rows.alive) + 1
+        batch, members, spare = np.empty((3, size), np.uint32)
+        return Scratch(
+            batch=batch,
+            members=members,
+            spare=spare,
+            column=np.empty(size),
+            hashes=np.empty(size, np.int32),
+            words=np.empty((rows.bits.shape[1], size), np.uint64),
+            order=np.empty(len(self._kinds), np.int32),
+            offsets=np.empty(self._num_classes, np.int64),
+            queue=np.empty(self.trees.nodes.shape[1] + 1, np.int32),
+            stack=np.empty((min(size, self._rules.max_depth) + 3, 3), np.int64),
+        )
+
+
+def _slots_of(rows: Rows) -> np.ndarray:
+    return np.flatnonzero(rows.alive).astype(np.uint32)
+
+
+def _spread(work_fn: Callable[[np.ndarray], Any], items: np.ndarray, num_threads: int) -> None:
+    """Gives each thread a part of the items."""
+    if num_threads == 1 or len(items) <= 1:
+        work_fn(items)
+        return
+    parts = np.array_split(items, min(num_threads, len(items)))
+    with ThreadPoolExecutor(len(parts)) as pool:
+        list(pool.map(work_fn, parts))

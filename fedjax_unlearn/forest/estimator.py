@@ -1,0 +1,216 @@
+"""The scikit-learn estimator."""
+
+import dataclasses
+import hashlib
+import os
+from pathlib import Path
+from typing import Any, Self
+
+import joblib
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn.forest import files, inputs
+from fedjax_unlearn.forest.fitted import Fitted
+from fedjax_unlearn.forest.settings import Settings
+from fedjax_unlearn.forest.store import Batch, Id
+
+
+class DareForestClassifier(ClassifierMixin, BaseEstimator):
+    """A random forest from which rows can be deleted exactly (DaRE; Brophy and Lowd, 2021).
+
+    The forest is a function of its settings and of the set of its rows with their ids. After any
+    deletions and additions it is, bit for bit, the forest that `fit` gives for the rows it has.
+    Bad input raises a `ValueError` and changes nothing.
+
+    Args:
+        n_estimators: The number of trees.
+        max_depth: The greatest depth of a tree, or `None` for no limit.
+        max_thresholds: How many thresholds, or categories, a node tries for each feature.
+        random_depth: How many top levels split at random. They seldom need rebuilding.
+        row_fraction: The share of the trees that each row goes to, chosen by a hash of its id.
+        max_features: How many features a node tries: `"sqrt"`, `"log2"`, a count, a share, or
+            `None` for all.
+        criterion: `"gini"` or `"entropy"`.
+        random_state: The seed. With `None`, `fit` draws one, which `save` stores.
+        n_jobs: The number of threads; -1 means one for each core. It changes no result.
+
+    Examples:
+        >>> x, y = [[1], [2], [3], [7.25], [10], [11], [12]], list("aaaabbb")
+        >>> forest = DareForestClassifier().fit(x, y)
+        >>> forest.predict([[7.25]]).tolist(), forest.delete([3]).predict([[7.25]]).tolist()
+        (['a'], ['b'])
+    """
+
+    def __init__(
+        self,
+        n_estimators: int = 50,
+        *,
+        max_depth: int | None = 20,
+        max_thresholds: int = 5,
+        random_depth: int = 0,
+        row_fraction: float = 1.0,
+        max_features: int | float | str | None = "sqrt",
+        criterion: str = "gini",
+        random_state: int | np.random.RandomState | None = 0,
+        n_jobs: int | None = -1,
+    ) -> None:
+        self.n_estimators = n_estimators
+        self.max_depth = max_depth
+        self.max_thresholds = max_thresholds
+        self.random_depth = random_depth
+        self.row_fraction = row_fraction
+        self.max_features = max_features
+        self.criterion = criterion
+        self.random_state = random_state
+        self.n_jobs = n_jobs
+
+    def fit(self, X: Any, y: Any, row_ids: Any = None, clients: Any = None) -> Self:
+        """Grows the forest.
+
+        Args:
+            X: `[n, features]` numbers, with NaN for a missing value. In a DataFrame, columns of
+                dtype `category`, `str` or `object` are categories.
+            y: `[n]` labels of one type.
+            row_ids: `[n]` distinct whole numbers or text; by default 0 to n - 1. They never shift.
+            clients: `[n]`, whose each row is, for `delete_clients`.
+        """
+        settings, x = Settings.from_params(self.get_params()), inputs.to_matrix(X)
+        ids = range(len(x)) if row_ids is None else row_ids
+        rows = Batch(*inputs.to_inputs(x), *_describe_rows(len(x), y, ids, clients))
+        fitted = Fitted(settings, rows, num_threads=self._num_threads())
+        validate_data(self, x, skip_check_array=True)
+        self._fitted, self._roles = fitted, dict[str, str]()
+        return self
+
+    def delete(self, row_ids: Any) -> Self:
+        """Deletes the rows with these ids. The work is done when this returns."""
+        ids = inputs.to_ids(row_ids, "row_ids")
+        with self._require_fitted().locked():
+            slots = self._fitted.store.slots
+            if unknown := [one for one in ids if one not in slots]:
+                raise InputError(
+                    f"The forest has no row with id {name_some(unknown)}: it is unknown, or "
+                    "already deleted."
+                )
+            if len(ids) == len(slots):
+                raise InputError("That would delete every row. Discard the forest instead.")
+            self._fitted.delete(ids, self._num_threads() if len(ids) > 1 else 1)
+        return self
+
+    def delete_clients(self, clients: Any) -> Self:
+        """Deletes all rows of these clients, in one batch."""
+        leavers = dict.fromkeys(inputs.to_ids(clients, "clients"))
+        with self._require_fitted().locked():
+            owners = self._fitted.store.clients
+            if not owners:
+                raise InputError(
+                    "This forest's rows have no clients. Fit it with clients (--client_column), "
+                    "or delete rows by their ids."
+                )
+            ids = [one for one, client in owners.items() if client in leavers]
+            found = {owners[one] for one in ids}
+            if unknown := [client for client in leavers if client not in found]:
+                raise InputError(
+                    f"The forest has no rows of client {name_some(unknown)}: it is unknown, or "
+                    "already deleted."
+                )
+            return self.delete(ids)
+
+    def add(self, X: Any, y: Any, row_ids: Any, clients: Any = None) -> Self:
+        """Adds rows, which may bring new classes and categories. The arguments are those of `fit`."""
+        with self._require_fitted().locked():
+            store, (x, is_category) = self._fitted.store, self._to_inputs(X)
+            rows = Batch(
+                x, is_category, *_describe_rows(len(x), y, row_ids, clients, store.classes)
+            )
+            if taken := [one for one in rows.ids if one in store.slots]:
+                raise InputError(f"The forest already has a row with id {name_some(taken)}.")
+            if (clients is None) == bool(store.clients):
+                raise InputError(
+                    f"This forest was fitted {'with' if store.clients else 'without'} clients "
+                    "(--client_column), and rows must be added in the same way."
+                )
+            self._fitted.add(rows, self._num_threads() if len(x) > 1 else 1)
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """`[n, classes]`: each class's share of a row's leaf, averaged over the trees."""
+        with self._require_fitted().locked():
+            return self._fitted.probabilities(self._to_inputs(X)[0], self._num_threads())
+
+    def predict(self, X: Any) -> np.ndarray:
+        """`[n]`, the most probable class of each row."""
+        with self._require_fitted().locked():
+            return self.classes_[self.predict_proba(X).argmax(axis=1)]
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """The sorted labels of the rows that the forest has now."""
+        return self._require_fitted().store.classes.copy()
+
+    @property
+    def row_ids_(self) -> np.ndarray:
+        """The sorted ids of those rows: int64 if all are whole numbers, and otherwise text."""
+        ids = self._require_fitted().store.sorted_ids()
+        return np.array([*map(str, ids)], object) if isinstance(ids[-1], str) else np.array(ids)
+
+    def fingerprint(self) -> str:
+        """The SHA-256 of the file that `save` writes. Equal fingerprints mean equal forests."""
+        return hashlib.sha256(self._to_bytes()).hexdigest()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file, atomically. It holds the training rows: guard it as you do the data."""
+        files.write(Path(path), self._to_bytes())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], n_jobs: int | None = -1) -> Self:
+        """Opens a saved forest. Nothing is unpickled."""
+        forest = cls(n_jobs=n_jobs)
+        forest._fitted, names, forest._roles = files.read(Path(path), forest._num_threads())
+        forest.n_features_in_ = len(forest._fitted.store.rows.kinds)
+        if names is not None:
+            forest.feature_names_in_ = np.array(names, object)
+        return forest.set_params(**dataclasses.asdict(forest._fitted.settings))
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_fitted")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _require_fitted(self) -> Fitted:
+        if not self.__sklearn_is_fitted__():  # The full check takes longer than a small deletion.
+            check_is_fitted(self)
+        return self._fitted
+
+    def _to_inputs(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        x, store = inputs.to_matrix(X), self._fitted.store
+        validate_data(self, x, reset=False, skip_check_array=True)
+        return inputs.to_inputs(x, store.is_category(), store.num_present > 0)
+
+    def _to_bytes(self) -> bytes:
+        names = list(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
+        return files.to_bytes(files.Saved(self._require_fitted(), names, self._roles))
+
+    def _num_threads(self) -> int:
+        if self.n_jobs is None:
+            return 1
+        if not isinstance(self.n_jobs, int | np.integer) or self.n_jobs == 0:
+            raise InputError(f"n_jobs is {self.n_jobs!r}; it must be a count, or -1 for all cores.")
+        return int(self.n_jobs if self.n_jobs > 0 else max(1, joblib.cpu_count() + 1 + self.n_jobs))
+
+
+def _describe_rows(
+    num_rows: int, y: Any, row_ids: Any, clients: Any, classes: np.ndarray | None = None
+) -> tuple[np.ndarray, list[Id], list[Id] | None]:
+    """Checks the labels, ids and clients of rows."""
+    labels = inputs.to_labels(y, num_rows, classes)
+    if row_ids is None:
+        raise InputError("row_ids is required: an id is how a row is deleted later.")
+    owners = None if clients is None else inputs.to_ids(clients, "clients", num_rows, unique=False)
+    return labels, inputs.to_ids(row_ids, "row_ids", num_rows), owners
