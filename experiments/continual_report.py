@@ -66,13 +66,14 @@ def tables(results: Results) -> str:
         name = _NAMES[method] + (f", every {steps} steps" if steps > 1 else "")
         cells = [_cell(_where(row, benchmark=benchmark)) for benchmark in BENCHMARKS]
         lines.append(f"| {' | '.join([name, *cells])} |")
-    lines += ["", "| Tasks | Method | Directions | Rate | First | Second |", "|---" * 6 + "|"]
+    lines += ["", "| Tasks | Method | Directions | Rate | First, before | First | Second |"]
+    lines.append("|---" * 7 + "|")
     for point, accuracies in _where(results, num_tasks=2).items():
         tasks = f"rotated {point.degrees:g}°" if point.benchmark == "rotated" else point.benchmark
         memory = point.memory if point.method != "sgd" else ""
         lines.append(
             f"| {tasks} | {_NAMES[point.method]} | {memory} | {point.learning_rate:g} "
-            f"| {accuracies[-1, 0]:.1f} | {accuracies[-1, 1]:.1f} |"
+            f"| {accuracies[0, 0]:.1f} | {accuracies[-1, 0]:.1f} | {accuracies[-1, 1]:.1f} |"
         )
     return "\n".join(lines)
 
@@ -81,10 +82,12 @@ def _draw_tasks(results: Results) -> Figure:
     figure = Figure(figsize=(11, 3.4), layout="constrained")
     # Where a method was run at several spacings, the widest is the one that all variants share.
     rows = {method: row for (method, _), row in _five_task_rows(results).items()}
+    # One seed for all, so that the methods start from the same first task.
+    seed = min((point.seed for row in rows.values() for point in row), default=0)
     for axes, benchmark in zip(figure.subplots(1, 3), BENCHMARKS, strict=True):
         for method, row in rows.items():
-            if runs := _where(row, benchmark=benchmark):
-                final = np.mean([accuracies[-1] for accuracies in runs.values()], axis=0)
+            for accuracies in _where(row, benchmark=benchmark, seed=seed).values():
+                final = accuracies[-1]
                 axes.plot(range(1, 6), final, "o-", color=_COLORS[method], label=_NAMES[method])
         axes.set(title=f"{benchmark.capitalize()} MNIST", xlabel="Task", xticks=range(1, 6))
     figure.axes[0].set_ylabel("Accuracy after all five tasks (%)")
@@ -119,11 +122,14 @@ def _draw_limits(results: Results) -> Figure:
     figure = Figure(figsize=(8, 3.4), layout="constrained")
     left, right = figure.subplots(1, 2)
     runs, methods = _where(results, num_tasks=2, memory=200), ("ogd-gtl", "sgd")
-    _draw_sweep(left, _where(runs, benchmark="permuted", project_every=1), "learning_rate", methods)
+    rates = _where(runs, benchmark="permuted", project_every=1)
+    before = sorted({point.learning_rate: a[0, 0] for point, a in rates.items()}.items())
+    left.plot(*zip(*before, strict=True), "o--", color="grey", label="Before the second task")
+    _draw_sweep(left, rates, "learning_rate", methods)
     left.set(title="Permuted", xlabel="Learning rate", xscale="log")
     _draw_sweep(right, _where(runs, benchmark="rotated"), "degrees", methods)
     right.set(title="Rotated", xlabel="Second task's angle (degrees)", xticks=range(0, 181, 30))
-    right.legend()
+    figure.legend(*left.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return figure
 
 
@@ -132,4 +138,4 @@ def draw(results: Results, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     plots = {"tasks": _draw_tasks, "gradients": _draw_gradients, "limits": _draw_limits}
     for name, draw_fn in plots.items():
-        draw_fn(results).savefig(folder / f"ogd-{name}.png", dpi=100)
+        draw_fn(results).savefig(folder / f"ogd-{name}.png", dpi=85)
