@@ -152,7 +152,8 @@ def of_directions(directions: Leaves) -> Jacobian:
         valid=finite_rows(rows),
         outputs=None,
         params=(),
-        structure=None,
+        # Not None: `jit` compares this with other Jacobians' structures, which refuse that.
+        structure=jax.tree.structure(()),
         positions=(),
         sizes=tuple(x.shape[1] for x in rows),
     )

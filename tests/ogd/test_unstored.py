@@ -162,6 +162,16 @@ def elementwise(weights, inputs):
     return (inputs * weights).sum(1)
 
 
+def test_one_jitted_step_takes_spans_of_directions_and_of_examples():
+    weights, rows = np.ones(3, np.float32), np.eye(2, 3, dtype=np.float32)
+    tx = ogd.project_examples(elementwise, 4)
+    empty, update = tx.init(weights), jax.jit(tx.update)
+    states = ogd.protect(empty, rows), ogd.protect_examples(empty, weights, rows)
+    assert jax.tree.structure(states[0]) != jax.tree.structure(states[1])
+    for state in states:
+        np.testing.assert_allclose(update(weights, state)[0], [0, 0, 1], atol=1e-6)
+
+
 @pytest.mark.parametrize(("model", "condition"), [(linear, 1), (linear, 1e3), (elementwise, 1e2)])
 def test_it_agrees_with_least_squares_up_to_the_documented_condition(
     reference, replay, model, condition
