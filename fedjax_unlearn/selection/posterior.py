@@ -13,6 +13,8 @@ from fedjax_unlearn.selection.validation import are_classes, pack_validation, va
 from fedjax_unlearn.trees import PyTree
 
 _EM_STEPS = 4
+# Keeps the teacher cheap beside a small federation's round.
+_MAX_TUNING_EPOCHS = 12
 # A client starts out believing that this share of its labels is wrong.
 _INITIAL_RATE = 0.05
 # In examples: the weight of that belief, and the pull of each label towards the client's rate.
@@ -86,7 +88,7 @@ def flrd(validation: tuple[PyTree, Any], *, tuning_examples: int = 1000) -> Sele
     Args:
         validation: The server's `(inputs, labels)`, with labels that can be trusted.
         tuning_examples: How many examples the teacher trains on in a round, with the client
-            optimizer and batch size. A smaller validation set is passed over several times.
+            optimizer and batch size. A smaller validation set is passed over up to 12 times.
 
     Examples:
         >>> selector = flrd((jnp.eye(3), jnp.arange(3)))
@@ -100,7 +102,8 @@ def flrd(validation: tuple[PyTree, Any], *, tuning_examples: int = 1000) -> Sele
 @functools.cache  # Equal settings then give equal functions, which share a compiled round.
 def _broadcast_fn(tuning_examples: int) -> Callable[[Server], ClassTeacher | ValueTeacher]:
     def broadcast(server: Server) -> ClassTeacher | ValueTeacher:
-        teacher = server.train_fn(server, server.data, tuning_examples)
+        num_examples = jnp.minimum(tuning_examples, _MAX_TUNING_EPOCHS * server.data.sizes[0])
+        teacher = server.train_fn(server, server.data, num_examples)
         if are_classes(server.data.labels):
             prior, shares = validation_mean(
                 teacher,
