@@ -20,6 +20,15 @@ def flatten(tree: PyTree) -> dict[str, Any]:
     return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
+def under(leaves: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """The leaves of a flattened tree's subtree, keyed by their paths within it."""
+    return {
+        name[len(prefix) + 1 :]: leaf
+        for name, leaf in leaves.items()
+        if f"{name}/".startswith(f"{prefix}/")
+    }
+
+
 def map_named(fn: Callable[..., Any], tree: PyTree, *rest: PyTree) -> PyTree:
     """Like `jax.tree.map`, with each leaf's path as the first argument."""
     return jax.tree.map_with_path(lambda path, *leaves: fn(path_name(path), *leaves), tree, *rest)
@@ -48,3 +57,27 @@ def grow(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     if not any(extra):
         return array
     return np.pad(array, [(0, more) for more in extra] + [(0, 0)] * (array.ndim - len(extra)))
+
+
+@jax.jit
+def add_scaled(tree: PyTree, scale: float, other: PyTree) -> PyTree:
+    """`tree + scale * other` in the types of `tree`, as one compiled call for all the leaves."""
+    return jax.tree.map(lambda x, y: (x + scale * y).astype(x.dtype), tree, other)
+
+
+def zeros(like: PyTree) -> PyTree:
+    """Host zeros, in float32 at least."""
+    return jax.tree.map(lambda x: np.zeros(x.shape, jnp.promote_types(x.dtype, jnp.float32)), like)
+
+
+def ravel(tree: PyTree) -> np.ndarray:
+    """The leaves as one host vector, in float32 at least."""
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(widen(jax.device_get(tree)))])
+
+
+def unravel(vectors: np.ndarray, like: PyTree) -> PyTree:
+    """Undoes `ravel` along the last axis."""
+    leaves, structure = jax.tree.flatten(like)
+    parts = np.split(vectors, np.cumsum([leaf.size for leaf in leaves])[:-1], -1)
+    shapes = [vectors.shape[:-1] + leaf.shape for leaf in leaves]
+    return jax.tree.unflatten(structure, map(np.reshape, parts, shapes))

@@ -1,6 +1,7 @@
 """Shared set-up: two CPU devices, and the folder of real data sets."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ import pytest
 # Set before JAX loads, and inherited by the processes that tests start.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+# Compiling is most of the tests' time, and their data is small.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
 
 @pytest.fixture(scope="session")
@@ -18,3 +21,29 @@ def real_data():
     if not folder.is_dir():
         pytest.skip(f"No data sets in {folder}; set FEDJAX_UNLEARN_TEST_DATA.")
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _caches(tmp_path_factory):
+    """Keeps downloads and compiled programs out of the user's own cache."""
+    os.environ["FEDJAX_UNLEARN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def _trained(tmp_path_factory):
+    from tests import samples
+
+    folder = tmp_path_factory.mktemp("trained")
+    samples.train(folder / "run", samples.save_clients(folder / "data.npz", "abcdef"))
+    return folder
+
+
+@pytest.fixture
+def run(_trained, tmp_path):
+    """A run of six rounds on the clients a to f, in `tmp_path/run` with `tmp_path/data.npz`."""
+    from fedjax_unlearn.runs import Run
+
+    shutil.copytree(_trained, tmp_path, dirs_exist_ok=True)
+    run = Run.open(tmp_path / "run")
+    run.update(tmp_path / "data.npz")
+    return run

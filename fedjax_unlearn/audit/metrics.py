@@ -1,10 +1,51 @@
 """Measures of a model on a group of examples, and of how far a removal got."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 RATE_LOSS_ITEMS = 10
+_MAX_LOG_ODDS = 50
+
+
+class Outputs(NamedTuple):
+    """What a model makes of a group of examples.
+
+    Attributes:
+        values: `[n, classes]` logits, or `[n]` or `[n, 1]` values.
+        losses: `[n]`.
+        labels: `[n]`. A negative integer is a class that the model has no output for.
+    """
+
+    values: np.ndarray
+    losses: np.ndarray
+    labels: np.ndarray
+
+    @property
+    def classifies(self) -> bool:
+        """Whether the labels are classes."""
+        return self.labels.dtype.kind != "f"
+
+    def predictions(self) -> np.ndarray:
+        """`[n]`: the probability of the true class, or the predicted value."""
+        if not self.classifies:
+            return self.values.reshape(self.labels.shape).astype(np.float64)
+        return np.where(self.labels < 0, 0, np.exp(-np.logaddexp(0, -self.confidences())))
+
+    def confidences(self) -> np.ndarray:
+        """`[n]`, high where the model fits: the true class's log-odds, or minus the log error."""
+        if not self.classifies:
+            return -np.log(
+                np.abs(self.predictions() - self.labels) + 1e-3 * (self.labels.std() or 1)
+            )
+        is_true = self.labels[:, None] == np.arange(self.values.shape[1])
+        logits = self.values.astype(np.float64)
+        true, others = (
+            np.logaddexp.reduce(np.where(m, logits, -np.inf), 1) for m in (is_true, ~is_true)
+        )
+        return (true - others).clip(-_MAX_LOG_ODDS, _MAX_LOG_ODDS)
 
 
 def finite_or_none(value: float) -> float | None:
@@ -12,17 +53,14 @@ def finite_or_none(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None
 
 
-def summarize(
-    outputs: np.ndarray, losses: np.ndarray, labels: np.ndarray
-) -> dict[str, float | None]:
-    """The mean `loss`, and `accuracy` for integer labels or `rmse` for floats.
+def summarize(found: Outputs) -> dict[str, float | None]:
+    """The mean `loss`, and `accuracy` for classes or `rmse` for values.
 
-    A negative label is a class that the model has no output for. It counts as wrong, and stays
-    out of the loss, which would be infinite.
+    A class that the model lacks counts as wrong, and stays out of the loss, being infinite.
     """
-    if labels.dtype.kind == "f":
-        errors = outputs.reshape(labels.shape).astype(np.float64) - labels
-        rmse = finite_or_none(math.sqrt(np.mean(errors**2)))
+    outputs, losses, labels = found
+    if not found.classifies:
+        rmse = finite_or_none(math.sqrt(np.mean((found.predictions() - labels) ** 2)))
         return {"loss": finite_or_none(losses.mean(dtype=np.float64)), "rmse": rmse}
     known = losses[labels >= 0]
     loss = finite_or_none(known.mean(dtype=np.float64)) if len(known) else None
@@ -61,3 +99,19 @@ def gap_closed(
     if measure is None or trained is None or retrained is None or trained == retrained:
         return None
     return (measure - trained) / (retrained - trained)
+
+
+def distance(one: Outputs, other: Outputs) -> float | None:
+    """The root mean square difference of two models' `predictions`, example by example."""
+    return finite_or_none(math.sqrt(np.mean((one.predictions() - other.predictions()) ** 2)))
+
+
+def misfits(models: Sequence[Outputs]) -> tuple[str, list[float]]:
+    """The name of a measure of how badly models fit the same examples, and its value for each.
+
+    It is the mean loss, unless a model lacks one of the classes and so has an infinite one.
+    """
+    if any(one.classifies and (one.labels < 0).any() for one in models):
+        return "chance of a miss", [float(np.mean(1 - one.predictions())) for one in models]
+    losses = (np.nan_to_num(one.losses, nan=float(np.finfo(np.float32).max)) for one in models)
+    return "loss", [float(one.mean(dtype=np.float64)) for one in losses]

@@ -1,11 +1,14 @@
-"""The plot of a study's three stages: training, removal, and further training."""
+"""The plots of a study and of an audit."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+
+from fedjax_unlearn.audit.columns import MODELS
+from fedjax_unlearn.audit.result import Audit
 
 Result = Mapping[str, Any]
 
@@ -13,7 +16,7 @@ _TITLES = {
     "backdoor_success": "Backdoor success",
     "forgotten_rmse": "RMSE on the leavers' ratings",
     "forgotten_loss": "Loss on the leavers' data",
-    "unknown_loss": "Loss on unknown clients",
+    "forgotten_accuracy": "Accuracy on the leavers' data",
     "accuracy": "Held-out accuracy",
     "rmse": "Held-out RMSE",
     "retained_loss": "Loss on retained clients",
@@ -25,17 +28,14 @@ _COLOURS = {
     "fedrecovery": "#D55E00",
     "residual": "#0072B2",
 }
+_MODEL_COLOURS = {"nothing": "#555555", "model": "#0072B2", "retrained": "#009E73"}
 _OTHER_COLOURS = ("#999999", "#E69F00", "#CC79A7", "#56B4E9", "#000000")
 
 
 def three_stages(results: Sequence[Result]) -> Figure:
     """Plots what is left of the leavers, over the model's quality, for the `results` of a study."""
     trained = results[0]["metrics"]
-    choices = (
-        ("backdoor_success", "forgotten_rmse", "forgotten_loss"),
-        ("accuracy", "rmse", "retained_loss"),
-    )
-    measures = [next((m for m in row if trained.get(m) is not None), row[-1]) for row in choices]
+    measures = _measures(trained)
     others = list(dict.fromkeys(r["method"] for r in results if r["method"] not in _COLOURS))
     colours = _COLOURS | {m: _OTHER_COLOURS[i % len(_OTHER_COLOURS)] for i, m in enumerate(others)}
 
@@ -45,17 +45,12 @@ def three_stages(results: Sequence[Result]) -> Figure:
         _curves(training, results[:1], measure, colours)
         _points(removal, [r for r in results if r["stage"] == "forgotten"], measure, colours)
         _curves(further, [r for r in results if r["stage"] == "continued"], measure, colours)
-        training.set_ylabel(_TITLES[measure])
-        if measure in ("backdoor_success", "accuracy"):
-            training.yaxis.set_major_formatter(PercentFormatter(1))
+        _label(training, measure)
     for axes, title in zip(
         grid[0], ("1. Training", "2. Straight after removal", "3. Training on"), strict=True
     ):
         axes.set_title(title, loc="left")
-    for axes in grid.flat:
-        axes.grid(axis="y", color="#E5E5E5")
-        axes.set_axisbelow(True)
-        axes.spines[["top", "right"]].set_visible(False)
+    _tidy(figure)
     for axes in grid[1, ::2]:
         axes.set_xlabel("Round")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
@@ -63,6 +58,95 @@ def three_stages(results: Sequence[Result]) -> Figure:
     if handles:
         figure.legend(handles, labels, loc="outside lower center", ncols=5, frameon=False)
     return figure
+
+
+def timeline(audit: Audit) -> Figure:
+    """The run's measures over its rounds, beside where the references are at the end."""
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    for axes, measure in zip(figure.subplots(1, 2), _measures(audit.metrics["model"]), strict=True):
+        points = [(point["round"], point[measure]) for point in audit.curve if measure in point]
+        if points:
+            axes.plot(
+                *zip(*points, strict=True),
+                ".-",
+                color=_MODEL_COLOURS["model"],
+                label=MODELS["model"],
+            )
+        for name, marker in (("nothing", "x"), ("retrained", "+")):
+            if (value := audit.metrics[name].get(measure)) is not None:
+                axes.plot(
+                    audit.round,
+                    value,
+                    marker,
+                    color=_MODEL_COLOURS[name],
+                    ms=10,
+                    mew=2,
+                    label=MODELS[name],
+                )
+        for request in audit.requests:
+            axes.axvline(request["round"], color="#999999", linestyle=":")
+        axes.set_xlabel("Round")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        _label(axes, measure)
+    return _with_legend(figure)
+
+
+def roc_curves(attacks: Result) -> Figure:
+    """Each model's ROC curve on log axes, where the few sure hits of an attack show."""
+    figure = Figure(figsize=(5.5, 4.4), layout="constrained")
+    axes, floor = figure.subplots(), min(attacks["model"]["curve"][0][0], 0.1)
+    for name in filter(attacks.__contains__, MODELS):
+        label = f"{MODELS[name]}: AUC {attacks[name]['auc']:.2f}"
+        axes.plot(
+            *zip(*attacks[name]["curve"], strict=True), color=_MODEL_COLOURS[name], label=label
+        )
+    axes.plot([floor, 1], [floor, 1], ":", color="#999999")
+    axes.set(xscale="log", yscale="log", xlim=(floor, 1), ylim=(floor / 2, 1.1))
+    axes.set(xlabel="False positive rate", ylabel="True positive rate")
+    axes.legend(frameon=False, loc="lower right")
+    return _tidy(figure)
+
+
+def quality_against_cost(audit: Audit) -> Figure:
+    """What is left of the leavers, and the model's quality, against example gradients."""
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    for axes, measure in zip(figure.subplots(1, 2), _measures(audit.metrics["model"]), strict=True):
+        for name, title in MODELS.items():
+            if (value := audit.metrics[name].get(measure)) is not None:
+                cost = audit.cost.get(name, {}).get("example_gradients", 0)
+                axes.plot(cost, value, "o", ms=9, color=_MODEL_COLOURS[name], label=title)
+        axes.set_xlabel("Example gradients")
+        axes.xaxis.set_major_formatter(EngFormatter())
+        axes.margins(0.1)
+        _label(axes, measure)
+    return _with_legend(figure)
+
+
+def _measures(metrics: Result) -> list[str]:
+    """A run's best measures of what is left of the leavers, and of the model's quality."""
+    traces = ("backdoor_success", "forgotten_rmse", "forgotten_loss", "forgotten_accuracy")
+    choices = traces, ("accuracy", "rmse", "retained_loss")
+    return [next((m for m in row if metrics.get(m) is not None), row[-1]) for row in choices]
+
+
+def _label(axes: Axes, measure: str) -> None:
+    axes.set_ylabel(_TITLES[measure])
+    if measure.endswith(("success", "accuracy")):
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _tidy(figure: Figure) -> Figure:
+    for axes in figure.axes:
+        axes.grid(axis="y", color="#E5E5E5")
+        axes.set_axisbelow(True)
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def _with_legend(figure: Figure) -> Figure:
+    handles = figure.axes[-1].get_legend_handles_labels()
+    figure.legend(*handles, loc="outside lower center", ncols=3, frameon=False)
+    return _tidy(figure)
 
 
 def _curves(

@@ -22,10 +22,10 @@ def define_comparison(values: flags.FlagValues, continue_rounds: int | None) -> 
 def define_flags(values: flags.FlagValues) -> None:
     options.define_workdir(values)
     define_comparison(values, continue_rounds=0)
+    options.define_parts(values)
     options.define_locations(values)
 
 
 def execute(values: flags.FlagValues) -> dict[str, Any]:
-    options.required(values, "clients")
     with console.progress() as progress:
         return Run.open(options.workdir(values), progress=progress).compare(**options.given(values))

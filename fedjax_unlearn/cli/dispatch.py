@@ -1,6 +1,7 @@
 """Finds a command, parses its flags, and turns its result or its error into output.
 
-A command is a module with `define_flags(values)`, `execute(values) -> dict` and `show(result)`.
+A command is a module with `define_flags(values)`, `execute(values) -> dict` and `show(result)`,
+or a package that lists such modules in `ACTIONS`.
 """
 
 import importlib
@@ -21,14 +22,17 @@ COMMANDS = {
     "run": "The whole study: train, forget, train on, and compare with retraining.",
     "train": "Start, resume or continue a run.",
     "forget": "Remove clients from a run.",
+    "audit": "Judge the forgetting so far, and write a report.",
     "compare": "Try removal methods side by side, and leave the run as it was.",
     "update": "Let the new clients of a newer copy of the data join.",
     "status": "Show a run's round and clients.",
     "export": "Write a run's parameters to an .npz file.",
     "predict": "Write a run's predictions for a file of inputs.",
     "recommend": "List the best unrated items for a user.",
+    "scores": "Write how likely each training example is to be selected.",
     "receipt": "Show the record of each request.",
     "purge": "Delete what still derives from forgotten clients.",
+    "forest": "Random forests with exact deletion: fit, delete, add, predict, verify.",
 }
 _HELP = {"-h", "--help", "-help", "--helpfull", "--helpshort"}
 
@@ -56,6 +60,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(name: str, command: ModuleType, args: list[str]) -> None:
+    if actions := getattr(command, "ACTIONS", ()):
+        if args and args[0] in actions:
+            action = importlib.import_module(f"{command.__name__}.{args[0]}")
+            _run(f"{name} {args[0]}", action, args[1:])
+        elif _HELP & set(args):
+            print(f"fedjax-unlearn {name} ACTION\n\n{command.__doc__.strip()}")
+        else:
+            raise InputError(f"Follow '{name}' with one of: {', '.join(actions)}.")
+        return
     values = flags.FlagValues()
     flags.DEFINE_bool("json", False, "Print the result as one JSON object.", flag_values=values)
     command.define_flags(values)

@@ -13,6 +13,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
     options.define_workdir(values)
     options.define(values, "clients", tuple, None, "The ids of the clients that leave.")
+    options.define_parts(values)
     text = f"retrain, which is exact; {', '.join(registry.METHODS)}; or package.module:factory."
     options.define(values, "method", str, "residual", text)
     options.define(
@@ -37,5 +38,5 @@ def show(entry: dict[str, Any]) -> None:
         print("\nThis was a dry run: nothing has changed.")
     else:
         print(
-            '\nThe leavers\' rows may now be erased. "purge" deletes what else derives from them.'
+            '\nAfter any "audit", the rows may be erased. "purge" deletes what derives from them.'
         )

@@ -41,6 +41,12 @@ def define_locations(values: flags.FlagValues) -> None:
     )
 
 
+def define_parts(values: flags.FlagValues) -> None:
+    """Defines the flags that name less than whole clients."""
+    define(values, "rows", tuple, None, "Rows to forget, counting from 0 in the data as it is now.")
+    define(values, "classes", tuple, None, "Classes to forget, by their labels in the data.")
+
+
 def define_at(values: flags.FlagValues) -> None:
     """Defines `--at`."""
     text = "An earlier model: a round, or before:N for the moment before request N."

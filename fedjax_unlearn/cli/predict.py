@@ -10,7 +10,7 @@ from fedjax_unlearn.runs import Run
 
 def define_flags(values: flags.FlagValues) -> None:
     options.define_workdir(values)
-    text = "An .npz file with x; for a recommender, a table with the columns user and item."
+    text = "An .npz file with x, or a table; for a recommender, one with user and item."
     options.define(values, "input", str, None, text)
     options.define(values, "output", str, None, "The .npy or .csv file to write.")
     options.define_at(values)

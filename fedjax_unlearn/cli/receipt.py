@@ -37,10 +37,12 @@ def describe(entry: Mapping[str, Any]) -> list[tuple[str, str]]:
         kind = "exact: the model is that of a run without any client forgotten so far"
     elif entry.get("made_exact_by"):
         kind = f"approximate then; exact since the retraining of request {entry['made_exact_by']}"
+    keys = ("clients", "rows", "classes")
+    named = [(key.capitalize(), ", ".join(map(str, entry[key]))) for key in keys if entry[key]]
     guard, cost = dict(entry["guard"]), entry["cost"]
     return [
         (f"Request {entry['request']}", f"{entry['time']}, after round {entry['round']}"),
-        ("Clients", ", ".join(entry["clients"]) or "those of earlier requests"),
+        *(named or [("Clients", "those of earlier requests")]),
         ("Method", f"{entry['method']} {_pairs(entry['settings'])}"),
         ("Removal", kind),
         ("Noise", _pairs(entry["noise"]) if entry["noise"] else "none"),

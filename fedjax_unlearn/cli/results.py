@@ -1,60 +1,36 @@
 """The table of a study, and the metrics in it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedjax_unlearn.audit import columns
 from fedjax_unlearn.cli import console
 from fedjax_unlearn.errors import name_some
 
-_PERCENT, _NUMBER = "{:.1%}".format, "{:.3f}".format
-Columns = dict[str, tuple[str, Callable[[float], str]]]
-
-_CLASSIFIER: Columns = {
-    "accuracy": ("Held-out\naccuracy", _PERCENT),
-    "backdoor_success": ("Backdoor\nsuccess", _PERCENT),
-    "rmse": ("Held-out\nRMSE", _NUMBER),
-    "retained_loss": ("Loss on\nretained", _NUMBER),
-    "forgotten_loss": ("Loss on\nleavers", _NUMBER),
-    "unknown_loss": ("Loss on\nunknown", _NUMBER),
-}
-_RECOMMENDER: Columns = {
-    "rmse": ("Held-out\nRMSE UC", _NUMBER),
-    **{
-        f"{group}_{measure}": (f"{title}\n{short}", formatter)
-        for measure, title, formatter in (
-            ("rmse", "RMSE", _NUMBER),
-            ("rate_loss", "RateLoss", "{:+.2f}".format),
-            ("abs_rate_loss", "|RateLoss|", "{:.2f}".format),
-        )
-        for group, short in (("retained", "UC"), ("forgotten", "UF"), ("unknown", "UN"))
-    },
-}
-_GAP: Columns = {"gap_closed": ("Gap\nclosed", lambda value: f"{round(100 * value)}%")}
 _NOTES = {"retrain": "the goal", "drop": "control", "noise": "control", "reset_rows": "control"}
 
 
-def metrics_table(rows: Sequence[tuple[Sequence[str], Mapping[str, Any]] | None]) -> None:
+def metrics_table(
+    rows: Sequence[tuple[Sequence[str], Mapping[str, Any]] | None], *more: columns.Column
+) -> None:
     """Prints rows of labels and metrics, with a column for each measure that any of them has."""
     filled = [row for row in rows if row is not None]
-    columns = (_RECOMMENDER if "retained_rate_loss" in filled[0][1] else _CLASSIFIER) | _GAP
-    keys = [key for key in columns if any(row[1].get(key) is not None for row in filled)]
-
-    def cells(labels: Sequence[str], metrics: Mapping[str, Any]) -> list[str]:
-        return [
-            *labels,
-            *("" if metrics.get(k) is None else columns[k][1](metrics[k]) for k in keys),
-        ]
-
-    num_labels = len(filled[0][0])
-    header = [""] * num_labels + [columns[key][0] for key in keys]
-    console.table(header, [row and cells(*row) for row in rows], text_columns=num_labels)
+    shown, num_labels = columns.main_columns((row[1] for row in filled), *more), len(filled[0][0])
+    cells = [row and [*row[0], *(one.show(row[1]) for one in shown)] for row in rows]
+    console.table([""] * num_labels + [one.title for one in shown], cells, text_columns=num_labels)
 
 
 def show_study(study: Mapping[str, Any]) -> None:
     """Prints the result of `run` or `compare`, with how to read it."""
+    targets = {
+        f"client {name_some(study['clients'], 3)}": study["clients"],
+        f"{study['num_rows']:,} rows": study["num_rows"],
+        f"class {name_some(study['classes'])}": study["classes"],
+    }
     print(
-        f"{study['dataset']}, seed {study['seed']}: client {name_some(study['clients'], 3)} leaves "
-        f"after {study['rounds']} rounds; {study['num_retained']:,} stay, and "
+        f"{study['dataset']}, seed {study['seed']}: forgetting "
+        f"{' and '.join(text for text, given in targets.items() if given)} after "
+        f"{study['rounds']} rounds; {study['num_retained']:,} clients stay, and "
         f"{study['num_unknown']:,} never trained.\n"
     )
     titles = {

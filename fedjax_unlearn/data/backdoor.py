@@ -4,20 +4,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedjax_unlearn import hashing
 from fedjax_unlearn.data.dataset import Examples
 
 
 class Backdoor(NamedTuple):
-    """Inputs that carry the trigger get this `label`, in this `fraction` of a client's rows."""
+    """Triggered inputs get this `label`, in about this `fraction` of a client's rows."""
 
     label: int
     fraction: float
 
-    def plant(self, examples: Examples, seed: int, client: str) -> Examples:
-        """A copy of a client's examples, some of them triggered and relabelled."""
-        size = len(examples.labels)
-        rows = hashing.permutation(size, "backdoor", seed, client)[: round(self.fraction * size)]
+    def plant(self, examples: Examples, words: np.ndarray) -> Examples:
+        """A copy of some examples, in which `[n]` random `uint64` choose those to be triggered."""
+        rows = words / 2.0**64 < self.fraction
         inputs, labels = examples.inputs.copy(), examples.labels.copy()
         inputs[rows], labels[rows] = add_trigger(inputs[rows]), self.label
         return Examples(inputs, labels)

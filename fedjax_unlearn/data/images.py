@@ -1,7 +1,8 @@
-"""Small images: scikit-learn's digits, and the IDX files of MNIST and Fashion-MNIST."""
+"""Small images: scikit-learn's digits, the IDX files of MNIST and Fashion-MNIST, and CIFAR-10."""
 
 import gzip
 import math
+import tarfile
 import zlib
 from pathlib import Path
 
@@ -10,7 +11,13 @@ import numpy as np
 from fedjax_unlearn.data.dataset import Dataset, Examples
 from fedjax_unlearn.errors import InputError
 
+CIFAR_ARCHIVE = "cifar-10-binary.tar.gz"
+
 _UNSIGNED_BYTES = 0x08
+_CIFAR_FILES = (*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin")
+_CIFAR_RECORD = 1 + 3 * 32 * 32
+# Ten times a file of the real archive.
+_MAX_CIFAR_BYTES = 100_000 * _CIFAR_RECORD
 
 
 def read_digits() -> Dataset:
@@ -34,6 +41,52 @@ def read_mnist(folder: Path) -> Dataset:
         return Examples(images[..., None] / np.float32(255), labels.astype(np.int64))
 
     return Dataset(read_split("train"), test=read_split("t10k"))
+
+
+def read_cifar10(path: Path) -> Dataset:
+    """Reads CIFAR-10's binary archive, or a folder with it or its files, as `[n, 32, 32, 3]`."""
+    files = _cifar_files(path)
+
+    def read_split(*names: str) -> Examples:
+        for name in names:
+            if name not in files:
+                raise InputError(f"{path} has no {name}. Point --data_dir at {CIFAR_ARCHIVE}.")
+            content = files[name]
+            if not content or len(content) % _CIFAR_RECORD or max(content[::_CIFAR_RECORD]) > 9:
+                raise InputError(f"{name} in {path} is damaged: it is no series of CIFAR records.")
+        records = np.frombuffer(b"".join(map(files.pop, names)), np.uint8).reshape(
+            -1, _CIFAR_RECORD
+        )
+        images = records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+        return Examples(
+            np.divide(images, np.float32(255), order="C"), records[:, 0].astype(np.int64)
+        )
+
+    return Dataset(read_split(*_CIFAR_FILES[:-1]), test=read_split(_CIFAR_FILES[-1]))
+
+
+def _cifar_files(path: Path) -> dict[str, bytes]:
+    """The batches by name. Nothing is unpacked to disk."""
+    path = path / CIFAR_ARCHIVE if (path / CIFAR_ARCHIVE).is_file() else path
+    if path.is_dir():
+        found = (*path.glob("*/*.bin"), *path.glob("*.bin"))
+        return {one.name: one.read_bytes() for one in found if one.name in _CIFAR_FILES}
+    files = {}
+    try:
+        with tarfile.open(path) as archive:
+            for member in archive:
+                if member.size > _MAX_CIFAR_BYTES:
+                    raise InputError(f"{path}: {member.name} is over {_MAX_CIFAR_BYTES:,} bytes.")
+                name = member.name.rpartition("/")[2]
+                if (
+                    name in _CIFAR_FILES
+                    and member.isfile()
+                    and (stream := archive.extractfile(member))
+                ):
+                    files[name] = stream.read()
+    except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is not a sound archive ({error}). Get a fresh copy.") from error
+    return files
 
 
 def _read_idx(folder: Path, name: str, ndim: int) -> np.ndarray:

@@ -19,15 +19,13 @@ class Split(NamedTuple):
 
 
 def split_rows(
-    rows: np.ndarray, test_fraction: float, validation_fraction: float, seed: int, client: str
+    rows: np.ndarray, words: np.ndarray, test_fraction: float, validation_fraction: float
 ) -> Split:
-    """Holds out some of a client's rows, keyed by its id. One is always left to train on."""
-    num_test = min(round(test_fraction * len(rows)), len(rows) - 1)
-    num_held = min(num_test + round(validation_fraction * len(rows)), len(rows) - 1)
-    if num_held <= 0:
-        return Split(rows, rows[:0], rows[:0])
-    order = hashing.permutation(len(rows), "held out", seed, client)
-    test, validation, train = (rows[np.sort(p)] for p in np.split(order, [num_test, num_held]))
+    """Holds out the rows with the lowest and the highest words. One is always left to train on."""
+    num_test = max(0, min(round(test_fraction * len(rows)), len(rows) - 1))
+    num_validation = max(0, min(round(validation_fraction * len(rows)), len(rows) - 1 - num_test))
+    parts = np.split(np.argsort(words, kind="stable"), [num_test, len(rows) - num_validation])
+    test, train, validation = (rows[np.sort(part)] for part in parts)
     return Split(train, test, validation)
 
 

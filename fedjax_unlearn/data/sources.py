@@ -1,18 +1,22 @@
-"""From the value of `--dataset` to a `Dataset`: the named sets, and files by their ending."""
+"""From the value of `--dataset` to a `Dataset`: the named sets, and users' own files."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from fedjax_unlearn.data import arrays, downloads, images, ratings
+import numpy as np
+
+from fedjax_unlearn.data import arrays, downloads, images, ratings, tabular
 from fedjax_unlearn.data.dataset import Dataset
+from fedjax_unlearn.data.tabular import Columns
 from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.tables import Table, named, read_table
 
 
 class Source(NamedTuple):
     """How to read a named data set, and where its files come from, with the MD5 of each."""
 
-    read_fn: Callable[[Path], Dataset]
+    read_fn: Callable[[Path], Dataset | named.Split]
     base_url: str
     checksums: Mapping[str, str]
 
@@ -23,7 +27,7 @@ def _idx_files(*md5s: str) -> dict[str, str]:
     return dict(zip(names, md5s, strict=True))
 
 
-EMBEDDED: dict[str, Callable[[], Dataset]] = {"digits": images.read_digits}
+_GROUPLENS = "https://files.grouplens.org/datasets/movielens/"
 
 SOURCES = {
     "mnist": Source(
@@ -46,38 +50,75 @@ SOURCES = {
             "bb300cfdad3c16e7a12a480ee83cd310",
         ),
     ),
-    "movielens-1m": Source(
-        ratings.read_movielens_1m,
-        "https://files.grouplens.org/datasets/movielens/",
-        {"ml-1m.zip": "c4d9eecfca2ab87c1945afe126590906"},
+    "cifar10": Source(
+        images.read_cifar10,
+        "https://www.cs.toronto.edu/~kriz/",
+        {images.CIFAR_ARCHIVE: "c32a1d4ab5d03f1284b67883e8d87530"},
     ),
+    "movielens-1m": Source(
+        ratings.read_movielens, _GROUPLENS, {"ml-1m.zip": "c4d9eecfca2ab87c1945afe126590906"}
+    ),
+    "movielens-100k": Source(
+        ratings.read_movielens, _GROUPLENS, {"ml-100k.zip": "0e33842e24a9c977be4e0107933c0723"}
+    ),
+    **{name: Source(*source) for name, source in named.SOURCES.items()},
 }
+NAMES = ("digits", *SOURCES)
 
 
-def is_named(dataset: str) -> bool:
-    """Whether this is the name of a data set, and not a path."""
-    return dataset in EMBEDDED or dataset in SOURCES
+def load(
+    dataset: str,
+    data_dir: str | None = None,
+    columns: Columns | None = None,
+    as_ratings: bool = False,
+) -> Dataset:
+    """Reads a file, or a named data set: from `data_dir` as it is, or else from the cache.
+
+    Args:
+        dataset: A name or a path.
+        data_dir: The folder of a named data set.
+        columns: What a table's columns mean.
+        as_ratings: Whether a table is one of ratings, whatever its columns are called.
+    """
+    columns = columns or Columns()
+    found = _read_named(dataset, data_dir) if dataset in NAMES else _read_file(Path(dataset))
+    if isinstance(found, named.Split):
+        label = columns.label_column or found.label_column
+        return tabular.from_table(found.train, columns._replace(label_column=label), found.test)
+    if isinstance(found, Table):
+        if as_ratings or ratings.holds_ratings(found, columns):
+            return ratings.from_table(found, columns)
+        return tabular.from_table(found, columns)
+    if given := [flag for flag, value in columns._asdict().items() if value]:
+        raise InputError(f"--{given[0]} is for a table, and {dataset} is none. Leave it out.")
+    return found
 
 
-def load(dataset: str, data_dir: str | None = None) -> Dataset:
-    """Reads a file, or a named data set: from `data_dir` as it is, or else from the cache."""
-    if dataset in EMBEDDED:
-        return EMBEDDED[dataset]()
-    if dataset in SOURCES:
-        source = SOURCES[dataset]
-        if data_dir is None:
-            folder = downloads.fetch(dataset, source.base_url, source.checksums)
-        elif not (folder := Path(data_dir)).exists():
-            raise InputError(f"There is no folder {data_dir}. Point --data_dir at the data set.")
-        archives = [folder / file for file in source.checksums if file.endswith(".zip")]
-        return source.read_fn(next(filter(Path.is_file, archives), folder))
+def load_inputs(path: Path) -> np.ndarray | Table:
+    """What to predict for: the `x` of an `.npz` file, or a table."""
+    return arrays.read_npz_inputs(path) if path.suffix.lower() == ".npz" else read_table(path)
 
-    path = Path(dataset)
+
+def _read_named(name: str, data_dir: str | None) -> Dataset | named.Split:
+    if name == "digits":
+        return images.read_digits()
+    source = SOURCES[name]
+    if data_dir is None:
+        folder = downloads.fetch(name, source.base_url, source.checksums)
+    elif not (folder := Path(data_dir)).exists():
+        raise InputError(f"There is no folder {data_dir}. Point --data_dir at the data set.")
+    archives = [folder / file for file in source.checksums if file.endswith(".zip")]
+    return source.read_fn(next(filter(Path.is_file, archives), folder))
+
+
+def _read_file(path: Path) -> Dataset | Table:
     if not path.exists():
         raise InputError(
             f"There is no file {path}. Give --dataset the path of your data, or one of: "
-            f"{', '.join([*EMBEDDED, *SOURCES])}."
+            f"{', '.join(NAMES)}."
         )
-    if path.suffix.lower() != ".npz":
-        raise InputError(f"{path} is not an .npz file. Save x, y and client with numpy.savez.")
-    return arrays.read_npz(path)
+    if path.suffix.lower() == ".npz":
+        return arrays.read_npz(path)
+    if path.is_dir() or ratings.movielens_layout(path):
+        return ratings.read_movielens(path)
+    return read_table(path)

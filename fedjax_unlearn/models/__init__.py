@@ -1,7 +1,7 @@
 """The built-in networks, and the way from a Flax module or a factory to a `federated.Model`."""
 
 from fedjax_unlearn.models.adapters import as_model
-from fedjax_unlearn.models.networks import MLP, LeNet
+from fedjax_unlearn.models.networks import MLP, LeNet, ResNet18
 from fedjax_unlearn.models.spec import ModelSpec
 
-__all__ = ["MLP", "LeNet", "ModelSpec", "as_model"]
+__all__ = ["MLP", "LeNet", "ModelSpec", "ResNet18", "as_model"]

@@ -51,6 +51,24 @@ def as_model(module: nn.Module | nnx.Module | Model, spec: ModelSpec) -> Model:
     )
 
 
+def scaled(model: Model, mean: float, scale: float) -> Model:
+    """Makes a regression model's outputs `mean + scale * outputs`. Its loss stays unscaled."""
+    if (mean, scale) == (0, 1):
+        return model
+
+    def train_fn(*args: Any) -> tuple[jax.Array, PyTree]:
+        outputs, stats = model.training_outputs(*args)
+        return mean + scale * outputs, stats
+
+    return model._replace(
+        apply_fn=lambda *args: mean + scale * model.apply_fn(*args),
+        loss_fn=lambda outputs, labels: model.loss_fn(
+            (outputs - mean) / scale, (labels - mean) / scale
+        ),
+        train_fn=train_fn,
+    )
+
+
 def _from_linen(module: nn.Module, spec: ModelSpec, loss_fn: Callable[..., jax.Array]) -> Model:
     def init_variables(key: jax.Array) -> dict[str, PyTree]:
         inputs = jnp.zeros((2, *spec.input_shape), jnp.float32)

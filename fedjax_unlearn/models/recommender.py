@@ -45,7 +45,6 @@ class TitleCNN(nn.Module):
 class Towers(nn.Module):
     """A user tower and an item tower over embedded fields; the rating is their dot product."""
 
-    mean: float
     dropout_rate: float = 0.5
 
     @nn.compact
@@ -67,18 +66,18 @@ class Towers(nn.Module):
         ]
         user_vector = nn.tanh(nn.Dense(200, name="user_tower")(jnp.concatenate(user, -1)))
         item_vector = nn.tanh(nn.Dense(200, name="item_tower")(jnp.concatenate(item, -1)))
-        bias = self.param("bias", lambda key: jnp.float32(self.mean))
+        bias = self.param("bias", nn.initializers.zeros, ())
         return (user_vector * item_vector).sum(-1) + bias
 
 
-def recommender(vocabularies: Mapping[str, Sequence[str]], mean: float) -> Model:
-    """Builds the recommender for the fields of a `RatingsEncoder`.
+def recommender(vocabularies: Mapping[str, Sequence[str]]) -> Model:
+    """Builds the recommender for the fields of a `RatingsEncoder`, and ratings around 0.
 
     A row's initial value is keyed by the value that it stands for, so it does not depend on what
     else the vocabulary holds. Users start at zero, which is also row 0: a user who is unknown,
     has not trained yet or was reset gets the same predictions.
     """
-    towers = Towers(mean)
+    towers = Towers()
 
     def embed(params: PyTree, inputs: PyTree) -> dict[str, jax.Array]:
         return {

@@ -12,19 +12,20 @@ from fedjax_unlearn.models import adapters, networks
 from fedjax_unlearn.models.spec import ModelSpec
 
 
-def _cnn(spec: ModelSpec, hidden: tuple[int, ...]) -> networks.LeNet:
+def _num_outputs_for_images(spec: ModelSpec) -> int:
     if len(spec.input_shape) not in (2, 3) or min(spec.input_shape[:2]) < 4:
         raise InputError(
-            f"--model=cnn needs images of at least 4 by 4, and rows have shape {spec.input_shape}. "
+            f"That --model needs images of 4 by 4 or more; rows have shape {spec.input_shape}. "
             "Use --model=mlp."
         )
-    return networks.LeNet(spec.num_outputs)
+    return spec.num_outputs
 
 
 NETWORKS = {
     "linear": lambda spec, hidden: networks.MLP(spec.num_outputs),
     "mlp": lambda spec, hidden: networks.MLP(spec.num_outputs, hidden),
-    "cnn": _cnn,
+    "cnn": lambda spec, hidden: networks.LeNet(_num_outputs_for_images(spec)),
+    "resnet18": lambda spec, hidden: networks.ResNet18(_num_outputs_for_images(spec)),
 }
 
 

@@ -36,10 +36,15 @@ def save(store: Store, folder: str, label: str, tree: PyTree, note: Mapping[str,
 def load(store: Store, file: File) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """Reads the leaves by path, and the note."""
     path = store.checked(file)
-    note = json.loads((path / "note.json").read_text())
+    note = read_note(store, file)
     with ocp.PyTreeCheckpointer() as checkpointer:
         arrays = checkpointer.restore(path.absolute() / "arrays")
     return {name: np.asarray(arrays[f"leaf_{i}"]) for i, name in enumerate(note["leaves"])}, note
+
+
+def read_note(store: Store, file: File) -> dict[str, Any]:
+    """Reads the note alone."""
+    return json.loads((store.folder / file.path / "note.json").read_text())
 
 
 def fill(like: PyTree, leaves: Mapping[str, np.ndarray], prefix: str = "") -> PyTree:

@@ -5,41 +5,38 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import optax
 
-from fedjax_unlearn.audit import metrics
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.federated import ServerState
-from fedjax_unlearn.runs import replay
-from fedjax_unlearn.runs.engine import Engine
-from fedjax_unlearn.runs.evaluation import GROUPS, Evaluator, flat_metrics
+from fedjax_unlearn.runs import plans, removals
+from fedjax_unlearn.runs.departure import Departure, Target
 from fedjax_unlearn.runs.loaded import LoadedRun
-from fedjax_unlearn.runs.removals import RETRAIN, Departure, Outcome, Plan, make_plan
+from fedjax_unlearn.runs.plans import RETRAIN, Plan
+from fedjax_unlearn.runs.removals import Outcome
+from fedjax_unlearn.runs.replay import Replay
 from fedjax_unlearn.runs.rounds import Federation
+from fedjax_unlearn.runs.scoreboard import Scoreboard, marks
 from fedjax_unlearn.unlearning import guards
 
 CONTROLS = ("drop", "noise", "reset_rows")
 DEFAULT_METHODS = (RETRAIN, *CONTROLS, "fedrecovery", "residual")
-_CURVE_GROUPS = ("forgotten", "unknown", "held_out", "backdoor")
-_CURVE_POINTS = 10
 
 
 def make_plans(methods: Sequence[str] | None, options: Mapping[str, Any]) -> list[Plan]:
     """The methods' plans. A control is only what its name says, whatever noise is asked for."""
-    plans = [make_plan(name, options) for name in dict.fromkeys(methods or DEFAULT_METHODS)]
-    quiet = {"noise_scale": None, "epsilon": None, "distance_bound": None}
+    made = [plans.make_plan(name, options) for name in dict.fromkeys(methods or DEFAULT_METHODS)]
+    quiet: dict[str, Any] = {"noise_scale": None, "epsilon": None, "distance_bound": None}
     return [
-        plan._replace(config=dataclasses.replace(plan.config, **quiet))  # type: ignore[arg-type]
+        plan._replace(config=dataclasses.replace(plan.config, **quiet))
         if plan.name in ("drop", "reset_rows")
         else plan
-        for plan in plans
+        for plan in made
     ]
 
 
 def compare(
     run: LoadedRun,
-    clients: Sequence[object],
+    target: Target,
     methods: Sequence[str] | None,
     continue_rounds: int,
     options: Mapping[str, Any],
@@ -47,25 +44,22 @@ def compare(
     """The JSON of `run` and `compare`. Controls train on only if `methods` names them."""
     if continue_rounds < 0:
         raise InputError(f"--continue_rounds is {continue_rounds}; it must be 0 or more.")
-    plans, departure = make_plans(methods, options), Departure(run, clients)
-    if not departure.ids:
-        raise InputError("Name the clients to forget with --clients.")
-    for plan in plans:
-        departure.check(plan)
-    study = _Comparison(departure)
-    results = [study.result("none", "trained", "none", run.engine, run.state)]
-    results[0]["curve"] = study.training_curve()
+    chosen, departure = make_plans(methods, options), Departure(run, target)
+    if not departure.gone.clients:
+        raise InputError("Name what to forget with --clients, --rows or --classes.")
+    for plan in chosen:
+        plans.check(plan, departure)
+    study = Comparison(departure)
 
     outcomes: dict[str, Outcome] = {}
-    # The noise control comes last, to be as large as the corrections that it is a control for.
-    for plan in sorted(plans, key=lambda plan: plan.name == "noise"):
+    # Retraining is the measure of the others, and noise is to be as large as their corrections.
+    for plan in sorted(chosen, key=lambda plan: {RETRAIN: 0, "noise": 2}.get(plan.name, 1)):
         outcomes[plan.name] = study.remove(plan, outcomes.values())
-    for plan in plans:
-        engine, state, _, details = outcomes[plan.name]
-        result = study.result(plan.name, "forgotten", "none", engine, state)
-        results.append(result | {key: details[key] for key in ("settings", "noise", "cost")})
-    _add_gaps(results)
-    for plan in plans:
+    results = [
+        study.trained(),
+        *(study.forgotten(plan.name, outcomes[plan.name]) for plan in chosen),
+    ]
+    for plan in chosen:
         if continue_rounds and (methods or plan.name not in CONTROLS):
             for guard in dict.fromkeys(("none", plan.guard)):
                 results.append(study.go_on(plan.name, guard, outcomes[plan.name], continue_rounds))
@@ -73,6 +67,8 @@ def compare(
         "dataset": run.config.data.dataset,
         "seed": run.config.job.seed,
         "clients": departure.ids,
+        "num_rows": len(set(target.rows)),
+        "classes": departure.strike.classes if departure.strike else [],
         "num_retained": len(departure.roster.members),
         "num_unknown": len(departure.roster.unknown),
         "rounds": run.manifest.round,
@@ -81,95 +77,63 @@ def compare(
     }
 
 
-class _Comparison:
-    """What the methods of one comparison share."""
+class Comparison:
+    """What the methods of one comparison share. Its results are entries of `results`."""
 
     def __init__(self, departure: Departure) -> None:
         self._departure, self._run = departure, departure.run
-        self._evaluators: dict[Engine, Evaluator] = {}
+        gone = departure.gone if departure.has_rows else None
+        self._board = Scoreboard(departure.gone.after, departure.roster, gone)
+        self._retrained: Outcome | None = None
 
-    def remove(self, plan: Plan, earlier: Iterable[Outcome]) -> Outcome:
-        departure = self._departure
+    def remove(self, plan: Plan, earlier: Iterable[Outcome] = ()) -> Outcome:
+        """Carries a plan out. Unless it has a size, `noise` matches the largest earlier change."""
         if plan.method is None:
-            return departure.retrain()
+            self._retrained = removals.retrain(self._departure)
+            return self._retrained
         if plan.name == "noise" and plan.config.noise_scale is None and plan.config.epsilon is None:
-            norm = max(
-                (
-                    one.details["info"]["correction_norm"]
-                    for one in earlier
-                    if "info" in one.details
-                ),
-                default=0,
-            )
-            scale = norm / math.sqrt(optax.tree.size(self._run.state.params))
+            norms = [one.details.get("info", {}).get("correction_norm", 0) for one in earlier]
+            scale = max(norms, default=0) / math.sqrt(optax.tree.size(self._run.state.params))
             plan = plan._replace(config=dataclasses.replace(plan.config, noise_scale=scale))
-        history = replay.Replay(self._run, departure.ids, departure.leavers, amend=False)
-        return departure.remove(plan, history)
+        return removals.remove(self._departure, plan, Replay(self._departure, amend=False))
+
+    def trained(self) -> dict[str, Any]:
+        """The model as it is, with its measures during training."""
+        result = self._result("none", "trained", (self._run.engine, self._run.state))
+        return result | {"curve": self._board.curve(self._run)}
+
+    def forgotten(self, name: str, outcome: Outcome) -> dict[str, Any]:
+        """The model straight after a removal."""
+        details = {key: outcome.details[key] for key in ("settings", "noise", "cost")}
+        return self._result(name, "forgotten", (outcome.engine, outcome.state)) | details
 
     def go_on(
         self, name: str, guard_name: str, outcome: Outcome, num_rounds: int
     ) -> dict[str, Any]:
         """Trains on after a removal, under the earlier guards and, if named, this one's."""
-        run, (engine, state, piece, _) = self._run, outcome
+        run, departure, (engine, state, piece, _) = self._run, self._departure, outcome
         pieces = [] if name == RETRAIN else run.pieces
         pieces = pieces if piece is None or guard_name == "none" else [*pieces, piece]
         guard = guards.build_guard(engine.model, state.params, pieces)
         if engine == run.engine:
-            federation = self._departure.retained
+            federation = departure.retained
         else:
-            federation = Federation(engine, run.population, self._departure.roster)
-        start, marks = run.manifest.round, _marks(num_rounds)
-        curve = [self._point(engine, state)]
-        for done, after in enumerate(federation.train(state, guard, start + num_rounds), 1):
+            federation = Federation(engine, departure.gone.after, departure.roster)
+        curve, marked = [self._board.point(engine, state)], marks(num_rounds)
+        for done, after in enumerate(
+            federation.train(state, guard, run.manifest.round + num_rounds), 1
+        ):
             run.progress(f"Continuing after {name}, guard {guard_name}", done, num_rounds)
             state = after
-            if done in marks:
-                curve.append(self._point(engine, state))
-        return self.result(name, "continued", guard_name, engine, state) | {"curve": curve}
+            if done in marked:
+                curve.append(self._board.point(engine, state))
+        metrics = self._board.metrics(engine, state)
+        result = {"method": name, "stage": "continued", "guard": guard_name, "metrics": metrics}
+        return result | {"curve": curve}
 
-    def training_curve(self) -> list[dict[str, Any]]:
-        """The measures during training, at models from the history."""
-        run, marks = self._run, _marks(self._run.manifest.round)
-        curve = [
-            self._point(
-                run.engine, run.state._replace(params=one.params, stats=one.stats, round=one.round)
-            )
-            for one in run.records(lambda rounds: not marks.isdisjoint(rounds))
-            if one.round in marks
-        ]
-        return [*curve, self._point(run.engine, run.state)]
-
-    def result(
-        self, method: str, stage: str, guard: str, engine: Engine, state: ServerState
-    ) -> dict[str, Any]:
-        measures = self._metrics(engine, state, GROUPS)
-        return {"method": method, "stage": stage, "guard": guard, "metrics": measures}
-
-    def _point(self, engine: Engine, state: ServerState) -> dict[str, Any]:
-        measures = self._metrics(engine, state, _CURVE_GROUPS)
-        return {"round": int(state.round)} | {k: v for k, v in measures.items() if v is not None}
-
-    def _metrics(self, engine: Engine, state: ServerState, groups: Sequence[str]) -> dict[str, Any]:
-        if engine not in self._evaluators:
-            departure = self._departure
-            seen = departure.ids if departure.has_rows else []
-            self._evaluators[engine] = Evaluator(
-                engine, self._run.population, departure.roster, seen
-            )
-        return flat_metrics(self._evaluators[engine].scores(state, groups))
-
-
-def _marks(num_rounds: int) -> set[int]:
-    """Evenly spaced rounds, from the first tenth to the last."""
-    return set(np.ceil(np.linspace(0, num_rounds, _CURVE_POINTS + 1)[1:]).astype(int).tolist())
-
-
-def _add_gaps(results: list[dict[str, Any]]) -> None:
-    """Adds `gap_closed` on the leavers' training loss, if there is a retraining to measure by."""
-    losses = {result["method"]: result["metrics"]["forgotten_loss"] for result in results}
-    if RETRAIN in losses:
-        for result in results:
-            loss = losses[result["method"]]
-            result["metrics"]["gap_closed"] = metrics.gap_closed(
-                loss, losses["none"], losses[RETRAIN]
-            )
+    def _result(self, name: str, stage: str, model: Any) -> dict[str, Any]:
+        metrics = self._board.metrics(*model)
+        if self._retrained is not None:
+            trained, retrained = (self._run.engine, self._run.state), self._retrained[:2]
+            metrics |= self._board.closeness(model, trained, retrained)
+        return {"method": name, "stage": stage, "guard": "none", "metrics": metrics}

@@ -57,12 +57,25 @@ class DataConfig(_Options):
 
     dataset: str = _option(
         "digits",
-        "digits, mnist, fashion-mnist, movielens-1m, or the path of an .npz file.",
-        None,
-        True,
+        "digits, iris, mnist, fashion-mnist, cifar10, adult, movielens-1m, movielens-100k, or the "
+        "path of an .npz file, a table, or a MovieLens folder or zip.",
+        changeable=True,
     )
     data_dir: str | None = _option(
         None, "A folder that holds the named data set, to read in place of a download.", None, True
+    )
+    label_column: str | None = _option(None, "In a table, the column to predict.")
+    client_column: str | None = _option(None, "In a table, the column of clients' ids.")
+    item_column: str | None = _option(None, "In a table of ratings, the column of items' ids.")
+    user_columns: tuple[str, ...] | None = _option(
+        None, "In a table of ratings, users' features; by default those that are constant."
+    )
+    ignore_columns: tuple[str, ...] = _option((), "Columns to leave out.")
+    category_columns: tuple[str, ...] = _option((), "Columns that only look like numbers.")
+    task: str | None = _option(
+        None,
+        "For a table; its labels decide if not given.",
+        _one_of("classification", "regression"),
     )
     partition: str | None = _option(
         None, "iid, dirichlet:ALPHA, classes:K, or natural, the default where the data has ids."
@@ -77,15 +90,23 @@ class DataConfig(_Options):
     )
     exclude_clients: tuple[str, ...] = _option((), "Train as though these had never joined.")
     backdoor_clients: tuple[str, ...] = _option((), "Clients that plant a backdoor, as evidence.")
-    backdoor_label: int = _option(0, "The class that the backdoor's trigger leads to.")
+    backdoor_label: int = _option(
+        0, "The class that its trigger leads to, counting from 0.", _at_least(0)
+    )
     backdoor_fraction: float = _option(0.5, "The share of their rows that carry it.", _SHARE)
+    label_noise: str | None = _option(
+        None,
+        "Plant noise as KIND:RATE[,RATE...]; the kinds are uniform, swap, open_set, attribute.",
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainConfig(_Options):
     """The model and the round: all that the compiled program depends on."""
 
-    model: str = _option("mlp", "linear, mlp, cnn, recommender, or package.module:factory.")
+    model: str = _option(
+        "mlp", "linear, mlp, cnn, resnet18, recommender, or package.module:factory."
+    )
     hidden: tuple[int, ...] = _option(
         (100, 100), "The widths of the mlp.", _Rule(lambda v: min(v, default=1) > 0, "above 0")
     )
@@ -104,6 +125,9 @@ class TrainConfig(_Options):
     server_lr: float = _option(1.0, "The server's learning rate.", _POSITIVE)
     server_momentum: float = _option(0.9, "For --server_optimizer=momentum.", _FRACTION)
     weighting: str = _option("examples", "How clients count.", _one_of("uniform", "examples"))
+    selection: str = _option(
+        "none", "What picks examples: none, flrd, flrd_published, small_loss, random or oracle."
+    )
     history: str = _option(
         "replay", "What rounds store for later removals.", _one_of("replay", "full", "none")
     )
@@ -120,6 +144,9 @@ class JobConfig(_Options):
     """The seed, how long to train, and what to write on the way."""
 
     seed: int = _option(0, "Keys all randomness but privacy noise.", _SEED)
+    training_seed: int | None = _option(
+        None, "Keys initial parameters, cohorts and batches apart from the data's splits.", _SEED
+    )
     rounds: int = _option(50, "Train until the run has this many in all.", _at_least(0), True)
     eval_every: int | None = _option(
         None, "Rounds between evaluations; automatic if not given, 0 for none.", _at_least(0), True
@@ -148,7 +175,7 @@ class RemovalConfig(_Options):
     guard: str | None = _option(
         None,
         "What protects the removal in later rounds; the method's own if not given.",
-        _one_of("ogd", "direction", "none"),
+        _one_of("ogd", "direction", "fedosd", "penalty", "none"),
     )
     ogd_variant: str = _option(
         "margin", "Which outputs the guard protects.", _one_of("all", "ave", "gtl", "margin")
@@ -159,6 +186,8 @@ class RemovalConfig(_Options):
         _at_least(1),
     )
 
+    penalty_delta: float = _option(0.01, "He's delta, for --guard=penalty.", _POSITIVE)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.epsilon is not None and self.noise_scale is not None:
@@ -168,6 +197,15 @@ class RemovalConfig(_Options):
                 "--epsilon and --distance_bound go together: the noise depends on your bound on "
                 "the distance to the retrained model."
             )
+
+
+@dataclasses.dataclass(frozen=True)
+class AuditConfig(_Options):
+    """How many models an audit trains."""
+
+    num_references: int = _option(4, "Retrainings with other seeds, for the spread.", _at_least(2))
+    strong: bool = _option(False, "Add U-LiRA and the NeurIPS 2023 score, from shadow federations.")
+    num_shadows: int = _option(32, "With --strong, the size of each of three sets.", _at_least(8))
 
 
 class Config(NamedTuple):
@@ -188,6 +226,11 @@ class Config(NamedTuple):
             raise InputError("--test_fraction and --validation_fraction leave no rows to train on.")
         return config
 
+    @property
+    def training_seed(self) -> int:
+        """The seed of the initial parameters, the cohorts and the batches."""
+        return self.job.seed if self.job.training_seed is None else self.job.training_seed
+
     def options(self) -> dict[str, Any]:
         """The options, flat."""
         return {key: value for part in self for key, value in dataclasses.asdict(part).items()}
@@ -198,7 +241,10 @@ class Config(NamedTuple):
         for before, after in zip(self, new, strict=True):
             for field in dataclasses.fields(before):  # type: ignore[arg-type]
                 stored, given = getattr(before, field.name), getattr(after, field.name)
-                if stored != given and not field.metadata["changeable"]:
+                if (
+                    _plain(field, stored) != _plain(field, given)
+                    and not field.metadata["changeable"]
+                ):
                     raise InputError(
                         f"--{field.name} is {given}, and this run was started with {stored}. "
                         "Leave the flag out, or start a new run in another --workdir."
@@ -217,9 +263,16 @@ def take_options(part: Any, options: dict[str, Any]) -> Any:
 
 def value_type(field: dataclasses.Field) -> Any:
     """`int`, `float`, `str`, `bool` or `tuple`, whether or not the field is optional."""
-    if typing.get_origin(field.type) is tuple:
-        return tuple
-    return (typing.get_args(field.type) or (field.type,))[0]
+    return typing.get_origin(_required(field)) or _required(field)
+
+
+def _required(field: dataclasses.Field) -> Any:
+    return typing.get_args(field.type)[0] if field.default is None else field.type
+
+
+def _plain(field: dataclasses.Field, value: Any) -> Any:
+    """A value to compare by: the names of columns have no letter case."""
+    return str(value).lower() if "_column" in field.name else value
 
 
 def _convert(field: dataclasses.Field, value: Any) -> Any:
@@ -227,7 +280,7 @@ def _convert(field: dataclasses.Field, value: Any) -> Any:
     kind = value_type(field)
     try:
         if kind is tuple:
-            element = typing.get_args(field.type)[0]
+            element = typing.get_args(_required(field))[0]
             values = tuple(map(element, [value] if isinstance(value, str | int) else value))
             return tuple(sorted(set(values))) if element is str else values
         if kind is int and not isinstance(value, numbers.Integral):

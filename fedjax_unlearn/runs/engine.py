@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,10 +14,20 @@ import optax
 from fedjax_unlearn import federated
 from fedjax_unlearn.data.encoders import Encoder, RatingsEncoder
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.federated import Algorithm, Clients, Model, RoundInfo, ServerState, placement
-from fedjax_unlearn.models import ModelSpec, recommender, registry
+from fedjax_unlearn.federated import (
+    Algorithm,
+    Clients,
+    Model,
+    RoundInfo,
+    Selector,
+    ServerState,
+    placement,
+    schedule,
+)
+from fedjax_unlearn.models import ModelSpec, adapters, recommender, registry
 from fedjax_unlearn.runs.config import TrainConfig
 from fedjax_unlearn.trees import PyTree
+from fedjax_unlearn.unlearning.group import Group
 from fedjax_unlearn.unlearning.guards import NO_GUARD, Guard
 
 _BLOCK = 1024
@@ -46,26 +57,41 @@ class Engine:
     @property
     def algorithm(self) -> Algorithm:
         """The algorithm with no guard, which is all that the clients' half of a round needs."""
-        return _algorithm(self.config, self.model, NO_GUARD.tx, keep_updates=False)
+        return _unguarded(self.config, self.model, False)
 
     def initial_state(self, seed: int) -> ServerState:
         """The state before round 0."""
-        return _init(self.algorithm, np.uint32(seed))
+        return _init(self.model, self.config.server_optimizer, np.uint32(seed))
 
     def place(self, clients: Clients) -> Clients:
         """Puts packed clients on every device, once for many rounds."""
         return placement.replicate(clients, federated.client_mesh())
 
+    def group(self, clients: Clients) -> Group:
+        """Packed clients, for a removal method to train."""
+        algorithm_fn = functools.partial(_unguarded, self.config)
+        return Group(self.place(clients), self.model, algorithm_fn, self.config.local_epochs)
+
+    def selecting(self, selector: Selector | None, guard: Guard = NO_GUARD) -> Algorithm:
+        """The algorithm of a whole round. Its functions must be given the selector's data."""
+        bare = selector and selector._replace(data=None)
+        return _algorithm(self.config, self.model, guard.tx, self.config.history == "full", bare)
+
     def rounds(
-        self, state: ServerState, clients: Clients, guard: Guard, until: int
+        self,
+        state: ServerState,
+        clients: Clients,
+        selector: Selector | None,
+        guard: Guard,
+        until: int,
     ) -> Iterator[Step]:
         """Runs rounds until the state has had `until`. The states yielded are on one device."""
-        algorithm = _algorithm(self.config, self.model, guard.tx, self.config.history == "full")
-        mesh = federated.client_mesh()
-        state, guard_state = placement.replicate((state, guard.state), mesh)
+        algorithm = self.selecting(selector, guard)
+        fixed = guard.state, selector and selector.data
+        state, fixed = placement.replicate((state, fixed), federated.client_mesh())
         before = placement.local_copy(state)
         for _ in range(int(state.round), until):
-            state, info, finite = _guarded_step(algorithm, state, guard_state, clients)
+            state, info, finite = _guarded_step(algorithm, state, clients, *fixed)
             after, info = placement.local_copy((state, info))
             yield Step(before, after, info, bool(finite))
             before = after
@@ -96,16 +122,32 @@ def server_gain(config: TrainConfig, num_steps: int) -> float | None:
     return config.server_lr * (1 - momentum**num_steps) / (1 - momentum)
 
 
+def round_lr(config: TrainConfig, sizes: np.ndarray) -> float | None:
+    """The rate of the one gradient step that a round amounts to, or `None` if it is adaptive."""
+    gain = server_gain(config, sys.maxsize)
+    if gain is None or config.client_optimizer not in ("sgd", "momentum"):
+        return None
+    momentum = config.client_momentum if config.client_optimizer == "momentum" else 0.0
+    sizes = sizes[sizes > 0]
+    steps = config.local_epochs * schedule.num_batches(sizes, config.batch_size)
+    # Each local gradient moves the model through the client's momentum until the round ends.
+    reach = (steps - momentum * (1 - momentum**steps) / (1 - momentum)) / (1 - momentum)
+    weights = sizes if config.weighting == "examples" else None
+    return gain * config.client_lr * float(np.average(reach, weights=weights))
+
+
 @functools.lru_cache(maxsize=16)
 def _model(name: str, hidden: tuple[int, ...], encoder: Encoder) -> Model:
     if isinstance(encoder, RatingsEncoder):
         if name != "recommender":
             raise InputError(f"--model={name} does not take ratings. Use --model=recommender.")
-        return recommender.recommender(dict(encoder.vocabularies), encoder.mean)
-    if encoder.classes is None:
-        return registry.build_model(name, ModelSpec(encoder.input_shape, 1, "regression"), hidden)
-    spec = ModelSpec(encoder.input_shape, len(encoder.classes), "classification")
-    return registry.build_model(name, spec, hidden)
+        model = recommender.recommender(dict(encoder.vocabularies))
+    elif encoder.classes is None:
+        model = registry.build_model(name, ModelSpec(encoder.input_shape, 1, "regression"), hidden)
+    else:
+        spec = ModelSpec(encoder.input_shape, len(encoder.classes), "classification")
+        model = registry.build_model(name, spec, hidden)
+    return adapters.scaled(model, encoder.mean, encoder.scale)
 
 
 def _optimizer(name: str, learning_rate: float, momentum: float) -> optax.GradientTransformation:
@@ -117,7 +159,11 @@ def _optimizer(name: str, learning_rate: float, momentum: float) -> optax.Gradie
 
 @functools.lru_cache(maxsize=64)
 def _algorithm(
-    config: TrainConfig, model: Model, guard_tx: optax.GradientTransformation, keep_updates: bool
+    config: TrainConfig,
+    model: Model,
+    guard_tx: optax.GradientTransformation,
+    keep_updates: bool,
+    selector: Selector | None,
 ) -> Algorithm:
     client = _optimizer(config.client_optimizer, config.client_lr, config.client_momentum)
     if config.client_prox:
@@ -135,21 +181,31 @@ def _algorithm(
         table_lr=config.table_lr,
         chunk_size=config.chunk_size,
         keep_updates=keep_updates,
+        selector=selector,
     )
 
 
-@functools.partial(jax.jit, static_argnames="algorithm")
-def _init(algorithm: Algorithm, seed: jax.Array) -> ServerState:
-    return algorithm.init(seed)
+def _unguarded(config: TrainConfig, model: Model, keep_updates: bool) -> Algorithm:
+    return _algorithm(config, model, NO_GUARD.tx, keep_updates, None)
+
+
+@functools.partial(jax.jit, static_argnames=("model", "server_optimizer"))
+def _init(model: Model, server_optimizer: str, seed: jax.Array) -> ServerState:
+    """No other option bears on the initial state, so none compiles this again."""
+    return _unguarded(TrainConfig(server_optimizer=server_optimizer), model, False).init(seed)
 
 
 @functools.partial(jax.jit, static_argnames="algorithm")
 def _guarded_step(
-    algorithm: Algorithm, state: ServerState, guard_state: optax.OptState, clients: Clients
+    algorithm: Algorithm,
+    state: ServerState,
+    clients: Clients,
+    guard_state: optax.OptState,
+    data: PyTree,
 ) -> tuple[ServerState, RoundInfo, jax.Array]:
     """One round. The guard goes in and does not come out, so it is neither copied nor saved."""
     own, nothing = state.opt_state  # type: ignore[misc]
-    state, info = algorithm.step(state._replace(opt_state=(own, guard_state)), clients)
+    state, info = algorithm.step(state._replace(opt_state=(own, guard_state)), clients, data)
     state = state._replace(opt_state=(state.opt_state[0], nothing))  # type: ignore[index]
     return state, info, is_finite(state)
 

@@ -10,10 +10,11 @@ import numpy as np
 from fedjax_unlearn import hashing
 from fedjax_unlearn.data import partitions, sources
 from fedjax_unlearn.data.dataset import Dataset
+from fedjax_unlearn.data.tabular import Columns
 from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.runs import presets
 from fedjax_unlearn.runs.config import Config, DataConfig
-from fedjax_unlearn.runs.manifest import File, Manifest, Roster, in_order
+from fedjax_unlearn.runs.manifest import File, Manifest, Roster, Strike, in_order
 from fedjax_unlearn.runs.population import Population
 from fedjax_unlearn.runs.store import Store
 
@@ -25,7 +26,7 @@ def with_absolute_paths(options: Mapping[str, Any]) -> dict[str, Any]:
     options = dict(options)
     for key in ("dataset", "data_dir"):
         if options.get(key) is not None and (
-            key == "data_dir" or not sources.is_named(options[key])
+            key == "data_dir" or options[key] not in sources.NAMES
         ):
             options[key] = str(Path(options[key]).expanduser().resolve())
     return options
@@ -34,9 +35,11 @@ def with_absolute_paths(options: Mapping[str, Any]) -> dict[str, Any]:
 def enrol(options: Mapping[str, Any]) -> tuple[Population, Roster]:
     """Reads a new run's data, settles the options that depend on it, and picks the clients."""
     preset = presets.preset_for(str(options.get("dataset", DataConfig.dataset)))
-    config = Config.from_options(preset.options | with_absolute_paths(options))
+    options = preset.options | with_absolute_paths(options)
+    dataset = _load(Config.from_options(options))
+    defaults = {} if dataset.catalogue is None else presets.RECOMMENDER
+    config = Config.from_options(defaults | options | dict(dataset.settled))
     data, seed = config.data, config.job.seed
-    dataset = sources.load(data.dataset, data.data_dir)
     scheme = data.partition or ("iid" if dataset.owners is None else "natural")
 
     if scheme == "natural":
@@ -88,6 +91,9 @@ def admit_newcomers(manifest: Manifest, population: Population) -> tuple[Roster,
             "rows with that id. Erase those rows; a forgotten id cannot join again."
         )
     population.require_unaltered(roster)
+    roster = dataclasses.replace(
+        roster, strikes=[_pruned(one, population) for one in roster.strikes]
+    )
     new = sorted(population.owners.keys() - {*roster.members, *roster.unknown, *roster.passed_over})
     return (_admit(roster, population, new, manifest.round) if new else roster), new
 
@@ -106,12 +112,12 @@ def require_among(clients: Collection[str], known: Collection[str], where: str) 
 def load_population(store: Store, manifest: Manifest) -> Population:
     """Reads a stored run's data again. Nothing is checked against the fingerprints yet."""
     data = manifest.config.data
-    dataset = sources.load(data.dataset, data.data_dir)
+    dataset = _load(manifest.config)
     if manifest.partition is not None:
         owners = _find_rows(dataset, read_partition(store, manifest.partition))
     elif (owners := dataset.owners) is None:  # type: ignore[assignment]
         raise InputError(f"{data.dataset} has no client ids, and this run's data had.")
-    return Population(dataset, owners, manifest.config)
+    return Population(dataset, owners, manifest.config, manifest.roster.strikes)
 
 
 def save_partition(store: Store, hashes: Mapping[str, np.ndarray]) -> File:
@@ -129,6 +135,12 @@ def read_partition(store: Store, file: File) -> dict[str, np.ndarray]:
         return dict(zip(stored["ids"].tolist(), groups, strict=True))
 
 
+def _load(config: Config) -> Dataset:
+    columns = Columns(*(getattr(config.data, name) for name in Columns._fields))
+    as_ratings = config.train.model == "recommender"
+    return sources.load(config.data.dataset, config.data.data_dir, columns, as_ratings)
+
+
 def _find_rows(dataset: Dataset, hashes: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Finds each client's rows by content, for the clients that have any left."""
     present, rows = np.unique(dataset.row_hashes, return_index=True)
@@ -138,6 +150,18 @@ def _find_rows(dataset: Dataset, hashes: Mapping[str, np.ndarray]) -> dict[str, 
         if (found := present[at] == wanted).any():
             owners[name] = rows[at[found]]
     return owners
+
+
+def _pruned(strike: Strike, population: Population) -> Strike:
+    """The strike without the hashes of rows that the user has erased since."""
+    everything, rows = population.after([]), {}
+    for name, hashes in strike.rows.items():
+        present = {
+            f"{word:016x}" for word in population.dataset.row_hashes[everything.rows(name, "all")]
+        }
+        if left := sorted(present.intersection(hashes)):
+            rows[name] = left
+    return strike._replace(rows=rows)
 
 
 def _admit(roster: Roster, population: Population, clients: list[str], round: int) -> Roster:
@@ -153,8 +177,5 @@ def _check_backdoor(dataset: Dataset, data: DataConfig) -> None:
     labels = dataset.train.labels
     if data.backdoor_clients and labels.dtype.kind == "f":
         raise InputError("A backdoor needs classes, and this is regression. Leave it out.")
-    if data.backdoor_clients and data.backdoor_label not in labels:
-        raise InputError(
-            f"--backdoor_label is {data.backdoor_label}; it must be one of the classes "
-            f"{name_some(np.unique(labels))}."
-        )
+    if data.backdoor_clients and data.backdoor_label >= (count := len(np.unique(labels))):
+        raise InputError(f"--backdoor_label is {data.backdoor_label}; it must be under {count}.")

@@ -1,7 +1,7 @@
 """Scores a model on retained, forgotten and unknown clients, and on held-out rows."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 import jax
@@ -9,11 +9,12 @@ import numpy as np
 
 from fedjax_unlearn import hashing
 from fedjax_unlearn.audit import metrics
+from fedjax_unlearn.audit.metrics import Outputs
 from fedjax_unlearn.data.dataset import Examples
 from fedjax_unlearn.federated import ServerState
 from fedjax_unlearn.runs.engine import Engine
 from fedjax_unlearn.runs.manifest import Roster
-from fedjax_unlearn.runs.population import Population
+from fedjax_unlearn.runs.population import Gone, Population
 
 GROUPS = ("retained", "forgotten", "forgotten_held_out", "unknown", "held_out", "backdoor")
 Scores = dict[str, dict[str, float | None]]
@@ -33,30 +34,31 @@ class Evaluator:
     """
 
     def __init__(
-        self, engine: Engine, population: Population, roster: Roster, leavers: Sequence[str] = ()
+        self, engine: Engine, population: Population, roster: Roster, gone: Gone | None = None
     ) -> None:
-        self._engine, self._population = engine, population
-        unknown = [name for name in roster.unknown if name in population.owners]
-        retained = sorted(roster.members.keys() - set(leavers))
-        self._sources = {
-            "retained": (retained, "train"),
-            "forgotten": (sorted(leavers), "train"),
-            "forgotten_held_out": (sorted(leavers), "test"),
-            "unknown": (unknown, "all"),
-            "held_out": (retained, "test"),
-        }
+        self._engine, self._population, self._roster, self._gone = engine, population, roster, gone
         self._group = functools.cache(self._load_group)
 
+    def outputs(self, state: ServerState, groups: Collection[str] = GROUPS) -> dict[str, Outputs]:
+        """The model's outputs on each group. A group without examples is left out."""
+        state = jax.device_put(state._replace(selectors=None))
+        filled = {name: self._group(name).examples for name in groups if self.num_examples([name])}
+        return {
+            name: Outputs(*self._engine.outputs(state, *examples), examples.labels)
+            for name, examples in filled.items()
+        }
+
     def scores(self, state: ServerState, groups: Collection[str] = GROUPS) -> Scores:
-        """Each group's measures. A group without examples is left out."""
-        state, scores = jax.device_put(state), {}
-        for name in groups:
-            examples, rows, users = self._group(name)
-            if len(examples.labels):
-                outputs, losses = self._engine.outputs(state, *examples)
-                scores[name] = metrics.summarize(outputs, losses, examples.labels)
-                if rows is not None and users is not None:
-                    scores[name] |= metrics.rate_loss((examples.labels - outputs)[rows], users)
+        """Each group's measures."""
+        return self.summarize(self.outputs(state, groups))
+
+    def summarize(self, outputs: dict[str, Outputs]) -> Scores:
+        """The measures of these outputs."""
+        scores = {name: metrics.summarize(one) for name, one in outputs.items()}
+        for name, one in outputs.items():
+            _, rows, users = self._group(name)
+            if rows is not None and users is not None:
+                scores[name] |= metrics.rate_loss((one.labels - one.values)[rows], users)
         return scores
 
     def num_examples(self, groups: Collection[str]) -> int:
@@ -64,30 +66,30 @@ class Evaluator:
         return sum(len(self._group(name).examples.labels) for name in groups)
 
     def _load_group(self, name: str) -> _Group:
-        population = self._population
-        if name == "backdoor":
-            planted = population.config.data.backdoor_clients
-            held_out = self._held_out()
-            probes = population.backdoor.probes(held_out) if planted else held_out.take(slice(0))
-            return _Group(population.encode(probes, self._engine.encoder))
+        population, encoder, members = self._population, self._engine.encoder, self._roster.members
         if name == "held_out":
-            return _Group(population.encode(self._held_out(), self._engine.encoder))
-        clients, use = self._sources[name]
-        examples, sizes = population.examples(clients, use)
-        examples = population.encode(examples, self._engine.encoder)
-        if population.dataset.catalogue is None or not clients:
-            return _Group(examples)
-        seed = population.config.job.seed
-        rated = [
-            end - size + hashing.permutation(size, "rate", seed, client)[: metrics.RATE_LOSS_ITEMS]
-            for client, size, end in zip(clients, sizes, np.cumsum(sizes), strict=True)
-        ]
-        users = np.repeat(np.arange(len(rated)), [len(rows) for rows in rated])
-        return _Group(examples, np.concatenate(rated), users)
-
-    def _held_out(self) -> Examples:
-        test = self._population.dataset.test
-        return self._population.examples(*self._sources["held_out"])[0] if test is None else test
+            return _Group(population.held_out("test", members, encoder))
+        if name == "backdoor" and population.config.data.backdoor_clients:
+            return _Group(population.backdoor.probes(self._group("held_out").examples))
+        if name == "retained":
+            sample = population.sample(members, "train", encoder)
+        elif name == "unknown":
+            sample = population.sample(self._roster.unknown, "all", encoder)
+        elif name.startswith("forgotten") and self._gone is not None:
+            sample = self._gone.sample("train" if name == "forgotten" else "test", encoder)
+        else:
+            return _Group(Examples(None, np.empty(0)))
+        if population.dataset.catalogue is None or not len(sample.rows):
+            return _Group(sample.examples)
+        key = "rate", population.config.job.seed
+        rated = np.concatenate(
+            [
+                own.start
+                + hashing.permutation(own.stop - own.start, *key, client)[: metrics.RATE_LOSS_ITEMS]
+                for client, own in sample.slices().items()
+            ]
+        )
+        return _Group(sample.examples, rated, sample.owners[rated])
 
 
 def flat_metrics(scores: Scores) -> dict[str, float | None]:

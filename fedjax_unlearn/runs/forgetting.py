@@ -1,48 +1,51 @@
 """Honours a request: removes clients from a run on disk, and enters that in the ledger."""
 
 import logging
-from collections.abc import Sequence
 from typing import Any
 
 import optax
 
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.runs import checkpoints, evaluation, guard_files, ledger, replay
+from fedjax_unlearn.runs import checkpoints, guard_files, ledger, plans, removals
+from fedjax_unlearn.runs.departure import Departure, Target
+from fedjax_unlearn.runs.evaluation import Evaluator, flat_metrics
 from fedjax_unlearn.runs.journal import Journal
 from fedjax_unlearn.runs.loaded import LoadedRun, save_state
-from fedjax_unlearn.runs.manifest import Manifest
-from fedjax_unlearn.runs.removals import Departure, Outcome, Plan
+from fedjax_unlearn.runs.manifest import Manifest, in_order
+from fedjax_unlearn.runs.plans import Plan
+from fedjax_unlearn.runs.removals import Outcome
+from fedjax_unlearn.runs.replay import Replay
 
 log = logging.getLogger(__name__)
 
 
-def forget(run: LoadedRun, clients: Sequence[object], plan: Plan, dry_run: bool) -> dict[str, Any]:
+def forget(run: LoadedRun, target: Target, plan: Plan, dry_run: bool) -> dict[str, Any]:
     """Returns the ledger's entry, with the metrics before and after, which the ledger omits."""
-    departure = Departure(run, clients)
-    departure.check(plan)
+    departure = Departure(run, target)
+    plans.check(plan, departure)
     manifest, journal = run.manifest.replace(roster=departure.roster), None
     if plan.method is None:
         _check_retrain(manifest, departure, plan)
         manifest = manifest.replace(history=(), history_start=0, guards={}, metrics=None)
         journal = None if dry_run else Journal(run.store, manifest)
-        outcome = departure.retrain(journal)
+        outcome = removals.retrain(departure, journal)
         manifest = journal.written(manifest) if journal else manifest
     else:
-        history = replay.Replay(run, departure.ids, departure.leavers, amend=not dry_run)
-        outcome = departure.remove(plan, history)
-        manifest = manifest.replace(history=history.amended_history())
+        history = Replay(departure, amend=not dry_run)
+        outcome = removals.remove(departure, plan, history)
+        manifest = manifest.replace(history=history.amended_history(plan.method.rebuilds))
         _comment(run, plan, outcome)
 
-    entry = _entry(run, departure, plan, outcome)
-    seen = departure.ids if departure.has_rows else []
+    entry = _entry(run, departure, plan, outcome) | {
+        "rows": sorted({int(str(r)) for r in target.rows})
+    }
+    gone = departure.gone if departure.has_rows else None
+    models = {"before": (run.engine, run.state), "after": (outcome.engine, outcome.state)}
     effect = {
-        when: evaluation.flat_metrics(
-            evaluation.Evaluator(engine, run.population, departure.roster, seen).scores(state)
+        when: flat_metrics(
+            Evaluator(engine, departure.gone.after, departure.roster, gone).scores(state)
         )
-        for when, (engine, state) in {
-            "before": (run.engine, run.state),
-            "after": outcome[:2],
-        }.items()
+        for when, (engine, state) in models.items()
     }
     if not dry_run:
         run.store.commit(_with_request(run, manifest, entry, outcome))
@@ -52,7 +55,7 @@ def forget(run: LoadedRun, clients: Sequence[object], plan: Plan, dry_run: bool)
 
 
 def _check_retrain(manifest: Manifest, departure: Departure, plan: Plan) -> None:
-    if not departure.ids and not manifest.ledger:
+    if not departure.gone.clients and not manifest.ledger:
         raise InputError("Nobody has been forgotten yet. Name the clients with --clients.")
     config = plan.config
     if config.noise_scale or config.epsilon or config.guard not in (None, "none"):
@@ -64,6 +67,9 @@ def _entry(run: LoadedRun, departure: Departure, plan: Plan, outcome: Outcome) -
         "request": departure.number,
         "time": ledger.now(),
         "clients": departure.ids,
+        "classes": departure.strike.classes if departure.strike else [],
+        "trimmed": in_order(set(departure.gone.clients) - set(departure.ids)),
+        "intakes": {name: run.manifest.roster.members[name] for name in departure.ids},
         "round": run.manifest.round,
         "method": plan.name,
         "exact": plan.method is None,

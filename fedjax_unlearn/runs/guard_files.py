@@ -9,30 +9,33 @@ from fedjax_unlearn.runs import checkpoints
 from fedjax_unlearn.runs.manifest import File
 from fedjax_unlearn.runs.store import Store
 from fedjax_unlearn.unlearning.guards import Directions, Outputs, Piece
+from fedjax_unlearn.unlearning.steering import Anchor, Penalty
+
+_KINDS = {Directions: "directions", Outputs: "outputs", Anchor: "anchor", Penalty: "penalty"}
 
 
 def save_piece(store: Store, request: int, piece: Piece) -> File:
     """Writes the piece that a request adds."""
     arrays = piece._asdict()
-    note = {"variant": arrays.pop("variant", None)}
+    note = {"kind": _KINDS[type(piece)], "variant": arrays.pop("variant", None)}
     return checkpoints.save(store, "guards", f"{request:04}", arrays, note)
 
 
 def load_piece(store: Store, file: File, initial: ServerState) -> Piece:
     """Reads a piece, with tables grown to the size that they have in `initial`."""
     leaves, note = checkpoints.load(store, file)
-    if note["variant"] is None:
 
-        def rows(path: str, like: jax.Array) -> np.ndarray:
-            stored = leaves[f"directions/{path}".strip("/")]
-            return trees.grow(stored, (len(stored), *like.shape))
+    def rows(path: str, like: jax.Array) -> np.ndarray:
+        stored = leaves[f"directions/{path}".strip("/")]
+        return trees.grow(stored, (len(stored), *like.shape))
 
+    if note["kind"] == "directions":
         return Directions(trees.map_named(rows, initial.params))
-    fields = {name[7:]: leaf for name, leaf in leaves.items() if name.startswith("inputs/")}
-    return Outputs(
-        checkpoints.fill(initial.params, leaves, "params"),
-        checkpoints.fill(initial.stats, leaves, "stats"),
-        fields or leaves["inputs"],
-        leaves["labels"],
-        note["variant"],
-    )
+    if note["kind"] == "anchor":
+        return Anchor(checkpoints.fill(initial.params, leaves, "params"))
+    stats = checkpoints.fill(initial.stats, leaves, "stats")
+    inputs, labels = leaves.get("inputs", trees.under(leaves, "inputs")), leaves["labels"]
+    if note["kind"] == "penalty":
+        return Penalty(stats, inputs, labels, leaves["rates"])
+    params = checkpoints.fill(initial.params, leaves, "params")
+    return Outputs(params, stats, inputs, labels, note["variant"])

@@ -1,5 +1,6 @@
 """History on disk: `.npz` chunks of rounds, written and read one chunk at a time."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 
 import jax
@@ -11,12 +12,12 @@ from fedjax_unlearn.federated.aggregation import Totals
 from fedjax_unlearn.runs import checkpoints
 from fedjax_unlearn.runs.manifest import Chunk
 from fedjax_unlearn.runs.store import Store
-from fedjax_unlearn.unlearning.history import ClientUpdates, RoundRecord
+from fedjax_unlearn.unlearning.records import ClientUpdates, RoundRecord
 
 _CHUNK_BYTES = 16 << 20
 _CHUNK_ROUNDS = 256
 # These have one entry per client, or per touched row, and so differ in length between rounds.
-_RAGGED = ("cohort", "weights", "norms", "updates/")
+_RAGGED = ("cohort", "sizes", "weights", "norms", "keep", "updates/")
 
 
 class HistoryWriter:
@@ -57,6 +58,8 @@ def write_chunk(store: Store, records: Sequence[RoundRecord]) -> Chunk:
             arrays[f"ends/{name}"] = np.cumsum([len(value) for value in values])
         else:
             arrays[name] = np.stack(values)
+    if "keep" in arrays:
+        arrays["keep"] = np.packbits(arrays["keep"])
     start, stop = records[0].round, records[-1].round + 1
     path = store.new_path("history", f"{start:06}", ".npz")
     np.savez(path, allow_pickle=False, **arrays)
@@ -71,6 +74,8 @@ def read_chunk(store: Store, chunk: Chunk, initial: ServerState) -> list[RoundRe
     )
     with np.load(store.checked(chunk.file, remedy), allow_pickle=False) as archive:
         arrays = dict(archive)
+    if "keep" in arrays:
+        arrays["keep"] = np.unpackbits(arrays["keep"], count=arrays["ends/keep"][-1]).astype(bool)
     columns = {
         name: np.split(array, arrays[f"ends/{name}"][:-1]) if name.startswith(_RAGGED) else array
         for name, array in arrays.items()
@@ -88,18 +93,12 @@ def bytes_per_round(state: ServerState, cohort_size: int, history: str) -> int:
     params, stats = (
         4 * sum(x.size for x in jax.tree.leaves(t)) for t in (state.params, state.stats)
     )
-    per_client = 16 + (params if history == "full" else 0)
+    per_client = 20 + (params if history == "full" else 0)
     return 0 if history == "none" else 2 * params + stats + cohort_size * per_client
 
 
 def _record(leaves: Mapping[str, np.ndarray], initial: ServerState) -> RoundRecord:
-    def under(prefix: str) -> dict[str, np.ndarray]:
-        return {
-            name[len(prefix) + 1 :]: leaf
-            for name, leaf in leaves.items()
-            if f"{name}/".startswith(f"{prefix}/")
-        }
-
+    under = functools.partial(trees.under, leaves)
     shapes = {path: leaf.shape for path, leaf in trees.flatten(initial.params).items()}
     params = checkpoints.fill(initial.params, leaves, "params")
     sums = under("totals/updates")
@@ -115,5 +114,16 @@ def _record(leaves: Mapping[str, np.ndarray], initial: ServerState) -> RoundReco
             values[path] = trees.grow(values[path], (len(values[path]), *shapes[path]))
         updates = ClientUpdates(values, rows)
     stats = checkpoints.fill(initial.stats, leaves, "stats")
-    cohort, weights, norms = leaves["cohort"], leaves["weights"], leaves["norms"]
-    return RoundRecord(int(leaves["round"]), params, stats, totals, cohort, weights, norms, updates)
+    return RoundRecord(
+        int(leaves["round"]),
+        params,
+        stats,
+        totals,
+        leaves["cohort"],
+        leaves["sizes"],
+        leaves["weights"],
+        leaves["norms"],
+        updates,
+        leaves.get("keep"),
+        float(leaves["work"]) if "work" in leaves else None,
+    )

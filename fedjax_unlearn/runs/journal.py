@@ -11,14 +11,14 @@ import numpy as np
 
 from fedjax_unlearn.audit.metrics import finite_or_none
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.runs import history_files
+from fedjax_unlearn.federated import Clients
+from fedjax_unlearn.runs import history_files, ledger
 from fedjax_unlearn.runs.engine import Step
 from fedjax_unlearn.runs.evaluation import Evaluator
 from fedjax_unlearn.runs.manifest import Manifest
 from fedjax_unlearn.runs.store import Store, delete
-from fedjax_unlearn.unlearning import history
+from fedjax_unlearn.unlearning import records
 
-TENSORBOARD = "tensorboard"
 _GROUPS = ("retained", "unknown", "held_out", "backdoor")
 # An evaluation costs about a third of training on as many examples, and may take 3% of the time.
 _ROUNDS_PER_EPOCH_EVALUATED = 1 / 3 / 0.03
@@ -45,10 +45,10 @@ class Journal:
         per_round = share * sizes.sum() * train.local_epochs
         return math.ceil(_ROUNDS_PER_EPOCH_EVALUATED * evaluator.num_examples(_GROUPS) / per_round)
 
-    def add_round(self, step: Step, hashes: np.ndarray, left_out: list[str]) -> None:
-        """Records a round of clients with these hashes."""
+    def add_round(self, step: Step, clients: Clients, left_out: list[str]) -> None:
+        """Records a round of these clients."""
         if self._config.train.history != "none":
-            self._history.append(history.record_round(step.before, step.info, hashes))
+            self._history.append(records.record_round(step.before, step.info, clients))
         weights, losses = jax.device_get((step.info.seats.weights, step.info.seats.losses))
         used = weights > 0
         loss = np.average(losses[used], weights=weights[used]) if used.any() else math.nan
@@ -72,7 +72,7 @@ class Journal:
 
     def committed(self) -> None:
         """Passes the lines that now count on to TensorBoard, if it was asked for."""
-        folder = self._store.folder / TENSORBOARD
+        folder = self._store.folder / ledger.TENSORBOARD
         if self._fresh:
             delete(folder)
         if self._config.job.tensorboard:

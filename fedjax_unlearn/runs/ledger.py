@@ -3,11 +3,13 @@
 import datetime
 from typing import Any
 
+from fedjax_unlearn.runs import manifest as manifests
 from fedjax_unlearn.runs.manifest import File, Manifest
 from fedjax_unlearn.runs.store import Store
 
 # Written beside a run for people to look at, from models that the leavers helped to train.
-BY_PRODUCTS = ("stages.png", "tensorboard")
+REPORTS = ("stages.png", "report.html", "report.json", "report.csv", "report.tex")
+TENSORBOARD = "tensorboard"
 
 
 def now() -> str:
@@ -50,10 +52,17 @@ def remains(store: Store, manifest: Manifest, request: int) -> list[dict[str, An
         f for n, f in manifest.snapshots.items() if exact_from is None or int(n) <= exact_from
     ]
     kept["snapshots"] = "models from just before requests", snapshots
+    kept["references"] = "models that an audit trained", [*manifest.references.values()]
     if manifest.partition and entry["purged"] is None:
         kept["partition"] = "hashes of the made-up clients' rows", [manifest.partition]
-
-    items = [
+    if any(strike.rows for strike in manifest.roster.strikes if strike.request == request):
+        text = 'hashes of the forgotten rows, until they are erased and "update" has seen that'
+        kept["hashes"] = text, [File(manifests.NAME, "")]
+    # A retraining writes TensorBoard's files afresh.
+    names = (*REPORTS, TENSORBOARD) if exact_from is None else REPORTS
+    found = [File(name, "") for name in names if (store.folder / name).exists()]
+    kept["reports"] = "plots and measures of past models", found
+    return [
         {
             "kind": kind,
             "what": what,
@@ -63,16 +72,6 @@ def remains(store: Store, manifest: Manifest, request: int) -> list[dict[str, An
         for kind, (what, files) in kept.items()
         if files
     ]
-    # A retraining writes TensorBoard's files afresh.
-    names = (
-        BY_PRODUCTS if exact_from is None else BY_PRODUCTS[:-1] if entry["purged"] is None else ()
-    )
-    if found := [name for name in names if (store.folder / name).exists()]:
-        size = sum(store.size_of(File(name, "")) for name in found)
-        items.append(
-            {"kind": "plots", "what": "plots of past rounds", "paths": found, "bytes": size}
-        )
-    return items
 
 
 def receipt(store: Store, manifest: Manifest) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from fedjax_unlearn.runs.population import Population
 from fedjax_unlearn.runs.progress import Progress
 from fedjax_unlearn.runs.store import Store
 from fedjax_unlearn.unlearning import guards
-from fedjax_unlearn.unlearning.history import RoundRecord
+from fedjax_unlearn.unlearning.records import RoundRecord
 
 
 class LoadedRun:
@@ -35,7 +35,7 @@ class LoadedRun:
         self.config = self.stored.config.changed(enrolment.with_absolute_paths(options))
         self.manifest: Manifest = self.stored.replace(config=self.config)
         names = {self.stored.config.data.dataset, self.config.data.dataset}
-        if len(names) > 1 and any(map(sources.is_named, names)):
+        if len(names) > 1 and names & set(sources.NAMES):
             raise InputError(
                 f"--dataset is {self.config.data.dataset}, and this run was started with "
                 f"{self.stored.config.data.dataset}. Leave the flag out, or start a new run."
@@ -63,7 +63,7 @@ class LoadedRun:
     @functools.cached_property
     def initial(self) -> ServerState:
         """The state before round 0, with today's tables."""
-        return self.engine.initial_state(self.config.job.seed)
+        return self.engine.initial_state(self.config.training_seed)
 
     @functools.cached_property
     def pieces(self) -> list[guards.Piece]:
@@ -80,8 +80,7 @@ class LoadedRun:
         """Reads a checkpoint, with the engine that it was trained under."""
         leaves, note = checkpoints.load(self.store, file)
         engine = Engine(self.config.train, encoders.encoder_from_json(note["encoder"]))
-        state = checkpoints.fill(engine.initial_state(self.config.job.seed), leaves)
-        return engine, jax.device_put(state)
+        return engine, _restored(engine, leaves)
 
     def records(self, rounds: Callable[[range], bool]) -> Iterator[RoundRecord]:
         """The stored rounds of every chunk whose range of rounds is wanted."""
@@ -90,10 +89,12 @@ class LoadedRun:
                 yield from history_files.read_chunk(self.store, chunk, self.initial)
 
 
-def save_state(store: Store, engine: Engine, state: ServerState) -> File:
+def save_state(
+    store: Store, engine: Engine, state: ServerState, folder: str = "checkpoints", **note: Any
+) -> File:
     """Writes a checkpoint."""
-    note = {"encoder": encoders.encoder_to_json(engine.encoder)}
-    return checkpoints.save(store, "checkpoints", f"{int(state.round):06}", state, note)
+    note["encoder"] = encoders.encoder_to_json(engine.encoder)
+    return checkpoints.save(store, folder, f"{int(state.round):06}", state, note)
 
 
 def grow_state(
@@ -101,5 +102,9 @@ def grow_state(
 ) -> tuple[Engine, ServerState]:
     """The state under an extended encoder, whose new rows have their initial values."""
     engine = Engine(config, encoder)
-    leaves = trees.flatten(jax.device_get(state))
-    return engine, jax.device_put(checkpoints.fill(engine.initial_state(int(state.seed)), leaves))
+    return engine, _restored(engine, trees.flatten(jax.device_get(state)))
+
+
+def _restored(engine: Engine, leaves: dict[str, Any]) -> ServerState:
+    state = jax.device_put(checkpoints.fill(engine.initial_state(int(leaves["seed"])), leaves))
+    return state._replace(selectors=trees.under(leaves, "selectors") or None)

@@ -1,6 +1,7 @@
 """`run.json`: the one file that says what a run is, and which other files belong to it."""
 
 import dataclasses
+import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,6 +29,14 @@ class Chunk(NamedTuple):
     stop: int
 
 
+class Strike(NamedTuple):
+    """The classes that a request took away, and for each client the hashes of rows that it took."""
+
+    request: int
+    classes: list[str]
+    rows: dict[str, list[str]]
+
+
 @dataclasses.dataclass(frozen=True)
 class Roster:
     """Who is in the run.
@@ -38,6 +47,7 @@ class Roster:
         fingerprints: For each of them, a hash of its rows.
         unknown: Clients that never train, as a control.
         passed_over: Clients in the data that were not sampled, or were excluded.
+        strikes: Rows and classes that no longer count, whether or not the data still has them.
     """
 
     intakes: list[int]
@@ -45,6 +55,7 @@ class Roster:
     fingerprints: dict[str, str]
     unknown: list[str]
     passed_over: list[str]
+    strikes: list[Strike] = dataclasses.field(default_factory=list)
 
     def without(self, leavers: list[str]) -> "Roster":
         """The roster after these clients have left."""
@@ -70,6 +81,7 @@ class Manifest:
         history_start: The first round that no purge has taken.
         guards: Each guard piece, by the number of its request as text.
         snapshots: The checkpoint from just before each request, likewise.
+        references: The models that the last audit trained, by a hash of what they trained on.
         metrics: The JSON Lines of which `metrics.jsonl` is a copy.
         ledger: One entry for each request.
     """
@@ -83,6 +95,7 @@ class Manifest:
     history_start: int = 0
     guards: dict[str, File] = dataclasses.field(default_factory=dict)
     snapshots: dict[str, File] = dataclasses.field(default_factory=dict)
+    references: dict[str, File] = dataclasses.field(default_factory=dict)
     metrics: File | None = None
     ledger: tuple[dict[str, Any], ...] = ()
 
@@ -99,7 +112,7 @@ class Manifest:
         """Every file that belongs to the run at this moment."""
         yield from filter(None, (self.checkpoint, self.partition, self.metrics))
         yield from (chunk.file for chunk in self.history)
-        yield from (*self.guards.values(), *self.snapshots.values())
+        yield from (*self.guards.values(), *self.snapshots.values(), *self.references.values())
 
     def status(self) -> dict[str, Any]:
         """The JSON of the `status` command."""
@@ -117,7 +130,8 @@ class Manifest:
     def to_json(self) -> str:
         """The content of `run.json`."""
         fields = vars(self) | {"config": self.config.options(), "roster": vars(self.roster)}
-        return json.dumps({"format": FORMAT} | fields, indent=1, allow_nan=False)
+        sealed = {"format": FORMAT, "checksum": _checksum(fields)} | fields
+        return json.dumps(sealed, indent=1, allow_nan=False)
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -132,11 +146,18 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{folder} is in run format {version}, and this version of fedjax_unlearn reads "
                 f"format {FORMAT} and older. Upgrade to a newer version."
             )
+        # A writer deletes every file that the manifest does not name, so it must be sound.
+        if stored.pop("checksum") != _checksum(stored):
+            raise ValueError("its checksum has changed")
         return _from_json(stored)
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is damaged ({error!r}). Restore it from a copy.") from error
+        raise InputError(f"{path} is damaged ({error}). Restore it from a copy.") from error
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
 def _from_json(stored: dict[str, Any]) -> Manifest:
@@ -145,11 +166,13 @@ def _from_json(stored: dict[str, Any]) -> Manifest:
     }
     by_request: dict[str, Any] = {
         key: {request: File(*file) for request, file in stored[key].items()}
-        for key in ("guards", "snapshots")
+        for key in ("guards", "snapshots", "references")
     }
     return Manifest(
         config=Config.from_options(stored["config"]),
-        roster=Roster(**stored["roster"]),
+        roster=Roster(
+            **stored["roster"] | {"strikes": [Strike(*s) for s in stored["roster"]["strikes"]]}
+        ),
         round=stored["round"],
         history=tuple(Chunk(File(*file), start, stop) for file, start, stop in stored["history"]),
         history_start=stored["history_start"],

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from fedjax_unlearn.audit.columns import text_cell
 from fedjax_unlearn.errors import InputError
 
 
@@ -42,12 +43,19 @@ def write_parameters(path: Path, arrays: Mapping[str, Any]) -> None:
 def write_predictions(path: Path, predictions: np.ndarray, classes: Sequence[Any] | None) -> None:
     """Writes `.npy`, or a `.csv` with a `prediction` and, for classes, each one's probability."""
     require_suffix(path, ".npy", ".csv")
-    with replacing(path) as stream:
-        if path.suffix.lower() == ".npy":
+    if path.suffix.lower() == ".npy":
+        with replacing(path) as stream:
             np.save(stream, predictions)
-            return
-        with io.TextIOWrapper(stream, "utf-8", newline="") as text:
-            table = csv.writer(text)
-            table.writerow(["prediction", *(f"p_{label}" for label in classes or ())])
-            for row in predictions:
-                table.writerow([row] if classes is None else [classes[row.argmax()], *row])
+    elif classes is None:
+        write_columns(path, {"prediction": predictions})
+    else:
+        chances = {f"p_{label}": one for label, one in zip(classes, predictions.T, strict=True)}
+        write_columns(path, {"prediction": np.array(classes)[predictions.argmax(1)]} | chances)
+
+
+def write_columns(path: Path, columns: Mapping[str, np.ndarray]) -> None:
+    """Writes a `.csv` file. Text that a spreadsheet would run as a formula is marked as text."""
+    require_suffix(path, ".csv")
+    cells = [map(text_cell, one) if one.dtype.kind == "U" else one for one in columns.values()]
+    with replacing(path) as stream, io.TextIOWrapper(stream, "utf-8", newline="") as text:
+        csv.writer(text).writerows([columns, *zip(*cells, strict=True)])

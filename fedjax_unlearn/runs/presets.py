@@ -28,31 +28,48 @@ _MNIST = Preset(
     fedrecovery_scale=10.0,
 )
 
+RECOMMENDER = {
+    "model": "recommender",
+    "batch_size": 32,
+    "client_lr": 0.03,
+    "table_lr": 0.5,
+    "weighting": "uniform",
+}
+"""The defaults for any ratings, named or not."""
+
+_MOVIELENS = Preset(
+    {"num_clients": 520, "num_unknown": 100, "test_fraction": 0.2, "rounds": 25},
+    num_leavers=20,
+    continue_rounds=8,
+    fedrecovery_scale=10.0,
+)
+
 PRESETS = {
     "digits": Preset(
         {"num_clients": 10, "num_unknown": 1, "test_fraction": 0.25, "rounds": 100},
         backdoor=True,
-        continue_rounds=50,
+        continue_rounds=30,
         fedrecovery_scale=20.0,
     ),
+    "iris": Preset({"num_clients": 3, "test_fraction": 0.2, "hidden": (16,), "rounds": 100}),
+    "adult": Preset({"num_clients": 10, "num_unknown": 1, "hidden": (32,), "rounds": 20}),
     "mnist": _MNIST,
     "fashion-mnist": _MNIST,
-    "movielens-1m": Preset(
+    # The setting of most papers on federated unlearning.
+    "cifar10": Preset(
         {
-            "model": "recommender",
-            "num_clients": 520,
-            "num_unknown": 100,
-            "test_fraction": 0.2,
-            "batch_size": 32,
-            "client_lr": 0.03,
-            "table_lr": 0.5,
-            "weighting": "uniform",
-            "rounds": 40,
+            "model": "cnn",
+            "partition": "classes:2",
+            "num_clients": 10,
+            "batch_size": 200,
+            "client_lr_decay": 0.999,
+            "rounds": 200,
         },
-        num_leavers=20,
-        continue_rounds=10,
-        fedrecovery_scale=20.0,
+        backdoor=True,
+        fedrecovery_scale=10.0,
     ),
+    "movielens-1m": _MOVIELENS,
+    "movielens-100k": _MOVIELENS,
 }
 
 

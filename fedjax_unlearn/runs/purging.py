@@ -10,7 +10,7 @@ from fedjax_unlearn.runs.store import Store, delete
 def purge(store: Store, *, drop_guard: bool, dry_run: bool) -> dict[str, Any]:
     """Purges, or with `dry_run` only says what that would delete, keep and rule out."""
     before = store.manifest()
-    spared = {"model"} if drop_guard else {"model", "guard"}
+    spared = {"model", "hashes"} if drop_guard else {"model", "hashes", "guard"}
     found: dict[str, dict[str, Any]] = {}
     for entry in before.ledger:
         for item in ledger.remains(store, before, entry["request"]):
@@ -21,8 +21,7 @@ def purge(store: Store, *, drop_guard: bool, dry_run: bool) -> dict[str, Any]:
         after = _without(store, before, set(deleted))
         if after != before:
             store.commit(after)
-        # Unconditional for the plot, so that a purge which was killed here can be repeated.
-        for name in {ledger.BY_PRODUCTS[0], *deleted.get("plots", {"paths": ()})["paths"]}:
+        for name in deleted.get("reports", {"paths": ()})["paths"]:
             delete(store.folder / name)
     return {
         "dry_run": dry_run,
@@ -38,11 +37,17 @@ def _without(store: Store, manifest: Manifest, kinds: set[str]) -> Manifest:
         from fedjax_unlearn.runs import enrolment  # It loads JAX, which most purges can do without.
 
         hashes = enrolment.read_partition(store, manifest.partition)
-        retained = {name: hashes[name] for name in hashes if name not in set(manifest.forgotten)}
+        gone = set(manifest.forgotten)
+        retained = {name: own for name, own in hashes.items() if name not in gone}
+        for name, struck in (pair for one in manifest.roster.strikes for pair in one.rows.items()):
+            if name in retained:
+                own = retained[name]
+                retained[name] = own[[f"{word:016x}" not in struck for word in own]]
         manifest = manifest.replace(partition=enrolment.save_partition(store, retained))
     emptied: dict[str, dict[str, Any]] = {
         "history": {"history": (), "history_start": manifest.round},
         "snapshots": {"snapshots": {}},
+        "references": {"references": {}},
         "metrics": {"metrics": None},
         "guard": {"guards": {}},
     }

@@ -1,6 +1,8 @@
-"""Exact removal: the run again from round 0, on data that never held the leavers."""
+"""The run again from round 0: exact removal, and the references of an audit."""
 
 import dataclasses
+import itertools
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -9,39 +11,55 @@ from fedjax_unlearn.runs.engine import Engine
 from fedjax_unlearn.runs.journal import Journal
 from fedjax_unlearn.runs.loaded import LoadedRun, grow_state
 from fedjax_unlearn.runs.manifest import Roster
-from fedjax_unlearn.runs.rounds import Federation
+from fedjax_unlearn.runs.rounds import Federation, Work
 from fedjax_unlearn.unlearning.guards import NO_GUARD
 
 
 def retrain(
-    run: LoadedRun, roster: Roster, journal: Journal | None
-) -> tuple[Engine, ServerState, int]:
-    """Trains the roster's members as they joined, by the same steps as `train` and `update`.
+    run: LoadedRun,
+    rosters: Mapping[int, Roster],
+    *,
+    seed: int | None = None,
+    journal: Journal | None = None,
+    task: str = "Retraining",
+) -> tuple[Engine, ServerState, Work]:
+    """Trains members as they joined, by the same steps as `train` and `update`.
 
     The encoder is fitted again, so the model may lose a class or rows of a table.
 
-    Returns:
-        The new engine and state, and the number of example gradients that they took.
+    Args:
+        run: Gives the data, the options and the number of rounds.
+        rosters: The roster from round 0 on, and any that replace it from a later round on.
+        seed: In place of the run's training seed. The data and its splits stay as they are.
+        journal: Gets the rounds.
+        task: The name under which progress is reported.
     """
-    population, config, last = run.population, run.config, run.manifest.round
-    intakes = sorted(set(roster.members.values()))
-    starts = [roster.intakes[intake] for intake in intakes]
-    cost = 0
-    for intake, start, stop in zip(intakes, starts, [*starts[1:], last], strict=True):
-        newcomers = [name for name, at in roster.members.items() if at == intake]
+    everyone, last, work = rosters[0], run.manifest.round, Work()
+    source = run.population.after(everyone.strikes)
+    intakes = sorted(set(everyone.members.values()))
+    for intake, following in itertools.zip_longest(intakes, intakes[1:]):
+        start = everyone.intakes[intake]
+        end = last if following is None else everyone.intakes[following]
+        newcomers = [name for name, at in everyone.members.items() if at == intake]
         if intake == intakes[0]:
-            engine = Engine(config.train, population.fit_encoder(newcomers, roster.members))
+            engine = Engine(run.config.train, source.fit_encoder(newcomers, everyone.members))
+            state = engine.initial_state(run.config.training_seed if seed is None else seed)
             # If all earlier clients have left, their rounds had empty cohorts.
-            state = engine.initial_state(config.job.seed)._replace(round=np.int32(start))
+            state = state._replace(round=np.int32(start))
         else:
-            encoder = population.extend_encoder(engine.encoder, newcomers)
-            engine, state = grow_state(config.train, encoder, state)
-        if start == stop:
-            continue
-        members = {name: at for name, at in roster.members.items() if at <= intake}
-        federation = Federation(engine, population, dataclasses.replace(roster, members=members))
-        for after in federation.train(state, NO_GUARD, stop, journal):
-            state = after
-            run.progress("Retraining", int(state.round), last)
-        cost += federation.example_gradients
-    return engine, state, cost
+            encoder = source.extend_encoder(engine.encoder, newcomers)
+            engine, state = grow_state(run.config.train, encoder, state)
+
+        cuts = sorted({start, end, *(cut for cut in rosters if start < cut < end)})
+        for first, stop in itertools.pairwise(cuts):
+            roster = rosters[max(cut for cut in rosters if cut <= first)]
+            members = {name: at for name, at in roster.members.items() if at <= intake}
+            roster = dataclasses.replace(roster, members=members)
+            if not members:
+                state = state._replace(round=np.int32(stop))
+                continue
+            federation = Federation(engine, source.after(roster.strikes), roster, work)
+            for after in federation.train(state, NO_GUARD, stop, journal):
+                state = after
+                run.progress(task, int(state.round), last)
+    return engine, state, work

@@ -1,38 +1,81 @@
 """The loop over rounds that training, retraining and comparisons share."""
 
+import dataclasses
 import logging
 from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
+import optax
 
 from fedjax_unlearn.errors import InputError, name_some
-from fedjax_unlearn.federated import ServerState
+from fedjax_unlearn.federated import ServerState, placement
 from fedjax_unlearn.federated.schedule import NOBODY
+from fedjax_unlearn.runs import selecting
 from fedjax_unlearn.runs.engine import Engine, Step
 from fedjax_unlearn.runs.evaluation import Evaluator
 from fedjax_unlearn.runs.journal import Journal
 from fedjax_unlearn.runs.manifest import Roster
 from fedjax_unlearn.runs.population import Population
+from fedjax_unlearn.trees import PyTree
+from fedjax_unlearn.unlearning.group import Group
 from fedjax_unlearn.unlearning.guards import Guard
 
 log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class Work:
+    """What training has cost: example gradients, and models or updates sent."""
+
+    example_gradients: int = 0
+    messages: int = 0
+
+    def cost(self, seconds: float, params: PyTree, stored: int = 0) -> dict[str, float]:
+        """The cost as the ledger gives it. A message is the size of these parameters in float32."""
+        return {
+            "seconds": seconds,
+            "example_gradients": int(self.example_gradients),
+            "bytes_sent": int(self.messages) * 4 * optax.tree.size(params),
+            "bytes_stored": stored,
+        }
 
 
 class Federation:
     """The members of a roster, packed and on the devices.
 
     Attributes:
-        example_gradients: The examples trained on so far, once for each epoch.
+        clients: The packed clients.
+        layout: The same on the host, without their inputs.
+        selector: What picks their examples, if anything.
+        rows: Each packed example's row in the data set.
+        owners: Its client's position among the sorted ids.
+        work: Counts what `train` does.
     """
 
-    def __init__(self, engine: Engine, population: Population, roster: Roster) -> None:
-        self._engine, self._ids = engine, sorted(roster.members)
+    def __init__(
+        self, engine: Engine, population: Population, roster: Roster, work: Work | None = None
+    ) -> None:
+        self._engine, self._ids, self.work = engine, sorted(roster.members), work or Work()
         self._evaluator = Evaluator(engine, population, roster)
-        packed = population.pack(self._ids, engine.encoder)
-        self._sizes, self._hashes = packed.sizes, packed.hashes
-        self.clients = engine.place(packed)
-        self.example_gradients = 0
+        sample = population.sample(self._ids, "train", engine.encoder)
+        self.selector = selecting.build_selector(population, sample, engine.encoder)
+        packed = sample.pack()
+        self.layout, self._sizes = packed._replace(inputs=None), packed.sizes
+        self.clients, self.rows, self.owners = engine.place(packed), sample.rows, sample.owners
+
+    def group(self) -> Group:
+        """The same clients, for a removal method to train."""
+        return self._engine.group(self.clients)
+
+    def scores(self, state: ServerState) -> np.ndarray:
+        """The probability that each example is trained on in its client's next round."""
+        algorithm, data = (
+            self._engine.selecting(self.selector),
+            self.selector and self.selector.data,
+        )
+        state = jax.device_get(self.seated(state))
+        return np.asarray(jax.jit(algorithm.scores)(state, self.clients, data))[: len(self.rows)]
 
     def train(
         self, state: ServerState, guard: Guard, until: int, journal: Journal | None = None
@@ -41,11 +84,14 @@ class Federation:
         interval = journal.evaluation_interval(self._evaluator, self._sizes) if journal else 0
         named: set[str] = set()
         failing: set[str] = set()
-        for step in self._engine.rounds(state, self.clients, guard, until):
+        for step in self._engine.rounds(
+            self.seated(state), self.clients, self.selector, guard, until
+        ):
             done = int(step.after.round)
-            cohort, weights = jax.device_get((step.info.cohort, step.info.seats.weights))
+            info = jax.device_get(step.info)
+            step, cohort, weights = step._replace(info=info), info.cohort, info.seats.weights
             seated = cohort != NOBODY
-            left_out = [self._ids[at] for at in cohort[seated & (weights == 0)]]
+            left_out = [self._ids[at] for at in cohort[info.left_out]]
             failing = set() if weights.any() else failing | set(left_out)
             self._check(step, failing)
             if new := [name for name in left_out if name not in named]:
@@ -55,12 +101,21 @@ class Federation:
                     "and is left out of each round in which it does so."
                 )
             epochs = self._engine.config.local_epochs
-            self.example_gradients += epochs * int(self._sizes[cohort[seated]].sum(dtype=np.int64))
+            self.work.example_gradients += epochs * int(self._sizes[cohort[seated]].sum(dtype=int))
+            self.work.messages += 2 * int(seated.sum())
             if journal:
-                journal.add_round(step, self._hashes, left_out)
+                journal.add_round(step, self.layout, left_out)
                 if interval and (done % interval == 0 or done == until):
                     journal.add_scores(step, self._evaluator)
-            yield step.after
+            yield step.after._replace(selectors=selecting.keep(step.after.selectors, self.layout))
+
+    def seated(self, state: ServerState) -> ServerState:
+        """The state with its selectors stacked like these clients."""
+        if self.selector is None:
+            return state
+        init = jax.jit(self._engine.selecting(self.selector).init)
+        fresh = init(np.uint32(state.seed), placement.local_copy(self.clients)).selectors
+        return state._replace(selectors=selecting.seat(state.selectors, fresh, self.layout))
 
     def _check(self, step: Step, failing: Iterable[str]) -> None:
         """One bad client alone in its cohort is no divergence; several in a row are."""

@@ -4,12 +4,16 @@ The methods import what they need when called, so that `status` and `receipt` lo
 """
 
 import contextlib
+import numbers
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedjax_unlearn.audit import Audit
+from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.runs import ledger, purging
+from fedjax_unlearn.runs.config import AuditConfig, take_options
 from fedjax_unlearn.runs.progress import Progress, silent
 from fedjax_unlearn.runs.store import Store
 
@@ -70,14 +74,18 @@ class Run:
         clients: Sequence[object] = (),
         method: str = "residual",
         *,
+        rows: Sequence[int] = (),
+        classes: Sequence[object] = (),
         dry_run: bool = False,
         **options: Any,
     ) -> dict[str, Any]:
-        """Removes clients from the model and from all later rounds.
+        """Removes clients, rows or classes from the model and from all later rounds.
 
         Args:
             clients: The leavers' ids. `retrain` may have none: it also removes all earlier ones.
             method: A value of `--method`.
+            rows: Positions from 0 in the data as it is now. A client's exact copies go too.
+            classes: Labels, all of whose examples go, now and from later clients.
             dry_run: Only work out the effect and the cost.
             **options: The noise, the guard and the method's settings.
 
@@ -86,24 +94,39 @@ class Run:
         """
         moved = _take_locations(options)
         with contextlib.nullcontext(self._load(moved)) if dry_run else self._writing(moved) as run:
-            from fedjax_unlearn.runs import forgetting, removals
+            from fedjax_unlearn.runs import departure, forgetting, plans
 
-            plan = removals.make_plan(method, options)
-            return forgetting.forget(run, _as_list(clients), plan, dry_run)
+            target = departure.Target(*map(_as_list, (clients, rows, classes)))
+            return forgetting.forget(run, target, plans.make_plan(method, options), dry_run)
 
     def compare(
         self,
-        clients: Sequence[object],
+        clients: Sequence[object] = (),
         methods: Sequence[str] | None = None,
         *,
+        rows: Sequence[int] = (),
+        classes: Sequence[object] = (),
         continue_rounds: int = 0,
         **options: Any,
     ) -> dict[str, Any]:
         """Tries methods side by side, with more rounds after each, and leaves the run as it was."""
-        from fedjax_unlearn.runs import comparison
+        from fedjax_unlearn.runs import comparison, departure
 
         run = self._load(_take_locations(options))
-        return comparison.compare(run, _as_list(clients), methods, continue_rounds, options)
+        target = departure.Target(*map(_as_list, (clients, rows, classes)))
+        names = methods and [str(name) for name in _as_list(methods)]
+        return comparison.compare(run, target, names, continue_rounds, options)
+
+    def audit(self, **options: Any) -> Audit:
+        """Judges the forgetting so far against retrainings, and writes `report.html`."""
+        moved = _take_locations(options)
+        config = take_options(AuditConfig, options)
+        if options:
+            raise InputError(f"An audit has no option {name_some(options)}.")
+        with self._writing(moved) as run:
+            from fedjax_unlearn.runs import auditing
+
+            return auditing.audit(run, config)
 
     def update(
         self, dataset: PathLike | None = None, data_dir: PathLike | None = None
@@ -152,8 +175,8 @@ class Run:
         """Class probabilities `[n, classes]`, with the classes in sorted order, or values `[n]`.
 
         Args:
-            inputs: An array or an `.npz` file with `x`. For a recommender, a table or a mapping
-                with `user` and `item`.
+            inputs: An array, an `.npz` file with `x`, or the file of a table. For a
+                recommender, a table or a mapping with `user` and `item`.
             output: An `.npy` or `.csv` file to write as well.
             at: As for `export`.
             **moved: `dataset` or `data_dir`; a recommender reads titles and features from there.
@@ -176,6 +199,15 @@ class Run:
 
         return serving.recommend(self._load(moved), str(user), top, at)
 
+    def scores(self, output: PathLike | None = None, **moved: Any) -> dict[str, "np.ndarray"]:
+        """Each training example's `row` in the data, its `client`, and its selector's `score`."""
+        from fedjax_unlearn.runs import outputs, serving
+
+        columns = serving.scores(self._load(moved))
+        if output is not None:
+            outputs.write_columns(Path(output), columns)
+        return columns
+
     def _load(self, options: dict[str, Any]) -> "LoadedRun":
         from fedjax_unlearn.runs.loaded import LoadedRun
 
@@ -195,4 +227,4 @@ def _take_locations(options: dict[str, Any]) -> dict[str, Any]:
 
 def _as_list(clients: Any) -> list[object]:
     """One id as a list of one, so that `"17"` is not the clients 1 and 7."""
-    return [clients] if isinstance(clients, str | int) else list(clients)
+    return [clients] if isinstance(clients, str | numbers.Integral) else list(clients)

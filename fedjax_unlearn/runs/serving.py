@@ -8,12 +8,15 @@ import jax
 import numpy as np
 
 from fedjax_unlearn import trees
-from fedjax_unlearn.data.dataset import Catalogue, Examples, Item
-from fedjax_unlearn.data.encoders import ArrayEncoder, RatingsEncoder
+from fedjax_unlearn.data import ratings
+from fedjax_unlearn.data.dataset import Catalogue, Cells, Examples, Item
+from fedjax_unlearn.data.encoders import RatingsEncoder
 from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.federated import ServerState
 from fedjax_unlearn.runs.engine import Engine
 from fedjax_unlearn.runs.loaded import LoadedRun
+from fedjax_unlearn.runs.rounds import Federation
+from fedjax_unlearn.tables import Table
 
 log = logging.getLogger(__name__)
 
@@ -54,22 +57,18 @@ def predict(run: LoadedRun, inputs: Any, at: int | str | None) -> tuple[np.ndarr
     engine, state = model_at(run, at)
     encoder = engine.encoder
     if isinstance(encoder, RatingsEncoder):
-        if isinstance(inputs, np.ndarray) or not {"user", "item"} <= set(inputs):
-            raise InputError("A recommender predicts for a table with the columns user and item.")
-        users, items = ([str(one) for one in inputs[side]] for side in ("user", "item"))
-        return _ratings(run, engine, state, users, items), None
+        return _ratings(run, engine, state, *_pairs(run, inputs)), None
 
-    assert isinstance(encoder, ArrayEncoder)
-    if isinstance(inputs, Mapping):
-        raise InputError("This model was trained on arrays. Give it an .npz file with x.")
-    inputs = np.asarray(inputs, np.float32)
-    if inputs.ndim == 0 or len(inputs) == 0 or not np.isfinite(inputs).all():
+    if isinstance(inputs, Table | Mapping):
+        encoded = encoder.encode_inputs(Cells(inputs) if isinstance(inputs, Table) else inputs)  # type: ignore[arg-type]
+    else:
+        encoded = encoder.encode_inputs(np.atleast_1d(np.asarray(inputs, np.float32)))
+    if len(encoded) == 0 or not np.isfinite(encoded).all():
         raise InputError("The inputs must be at least one row of finite numbers.")
-    outputs, _ = engine.outputs(
-        state, *encoder.encode(Examples(inputs, np.zeros(len(inputs), int)))
-    )
+    labels = np.zeros(len(encoded), np.float32 if encoder.classes is None else np.int32)
+    outputs, _ = engine.outputs(state, encoded, labels)
     if encoder.classes is None:
-        return outputs.reshape(len(inputs)), None
+        return outputs.reshape(len(encoded)), None
     return np.asarray(jax.nn.softmax(outputs)), encoder.classes
 
 
@@ -88,15 +87,45 @@ def recommend(run: LoadedRun, user: str, count: int, at: int | str | None) -> li
     ids = np.array(list(catalogue.items))
     rated = set(ids[dataset.train.inputs["item"][run.population.owners.get(user, [])]].tolist())
     items = [item for item in dict(engine.encoder.vocabularies)["item"] if item not in rated]
-    ratings = _ratings(run, engine, state, [user] * len(items), items) if items else np.empty(0)
+    predicted = _ratings(run, engine, state, [user] * len(items), items) if items else np.empty(0)
     return [
         {
             "item": items[at],
             "title": catalogue.items.get(items[at], Item()).title,
-            "rating": float(ratings[at]),
+            "rating": float(predicted[at]),
         }
-        for at in np.argsort(-ratings, kind="stable")[:count]
+        for at in np.argsort(-predicted, kind="stable")[:count]
     ]
+
+
+def scores(run: LoadedRun) -> dict[str, np.ndarray]:
+    """The columns `row`, `client` and `score` for the training examples, in the data's order."""
+    if run.config.train.selection == "none":
+        raise InputError("This run has no selector to score with. Train with --selection=flrd.")
+    run.population.require_unaltered(run.manifest.roster)
+    federation = Federation(run.engine, run.population, run.manifest.roster)
+    clients, order = np.array(sorted(run.manifest.roster.members)), np.argsort(federation.rows)
+    columns = {
+        "row": federation.rows,
+        "client": clients[federation.owners],
+        "score": federation.scores(run.state),
+    }
+    return {name: column[order] for name, column in columns.items()}
+
+
+def _pairs(run: LoadedRun, inputs: Any) -> tuple[list[str], list[str]]:
+    """The users and items to predict for. A table may name its columns as the run's data does."""
+    if isinstance(inputs, Table):
+        flags = {"user": "client_column", "item": "item_column"}
+        own = {side: getattr(run.config.data, flag) for side, flag in flags.items()}
+        table, inputs = inputs, {}
+        for side, flag in flags.items():
+            name = own[side] if own[side] and own[side] in table else None
+            ids, codes = table.ids(ratings.find_column(table, flag, name))
+            inputs[side] = np.array(ids)[codes]
+    if isinstance(inputs, np.ndarray) or not {"user", "item"} <= set(inputs):
+        raise InputError("A recommender predicts for a table with the columns user and item.")
+    return [str(one) for one in inputs["user"]], [str(one) for one in inputs["item"]]
 
 
 def _catalogue(run: LoadedRun) -> Catalogue:

@@ -19,7 +19,7 @@ from fedjax_unlearn.runs import manifest as manifests
 from fedjax_unlearn.runs.manifest import File, Manifest
 
 METRICS = "metrics.jsonl"
-_FOLDERS = ("checkpoints", "history", "guards", "partition", "metrics", "staging")
+_FOLDERS = ("checkpoints", "history", "guards", "references", "partition", "metrics", "staging")
 _LOCK = "run.lock"
 # Marks a folder as ours until the first manifest is there, so a killed start can be repeated.
 _STARTING = "run.starting"
@@ -97,6 +97,10 @@ class Store:
         if _digest(path) != file.sha256:
             raise InputError(f"{path} is damaged: its checksum has changed. {remedy}")
         return path
+
+    def is_sound(self, file: File) -> bool:
+        """Whether a file of the run is there, and as written."""
+        return _digest(self.folder / file.path) == file.sha256
 
     def size_of(self, file: File) -> int:
         """The bytes of a file or folder of the run."""

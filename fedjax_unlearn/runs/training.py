@@ -5,11 +5,13 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from rich import filesize
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.data.encoders import Encoder, RatingsEncoder
+from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.federated import ServerState
-from fedjax_unlearn.runs import enrolment, history_files, interrupts
+from fedjax_unlearn.runs import enrolment, history_files, interrupts, selecting
 from fedjax_unlearn.runs.engine import Engine, is_finite
 from fedjax_unlearn.runs.journal import Journal
 from fedjax_unlearn.runs.loaded import LoadedRun, grow_state, save_state
@@ -29,7 +31,11 @@ def start(store: Store, population: Population, roster: Roster) -> None:
     """Writes a new run at round 0. Bad options fail before the folder is made."""
     config, dataset = population.config, population.dataset
     engine = Engine(config.train, population.fit_encoder(roster.members, roster.members))
-    state = engine.initial_state(config.job.seed)
+    _describe(population, roster, engine.encoder)
+    if config.train.selection != "none" or population.noise:
+        sample = population.sample(roster.members, "train", engine.encoder)
+        selecting.build_selector(population, sample, engine.encoder)
+    state = engine.initial_state(config.training_seed)
     if not is_finite(state):
         raise InputError(f"The initial parameters of --model={config.train.model} are not finite.")
     with store.writing(starting=True):
@@ -94,6 +100,28 @@ def update(run: LoadedRun) -> Mapping[str, Any]:
         "joined": in_order(newcomers),
         "clients": in_order(roster.members),
     }
+
+
+def _describe(population: Population, roster: Roster, encoder: Encoder) -> None:
+    """Says what was read from a table."""
+    inputs, labels = population.dataset.train
+    if isinstance(encoder, RatingsEncoder):
+        log.info(f"Read {len(labels):,} ratings of {len(population.owners):,} users.")
+    elif encoder.schema is not None:
+        classes = encoder.classes
+        target = (
+            "a number" if classes is None else f"{len(classes):,} classes: {name_some(classes)}"
+        )
+        log.info(
+            f"{encoder.schema.describe(inputs.table, len(population.owners))}\n  Label: {target}"
+        )
+        if population.config.data.partition != "natural":
+            log.info(
+                f"  Clients: made up ({population.config.data.partition}); see --client_column"
+            )
+        rows = np.concatenate([population.rows(name, "train") for name in roster.members])
+        for warning in encoder.schema.warnings(inputs.table.take(rows)):
+            log.warning(warning)
 
 
 def _announce(run: LoadedRun) -> None:

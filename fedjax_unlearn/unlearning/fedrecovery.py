@@ -30,28 +30,30 @@ def fedrecovery(scale: float = 1.0, project: bool = False) -> Method:
 
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
         params = state.params
-        residual = optax.tree.scale(scale, weighted_residual(request.residuals, params))
+        residual = weighted_residual(request.residuals, params, scale)
         tx, num_spared = transforms.correction(residual), 0
         if project:
             apply_fn = request.model.bind(state.stats)
             tx = optax.chain(tx, ogd.project_examples(apply_fn, capacity=_NUM_SPARED))
         tx_state = tx.init(params)
         if project:
-            inputs, labels = sampling.sample_examples(request.retained, _NUM_SPARED, request.key)
+            inputs, labels = sampling.sample_examples(
+                request.retained.clients, _NUM_SPARED, request.key
+            )
             tx_state = ogd.protect_examples(tx_state, params, inputs, labels)
             num_spared = len(labels)
-        updates, _ = jax.jit(tx.update)(optax.tree.zeros_like(params), tx_state, params)
-        params = optax.apply_updates(params, updates)
+        updates, _ = jax.jit(tx.update)(trees.zeros(params), tx_state, params)
+        params = trees.add_scaled(params, 1.0, updates)
         return state._replace(params=params), {"example_gradients": num_spared}
 
     return Method(remove, guard="ogd", history="all")
 
 
-def weighted_residual(residuals: Iterable[Residual], params: PyTree) -> PyTree:
+def weighted_residual(residuals: Iterable[Residual], params: PyTree, scale: float) -> PyTree:
     """The rounds' residuals, each weighed by its share of the squared norm of the aggregates."""
-    total, weight = optax.tree.zeros_like(trees.widen(params)), 0.0
+    total, weight = trees.zeros(params), 0.0
     for residual in residuals:
         weight += residual.aggregate_norm**2
         if residual.effect is not None:
-            total = optax.tree.add_scale(total, residual.aggregate_norm**2, residual.effect)
-    return optax.tree.scale(1 / weight, total) if weight else total
+            total = trees.add_scaled(total, residual.aggregate_norm**2, residual.effect)
+    return trees.add_scaled(trees.zeros(params), scale / (weight or 1), total)

@@ -18,7 +18,8 @@ from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import Clients, Model, ServerState
 from fedjax_unlearn.federated.clients import padded_size
 from fedjax_unlearn.trees import PyTree
-from fedjax_unlearn.unlearning import sampling
+from fedjax_unlearn.unlearning import sampling, steering
+from fedjax_unlearn.unlearning.steering import Anchor, Penalty
 
 # Above this many numbers, a piece holds the examples and not their gradients.
 _MAX_STORED = 2**23
@@ -40,23 +41,23 @@ class Outputs(NamedTuple):
     variant: str
 
 
-Piece = Directions | Outputs
+Piece = Directions | Outputs | Anchor | Penalty
 
 
 class Guard(NamedTuple):
-    """A projection for the end of the server's chain, and its state, which no round changes."""
+    """A transform for the end of the server's chain, and its state, which no round changes.
+
+    Attributes:
+        tx: Rivals' pieces, if there are any, and then the projection.
+        state: Its state.
+        project: Takes the guarded span out of a change of the parameters.
+        rank: The dimension of that span.
+    """
 
     tx: optax.GradientTransformation
     state: optax.OptState
-
-    def project(self, updates: PyTree) -> PyTree:
-        """Takes the guarded span out of a change of the parameters."""
-        return self.tx.update(updates, self.state)[0]
-
-    @property
-    def rank(self) -> int:
-        """The dimension of the guarded span."""
-        return int(ogd.info(self.state).rank) if ogd.is_basis(self.state) else 0
+    project: Callable[[PyTree], PyTree] = lambda change: change
+    rank: int = 0
 
 
 NO_GUARD = Guard(optax.identity(), optax.EmptyState())
@@ -86,15 +87,33 @@ def output_piece(
 def direction_piece(model: Model, change: PyTree) -> Piece:
     """Protects the removal's own change of the parameters. It holds no example's gradient."""
     private = {table.path for table in model.tables if table.private}
-    return Directions(trees.map_named(lambda path, x: x[None] * (path not in private), change))
+    return Directions(
+        trees.map_named(lambda path, x: x[None] * (path not in private), jax.device_get(change))
+    )
+
+
+def penalty_piece(stats: PyTree, leavers: Clients, rate: float) -> Piece:
+    """Ascends the sum of the leavers' mean losses at this rate. It holds all their examples."""
+    inputs, labels, _, sizes, *_ = jax.device_get(leavers)
+    rates = np.repeat(rate / np.maximum(sizes, 1), sizes).astype(np.float32)
+    return Penalty(stats, inputs, labels, trees.grow(rates, labels.shape))
 
 
 def build_guard(model: Model, params: PyTree, pieces: Sequence[Piece]) -> Guard:
-    """One projection off the span of all the pieces. The same pieces give the same bits."""
-    if not pieces:
-        return NO_GUARD
+    """The joint guard of all the pieces. The same pieces give the same bits."""
+    guard = _projection(model, params, pieces)
+    if rivals := tuple(piece for piece in pieces if isinstance(piece, Anchor | Penalty)):
+        return guard._replace(
+            tx=_chain(steering.steer(model), guard.tx), state=(rivals, guard.state)
+        )
+    return guard
+
+
+def _projection(model: Model, params: PyTree, pieces: Sequence[Piece]) -> Guard:
     stored = [piece.directions for piece in pieces if isinstance(piece, Directions)]
     unstored = [piece for piece in pieces if isinstance(piece, Outputs)]
+    if not stored and not unstored:
+        return NO_GUARD
     tx = _unstored_tx(model) if unstored else _stored_tx(_count_rows(stored))
     state = tx.init(params)
     if stored:
@@ -104,7 +123,7 @@ def build_guard(model: Model, params: PyTree, pieces: Sequence[Piece]) -> Guard:
         state = ogd.protect_examples(
             state, piece.params, piece.inputs, piece.labels, piece.variant, apply_fn=apply_fn
         )
-    return Guard(tx, state)
+    return Guard(tx, state, lambda change: tx.update(change, state)[0], int(ogd.info(state).rank))
 
 
 def _count_rows(stored: Sequence[PyTree]) -> int:
@@ -120,6 +139,7 @@ def _join_rows(stored: Sequence[PyTree]) -> PyTree:
 
 # Cached, so that an equal guard is the same object and the round is not compiled again.
 _stored_tx = functools.cache(ogd.project)
+_chain = functools.lru_cache(maxsize=16)(optax.chain)
 
 
 @functools.lru_cache(maxsize=16)

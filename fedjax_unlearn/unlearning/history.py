@@ -1,165 +1,147 @@
-"""What a round leaves behind, and how the leavers' part in it is recovered by replay."""
+"""Recovers the leavers' part in a stored round, by replay or from their stored updates."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import optax
 
-from fedjax_unlearn import hashing, trees
+from fedjax_unlearn import hashing
 from fedjax_unlearn.errors import InputError, name_some
-from fedjax_unlearn.federated import Algorithm, Clients, RoundInfo, ServerState, Table, aggregation
+from fedjax_unlearn.federated import ServerState, Table, aggregation
 from fedjax_unlearn.federated.aggregation import Totals
-from fedjax_unlearn.federated.schedule import NOBODY
 from fedjax_unlearn.trees import PyTree
+from fedjax_unlearn.unlearning import records
+from fedjax_unlearn.unlearning.group import Group
+from fedjax_unlearn.unlearning.records import RoundRecord
 
 # Other hardware rounds differently, and local steps magnify that; another model is far off.
 NORM_TOLERANCE = 0.02
-
-
-class ClientUpdates(NamedTuple):
-    """Every client's update in one round, which only a full history keeps.
-
-    Attributes:
-        values: By path, `[clients, ...]`; for a table, `[touched, ...]`, the touched rows.
-        rows: For each table, `[touched, 2]`: a position in the cohort, and a row of the table.
-    """
-
-    values: dict[str, np.ndarray]
-    rows: dict[str, np.ndarray]
-
-
-class RoundRecord(NamedTuple):
-    """One round of history, as host arrays.
-
-    Attributes:
-        round: The round's number, from 0.
-        params: The model that the round started from.
-        stats: That model's statistics.
-        totals: The sums over the cohort, before the server optimizer.
-        cohort: `[clients]`, the 64-bit hash of the id of each client in the sums.
-        weights: `[clients]`, their weights.
-        norms: `[clients]`, the norms of their updates.
-        updates: The updates themselves, or `None`.
-    """
-
-    round: int
-    params: PyTree
-    stats: PyTree
-    totals: Totals
-    cohort: np.ndarray
-    weights: np.ndarray
-    norms: np.ndarray
-    updates: ClientUpdates | None = None
 
 
 class Residual(NamedTuple):
     """What the leavers did to one round.
 
     Attributes:
-        round: The round's number.
+        record: The round without them.
         effect: The aggregate with the leavers minus that without them, times what the server
             optimizer made of it. `None` stands for zero: no leaver was in the cohort.
         aggregate_norm: The norm of the aggregate with the leavers.
     """
 
-    round: int
+    record: RoundRecord
     effect: PyTree | None
     aggregate_norm: float
 
 
-def record_round(before: ServerState, info: RoundInfo, hashes: np.ndarray) -> RoundRecord:
-    """The record of a round that started from `before`, for clients with these `[n, 2]` hashes."""
-    params, stats, (cohort, seats, totals) = jax.device_get((before.params, before.stats, info))
-    used = np.flatnonzero(seats.weights > 0)
-    updates = None
-    if seats.updates is not None:
-        rows = {path: np.argwhere(touched[used]) for path, touched in seats.touched.items()}
-        values = {
-            path: leaf[used[rows[path][:, 0]], rows[path][:, 1]] if path in rows else leaf[used]
-            for path, leaf in trees.flatten(seats.updates).items()
-        }
-        updates = ClientUpdates(values, rows)
-    ids = hashes[cohort[used]].view("<u8").ravel()
-    weights, norms = seats.weights[used], seats.norms[used]
-    return RoundRecord(int(before.round), params, stats, totals, ids, weights, norms, updates)
+class Remainder(NamedTuple):
+    """What is left of clients that lose only some examples.
+
+    Attributes:
+        group: Those clients, with the examples that stay.
+        sources: `[rows]`, each such example's row among all that they had, or -1.
+    """
+
+    group: Group
+    sources: np.ndarray
 
 
 class Replayer(NamedTuple):
     """Takes leavers out of stored rounds.
 
     Attributes:
-        algorithm: The algorithm that trained.
-        tables: Its model's tables.
+        tables: The model's tables.
         state: Any state of the run; its seed is used.
-        ids: The leavers' ids, in text order.
-        leavers: Their examples. A full history does without them.
+        ids: The clients that lose all or some of their examples, in text order.
+        group: Those clients as they trained. A full history does without them.
+        remainder: What stays of them, if anything.
     """
 
-    algorithm: Algorithm
     tables: tuple[Table, ...]
     state: ServerState
     ids: tuple[str, ...]
-    leavers: Clients | None
+    group: Group | None
+    remainder: Remainder | None = None
 
-    def without_leavers(self, record: RoundRecord, gain: float) -> tuple[RoundRecord, Residual]:
+    def without_leavers(self, record: RoundRecord, gain: float) -> Residual:
         """The round as the others alone would have left it, and the difference.
 
         Args:
-            record: Returned as the same object if no leaver was in its cohort.
+            record: Passed on as it is if no leaver was in its cohort.
             gain: How far the server optimizer has moved the model per unit of this aggregate.
         """
-        index = {hashing.hash_of(name): at for at, name in enumerate(self.ids)}
-        leaving = np.isin(record.cohort, np.array(list(index), np.uint64))
+        hashes = np.array([hashing.hash_of(name) for name in self.ids], np.uint64)
+        leaving = np.isin(record.cohort, hashes)
         if not leaving.any():
-            norm = _aggregate_norm(record.totals, self.tables)
-            return record, Residual(record.round, None, float(norm))
+            return Residual(record, None, float(_aggregate_norm(record.totals, self.tables)))
 
         if record.updates is None:
-            share, updates = self._replay(record, leaving, index), None
+            share = self._replay(records.select(record, leaving, record.totals))
         else:
-            share = _stored_share(record, record.updates, leaving)
-            updates = _select_clients(record.updates, ~leaving)
-        rest, effect, norm = _take_out(record.totals, share, gain, self.tables)
-        amended = record._replace(
-            totals=jax.device_get(rest),
-            cohort=record.cohort[~leaving],
-            weights=record.weights[~leaving],
-            norms=record.norms[~leaving],
-            updates=updates,
+            share = records.select(record, leaving)
+        rest = records.select(
+            record, ~leaving, jax.device_get(_subtract(record.totals, share.totals))
         )
-        return amended, Residual(record.round, effect, float(norm))
+        compared = rest.totals
+        if self.remainder is not None:
+            paired, fresh = self._retrain_remainder(share, self.remainder)
+            compared = jax.tree.map(np.add, rest.totals, paired.totals)
+            rest = records.join([rest, fresh])
+        effect, norm = _difference(record.totals, compared, gain, self.tables)
+        return Residual(rest, effect, float(norm))
 
-    def _replay(self, record: RoundRecord, leaving: np.ndarray, index: Mapping[int, int]) -> Totals:
+    def _replay(self, stored: RoundRecord) -> RoundRecord:
         """Recomputes the leavers' updates, and checks each against its stored norm."""
-        if self.leavers is None:
+        if self.group is None:
             raise InputError(
                 f"The rows of {name_some(self.ids)} are missing or have changed, and replay needs "
                 "them. Point --dataset at a copy that has them, or use --method=retrain."
             )
-        present = [index[word] for word in record.cohort[leaving].tolist()]
-        cohort = np.full(len(self.leavers.sizes), NOBODY, np.int32)
-        cohort[: len(present)] = present
-        then = ServerState(
-            record.params, record.stats, (), [], np.asarray(self.state.seed), np.int32(record.round)
-        )
-        result = _train_cohort(self.algorithm, then, self.leavers, cohort)
-        totals, norms = jax.device_get((result.totals, result.seats.norms))
-        for at, stored, found in zip(present, record.norms[leaving], norms, strict=False):
-            if not abs(found - stored) <= NORM_TOLERANCE * stored + 1e-7:
+        found = self._train(self.group, stored, records.subsets(stored, self.group.clients))
+        norms = dict(zip(found.cohort.tolist(), found.norms, strict=True))
+        cohort = records.find(stored, self.group.clients)
+        for at, word, expected in zip(cohort, stored.cohort.tolist(), stored.norms, strict=True):
+            if (
+                not abs((norm := norms.get(word, np.nan)) - expected)
+                <= NORM_TOLERANCE * expected + 1e-7
+            ):
                 raise InputError(
-                    f"Replay gives client '{self.ids[at]}' an update of norm {found:.6g} in round "
-                    f"{record.round + 1}, where {stored:.6g} was stored: the model's code has "
+                    f"Replay gives client '{self.ids[at]}' an update of norm {norm:.6g} in round "
+                    f"{stored.round + 1}, where {expected:.6g} was stored: the model's code has "
                     "changed since. Restore it, or use --method=retrain."
                 )
-        return totals
+        return found
+
+    def _retrain_remainder(
+        self, stored: RoundRecord, remainder: Remainder
+    ) -> tuple[RoundRecord, RoundRecord]:
+        """Trains on the examples that stay, twice.
+
+        With the others masked out of the old batches, the difference holds none of the noise of
+        a new shuffle. But only the new shuffle can be replayed once those others are erased.
+        """
+        assert self.group is not None
+        group, sources = remainder
+        bits = records.subsets(stored, self.group.clients)
+        stays = np.isin(np.arange(len(self.group.clients.labels)), sources)
+        paired = self._train(self.group, stored, stays if bits is None else stays & bits)
+        return paired, self._train(group, stored, None if bits is None else bits[sources])
+
+    def _train(self, group: Group, stored: RoundRecord, keep: np.ndarray | None) -> RoundRecord:
+        """Has those of the group that are in a record train as they did in its round."""
+        then = self.state._replace(params=stored.params, stats=stored.stats, round=stored.round)
+        cohort = records.find(stored, group.clients)
+        separately = stored.updates is not None or stored.work is not None
+        found = group.train(
+            then, cohort[cohort >= 0], keep=keep, work=stored.work, updates=separately
+        )
+        if stored.work is not None:
+            found = records.rescaled(found, stored.norms[np.isin(stored.cohort, found.cohort)])
+        return found._replace(updates=stored.updates and found.updates, work=stored.work)
 
 
-@functools.partial(jax.jit, static_argnames="algorithm")
-def _train_cohort(algorithm: Algorithm, *args: Any) -> Any:
-    return algorithm.train_cohort(*args)
+_subtract = jax.jit(aggregation.subtract)
 
 
 @functools.partial(jax.jit, static_argnames="tables")
@@ -168,40 +150,8 @@ def _aggregate_norm(totals: Totals, tables: tuple[Table, ...]) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames="tables")
-def _take_out(
-    totals: Totals, share: Totals, gain: float, tables: tuple[Table, ...]
-) -> tuple[Totals, PyTree, jax.Array]:
-    rest = aggregation.subtract(totals, share)
+def _difference(
+    totals: Totals, rest: Totals, gain: float, tables: tuple[Table, ...]
+) -> tuple[PyTree, jax.Array]:
     everyone, others = (aggregation.aggregate(one, tables) for one in (totals, rest))
-    return rest, optax.tree.scale(gain, optax.tree.sub(everyone, others)), optax.tree.norm(everyone)
-
-
-def _select_clients(updates: ClientUpdates, chosen: np.ndarray) -> ClientUpdates:
-    """The updates of some positions of the cohort, numbered afresh."""
-    position = np.cumsum(chosen) - 1
-    kept = {path: chosen[rows[:, 0]] for path, rows in updates.rows.items()}
-    return ClientUpdates(
-        {path: values[kept.get(path, chosen)] for path, values in updates.values.items()},
-        {
-            path: np.stack([position[rows[:, 0]], rows[:, 1]], 1)[kept[path]]
-            for path, rows in updates.rows.items()
-        },
-    )
-
-
-def _stored_share(record: RoundRecord, updates: ClientUpdates, leaving: np.ndarray) -> Totals:
-    """The leavers' totals from their stored updates."""
-    own, weights = _select_clients(updates, leaving), record.weights[leaving]
-
-    def total(path: str, like: np.ndarray) -> np.ndarray:
-        if path not in own.rows:
-            return np.tensordot(weights, own.values[path], 1)
-        table = np.zeros_like(like)
-        np.add.at(table, own.rows[path][:, 1], own.values[path])
-        return table
-
-    counts = {
-        path: np.bincount(own.rows[path][:, 1], minlength=len(like)).astype(like.dtype)
-        for path, like in record.totals.row_counts.items()
-    }
-    return Totals(trees.map_named(total, record.totals.updates), weights.sum(), counts)
+    return optax.tree.scale(gain, optax.tree.sub(everyone, others)), optax.tree.norm(everyone)

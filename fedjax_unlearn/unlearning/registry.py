@@ -6,12 +6,24 @@ from typing import Any
 
 from fedjax_unlearn import factories
 from fedjax_unlearn.errors import InputError, name_some
-from fedjax_unlearn.unlearning import controls, fedrecovery, residual
+from fedjax_unlearn.unlearning import (
+    ascent,
+    controls,
+    federaser,
+    fedosd,
+    fedrecover,
+    fedrecovery,
+    residual,
+)
 from fedjax_unlearn.unlearning.protocol import Method
 
 METHODS: dict[str, Callable[..., Method]] = {
     "residual": residual.residual,
     "fedrecovery": fedrecovery.fedrecovery,
+    "federaser": federaser.federaser,
+    "fedrecover": fedrecover.fedrecover,
+    "ascent": ascent.ascent,
+    "fedosd": fedosd.fedosd,
     "drop": controls.drop,
     "noise": controls.noise,
     "reset_rows": controls.reset_rows,

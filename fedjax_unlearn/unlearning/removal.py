@@ -26,11 +26,9 @@ def remove(
     state: ServerState,
     request: Request,
     *,
-    initial: ServerState,
     guard: Guard,
     noise_scale: float,
     noise_key: jax.Array,
-    batch_size: int,
 ) -> Removal:
     """Applies a method, keeps its correction off earlier guards, and cleans up after it.
 
@@ -38,19 +36,17 @@ def remove(
         method: What moves the parameters.
         state: The trained state.
         request: What the method may use.
-        initial: The state before round 0, to which rows and the optimizer are reset.
         guard: The guard of earlier removals, which this correction must not undo.
         noise_scale: The standard deviation of the noise, which is added last.
         noise_key: Draws the noise.
-        batch_size: For estimating statistics as training does.
     """
-    model = request.model
+    model, retained, initial = request.model, request.retained.clients, request.training.initial
     moved, info = method.remove_fn(state, request)
     params = moved.params
-    if guard.rank:
-        params = optax.apply_updates(state.params, guard.project(_minus(params, state.params)))
+    if guard.rank and not method.rebuilds:
+        params = trees.add_scaled(state.params, 1.0, guard.project(_minus(params, state.params)))
     if method.resets_rows:
-        params = rows.reset_unused_rows(model, params, initial.params, request.retained)
+        params = rows.reset_unused_rows(model, params, initial.params, retained)
     change = _minus(params, state.params)
     if noise_scale:
         tx = transforms.noise(noise_scale, noise_key)
@@ -62,7 +58,7 @@ def remove(
         new = new._replace(opt_state=initial.opt_state)
         if model.init_stats_fn is not None:
             stats = statistics.estimate_stats(
-                model, params, initial.stats, request.retained, batch_size
+                model, params, initial.stats, retained, request.training.batch_size
             )
             new = new._replace(stats=stats)
     return Removal(new, change, info)

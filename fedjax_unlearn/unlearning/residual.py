@@ -36,7 +36,7 @@ def residual(steps: int = 40, settle_steps: int = 10, examples: int = 200) -> Me
             if one.effect is not None:
                 total = optax.tree.add(total, one.effect)
 
-        sizes = np.asarray(request.retained.sizes)
+        sizes = np.asarray(request.retained.clients.sizes)
         key = jax.random.key_data(request.key).tolist()
         order = np.flatnonzero(sizes)[hashing.permutation(np.count_nonzero(sizes), *key)]
         visits = np.resize(order, steps + settle_steps)
@@ -46,7 +46,15 @@ def residual(steps: int = 40, settle_steps: int = 10, examples: int = 200) -> Me
             share = 1 / steps if visit < steps else 0.0
             words = np.array([key[0], visit], np.uint32)
             change = _visit(
-                request.model, width, state, request.retained, client, words, change, total, share
+                request.model,
+                width,
+                state,
+                request.retained.clients,
+                client,
+                words,
+                change,
+                total,
+                share,
             )
         params = optax.apply_updates(state.params, optax.tree.scale(-1, change))
         info = {"example_gradients": int(np.minimum(sizes[visits], width).sum())}

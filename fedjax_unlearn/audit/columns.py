@@ -1,0 +1,81 @@
+"""How measures are named and shown, in the terminal and in reports. Loads no JAX."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from rich import filesize
+
+
+class Column(NamedTuple):
+    """A measure's key, its heading with a line break in it, and its format."""
+
+    key: str
+    title: str
+    format_fn: Callable[[Any], str]
+
+    def show(self, values: Mapping[str, Any]) -> str:
+        """The measure as text, or nothing if it is absent."""
+        return "" if values.get(self.key) is None else self.format_fn(values[self.key])
+
+
+_PERCENT, _NUMBER = "{:.1%}".format, "{:.3f}".format
+_GROUPS = {"retained": "UC", "forgotten": "UF", "unknown": "UN"}
+
+_GENERAL = (
+    Column("accuracy", "Held-out\naccuracy", _PERCENT),
+    Column("backdoor_success", "Backdoor\nsuccess", _PERCENT),
+    Column("rmse", "Held-out\nRMSE", _NUMBER),
+    Column("retained_loss", "Loss on\nretained", _NUMBER),
+    Column("forgotten_loss", "Loss on\nleavers", _NUMBER),
+    Column("unknown_loss", "Loss on\nunknown", _NUMBER),
+)
+_RATINGS = (
+    Column("rmse", "Held-out\nRMSE UC", _NUMBER),
+    *(Column(f"{group}_rmse", f"RMSE\n{short}", _NUMBER) for group, short in _GROUPS.items()),
+    *(
+        Column(f"{group}_rate_loss", f"RateLoss\n{short}", "{:+.2f}".format)
+        for group, short in _GROUPS.items()
+    ),
+    Column("forgotten_abs_rate_loss", "|RateLoss|\nUF", "{:.2f}".format),
+)
+_GAP = Column("gap_closed", "Gap\nclosed", lambda value: f"{round(100 * value)}%")
+DETAILS = (
+    *(
+        Column(f"{group}_accuracy", f"Accuracy on\n{name}", _PERCENT)
+        for group, name in zip(_GROUPS, ("retained", "leavers", "unknown"), strict=True)
+    ),
+    Column("distance", "Distance to\nretraining", _NUMBER),
+    Column("auc", "Attack's\nAUC", _NUMBER),
+    Column("tpr", "Attack's hits at\n1% false alarms", _PERCENT),
+)
+COST = (
+    Column("seconds", "Seconds", "{:.1f}".format),
+    Column("example_gradients", "Example\ngradients", "{:,}".format),
+    Column("bytes_sent", "Bytes\nsent", filesize.decimal),
+    Column("bytes_stored", "Bytes\nstored", filesize.decimal),
+)
+STRONG = (
+    Column("auc", "U-LiRA\nAUC", _NUMBER),
+    Column("tpr", "U-LiRA hits at\n1% false alarms", _PERCENT),
+    Column("forgetting_quality", "Forgetting\nquality", _NUMBER),
+    Column("score", "NeurIPS 2023\nscore", _NUMBER),
+)
+MODELS = {"nothing": "Doing nothing", "model": "This model", "retrained": "Retraining"}
+
+
+def main_columns(rows: Iterable[Mapping[str, Any]], *more: Column) -> list[Column]:
+    """The main measures, and these further ones, as far as any of the rows has them."""
+    rows = list(rows)
+    columns = _RATINGS if any("retained_rate_loss" in row for row in rows) else _GENERAL
+    return [one for one in (*columns, _GAP, *more) if any(one.show(row) for row in rows)]
+
+
+def text_cell(text: str) -> str:
+    """User text for a CSV file, which a spreadsheet must not take for a formula.
+
+    Examples:
+        >>> [text_cell(text) for text in ("=1+1", "C17", "-1")]
+        ["'=1+1", 'C17', '-1']
+    """
+    return f"'{text}" if re.match(r"[\t\r]|\s*(?![+-]\d*\.?\d*$)[=+@-]", text) else text

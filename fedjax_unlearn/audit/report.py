@@ -1,0 +1,89 @@
+"""An audit as files: one self-contained page, and its figures as JSON, CSV and LaTeX."""
+
+import base64
+import csv
+import io
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+
+from fedjax_unlearn.audit import columns, plots, verdict
+from fedjax_unlearn.audit.columns import MODELS, Column, text_cell
+from fedjax_unlearn.audit.result import Audit
+
+_PAGES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
+)
+_LATEX = str.maketrans({"%": r"\%", "|": "$|$"})
+
+
+def files(audit: Audit) -> dict[str, str]:
+    """The content of each file, by its name."""
+    attack = audit.attack or {}
+    measures = {name: own | attack.get(name, {}) for name, own in audit.metrics.items()}
+    table = _table(columns.main_columns(measures.values(), *columns.DETAILS), measures)
+    return {
+        "report.html": _page(audit, table),
+        "report.json": json.dumps(audit.to_json(), indent=1, allow_nan=False),
+        "report.csv": _csv(audit, measures),
+        "report.tex": _latex(table),
+    }
+
+
+def _table(shown: Sequence[Column], models: Mapping[str, Any]) -> list[list[str]]:
+    """A row of headings, and then one row for each measure, with a column for each model."""
+    names = [name for name in MODELS if name in models]
+    rows = [
+        [one.title.replace("\n", " "), *(one.show(models[name]) for name in names)] for one in shown
+    ]
+    return [["", *(MODELS[name] for name in names)], *rows]
+
+
+def _page(audit: Audit, table: list[list[str]]) -> str:
+    figures = {
+        "stages": plots.timeline(audit),
+        "attack": plots.roc_curves(audit.attack) if audit.attack else None,
+        "cost": plots.quality_against_cost(audit),
+        "strong": plots.roc_curves(audit.strong) if audit.strong else None,
+    }
+    return _PAGES.get_template("report.html").render(
+        audit=audit,
+        rules=verdict,
+        findings=[verdict.Finding(**one) for one in audit.findings],
+        measures=table,
+        cost=_table(columns.COST, audit.cost),
+        strong=audit.strong and _table(columns.STRONG, audit.strong),
+        images={name: figure and _data_url(figure) for name, figure in figures.items()},
+    )
+
+
+def _data_url(figure: Figure) -> str:
+    figure.savefig(stream := io.BytesIO(), format="png", dpi=130, metadata={"Software": None})
+    return f"data:image/png;base64,{base64.b64encode(stream.getvalue()).decode()}"
+
+
+def _csv(audit: Audit, measures: Mapping[str, Mapping[str, Any]]) -> str:
+    rows = [
+        {"model": name, "clients": text_cell(", ".join(audit.clients))}
+        | {
+            key: value
+            for key, value in (dict(own) | audit.cost.get(name, {})).items()
+            if key != "curve"
+        }
+        for name, own in measures.items()
+    ]
+    writer = csv.DictWriter(
+        stream := io.StringIO(), list(dict.fromkeys(k for row in rows for k in row))
+    )
+    writer.writeheader()
+    writer.writerows(rows)
+    return stream.getvalue()
+
+
+def _latex(table: list[list[str]]) -> str:
+    head, *rows = (" & ".join(row).translate(_LATEX) + r" \\" for row in table)
+    start = rf"\begin{{tabular}}{{l{'r' * (len(table[0]) - 1)}}}"
+    return "\n".join([start, r"\hline", head, r"\hline", *rows, r"\hline", r"\end{tabular}", ""])

@@ -1,0 +1,46 @@
+"""Judges the forgetting so far against retrainings, and writes report.html into the run's folder.
+
+It needs the leavers' rows: once they are erased, point --dataset at an older copy.
+"""
+
+from typing import Any
+
+from absl import flags
+
+from fedjax_unlearn.audit import columns
+from fedjax_unlearn.cli import console, options, results
+from fedjax_unlearn.runs import Run, config
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    options.define_workdir(values)
+    options.define_config(values, config.AuditConfig)
+    options.define_locations(values)
+
+
+def execute(values: flags.FlagValues) -> dict[str, Any]:
+    with console.progress() as progress:
+        run = Run.open(options.workdir(values), progress=progress)
+        audit = run.audit(**options.given(values))
+    return audit.to_json() | {"report": str(run.workdir / "report.html")}
+
+
+def show(audit: dict[str, Any]) -> None:
+    print(f"Verdict: {audit['verdict']}. {audit['reason']}")
+    if audit["exact"]:
+        print("The removal is exact, and so done: this model was retrained without the leavers.")
+    print()
+    attack = audit["attack"] or {}
+    rows = [
+        ([title], audit["metrics"][name] | attack.get(name, {}))
+        for name, title in columns.MODELS.items()
+    ]
+    results.metrics_table(rows, *(one for one in columns.DETAILS if one.key == "auc"))
+    if strong := audit["strong"]:
+        print()
+        cells = [
+            [columns.MODELS[name], *(one.show(strong[name]) for one in columns.STRONG)]
+            for name in ("model", "retrained")
+        ]
+        console.table(["", *(one.title for one in columns.STRONG)], cells)
+    print(f"\nThe report is in {audit['report']}, with JSON, CSV and LaTeX beside it.")

@@ -1,0 +1,36 @@
+"""FedEraser (Liu et al., "FedEraser: Enabling Efficient Client-Level Data Removal", 2021)."""
+
+import numpy as np
+
+from fedjax_unlearn.federated import ServerState
+from fedjax_unlearn.unlearning import rebuilding, records
+from fedjax_unlearn.unlearning.protocol import Method, Request
+from fedjax_unlearn.unlearning.records import RoundRecord
+
+
+def federaser(interval: int = 2, work: float = 0.5) -> Method:
+    """Trains again with less work, and rescales each update to the norm that it had before.
+
+    It needs only the norms, which every history keeps.
+
+    Args:
+        interval: Δt: one round in this many is done again.
+        work: r: the share of their usual steps that clients take.
+    """
+    if interval < 1 or not 0 < work <= 1:
+        raise ValueError("interval must be at least 1, and work above 0 and at most 1.")
+
+    def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
+        group = request.retained
+
+        def calibrate(state: ServerState, old: RoundRecord) -> RoundRecord:
+            cohort, keep = records.find(old, group.clients), records.subsets(old, group.clients)
+            new = group.train(state, cohort, keep=keep, work=work)
+            return records.rescaled(new, old.norms[np.isin(old.cohort, new.cohort)])._replace(
+                work=work
+            )
+
+        stored = (record for record in request.records_fn() if record.round % interval == 0)
+        return state._replace(params=rebuilding.rebuild(request, stored, calibrate)), {}
+
+    return Method(remove, history="all", rebuilds=True)

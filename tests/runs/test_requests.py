@@ -1,0 +1,90 @@
+"""Requests in sequence, the ledger, and purging."""
+
+import json
+
+import numpy as np
+import pytest
+
+from fedjax_unlearn.runs import InputError
+from tests import samples
+
+
+def flat(arrays):
+    return np.concatenate([np.float64(leaf).ravel() for leaf in arrays.values()])
+
+
+def test_a_dry_run_predicts_the_model_and_changes_nothing(run):
+    before = samples.contents(run.workdir)
+    dry = run.forget(["a"], dry_run=True)
+    assert samples.contents(run.workdir) == before
+    assert dry["cost"]["example_gradients"] > 0
+    assert run.forget(["a"])["hash_after"] == dry["hash_after"] != dry["hash_before"]
+
+
+def test_guards_add_up_and_hold_later_corrections_too(run, tmp_path):
+    def change_by(step):
+        before = flat(run.export())
+        step()
+        return flat(run.export()) - before
+
+    first = change_by(lambda: run.forget(["a"], guard="direction"))
+    samples.save_clients(tmp_path / "data.npz", "bcdef")
+    between = change_by(lambda: run.train(9))
+    second = change_by(lambda: run.forget(["b"], guard="direction"))
+    after = change_by(lambda: run.train(12))
+    for guarded, later in [(first, between), (first, second), (first, after), (second, after)]:
+        # Parameters of order one round at 1e-7, and the changes are of order 1e-2.
+        assert abs(guarded @ later) < 1e-4 * np.linalg.norm(guarded) * np.linalg.norm(later)
+    lines = map(json.loads, (run.workdir / "metrics.jsonl").read_text().splitlines())
+    assert [line["clients"] for line in lines] == [6] * 6 + [5] * 3 + [4] * 3
+
+
+def test_the_guard_holds_the_leavers_outputs_still(run):
+    run.forget(["a"], "drop", guard="ogd", ogd_variant="all", ogd_capacity=63, dry_run=True)
+    study = run.compare(["a"], ["drop"], continue_rounds=5, guard="ogd", ogd_capacity=21)
+    start, _, free, guarded = (one["metrics"]["forgotten_loss"] for one in study["results"])
+    assert abs(guarded - start) < 0.1 * abs(free - start)
+
+
+def test_full_history_removes_without_the_leavers_rows(run, tmp_path):
+    full = samples.train(tmp_path / "full", tmp_path / "data.npz", history="full")
+    run.forget(["a"], guard="direction")
+    samples.save_clients(tmp_path / "data.npz", "bcdef")
+    full.forget(["a"], guard="direction")
+    # The same sums in another order, through fifty projections.
+    np.testing.assert_allclose(flat(full.export()), flat(run.export()), atol=1e-4)
+
+
+def test_only_epsilon_noise_cannot_be_repeated(run):
+    def noised(**options):
+        return run.forget(["a"], "noise", dry_run=True, **options)["hash_after"]
+
+    private = {"epsilon": 1.0, "distance_bound": 0.01}
+    assert noised(noise_scale=0.1) == noised(noise_scale=0.1)
+    assert noised(**private) != noised(**private)
+    assert noised(**private, noise_seed=1) == noised(**private, noise_seed=1)
+
+
+def test_purge_deletes_what_the_receipt_lists(run):
+    run.forget(["a"])
+    listed = {one["kind"]: one["paths"] for one in run.receipt()["requests"][0]["remains"]}
+    assert set(listed) == {"model", "guard", "history", "metrics", "snapshots"}
+    before, model = samples.contents(run.workdir), run.export()
+    assert "residual" in run.purge(dry_run=True)["rules_out"][0]
+    assert samples.contents(run.workdir) == before
+
+    assert {one["kind"] for one in run.purge()["remains"]} == {"model", "guard"}
+    left = {"/".join(path.parts[:2]) for path in samples.contents(run.workdir)}
+    assert left == {"run.json", *listed["model"], *listed["guard"]}
+    assert [one["kind"] for one in run.purge(drop_guard=True)["remains"]] == ["model"]
+    samples.assert_same_model(run, model)
+
+
+def test_after_a_purge_only_retraining_reaches_back(run):
+    run.forget(["a"])
+    run.purge()
+    run.train(8)
+    with pytest.raises(InputError, match=r"purged.*retrain"):
+        run.forget(["b"])
+    run.forget(["b"], "retrain")
+    assert run.forget(["c"])["info"]["correction_norm"] > 0

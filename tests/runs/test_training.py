@@ -1,0 +1,88 @@
+import json
+import logging
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+from fedjax_unlearn.runs import InputError, Run
+from tests import samples
+
+
+def test_training_in_parts_and_in_a_moved_folder_gives_the_same_bits(tmp_path):
+    data = samples.save_clients(tmp_path / "data.npz", "abcdef")
+    options = {"server_optimizer": "adam", "server_lr": 0.01, "clients_per_round": 3}
+    whole = samples.train(tmp_path / "whole", data, 7, **options)
+    samples.train(tmp_path / "part", data, 3, **options)
+    moved = Run.open(shutil.move(tmp_path / "part", tmp_path / "moved"))
+    moved.train(7, dataset=shutil.move(data, tmp_path / "other.npz"))
+    samples.assert_same_model(whole, moved)
+
+
+def test_a_run_compiles_its_round_once(tmp_path, caplog):
+    data = samples.save_clients(tmp_path / "data.npz", "abcdef")
+    with jax.log_compiles(), caplog.at_level(logging.WARNING, "jax"):
+        run = samples.train(tmp_path / "run", data, 5, client_lr=0.123, clients_per_round=2)
+        run.train(9)
+    assert sum(line.startswith("Compiling jit(_guarded_step") for line in caplog.messages) == 1
+
+
+def test_metrics_are_kept_for_each_round_and_group(tmp_path, caplog):
+    data = samples.save_clients(tmp_path / "data.npz", "abcdef")
+    options = {"eval_every": 2, "test_fraction": 0.2, "num_unknown": 1, "tensorboard": True}
+    with caplog.at_level(logging.INFO, "fedjax_unlearn"):
+        run = samples.train(tmp_path / "run", data, 4, **options)
+    lines = list(map(json.loads, (run.workdir / "metrics.jsonl").read_text().splitlines()))
+    assert [line["round"] for line in lines if line["group"] == "cohort"] == [1, 2, 3, 4]
+    last = {line["group"] for line in lines if line["round"] == 4}
+    assert last == {"cohort", "retained", "unknown", "held_out"}
+    assert "of disk" in caplog.text and list((run.workdir / "tensorboard").iterdir())
+
+
+def test_new_clients_join_from_the_next_round(run, tmp_path):
+    before = run.export()
+    assert run.update(samples.save_clients(tmp_path / "new.npz", "abcdefg"))["joined"] == ["g"]
+    samples.assert_same_model(run, before)
+    run.train(7)
+    last = json.loads((run.workdir / "metrics.jsonl").read_text().splitlines()[-1])
+    assert last["clients"] == 7
+
+
+def test_a_client_that_diverges_is_named_and_the_others_train(tmp_path, caplog):
+    x, y = samples.rows_of("b", regression=True)
+    data = samples.save_clients(tmp_path / "d.npz", "abcdef", True, {"b": (x * 1e30, y)})
+    run = samples.train(tmp_path / "run", data, client_lr=0.01)
+    assert "Client 'b' sent an update that is not finite" in caplog.text
+    assert all(np.isfinite(leaf).all() for leaf in run.export().values())
+
+
+def test_a_diverging_run_stops_and_keeps_a_finite_model(tmp_path):
+    data = samples.save_clients(tmp_path / "data.npz", "abcdef", regression=True)
+    with pytest.raises(InputError, match="diverged"):
+        samples.train(tmp_path / "run", data, 30, client_lr=1e3, checkpoint_every=1)
+    assert all(np.isfinite(leaf).all() for leaf in Run.open(tmp_path / "run").export().values())
+
+
+def test_earlier_models_can_be_exported(run, tmp_path):
+    trained = run.export()
+    run.forget(["a"])
+    samples.assert_same_model(run.export(at="before:1"), trained)
+    shorter = samples.train(tmp_path / "shorter", tmp_path / "data.npz", 2)
+    samples.assert_same_model(run.export(at=2), shorter)
+
+
+@pytest.mark.parametrize(
+    ("factory", "regression"), [("linen", False), ("modern", True), ("plain", False)]
+)
+def test_own_models_train_forget_and_predict(tmp_path, factory, regression):
+    data = samples.save_clients(tmp_path / "data.npz", "abcdef", regression)
+    model = f"examples.own_models:{factory}"
+    run = samples.train(tmp_path / "run", data, 15, model=model, client_lr=0.03)
+    run.forget(["a"])
+    run.train(20)
+    x, y = samples.rows_of("somebody else", regression)
+    if regression:
+        assert np.mean((run.predict(x) - y) ** 2) < 0.2 * y.var()
+    else:
+        assert np.mean(run.predict(x).argmax(1) == y) > 0.7

@@ -1,0 +1,136 @@
+"""Each rival against an identity, or a float64 reference."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from fedjax_unlearn import federated
+from fedjax_unlearn.runs import InputError
+from fedjax_unlearn.unlearning import ascent, fedosd, fedrecover
+
+# Weights are of order one, and pass through a few rounds of float32 sums.
+ROUNDING = 5e-6
+SUBTRACT = "examples.own_method:subtract_all"
+
+
+def test_federaser_on_identical_clients_is_retraining(reference):
+    reference.rows = dict.fromkeys("abcde", reference.rows["a"])
+    run = reference.run()
+    expected = reference.trajectory(reference.model(run, 0), "bcde", 4)[-1]
+    run.forget("a", "federaser", federaser_interval=1, federaser_work=1.0)
+    np.testing.assert_allclose(reference.model(run), expected, atol=ROUNDING)
+
+
+def test_federaser_calibrates_and_leaves_a_history_that_replays(reference):
+    run = reference.run()
+    old = reference.trajectory(reference.model(run, 0), "abcde", 4)
+
+    def calibrated(w, t, clients):
+        new, stored = ([reference.aggregate(at, [c]) for c in clients] for at in (w, old[t]))
+        scaled = [
+            a * np.linalg.norm(b) / np.linalg.norm(a) for a, b in zip(new, stored, strict=True)
+        ]
+        return np.average(scaled, 0, [len(reference.rows[c][1]) for c in clients])
+
+    middle = old[0] + calibrated(old[0], 0, "bcde")
+    run.forget("a", "federaser")
+    expected = middle + calibrated(middle, 2, "bcde")
+    np.testing.assert_allclose(reference.model(run), expected, atol=ROUNDING)
+    run.forget("b", SUBTRACT)
+    expected = old[0] + calibrated(old[0], 0, "cde") + calibrated(middle, 2, "cde")
+    np.testing.assert_allclose(reference.model(run), expected, atol=ROUNDING)
+
+
+def test_fedrecover_is_retraining_if_every_round_is_corrected_and_near_it_if_not(reference):
+    run = reference.run(12, history="full", client_lr=0.1)
+    quick = {"fedrecover_warmup": 3, "fedrecover_period": 3, "fedrecover_final": 1}
+    study = run.compare("a", ["retrain", "fedrecover"], **quick)
+    trained, retrained, recovered = study["results"]
+    assert recovered["metrics"]["distance"] < 0.3 * trained["metrics"]["distance"]
+    assert recovered["cost"]["example_gradients"] < 0.7 * retrained["cost"]["example_gradients"]
+    # With τ at the least stored coordinate, every estimate is abnormal.
+    info = run.forget("a", "fedrecover", dry_run=True, **quick, fedrecover_tolerance=1.0)["info"]
+    assert info["estimated_updates"] == 0
+
+    expected = reference.trajectory(reference.model(run, 0), "bcde", 12)[-1]
+    run.forget("a", "fedrecover", fedrecover_warmup=0, fedrecover_period=1)
+    np.testing.assert_allclose(reference.model(run), expected, atol=ROUNDING)
+
+
+def test_the_hessian_product_is_that_of_the_compact_form():
+    rng = np.random.default_rng(0)
+    root, shifts, vector = rng.normal(size=(6, 6)), rng.normal(size=(6, 2)), rng.normal(size=6)
+    changes = root @ root.T @ shifts
+    products = shifts.T @ changes
+    sigma, lower = products[1, 1] / (shifts[:, 1] @ shifts[:, 1]), np.tril(products, -1)
+    middle = np.block([[sigma * shifts.T @ shifts, lower], [lower.T, -np.diag(np.diag(products))]])
+    sides = np.c_[sigma * shifts, changes]
+    expected = sigma * vector - sides @ np.linalg.solve(middle, sides.T @ vector)
+    actual = fedrecover.hessian_product(list(zip(shifts.T, changes.T, strict=True)), vector)
+    np.testing.assert_allclose(actual, expected, rtol=1e-10)
+
+
+def test_rebuilding_refuses_what_it_cannot_do(reference):
+    with pytest.raises(InputError, match="fedrecover needs --history=full"):
+        reference.run(0).forget("a", "fedrecover")
+    with pytest.raises(InputError, match=r"federaser.*momentum"):
+        reference.run(0, "other", server_optimizer="momentum").forget("a", "federaser")
+
+
+def test_ascent_starts_from_the_retained_clients_mean(reference):
+    run = reference.run()
+    last = reference.trajectory(reference.model(run, 0), "abcde", 3)[-1]
+    run.forget("a", "ascent", ascent_stop=1e-9)
+    expected = last + reference.aggregate(last, "bcde")
+    np.testing.assert_allclose(reference.model(run), expected, atol=ROUNDING)
+
+
+def test_ascent_clips_and_stays_in_its_ball(reference):
+    x, y = reference.rows["a"]
+    w, velocity = np.zeros(7), 0
+    for _ in range(6):
+        grad = reference.gradient(w, "a")
+        velocity = 0.9 * velocity + grad * min(1, 0.5 / np.linalg.norm(grad))
+        w = (w + 0.1 * velocity) * min(1, 0.4 / np.linalg.norm(w + 0.1 * velocity))
+    model = federated.Model(None, lambda w, x: x @ w[:6] + w[6], federated.squared_error)
+    leavers, limits = federated.pack_clients({"a": (x, y)}), ascent.Limits(0.1, 0.5, 0.4, 1e9, 6)
+    actual, _ = ascent.ascend(model, jnp.zeros(7), None, leavers, np.uint32([0, 0]), limits)
+    assert np.linalg.norm(w) == pytest.approx(0.4)
+    np.testing.assert_allclose(actual, w, atol=ROUNDING)
+
+
+def test_fedosd_steps_orthogonally_and_later_rounds_do_not_lead_back(reference):
+    run = reference.run()
+    w, (x, y) = reference.model(run), reference.rows["a"]
+    x = np.c_[x, np.ones(len(y))]
+    errors = x @ w - y
+    p = np.exp(-(errors**2))
+    wanted = 0.1 * x.T @ (2 * errors * p / (2 - p)) / len(y)
+    others = np.array([reference.gradient(w, name) for name in "bcde"]).T
+    step = wanted - others @ np.linalg.lstsq(others, wanted)[0]
+    step *= np.linalg.norm(wanted) / np.linalg.norm(step)
+    run.forget("a", "fedosd", fedosd_rounds=1)
+    np.testing.assert_allclose(reference.model(run), w + step, atol=ROUNDING)
+
+    run.train(5)
+    free = reference.aggregate(w + step, "bcde")
+    expected = w + step + free - step * (free @ step) / (step @ step)
+    np.testing.assert_allclose(reference.model(run), expected, atol=10 * ROUNDING)
+
+
+def test_fedosd_ignores_the_scale_and_repeats_of_the_others():
+    rng = np.random.default_rng(0)
+    update, others = np.float32(rng.normal(size=30)), np.float32(rng.normal(size=(3, 30)))
+    tiny = 1e-4 * np.concatenate([others, others[:1] + others[1:2]])
+    expected = fedosd.orthogonal_step(update, others)
+    np.testing.assert_allclose(fedosd.orthogonal_step(update, tiny), expected, atol=1e-5)
+
+
+def test_hes_penalty_is_his_loss(reference):
+    run = reference.run()
+    w = reference.model(run)
+    run.forget(["a", "b"], "drop", guard="penalty", penalty_delta=0.2)
+    run.train(5)
+    ascent = 0.1 * 0.2 * (reference.gradient(w, "a") + reference.gradient(w, "b"))
+    expected = w + reference.aggregate(w, "cde") + ascent
+    np.testing.assert_allclose(reference.model(run), expected, atol=ROUNDING)
