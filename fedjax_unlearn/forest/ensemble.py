@@ -15,13 +15,13 @@ from fedjax_unlearn.forest.kernels.layout import Rows, Rules, Scratch, Trees
 from fedjax_unlearn.forest.settings import Settings
 
 # A smaller node is scanned afresh on each update: that is quick, and most nodes are small.
-MIN_CACHED_ROWS = 48
+MIN_CACHED_ROWS = 32
 # For wide tables and many classes, a node must have a row for this many bytes of its cache.
-_CACHE_BYTES_PER_ROW = 32
+_CACHE_BYTES_PER_ROW = 48
 _SLACK = 1.3
 # Under this many pairs of a row and a tree, starting threads costs more than it saves.
 _WORTH_THREADS = 1000
-_PREDICTION_ROWS = 1024
+_PREDICTION_CELLS = 2**20
 
 
 class Ensemble:
@@ -68,7 +68,7 @@ class Ensemble:
 
     def add(self, rows: Rows, slots: np.ndarray, num_threads: int) -> None:
         """Adds rows that `rows` already holds."""
-        num_rows = np.count_nonzero(rows.alive)
+        num_rows = int(np.count_nonzero(rows.alive))
         growth, usage = num_rows / (num_rows - len(slots)), self.trees.usage
         nodes, blocks = (int(usage[name].max() * growth) for name in ("nodes", "blocks"))
         self._reserve(nodes, blocks, self._largest_share(num_rows))
@@ -82,13 +82,16 @@ class Ensemble:
         """`[n, classes]`, the sum over trees of each class's share in a row's leaf."""
         votes = np.zeros((len(inputs), self._num_classes))
 
-        def vote(starts: np.ndarray) -> None:
-            paths = np.empty((3, _PREDICTION_ROWS), np.uint32)
-            for part in (slice(start, start + _PREDICTION_ROWS) for start in starts):
-                block = np.array(inputs[part], np.float64, order="C")
-                predicting.add_votes(self.trees, self._kinds, block, paths, votes[part])
+        step = max(256, min(_PREDICTION_CELLS // inputs.shape[1], -(-len(inputs) // num_threads)))
 
-        _spread(vote, np.arange(0, len(inputs), _PREDICTION_ROWS), num_threads)
+        def vote(starts: np.ndarray) -> None:
+            for part in (slice(start, start + step) for start in starts):
+                columns = np.array(inputs[part].T, np.float64, order="C")
+                size = columns.shape[1]
+                scratch = np.empty((2, size), np.uint32), np.empty((size + 1, 3), np.int64)
+                predicting.add_votes(self.trees, self._kinds, columns, *scratch, votes[part])
+
+        _spread(vote, np.arange(0, len(inputs), step), num_threads)
         return votes
 
     def node_order(self, index: int) -> np.ndarray:
@@ -99,7 +102,7 @@ class Ensemble:
     def splits(self) -> list[np.ndarray]:
         """Each tree's nodes as `SPLIT` records, level by level."""
         result = []
-        for index in self._indices:
+        for index in range(len(self._indices)):
             nodes = self.trees.nodes[index][self.node_order(index)]
             splits = np.zeros(len(nodes), outlines.SPLIT)
             splits["feature"] = np.where(nodes["child"] > 0, nodes["feature"], -1)
@@ -130,7 +133,7 @@ class Ensemble:
 
         work = len(slots) * len(indices) * self._rules.row_fraction
         _spread(update_some, indices, num_threads if work >= _WORTH_THREADS else 1)
-        if self.trees.usage["overflowed"].any():
+        if np.count_nonzero(self.trees.usage["overflowed"]):
             # A tree is a function of its rows, so one that ran out of room can simply start again.
             failed = np.flatnonzero(self.trees.usage["overflowed"])
             used = self.trees.usage[failed]

@@ -1,5 +1,6 @@
 """The scikit-learn estimator."""
 
+import copy
 import dataclasses
 import hashlib
 import os
@@ -79,7 +80,8 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
         """
         settings, x = Settings.from_params(self.get_params()), inputs.to_matrix(X)
         ids = range(len(x)) if row_ids is None else row_ids
-        rows = Batch(*inputs.to_inputs(x), *_describe_rows(len(x), y, ids, clients))
+        matrix, is_category = inputs.to_inputs(x)
+        rows = Batch(matrix, is_category, *_describe_rows(len(x), y, ids, clients))
         fitted = Fitted(settings, rows, num_threads=self._num_threads())
         validate_data(self, x, skip_check_array=True)
         self._fitted, self._roles = fitted, dict[str, str]()
@@ -120,7 +122,7 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
             return self.delete(ids)
 
     def add(self, X: Any, y: Any, row_ids: Any, clients: Any = None) -> Self:
-        """Adds rows, which may bring new classes and categories. The arguments are those of `fit`."""
+        """Adds rows, which may bring new classes and categories. Arguments are as for `fit`."""
         with self._require_fitted().locked():
             store, (x, is_category) = self._fitted.store, self._to_inputs(X)
             rows = Batch(
@@ -161,6 +163,13 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
         """The SHA-256 of the file that `save` writes. Equal fingerprints mean equal forests."""
         return hashlib.sha256(self._to_bytes()).hexdigest()
 
+    def refit(self) -> Self:
+        """A new forest, fitted from scratch to the rows that this one has now."""
+        settings, rows, _ = self._require_fitted().snapshot()
+        fresh = copy.copy(self)
+        fresh._fitted = Fitted(settings, rows, num_threads=self._num_threads())
+        return fresh
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, atomically. It holds the training rows: guard it as you do the data."""
         files.write(Path(path), self._to_bytes())
@@ -191,7 +200,7 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
     def _to_inputs(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         x, store = inputs.to_matrix(X), self._fitted.store
         validate_data(self, x, reset=False, skip_check_array=True)
-        return inputs.to_inputs(x, store.is_category(), store.num_present > 0)
+        return inputs.to_inputs(x, store.is_category(), store.is_typed())
 
     def _to_bytes(self) -> bytes:
         names = list(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None

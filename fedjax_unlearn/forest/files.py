@@ -1,4 +1,4 @@
-"""The saved forest, format 1: a zip of JSON and `.npy` files, the same bytes for the same forest."""
+"""The saved forest, format 1: a zip of JSON and `.npy` files. Equal forests give equal bytes."""
 
 import dataclasses
 import io

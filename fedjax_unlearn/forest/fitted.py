@@ -84,7 +84,7 @@ class Fitted:
         slots = store.release(ids)
         self.ensemble.delete(store.rows, slots, num_threads)
         store.wipe(slots)
-        if not store.class_counts.all():
+        if np.count_nonzero(store.class_counts) < len(store.classes):
             rows, splits = store.contents(), self.ensemble.splits()
             self._lay_out(rows, store.rows.kinds, classes_of(rows.labels), splits, num_threads)
         self._torn = False

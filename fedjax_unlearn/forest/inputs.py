@@ -15,6 +15,7 @@ from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.forest.store import Id
 
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_NUMBER = (int, float, np.integer, np.floating, np.bool_)
 _LABEL_TYPES = {"U": "text", "S": "bytes", "M": "dates", "m": "durations", "O": "objects"}
 
 
@@ -85,7 +86,7 @@ def to_labels(y: Any, num_rows: int, classes: np.ndarray | None = None) -> np.nd
 
 
 def to_ids(values: Any, name: str, num_rows: int | None = None, unique: bool = True) -> list[Id]:
-    """Ids as whole numbers or text. `7`, `7.0` and `"7"` are the same id, and `"007"` is another."""
+    """Ids as whole numbers or text. `7`, `7.0` and `"7"` are one id, and `"007"` is another."""
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         values = [values]
     elif isinstance(values, np.ndarray):
@@ -106,7 +107,7 @@ def _to_id(value: Any, name: str) -> Id:
         raise InputError(f"{name} is a boolean mask. Pass the ids themselves, as in ids[mask].")
     if isinstance(value, float | np.floating):
         # A float this large has lost digits, and may stand for a neighbour of the id that is meant.
-        if not float(value).is_integer() or np.spacing(abs(value)) > 1:
+        if not float(value).is_integer() or np.spacing(np.abs(value)) > 1:
             raise InputError(f"{name} holds {value}, a fractional or inexact number, as an id.")
     elif not isinstance(value, str | numbers.Integral):
         raise InputError(
@@ -151,12 +152,11 @@ def _numbers(name: Any, column: pd.Series) -> np.ndarray:
 
 
 def _category_keys(column: pd.Series) -> np.ndarray:
-    """A 53-bit hash of each value, which a float holds exactly. Codes would depend on other rows."""
+    """A 53-bit hash of each value, which a float holds exactly. Codes depend on other rows."""
     codes, values = pd.factorize(column)
     # A column of whole numbers turns into floats as soon as one is missing.
     plain = (
-        int(one) if isinstance(one, numbers.Real | np.bool_) and float(one).is_integer() else one
-        for one in values
+        int(one) if isinstance(one, _NUMBER) and float(one).is_integer() else one for one in values
     )
     keys = [hashing.hash_of("category", one) >> 11 for one in plain]
     return np.array([*keys, np.nan])[codes]

@@ -23,7 +23,7 @@ _RANGES = {
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """The estimator's parameters as plain, checked values. `n_jobs` is not one: it decides nothing."""
+    """The estimator's parameters as plain, checked values, but for `n_jobs`."""
 
     n_estimators: int
     max_depth: int | None

@@ -48,7 +48,6 @@ class Store:
         slots: The slot of each id.
         clients: The client of each id, if rows have clients.
         class_counts: `[classes]`, the rows of each.
-        num_present: `[features]`, the rows in which each is not missing.
     """
 
     def __init__(self, kinds: np.ndarray, classes: np.ndarray) -> None:
@@ -68,7 +67,7 @@ class Store:
         self.slots: dict[Id, int] = {}
         self.clients: dict[Id, Id] = {}
         self.class_counts = np.zeros(len(classes), np.int64)
-        self.num_present = np.zeros(len(kinds), np.int64)
+        self._num_values = np.zeros(len(kinds) - num_bits, np.int64)
 
     def insert(self, batch: Batch) -> np.ndarray:
         """Stores rows that fit the classes and kinds, and returns their slots."""
@@ -121,15 +120,20 @@ class Store:
         clients = [self.clients[one] for one in ids] if self.clients else None
         return Batch(inputs, self.is_category(), self.classes[rows.labels[slots]], ids, clients)
 
+    def is_typed(self) -> np.ndarray:
+        """`[features]`, whether any row has a value for each."""
+        is_typed = self._is_bit.copy()
+        is_typed[~self._is_bit] = self._num_values > 0
+        return is_typed
+
     def is_category(self) -> np.ndarray:
-        """`[features]`. A feature that no row has a value for is of no type, and counts as false."""
-        return (self.rows.kinds == CATEGORY) & (self.num_present > 0)
+        """`[features]`. A feature with no values is of no type, and counts as false."""
+        return (self.rows.kinds == CATEGORY) & self.is_typed()
 
     def _count(self, slots: np.ndarray, sign: int) -> None:
-        labels = self.rows.labels[slots]
-        self.class_counts += sign * np.bincount(labels, minlength=len(self.classes))
-        self.num_present += sign * len(slots)
-        self.num_present[~self._is_bit] -= sign * (self.rows.values[slots] == MISSING).sum(axis=0)
+        np.add.at(self.class_counts, self.rows.labels.take(slots), sign)
+        present = self.rows.values.take(slots, axis=0) != MISSING
+        self._num_values += sign * np.add.reduce(present, axis=0)
 
     def _grow(self, size: int) -> None:
         grown = {}

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from fedjax_unlearn.forest.kernels import draws
-from fedjax_unlearn.forest.kernels.compiling import inlined, inner, reduction
+from fedjax_unlearn.forest.kernels.compiling import inlined, inner
 from fedjax_unlearn.forest.kernels.layout import (
     BIT,
     COUNTS,
@@ -33,6 +33,8 @@ from fedjax_unlearn.forest.kernels.layout import (
     Scratch,
     Trees,
 )
+
+_NO_BITS = np.int64(2**63 - 1)
 
 
 @inlined
@@ -59,11 +61,11 @@ def scan(
         feature = draws.next_feature(scratch.order, node.key, draw)
         kind, place, first = rows.kinds[feature], rows.places[feature], used
         if kind == BIT:
-            words, shift = scratch.words[place >> 6], np.uint64(place & 63)
-            if not (words[size] >> shift) & np.uint64(1):
+            shift = np.uint64(place & 63)
+            if not (scratch.words[place >> 6, size] >> shift) & np.uint64(1):
                 continue
             thresholds[used] = 0.0
-            _count_zeros(words, shift, counts, stats[used])
+            _count_zeros(scratch.words[place >> 6], shift, counts, stats[used])
             used += 1
         else:
             if not _gather_column(rows.values, place, members, column):
@@ -186,7 +188,7 @@ def _count(
     stats[TALLY] = tally
 
 
-@reduction
+@inlined
 def _sample(
     column: np.ndarray,
     hashes: np.ndarray,
@@ -203,25 +205,28 @@ def _sample(
     if ordered:
         highest, num_missing = -np.inf, 0
         for at in range(len(column)):
-            highest = max(highest, column[at] if column[at] != MISSING else -np.inf)
+            cell = column[at] if column[at] != MISSING else -np.inf
+            highest = cell if cell > highest else highest
             num_missing += column[at] == MISSING
         if num_missing:
             thresholds[0], used = MISSING, 1
     for at in range(len(column)):
         rank = draws.value_hash(key, column[at])
         hashes[at] = np.int32(draws.NO_HASH) if ordered & (column[at] >= highest) else rank
-    last = np.int32(-1)
+    floor = np.uint32(0)
     for _ in range(num_thresholds):
-        lowest = np.int32(draws.NO_HASH)
-        for at in range(len(hashes)):
-            lowest = min(lowest, hashes[at] if hashes[at] > last else np.int32(draws.NO_HASH))
-        if lowest == draws.NO_HASH:
+        step = np.uint32(2**32 - 1)
+        for at in range(len(hashes)):  # Hashes under the floor wrap around, and so lose.
+            step = min(step, np.uint32(hashes[at] - floor))
+        if floor + step >= draws.NO_HASH:
             break
-        value = MISSING  # Of values whose hashes collide, the lowest stands for all.
+        lowest = np.int32(floor + step)
+        # Of values whose hashes collide, the one whose bits are lowest stands for all.
+        bits = _NO_BITS
         for at in range(len(hashes)):
-            one = column[at]
-            value = min(value, one if hashes[at] == lowest else MISSING)
-        thresholds[used], last = value, lowest
+            own = np.float64(column[at]).view(np.int64)
+            bits = min(bits, own if hashes[at] == lowest else _NO_BITS)
+        thresholds[used], floor = np.int64(bits).view(np.float64), np.uint32(lowest + 1)
         used += 1
     if ordered:
         thresholds[used] = highest

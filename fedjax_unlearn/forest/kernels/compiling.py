@@ -13,26 +13,23 @@ except ImportError as error:
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Without Numba's runtime nothing counts references, which costs more than a small node's work.
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _VERSION = hashlib.sha256(_SOURCES).hexdigest()[:12]
 
 
+def _compile(function: Function, **options: Any) -> Function:
+    return cast(Function, numba.njit(function, **_OPTIONS, **options))
+
+
 def inner(function: Function) -> Function:
     """Compiles a function that only kernels call."""
-    return cast(Function, numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
+    return _compile(function, no_cpython_wrapper=True)
 
 
 def inlined(function: Function) -> Function:
     """Compiles a short function into each kernel that calls it."""
-    options = {"no_cpython_wrapper": True, "forceinline": True, **_OPTIONS}
-    return cast(Function, numba.njit(function, **options))
-
-
-def reduction(function: Function) -> Function:
-    """Like `inlined`, and promises no NaN or minus zero, so that a minimum can be vectorised."""
-    options = {"no_cpython_wrapper": True, "forceinline": True, **_OPTIONS}
-    return cast(Function, numba.njit(function, fastmath={"nnan", "nsz"}, **options))
+    return _compile(function, no_cpython_wrapper=True, forceinline=True)
 
 
 def entry(function: Function) -> Function:
@@ -40,6 +37,6 @@ def entry(function: Function) -> Function:
     # Numba sees a change only in the function's own file, but names its cache by this.
     function.__qualname__ += f"_{_VERSION}"
     try:
-        return cast(Function, numba.njit(function, nogil=True, cache=True, **_OPTIONS))
+        return _compile(function, nogil=True, cache=True)
     except RuntimeError:  # No folder for the cache is writable.
-        return cast(Function, numba.njit(function, nogil=True, **_OPTIONS))
+        return _compile(function, nogil=True)

@@ -35,8 +35,9 @@ def share_of(rows: Rows, rules: Rules, index: int, slots: np.ndarray, share: np.
     """Lists those of `slots` that belong to tree `index`, and returns how many they are."""
     size = 0
     for at in range(len(slots)):
-        share[size] = slots[at]
-        size += draws.is_member(rules, index, rows.keys[slots[at]])
+        if rules.row_fraction == 1 or draws.is_member(rules, index, rows.keys[slots[at]]):
+            share[size] = slots[at]
+            size += 1
     return size
 
 
@@ -56,10 +57,10 @@ def sort_by_class(rows: Rows, scratch: Scratch, counts: np.ndarray, size: int) -
 
 @inner
 def partition(rows: Rows, node: Any, members: np.ndarray, spare: np.ndarray) -> int:
-    """Puts the rows that go left first, and returns how many they are. Each side keeps its order."""
+    """Puts the rows that go left first, and returns their number. Each side keeps its order."""
     kind, place = rows.kinds[node.feature], rows.places[node.feature]
     value, gaps_left = node.value, node.missing == LEFT
-    num_left = num_right = np.uint64(0)
+    # Deciding first keeps slow loads from waiting on stores whose place is not yet known.
     for at in range(len(members)):
         slot = members[at]
         if kind == BIT:
@@ -69,12 +70,36 @@ def partition(rows: Rows, node: Any, members: np.ndarray, spare: np.ndarray) -> 
         else:
             cell = rows.values[slot, place]
             left = (cell <= value) | (gaps_left & (cell == MISSING))
+        spare[at] = left
+    return separate(members, spare)
+
+
+@inlined
+def separate(members: np.ndarray, spare: np.ndarray) -> int:
+    """Puts first the members that `spare` marks with 1, in order, and returns how many they are."""
+    num_left = num_right = np.uint64(0)
+    for at in range(len(members)):
+        slot, step = members[at], np.uint64(spare[at])
         # Writing to both sides costs less than a branch that cannot be predicted.
         members[num_left] = spare[num_right] = slot
-        num_left += np.uint64(left)
-        num_right += np.uint64(not left)
+        num_left += step
+        num_right += np.uint64(1) - step
     copy(spare[:num_right], members[num_left:])
-    return np.int64(num_left)
+    return int(np.int64(num_left))
+
+
+@inlined
+def push_children(
+    stack: np.ndarray, pending: int, child: int, start: int, middle: int, stop: int
+) -> int:
+    """Stacks each child that has a range of rows, and returns the new height of the stack."""
+    if middle < stop:
+        stack[pending, 0], stack[pending, 1], stack[pending, 2] = child + 1, middle, stop
+        pending += 1
+    if start < middle:
+        stack[pending, 0], stack[pending, 1], stack[pending, 2] = child, start, middle
+        pending += 1
+    return pending
 
 
 @inner
@@ -129,7 +154,7 @@ def regrow(rows: Rows, tree: Trees, rules: Rules, scratch: Scratch, root: int) -
     scratch.queue[0], pending = root, 1
     while pending and not tree.usage[0].overflowed:
         pending -= 1
-        at = np.int64(scratch.queue[pending])
+        at = int(np.int64(scratch.queue[pending]))
         if not may_split(tree, rules, at):
             continue
         node = tree.nodes[at]

@@ -68,11 +68,7 @@ def update(
                 growing.regrow(rows, tree, rules, scratch, at)
             else:
                 middle = start + growing.partition(rows, node, batch, scratch.spare)
-                for side in range(2):
-                    stack[pending, 0] = node.child + side
-                    stack[pending, 1] = middle if side else start
-                    stack[pending, 2] = stop if side else middle
-                    pending += stack[pending, 1] < stack[pending, 2]
+                pending = growing.push_children(stack, pending, node.child, start, middle, stop)
         pools.wipe_block(tree, 0, tree.thresholds.shape[1])
 
 
@@ -133,8 +129,9 @@ def _gather(rows: Rows, tree: Trees, scratch: Scratch, at: int, added: np.ndarra
         if not leaf.child:
             own = tree.members[leaf.start : leaf.stop]
             for one in range(len(own)):
-                scratch.spare[size] = own[one]
-                size += rows.alive[own[one]]
+                if rows.alive[own[one]]:
+                    scratch.spare[size] = own[one]
+                    size += 1
     growing.sort_by_class(rows, scratch, tree.counts[at], size)
 
 
@@ -209,4 +206,4 @@ def _displaces(
         start, stop = int(run[0] == MISSING), stop - 1
     if stop - start < num_thresholds:
         return True
-    return draws.value_hash(key, cell) <= draws.value_hash(key, run[stop - 1])
+    return bool(draws.value_hash(key, cell) <= draws.value_hash(key, run[stop - 1]))

@@ -1,0 +1,106 @@
+"""What the actions share: their flags, the forest's file, and the data set."""
+
+import contextlib
+import glob
+import importlib
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import filelock
+from absl import flags
+
+from fedjax_unlearn.cli import options
+from fedjax_unlearn.data import downloads
+from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.tables import Table, named, read_table
+
+_ROLES = {
+    "label_column": "The column to predict.",
+    "id_column": "The column of row ids. A forest fitted without one numbers its rows from 0.",
+    "client_column": "The column that says whose each row is.",
+}
+
+
+def tabular() -> ModuleType:
+    """`forest.tabular`, which loads Numba, so that `--help` works without it."""
+    try:
+        return importlib.import_module("fedjax_unlearn.forest.tabular")
+    except ImportError as error:
+        raise InputError(str(error)) from error
+
+
+def define_forest(values: flags.FlagValues) -> None:
+    """Defines `--forest` and `--n_jobs`."""
+    options.define(values, "forest", str, None, "The forest's file.")
+    options.define(values, "n_jobs", int, -1, "The number of threads; -1 is one for each core.")
+
+
+def define_dataset(values: flags.FlagValues, purpose: str) -> None:
+    """Defines the flags that name a table and the roles of its columns."""
+    text = f"{purpose}: a file, or {' or '.join(named.SOURCES)}."
+    options.define(values, "dataset", str, None, text)
+    options.define(values, "data_dir", str, None, "A named data set's folder; else it is fetched.")
+    for name, text in _ROLES.items():
+        options.define(values, name, str, None, text)
+
+
+def forest_path(values: flags.FlagValues) -> Path:
+    """The value of `--forest`."""
+    return Path(options.required(values, "forest")).expanduser()
+
+
+def load(values: flags.FlagValues) -> Any:
+    """The saved forest."""
+    return tabular().DareForestClassifier.load(forest_path(values), values.n_jobs)
+
+
+@contextlib.contextmanager
+def sole_writer(path: Path) -> Iterator[None]:
+    """Waits for other commands that change this forest: a race could undo a deletion."""
+    path = path.resolve()
+    with filelock.FileLock(path.with_name(f".{path.name}.lock")):
+        # A save that was killed leaves a copy, which would outlive the rows deleted later.
+        for stale in path.parent.glob(f".{glob.escape(path.name)}.????????.partial"):
+            stale.unlink()
+        yield
+
+
+@contextlib.contextmanager
+def changing(values: flags.FlagValues) -> Iterator[Any]:
+    """Yields the saved forest, and saves it again unless the block raises."""
+    if not (path := forest_path(values)).is_file():
+        raise InputError(f"There is no saved forest at {path}. Make one with 'forest fit'.")
+    with sole_writer(path):
+        forest = load(values)
+        yield forest
+        forest.save(path)
+
+
+def read_dataset(
+    values: flags.FlagValues, stored_roles: dict[str, str]
+) -> tuple[Table, Table | None, dict[str, str]]:
+    """The rows, a named data set's test rows, and the column for each role."""
+    dataset, roles, test = options.required(values, "dataset"), dict(stored_roles), None
+    if source := named.SOURCES.get(dataset):
+        if values.data_dir is None:
+            folder = downloads.fetch(dataset, source.base_url, source.checksums)
+        else:
+            folder = Path(values.data_dir).expanduser()
+        table, test, label_column = source.read_fn(folder)
+        roles.setdefault("label_column", label_column)
+    else:
+        table = read_table(dataset)
+    roles |= {name: str(values[name].value) for name in _ROLES if values[name].value}
+    if "label_column" not in roles:
+        if "label" not in table:
+            raise InputError(f"--label_column is required: one of {', '.join(table.names[:30])}.")
+        roles["label_column"] = "label"
+    return table, test, roles
+
+
+def summary(values: flags.FlagValues, forest: Any) -> dict[str, Any]:
+    """The keys that every action's result has."""
+    classes = [str(label) for label in forest.classes_]
+    return {"forest": values.forest, "rows": len(forest.row_ids_), "classes": classes}

@@ -1,0 +1,158 @@
+"""Joins tables to forests: which column is what, and how its text becomes a value."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+
+from fedjax_unlearn import hashing
+from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn.forest.estimator import DareForestClassifier
+from fedjax_unlearn.tables import Schema, Table, headers
+
+ROLES = ("label_column", "id_column", "client_column")
+_LOG = logging.getLogger(__name__)
+
+
+class Examples(NamedTuple):
+    """The arguments of the estimator's `fit` and `add`."""
+
+    x: Any
+    y: np.ndarray
+    row_ids: np.ndarray
+    clients: np.ndarray | None
+
+    def take(self, rows: np.ndarray) -> "Examples":
+        """The examples that this mask picks."""
+        clients = None if self.clients is None else self.clients[rows]
+        return Examples(self.x[rows], self.y[rows], self.row_ids[rows], clients)
+
+
+def fit_table(
+    forest: DareForestClassifier,
+    table: Table,
+    roles: Mapping[str, str],
+    ignore_columns: Sequence[str] = (),
+    category_columns: Collection[str] = (),
+) -> Examples:
+    """Types a table's columns, fits the forest to all its rows, and returns those.
+
+    Args:
+        forest: It remembers the roles, for later tables.
+        table: Without an id column, its rows are numbered from 0.
+        roles: The column for each of `ROLES` that has one.
+        ignore_columns: Columns that are not features.
+        category_columns: Columns that are categories even if they look like numbers.
+    """
+    ignored = [table.find(name, "ignore_columns") for name in ignore_columns]
+    found = {role: table.find(name, role) for role, name in roles.items()}
+    schema = Schema.fit(table, table.names_without(*found.values(), *ignored), category_columns)
+    x = _frame(table, {column.name: column.categories is not None for column in schema.columns})
+    as_text = found["label_column"] in map(table.find, category_columns)
+    examples = _examples(table, x, found, as_text)
+    num_clients = None if examples.clients is None else len(set(examples.clients))
+    _LOG.info(schema.describe(table, num_clients))
+    for warning in schema.warnings(table):
+        _LOG.warning(warning)
+    forest.fit(*examples)
+    forest._roles = {role: headers.key(name) for role, name in found.items()}
+    return examples
+
+
+def roles_of(forest: DareForestClassifier) -> dict[str, str]:
+    """The roles that `fit_table` was given."""
+    return dict(forest._roles)
+
+
+def features_for(forest: DareForestClassifier, table: Table, others: Sequence[str] = ()) -> Any:
+    """A table's features as a fitted forest takes them, matched by name.
+
+    A forest that was fitted to an array has no names, and takes all columns but `others` in order.
+    """
+    named, store = hasattr(forest, "feature_names_in_"), forest._fitted.store
+    names = list(forest.feature_names_in_) if named else table.names_without(*others)
+    if len(names) != forest.n_features_in_:
+        raise InputError(
+            f"{table.source} has {len(names)} feature columns. The forest was fitted to an array "
+            f"of {forest.n_features_in_}, without names."
+        )
+    is_category = store.is_category()
+    for at in np.flatnonzero(~store.is_typed()):
+        is_category[at] = table.share_of_numbers(names[at]) < 1
+    frame = _frame(table, dict(zip(names, is_category, strict=True)))
+    return frame if named else frame.set_axis(range(len(names)), axis=1)
+
+
+def examples_for(forest: DareForestClassifier, table: Table, roles: Mapping[str, str]) -> Examples:
+    """A table's rows, typed as a fitted forest's are."""
+    found = {role: table.find(name, role) for role, name in roles.items()}
+    x = features_for(forest, table, list(found.values()))
+    return _examples(table, x, found, as_text=forest.classes_.dtype.kind == "U")
+
+
+def held_out_accuracy(
+    forest: DareForestClassifier, examples: Examples, test_fraction: float
+) -> tuple[float | None, int]:
+    """The accuracy of a second forest on rows that it is not given, and their number."""
+    count = min(round(test_fraction * len(examples.y)), len(examples.y) - 1)
+    if count == 0:
+        return None, 0
+    ids = [str(one) for one in examples.row_ids]
+    chosen = set(hashing.lowest(ids, count, forest.random_state, "held out"))
+    held_out = np.array([one in chosen for one in ids])
+    trial = clone(forest).fit(*examples.take(~held_out))
+    return float(trial.score(*examples.take(held_out)[:2])), count
+
+
+def refit_to(forest: DareForestClassifier, examples: Examples) -> DareForestClassifier:
+    """A new forest, fitted from scratch to those of the examples whose ids this one has."""
+    wanted, ids = {str(one) for one in forest.row_ids_}, [str(one) for one in examples.row_ids]
+    if absent := sorted(wanted.difference(ids)):
+        raise InputError(
+            f"The data set lacks rows that the forest has: ids {name_some(absent)}. Give one that "
+            "holds them all, or leave --dataset out to refit to the forest's own copy."
+        )
+    fresh = clone(forest).fit(*examples.take(np.array([one in wanted for one in ids])))
+    fresh._roles = forest._roles
+    return fresh
+
+
+def _frame(table: Table, is_category: Mapping[str, bool]) -> pd.DataFrame:
+    columns: dict[str, Any] = {}
+    for name in is_category:
+        if is_category[name]:
+            values, codes = table.categories(name)
+            columns[name] = pd.Categorical.from_codes(codes, values)
+        else:
+            columns[name] = table.numbers(name)
+    return pd.DataFrame(columns)
+
+
+def _examples(table: Table, x: Any, roles: Mapping[str, str], as_text: bool) -> Examples:
+    y = table.labels(roles["label_column"], as_text)
+    if y.dtype.kind == "f":
+        row = int((y != np.round(y)).argmax())
+        raise InputError(
+            f"{table.place(row)}: the label {y[row]} is a quantity, and a forest predicts classes. "
+            "If it is a class, name its column in --category_columns."
+        )
+    row_ids, clients = np.arange(len(table)), None
+    if "id_column" in roles:
+        row_ids = _ids(table, roles["id_column"])
+        if (repeated := pd.Index(row_ids).duplicated()).any():
+            row = int(repeated.argmax())
+            raise InputError(
+                f"{table.place(row)}: the id '{row_ids[row]}' is repeated. Give each row its own; "
+                "for a column that says whose a row is, use --client_column."
+            )
+    if "client_column" in roles:
+        clients = _ids(table, roles["client_column"])
+    return Examples(x, y, row_ids, clients)
+
+
+def _ids(table: Table, name: str) -> np.ndarray:
+    ids, codes = table.ids(name)
+    return np.array(ids, object)[codes]
