@@ -81,3 +81,14 @@ def unravel(vectors: np.ndarray, like: PyTree) -> PyTree:
     parts = np.split(vectors, np.cumsum([leaf.size for leaf in leaves])[:-1], -1)
     shapes = [vectors.shape[:-1] + leaf.shape for leaf in leaves]
     return jax.tree.unflatten(structure, map(np.reshape, parts, shapes))
+
+
+def nth(stacked: PyTree, index: Any) -> PyTree:
+    """Indexes the first axis of every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], stacked)
+
+
+@jax.jit
+def is_finite(tree: PyTree) -> jax.Array:
+    """Whether no leaf holds NaN or infinity."""
+    return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))

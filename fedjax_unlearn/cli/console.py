@@ -12,7 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fedjax_unlearn.runs.progress import Progress
+from fedjax_unlearn.runs import hosts
+from fedjax_unlearn.runs.progress import Progress, silent
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -31,7 +32,7 @@ def logging_to_stderr() -> Iterator[None]:
     logger, handler = logging.getLogger("fedjax_unlearn"), _Stderr()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.INFO if hosts.is_writer() else logging.ERROR)
     logger.propagate = False
     try:
         yield
@@ -50,8 +51,8 @@ def error(message: str) -> None:
 def progress() -> Iterator[Progress]:
     """Progress bars in a terminal, and a line now and then in a batch job's log."""
     console = Console(stderr=True)
-    if not console.is_terminal:
-        yield _ProgressLines()
+    if not console.is_terminal or not hosts.is_writer():
+        yield _ProgressLines() if hosts.is_writer() else silent
         return
     columns = bars.TextColumn("{task.description}", markup=False), bars.BarColumn()
     times = bars.MofNCompleteColumn(), bars.TimeRemainingColumn(elapsed_when_finished=True)

@@ -5,7 +5,9 @@ or a package that lists such modules in `ACTIONS`.
 """
 
 import importlib
+import inspect
 import json
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -14,8 +16,9 @@ from typing import Any
 
 from absl import flags
 
-from fedjax_unlearn.cli import console, process
+from fedjax_unlearn.cli import cluster, console, process
 from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.runs import hosts
 from fedjax_unlearn.runs.interrupts import Interrupted
 
 COMMANDS = {
@@ -34,19 +37,38 @@ COMMANDS = {
     "purge": "Delete what still derives from forgotten clients.",
     "forest": "Random forests with exact deletion: fit, delete, add, predict, verify.",
 }
+_DISTRIBUTED = {"run", "train", "forget", "audit", "compare"}
 _HELP = {"-h", "--help", "-help", "--helpfull", "--helpshort"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns the exit status."""
-    args = list(sys.argv[1:] if argv is None else argv)
+    status = 1
+    try:
+        status = _main(list(sys.argv[1:] if argv is None else argv))
+        return status
+    except Exception as error:
+        if not hosts.are_several():
+            raise
+        console.error(
+            f"This process or another of the job has failed: {error!r}. Repeat the command."
+        )
+        return status
+    finally:
+        if status and hosts.are_several():
+            # An orderly exit would wait for processes that may be dead, or waiting for this one.
+            sys.stderr.flush()
+            os._exit(status)
+
+
+def _main(args: list[str]) -> int:
     try:
         if not args or args[0] in {*_HELP, "help"}:
             print(_overview(), file=sys.stdout if args else sys.stderr)
             return 0 if args else 2
         if args[0] not in COMMANDS:
             raise InputError(f"There is no command '{args[0]}'. Use one of: {', '.join(COMMANDS)}.")
-        with process.configured(), console.logging_to_stderr():
+        with process.configured():
             _run(args[0], importlib.import_module(f"{__package__}.{args[0]}"), args[1:])
         return 0
     except (InputError, flags.Error) as error:
@@ -65,19 +87,26 @@ def _run(name: str, command: ModuleType, args: list[str]) -> None:
             action = importlib.import_module(f"{command.__name__}.{args[0]}")
             _run(f"{name} {args[0]}", action, args[1:])
         elif _HELP & set(args):
-            print(f"fedjax-unlearn {name} ACTION\n\n{command.__doc__.strip()}")
+            print(f"fedjax-unlearn {name} ACTION\n\n{inspect.getdoc(command)}")
         else:
             raise InputError(f"Follow '{name}' with one of: {', '.join(actions)}.")
         return
     values = flags.FlagValues()
     flags.DEFINE_bool("json", False, "Print the result as one JSON object.", flag_values=values)
     command.define_flags(values)
+    if name in _DISTRIBUTED:
+        cluster.define_flags(values)
     if _HELP & set(args):
-        print(f"fedjax-unlearn {name}\n\n{command.__doc__.strip()}\n\n{_describe(values)}")
+        print(f"fedjax-unlearn {name}\n\n{inspect.getdoc(command)}\n\n{_describe(values)}")
         return
     if extra := values([name, *args])[1:]:
         raise InputError(f"'{extra[0]}' is not a flag. Write --name=value; see {name} --help.")
-    result: dict[str, Any] = command.execute(values)
+    if name in _DISTRIBUTED:
+        cluster.join(values)
+    with console.logging_to_stderr(), cluster.clean_stdout():
+        result: dict[str, Any] = command.execute(values)
+    if not hosts.is_writer():
+        return
     if values.json:
         print(json.dumps(result, indent=2, allow_nan=False))
     else:

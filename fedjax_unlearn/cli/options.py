@@ -12,6 +12,8 @@ from absl import flags
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.runs import config
 
+CLUSTER_FLAGS = ("coordinator_address", "num_processes", "process_id", "heartbeat_seconds")
+
 _DEFINE: dict[type, Callable[..., Any]] = {
     bool: flags.DEFINE_bool,
     int: flags.DEFINE_integer,
@@ -76,7 +78,7 @@ def define_removal(values: flags.FlagValues) -> None:
 
 def given(values: flags.FlagValues, but: Collection[str] = ()) -> dict[str, Any]:
     """The flags that the user set, so that the rest can come from a preset or the stored run."""
-    names = [name for name in values if name not in {"json", "workdir", *but}]
+    names = [name for name in values if name not in {"json", "workdir", *CLUSTER_FLAGS, *but}]
     return {name: values[name].value for name in names if values[name].present}
 
 

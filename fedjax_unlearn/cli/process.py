@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from fedjax_unlearn import cache
 from fedjax_unlearn.runs.interrupts import Interrupted
 
 # Every device holds a copy of the data, so more than this costs more memory than it saves time.
@@ -28,10 +29,23 @@ def use_all_cores() -> None:
         os.environ["XLA_FLAGS"] = " ".join([*patience, xla_flags]).strip()
 
 
+def cache_programs() -> None:
+    """Keeps compiled programs between commands, unless the user has set JAX's cache up."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ and "jax" not in sys.modules:
+        try:
+            (folder := cache.folder("compiled")).mkdir(parents=True, exist_ok=True)
+        except OSError:
+            return
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(1 << 30))
+
+
 @contextlib.contextmanager
 def configured() -> Iterator[None]:
     """Uses all cores, finds factories in the current folder, and treats SIGTERM as Ctrl-C."""
     use_all_cores()
+    cache_programs()
     if "" not in sys.path:
         sys.path.append("")
     if threading.current_thread() is not threading.main_thread():

@@ -11,7 +11,7 @@ from typing import Any
 from absl import flags
 
 from fedjax_unlearn.cli import compare, console, options, results
-from fedjax_unlearn.runs import config
+from fedjax_unlearn.runs import InputError, config, hosts
 
 show = results.show_study
 
@@ -33,6 +33,8 @@ def execute(values: flags.FlagValues) -> dict[str, Any]:
     kept = options.workdir(values) if values.workdir else None
     plot = Path(values.plot) if values.plot else (kept or Path()) / "stages.png"
     outputs.require_suffix(plot, ".png", ".pdf", ".svg", flag="plot")
+    if not kept and hosts.are_several():
+        raise InputError("Several processes need a --workdir that all of them can see.")
     folder = contextlib.nullcontext(str(kept)) if kept else tempfile.TemporaryDirectory()
     with folder as workdir, console.progress() as progress:
         result = study.study(Path(workdir), progress=progress, **options.given(values, ["plot"]))

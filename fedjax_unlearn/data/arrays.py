@@ -1,14 +1,18 @@
 """A user's own arrays, as an `.npz` file. They are used as given, and nothing is unpickled."""
 
+import math
 import zipfile
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from fedjax_unlearn.data.dataset import Dataset, Examples, group_rows
 from fedjax_unlearn.errors import InputError, name_some
+
+MAP_FROM_BYTES = 1 << 28
 
 _KEYS = ("x", "y", "client", "x_val", "y_val", "x_test", "y_test")
 
@@ -51,12 +55,38 @@ def _load(path: Path, keys: Sequence[str]) -> dict[str, np.ndarray]:
 
 def _read_array(path: Path, archive: np.lib.npyio.NpzFile, key: str) -> np.ndarray:
     try:
-        return archive[key]
+        mapped = _map(path, archive.zip, key) if key == "x" else None
+        return archive[key] if mapped is None else mapped
     except ValueError as error:
         raise InputError(
             f"{path}: '{key}' is damaged or holds Python objects, which are never unpickled. "
             "Save numbers, or text with .astype(str)."
         ) from error
+
+
+def _map(path: Path, archive: Any, key: str) -> np.ndarray | None:
+    """A large float32 array that `numpy.savez` has stored, mapped and not read into memory."""
+    member = archive.NameToInfo.get(f"{key}.npy")
+    if (
+        not member
+        or member.compress_type != zipfile.ZIP_STORED
+        or member.file_size < MAP_FROM_BYTES
+    ):
+        return None
+    with archive.open(member) as stream:
+        if np.lib.format.read_magic(stream) != (1, 0):
+            return None
+        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+        header = stream.tell()
+        while stream.read(1 << 24):  # Checks the member's CRC.
+            pass
+    if is_fortran or dtype != np.float32 or header + 4 * math.prod(shape) != member.file_size:
+        return None
+    # A member's own header has 30 bytes, ending in the lengths of the two fields that follow it.
+    lengths = np.fromfile(path, "<u2", 2, offset=member.header_offset + 26)
+    return np.memmap(
+        path, dtype, "r", member.header_offset + 30 + int(lengths.sum()) + header, shape
+    )
 
 
 def _examples(path: Path, arrays: dict[str, np.ndarray], suffix: str) -> Examples:
@@ -83,7 +113,9 @@ def _floats(path: Path, arrays: dict[str, np.ndarray], key: str) -> np.ndarray:
         )
     with np.errstate(over="ignore"):
         array = array.astype(np.float32, copy=False)
-    if not (finite := np.isfinite(array).reshape(len(array), -1).all(1)).all():
+    flat = array.reshape(len(array), -1)
+    # NaN and infinities show in a row's extremes, with no second array of the data's size.
+    if not (finite := np.isfinite(flat.min(1)) & np.isfinite(flat.max(1))).all():
         row = int(np.argmin(finite))
         client = arrays.get("client", np.empty(0)).ravel()
         whose = f" (client '{client[row]}')" if "_" not in key and row < len(client) else ""

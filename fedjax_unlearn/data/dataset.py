@@ -19,6 +19,20 @@ class Cells(NamedTuple):
     category_columns: tuple[str, ...] = ()
 
 
+class Rows:
+    """Some rows of an array, which are read only when they are indexed."""
+
+    def __init__(self, array: np.ndarray, rows: np.ndarray) -> None:
+        self._array, self._rows = array, rows
+        self.shape, self.dtype = (len(rows), *array.shape[1:]), array.dtype
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: np.ndarray | slice) -> np.ndarray:
+        return np.asarray(self._array[self._rows[index]])
+
+
 class Examples(NamedTuple):
     """Inputs, as an array, a dictionary of arrays or `Cells`, and labels. Each is `[n, ...]`."""
 

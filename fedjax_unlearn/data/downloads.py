@@ -1,14 +1,12 @@
 """Downloads, checked against their checksums and cached."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
 import pooch
 
+from fedjax_unlearn import cache
 from fedjax_unlearn.errors import InputError
-
-CACHE_VARIABLE = "FEDJAX_UNLEARN_CACHE"
 
 
 def fetch(name: str, base_url: str, checksums: Mapping[str, str]) -> Path:
@@ -19,7 +17,7 @@ def fetch(name: str, base_url: str, checksums: Mapping[str, str]) -> Path:
         base_url: The address that each file's name is appended to.
         checksums: Each file's name and MD5.
     """
-    folder = Path(os.environ.get(CACHE_VARIABLE) or pooch.os_cache("fedjax_unlearn")) / name
+    folder = cache.folder(name)
     for file, md5 in checksums.items():
         try:
             pooch.retrieve(base_url + file, f"md5:{md5}", fname=file, path=folder)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fedjax_unlearn.data import vocabularies
-from fedjax_unlearn.data.dataset import Catalogue, Cells, Dataset, Examples
+from fedjax_unlearn.data.dataset import Catalogue, Cells, Dataset, Examples, Rows
 from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.tables import Schema
 
@@ -44,7 +44,8 @@ class ArrayEncoder:
                 f"The new clients bring classes that the model has no output for: "
                 f"{name_some(new)}. Leave those rows out, or start a new run."
             )
-        self.encode(dataset.train.take(rows))  # A word in a column of numbers is refused now.
+        if self.schema is not None:  # A word in a column of numbers is refused now, not later.
+            self.encode(dataset.train.take(rows))
         return self
 
     def encode(self, examples: Examples, catalogue: Catalogue | None = None) -> Examples:
@@ -57,14 +58,14 @@ class ArrayEncoder:
         outputs = np.array([index.get(label, UNSEEN_CLASS) for label in labels.tolist()], np.int32)
         return Examples(inputs, outputs[codes])
 
-    def encode_inputs(self, inputs: np.ndarray | Cells) -> np.ndarray:
+    def encode_inputs(self, inputs: np.ndarray | Rows | Cells) -> Any:
         """`[n, *input_shape]` float32."""
         if isinstance(inputs, Cells) and self.schema is not None:
             return self.schema.encode(inputs.table)
         if self.schema is not None:
             names = name_some(column.name for column in self.schema.columns)
             raise InputError(f"This model was trained on a table. Give it one with {names}.")
-        if not isinstance(inputs, np.ndarray):
+        if not isinstance(inputs, np.ndarray | Rows):
             raise InputError("This model was trained on arrays. Give it an .npz file with x.")
         if inputs.shape[1:] != self.input_shape:
             raise InputError(

@@ -13,6 +13,12 @@ from fedjax_unlearn.trees import PyTree
 _COUNT_BLOCK = 256
 
 
+class Shards(NamedTuple):
+    """Inputs whose rows are split evenly over the devices, each of which reads only its own."""
+
+    inputs: PyTree
+
+
 class Clients(NamedTuple):
     """Every client's examples. Client `i` is the `i`-th id in text order.
 
@@ -36,7 +42,24 @@ class Clients(NamedTuple):
 
     def take(self, rows: jax.Array) -> tuple[PyTree, jax.Array]:
         """The inputs and labels at these rows of the flat arrays."""
-        return jax.tree.map(lambda x: x.at[rows].get(mode="clip"), (self.inputs, self.labels))
+        labels = self.labels.at[rows].get(mode="clip")
+        if isinstance(self.inputs, Shards):
+            return jax.tree.map(lambda x: x[rows % len(x)], self.inputs.inputs), labels
+        return jax.tree.map(lambda x: x.at[rows].get(mode="clip"), self.inputs), labels
+
+    def read(self, rows: np.ndarray) -> tuple[PyTree, np.ndarray]:
+        """Like `take`, on the host."""
+        return jax.tree.map(lambda x: x[rows], (self.inputs, self.labels))
+
+    def rows_of(self, cohort: np.ndarray) -> np.ndarray:
+        """The rows that these clients own, one client after another. It runs on the host."""
+        offsets, sizes = np.asarray(self.offsets)[cohort], np.asarray(self.sizes)[cohort]
+        return np.repeat(offsets - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
+
+    def in_memory(self) -> "Clients":
+        """The clients with inputs that were left where they are read into padded arrays."""
+        rows = np.arange(len(self.labels)).clip(max=max(int(self.sizes.sum()) - 1, 0))
+        return self._replace(inputs=jax.tree.map(lambda x: x[rows], self.inputs))
 
     def num_kept(self, chunk: jax.Array) -> jax.Array:
         """`[width]`, how many examples each of these clients may train on; 0 for index -1."""
@@ -75,10 +98,16 @@ def pack_clients(examples: Mapping[Any, tuple[PyTree, Any]]) -> Clients:
             raise ValueError(f"Client '{name}' has arrays of lengths {sorted(lengths)}.")
 
     sizes = np.array([len(examples[name][1]) for name in ids], np.int32)
-    hashes = np.array([hashing.hash_of(name) for name in ids], "<u8").view("<u4").reshape(-1, 2)
     inputs, labels = jax.tree.map(lambda *parts: _join(parts), *(examples[name] for name in ids))
+    return lay_out(ids, sizes, inputs, labels[: sizes.sum()])
+
+
+def lay_out(ids: Sequence[Any], sizes: np.ndarray, inputs: PyTree, labels: np.ndarray) -> Clients:
+    """Packs examples that already stand in the text order of their ids. Inputs are not touched."""
+    hashes = np.array([hashing.hash_of(name) for name in ids], "<u8").view("<u4").reshape(-1, 2)
+    sizes = sizes.astype(np.int32)
     offsets = np.cumsum(sizes, dtype=np.int32) - sizes
-    return Clients(inputs, labels, _join([offsets]), _join([sizes]), _join([hashes]))
+    return Clients(inputs, *(_join([array]) for array in (labels, offsets, sizes, hashes)))
 
 
 def padded_size(size: int) -> int:

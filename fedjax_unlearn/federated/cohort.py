@@ -73,9 +73,9 @@ class CohortTrainer:
 
     def deal(self, sent: Broadcast, clients: Clients, cohort: jax.Array) -> jax.Array:
         """`[devices, chunks, width]` seat numbers: who runs where, and beside whom."""
-        width = self.chunk_size or placement.default_chunk_size(sent.params, len(cohort), self.mesh)
+        width = placement.chunk_width(self.chunk_size, sent.params, len(cohort), self.mesh)
         sizes = jnp.where(cohort == NOBODY, 0, clients.sizes[cohort])
-        return placement.deal(sizes, min(width, len(cohort)), self.mesh.size)
+        return placement.deal(sizes, width, self.mesh.size)
 
     def _train_seats(
         self, sent: Broadcast, clients: Clients, cohort: jax.Array, seats: jax.Array

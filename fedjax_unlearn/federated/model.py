@@ -1,5 +1,6 @@
 """The record by which the core knows a model, and the two usual losses."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from fedjax_unlearn import trees
 from fedjax_unlearn.trees import PyTree
 
 
@@ -59,6 +61,10 @@ class Model(NamedTuple):
             return self.apply_fn
         return lambda params, inputs: self.apply_fn(params, inputs, stats)
 
+    def bind_holding(self, stats: PyTree, tables: tuple[Table, ...]) -> Callable[..., jax.Array]:
+        """Like `bind`, with no gradient for these tables. Equal arguments compile only once."""
+        return jax.tree_util.Partial(_holding(self, tables), stats)
+
     def training_outputs(
         self, params: PyTree, stats: PyTree, inputs: PyTree, mask: jax.Array, key: jax.Array
     ) -> tuple[jax.Array, PyTree]:
@@ -66,6 +72,16 @@ class Model(NamedTuple):
         if self.train_fn is None:
             return self.bind(stats)(params, inputs), stats
         return self.train_fn(params, stats, inputs, mask, key)
+
+
+@functools.lru_cache(maxsize=32)
+def _holding(model: Model, tables: tuple[Table, ...]) -> Callable[..., jax.Array]:
+    def outputs(stats: PyTree, params: PyTree, inputs: PyTree) -> jax.Array:
+        leaves = trees.flatten(params)
+        held = {table.path: jax.lax.stop_gradient(leaves[table.path]) for table in tables}
+        return jnp.asarray(model.bind(stats)(trees.replace(params, held), inputs))
+
+    return outputs
 
 
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from fedjax_unlearn.federated.clients import Shards
 from fedjax_unlearn.federated.schedule import NOBODY
 from fedjax_unlearn.trees import PyTree
 
@@ -24,12 +25,13 @@ def client_mesh(devices: Sequence[Any] | None = None) -> Mesh:
 
 def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
     """Copies a tree to every device of the mesh."""
-    return jax.device_put(tree, NamedSharding(mesh, PartitionSpec()))
-
-
-def local_copy(tree: PyTree) -> PyTree:
-    """One device's copy of a replicated tree, for work that other devices need not repeat."""
-    return jax.tree.map(lambda x: x.addressable_data(0) if isinstance(x, jax.Array) else x, tree)
+    sharding = NamedSharding(mesh, PartitionSpec())
+    if not mesh.is_multi_process:
+        return jax.device_put(tree, sharding)
+    # `device_put` would send every host's copy to all the others, to compare them.
+    return jax.tree.map(
+        lambda x: jax.make_array_from_process_local_data(sharding, np.asarray(x)), tree
+    )
 
 
 def sum_over_devices(fn: Callable[..., PyTree], mesh: Mesh, seats: jax.Array, *args: Any) -> PyTree:
@@ -42,9 +44,14 @@ def sum_over_devices(fn: Callable[..., PyTree], mesh: Mesh, seats: jax.Array, *a
 
     # With check_vma on, gradients of the replicated parameters would be summed over devices.
     whole, split = PartitionSpec(), PartitionSpec(AXIS)
+    specs = jax.tree.map(lambda x: split if _is_split(x) else whole, args, is_leaf=_is_split)
     return jax.shard_map(
-        on_device, mesh=mesh, in_specs=(whole, split), out_specs=whole, check_vma=False
+        on_device, mesh=mesh, in_specs=(specs, split), out_specs=whole, check_vma=False
     )(args, seats)
+
+
+def _is_split(node: PyTree) -> bool:
+    return isinstance(node, Shards)
 
 
 def side_by_side(fn: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
@@ -54,15 +61,18 @@ def side_by_side(fn: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.asarray(x)[None], fn(*jax.tree.map(lambda x: x[0], stacked)))
 
 
-def default_chunk_size(params: PyTree, num_seats: int, mesh: Mesh) -> int:
-    """One client at a time on a CPU, which keeps it in cache; elsewhere, as many as fit."""
+def memory_of(device: Any) -> int:
+    """The bytes that a device lets JAX use. What is free now would change the order of sums."""
+    return (device.memory_stats() or {}).get("bytes_limit", 8 << 30)
+
+
+def chunk_width(chunk_size: int | None, params: PyTree, num_seats: int, mesh: Mesh) -> int:
+    """Unless given: one client at a time on a CPU, which keeps it in cache; else as many as fit."""
     device = mesh.local_devices[0]
-    if device.platform == "cpu":
-        return 1
-    # The device's size, not what is free now: the width decides the order of sums.
-    memory = (device.memory_stats() or {}).get("bytes_limit", 8 << 30)
+    if chunk_size or device.platform == "cpu":
+        return min(chunk_size or 1, num_seats)
     client_bytes = _COPIES_PER_CLIENT * 4 * sum(leaf.size for leaf in jax.tree.leaves(params))
-    return max(1, min(-(-num_seats // mesh.size), memory // 2 // client_bytes))
+    return max(1, min(-(-num_seats // mesh.size), memory_of(device) // 2 // client_bytes))
 
 
 def deal(sizes: jax.Array, chunk_size: int, num_devices: int) -> jax.Array:

@@ -1,7 +1,6 @@
 """One round of FedAvg, as a pure function of state and data."""
 
-import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -45,9 +44,7 @@ class ServerState(NamedTuple):
     selectors: PyTree = None
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class RoundInfo:
+class RoundInfo(NamedTuple):
     """What a round reports.
 
     Attributes:
@@ -61,10 +58,6 @@ class RoundInfo:
     seats: Seats
     totals: Totals
     keep: Any = None
-
-    def __iter__(self) -> Iterator[Any]:
-        """Unpacks as `cohort, seats, totals`, the fields that every round has."""
-        return iter((self.cohort, self.seats, self.totals))
 
     @property
     def left_out(self) -> jax.Array:

@@ -58,7 +58,7 @@ def scaled(model: Model, mean: float, scale: float) -> Model:
 
     def train_fn(*args: Any) -> tuple[jax.Array, PyTree]:
         outputs, stats = model.training_outputs(*args)
-        return mean + scale * outputs, stats
+        return mean + scale * outputs.astype(jnp.float32), stats
 
     return model._replace(
         apply_fn=lambda *args: mean + scale * model.apply_fn(*args),
@@ -67,6 +67,24 @@ def scaled(model: Model, mean: float, scale: float) -> Model:
         ),
         train_fn=train_fn,
     )
+
+
+def computing_in(dtype: str, model: Model) -> Model:
+    """Casts parameters and inputs for each training step. What is kept stays as wide as it is."""
+    if dtype == "float32":
+        return model
+
+    def narrow(x: jax.Array) -> jax.Array:
+        return x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+    def train_fn(
+        params: PyTree, stats: PyTree, inputs: PyTree, *args: Any
+    ) -> tuple[jax.Array, PyTree]:
+        params, inputs = jax.tree.map(narrow, (params, inputs))
+        outputs, new = model.training_outputs(params, stats, inputs, *args)
+        return outputs.astype(jnp.float32), jax.tree.map(lambda a, b: a.astype(b.dtype), new, stats)
+
+    return model._replace(train_fn=train_fn)
 
 
 def _from_linen(module: nn.Module, spec: ModelSpec, loss_fn: Callable[..., jax.Array]) -> Model:

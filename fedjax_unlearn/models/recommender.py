@@ -14,9 +14,12 @@ from fedjax_unlearn.trees import PyTree
 # A user's row is its own. Items and words are shared, and damped where few clients met them.
 TABLES = (
     Table("embeddings/user", "user", private=True),
-    Table("embeddings/item", "item", gain=3.0, prior=3.0),
+    Table("embeddings/item", "item", gain=20.0, prior=15.0),
     Table("embeddings/title", "title", prior=3.0),
 )
+
+# What a rare item or word starts with is noise that few ratings would ever correct.
+_SPREADS = {"item": 0.01, "title": 0.03}
 
 
 class TitleCNN(nn.Module):
@@ -115,7 +118,7 @@ def _initial_rows(key: jax.Array, field: str, values: Sequence[str]) -> jax.Arra
 
     def row(words: jax.Array | np.ndarray) -> jax.Array:
         row_key = jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1])
-        return 0.1 * jax.random.normal(row_key, (width,), jnp.float32)
+        return _SPREADS.get(field, 0.1) * jax.random.normal(row_key, (width,), jnp.float32)
 
     hashes = np.array([hashing.hash_of(field, value) for value in values], "<u8")
     return jnp.pad(jax.vmap(row)(hashes.view("<u4").reshape(-1, 2)), ((1, 0), (0, 0)))

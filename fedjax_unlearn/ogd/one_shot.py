@@ -21,6 +21,7 @@ def project_off(
     variant: str = "margin",
     ridge: float | jax.Array = 1e-4,
     mask: jax.Array | None = None,
+    stiffness: jax.Array | None = None,
 ) -> PyTree:
     """Computes `v - J^T (J J^T + ridge * m * I)^-1 J v`, without forming `J`.
 
@@ -37,6 +38,8 @@ def project_off(
         variant: One of `VARIANTS`.
         ridge: The relative damping. Dependent rows need about 1e-5 or more in float32.
         mask: `[n]`, true for the real examples among padding. With none, `v` is returned.
+        stiffness: `[n]` numbers `c` that soften the projection. Without a ridge the result is
+            `(I + J^T diag(c) J)^-1 v`, and the projection is its limit.
 
     Examples:
         >>> inputs, vector = jnp.array([[1.0, 0.0]]), jnp.array([2.0, 4.0])
@@ -50,13 +53,19 @@ def project_off(
     mask = jnp.ones(size, bool) if mask is None else jnp.asarray(mask, bool)
     if mask.shape != (size,):
         raise ValueError(f"mask must have shape ({size},), one per example, not {mask.shape}.")
-    return _project_off(outputs, params, vector, ridge, mask) if size else vector
+    stiffness = jnp.broadcast_to(jnp.inf if stiffness is None else stiffness, (size,))
+    return _project_off(outputs, params, vector, ridge, mask, stiffness) if size else vector
 
 
 @jax.jit
 @jacobian.precise
 def _project_off(
-    outputs: Outputs, params: PyTree, vector: PyTree, ridge: jax.Array, mask: jax.Array
+    outputs: Outputs,
+    params: PyTree,
+    vector: PyTree,
+    ridge: jax.Array,
+    mask: jax.Array,
+    stiffness: jax.Array,
 ) -> PyTree:
     size = len(outputs)
     valid = jnp.repeat(mask, size // len(mask))
@@ -71,7 +80,10 @@ def _project_off(
     mean = jnp.trace(gram) / jnp.maximum(valid.sum(), 1)
     mean = jnp.where(mean == 0, 1, mean)
     # Zero rows get a unit diagonal, so that they are harmless at any ridge.
-    damping = jnp.where(jnp.diag(gram) == 0, 1, ridge).astype(gram.dtype)
+    give = 1 / jnp.maximum(
+        jnp.repeat(stiffness, size // len(mask)).astype(gram.dtype) * mean.real, 1e-20
+    )
+    damping = jnp.where(jnp.diag(gram) == 0, 1, ridge + give).astype(gram.dtype)
     factor = jax.scipy.linalg.cho_factor(gram / mean + jnp.diag(damping))
 
     leaves = jax.tree.leaves(vector)

@@ -12,7 +12,7 @@ from fedjax_unlearn import hashing
 from fedjax_unlearn.audit import report, verdict
 from fedjax_unlearn.audit.result import Audit
 from fedjax_unlearn.errors import InputError, name_some
-from fedjax_unlearn.runs import checkpoints, ledger, outputs, retraining, shadowing
+from fedjax_unlearn.runs import checkpoints, hosts, ledger, outputs, retraining, shadowing
 from fedjax_unlearn.runs.config import AuditConfig
 from fedjax_unlearn.runs.loaded import LoadedRun, save_state
 from fedjax_unlearn.runs.manifest import File, Roster, in_order
@@ -78,7 +78,7 @@ def audit(run: LoadedRun, config: AuditConfig) -> Audit:
         curve=_curve(run, board),
         strong=shadowing.strong_audit(run, gone, timeline[0], config) if config.strong else None,
     )
-    for name, content in report.files(result).items():
+    for name, content in report.files(result).items() if hosts.is_writer() else ():
         with outputs.replacing(run.store.folder / name) as stream:
             stream.write(content.encode())
     references.drop_unused()

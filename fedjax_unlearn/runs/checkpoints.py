@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -22,22 +23,24 @@ def save(store: Store, folder: str, label: str, tree: PyTree, note: Mapping[str,
     # Orbax refuses empty arrays, and gives some characters of a name a meaning.
     names = [name for name, leaf in leaves.items() if leaf.size]
     arrays = {f"leaf_{index}": leaves[name] for index, name in enumerate(names)}
-    path = store.new_path(folder, label)
-    path.mkdir()
-    (path / "note.json").write_text(json.dumps({"leaves": names, **note}))
-    try:
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            checkpointer.save(path.absolute() / "arrays", arrays)
-    except ValueError as error:  # How TensorStore reports a full disk.
-        raise OSError(f"Could not write {path}: {str(error).split(' [')[0]}") from error
-    return store.seal(path)
+
+    def write(path: Path) -> None:
+        path.mkdir()
+        (path / "note.json").write_text(json.dumps({"leaves": names, **note}))
+        try:
+            with _checkpointer() as checkpointer:
+                checkpointer.save(path.absolute() / "arrays", arrays)
+        except ValueError as error:  # How TensorStore reports a full disk.
+            raise OSError(f"Could not write {path}: {str(error).split(' [')[0]}") from error
+
+    return store.write(folder, label, write)
 
 
 def load(store: Store, file: File) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """Reads the leaves by path, and the note."""
     path = store.checked(file)
     note = read_note(store, file)
-    with ocp.PyTreeCheckpointer() as checkpointer:
+    with _checkpointer() as checkpointer:
         arrays = checkpointer.restore(path.absolute() / "arrays")
     return {name: np.asarray(arrays[f"leaf_{i}"]) for i, name in enumerate(note["leaves"])}, note
 
@@ -72,3 +75,11 @@ def model_hash(params: PyTree, stats: PyTree) -> str:
     for name, leaf in trees.flatten(jax.device_get({"params": params, "stats": stats})).items():
         digest.update(f"{name} {leaf.dtype} {leaf.shape}".encode() + leaf.tobytes())
     return digest.hexdigest()
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    """Every process holds the whole state, so one that saves or loads waits for no other."""
+    own = jax.process_index()
+    options = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=options)
+    return ocp.Checkpointer(handler, multiprocessing_options=options)

@@ -15,7 +15,7 @@ from fedjax_unlearn.runs.plans import RETRAIN, Plan
 from fedjax_unlearn.runs.removals import Outcome
 from fedjax_unlearn.runs.replay import Replay
 from fedjax_unlearn.runs.rounds import Federation
-from fedjax_unlearn.runs.scoreboard import Scoreboard, marks
+from fedjax_unlearn.runs.scoreboard import CURVE_GROUPS, Scoreboard, marks
 from fedjax_unlearn.unlearning import guards
 
 CONTROLS = ("drop", "noise", "reset_rows")
@@ -80,10 +80,10 @@ def compare(
 class Comparison:
     """What the methods of one comparison share. Its results are entries of `results`."""
 
-    def __init__(self, departure: Departure) -> None:
+    def __init__(self, departure: Departure, curve_groups: Sequence[str] = CURVE_GROUPS) -> None:
         self._departure, self._run = departure, departure.run
         gone = departure.gone if departure.has_rows else None
-        self._board = Scoreboard(departure.gone.after, departure.roster, gone)
+        self._board = Scoreboard(departure.gone.after, departure.roster, gone, curve_groups)
         self._retrained: Outcome | None = None
 
     def remove(self, plan: Plan, earlier: Iterable[Outcome] = ()) -> Outcome:

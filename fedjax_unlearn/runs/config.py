@@ -131,6 +131,15 @@ class TrainConfig(_Options):
     history: str = _option(
         "replay", "What rounds store for later removals.", _one_of("replay", "full", "none")
     )
+    compute_dtype: str = _option(
+        "float32", "Of local steps; state and bases stay float32.", _one_of("float32", "bfloat16")
+    )
+    stream: bool | None = _option(
+        None, "Send the devices one cohort at a time; automatic if not given.", changeable=True
+    )
+    rounds_per_dispatch: int | None = _option(
+        None, "Rounds in one compiled call; automatic if not given.", _at_least(1), True
+    )
     chunk_size: int | None = _option(
         None,
         "Clients trained side by side on a device; automatic if not given.",

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_unlearn import trees
+from fedjax_unlearn import federated, trees
 from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn.federated.feed import Feed
 from fedjax_unlearn.runs import enrolment
 from fedjax_unlearn.runs.loaded import LoadedRun
 from fedjax_unlearn.runs.manifest import Strike, in_order
-from fedjax_unlearn.runs.population import Gone
+from fedjax_unlearn.runs.population import Gone, Sample
 from fedjax_unlearn.runs.rounds import Federation
 from fedjax_unlearn.unlearning.group import Group
 from fedjax_unlearn.unlearning.history import Remainder, Replayer
@@ -75,22 +76,26 @@ class Departure:
         if not self.has_rows:
             return None
         sample = self.gone.sample("train", self.run.engine.encoder)
-        return self.run.engine.group(sample.pack()) if len(sample.rows) else None
+        return self.run.engine.group(_resident(sample)) if len(sample.rows) else None
 
     def replayer(self) -> Replayer:
         """What takes this request out of a stored round."""
         engine, ids, group, remainder = self.run.engine, tuple(self.gone.clients), None, None
         if self.has_rows:
             before = self.gone.before.sample(ids, "train", engine.encoder)
-            group = engine.group(before.pack())
+            group = engine.group(_resident(before))
             if staying := set(ids) - set(self.ids):
                 after = self.gone.after.sample(staying, "train", engine.encoder)
                 place = np.full(len(self.gone.before.dataset.train.labels), -1)
                 place[before.rows] = np.arange(len(before.rows))
-                packed = after.pack()
-                sources = trees.grow(place[after.rows] + 1, packed.labels.shape) - 1
+                packed = _resident(after)
+                sources = trees.grow(place[after.rows] + 1, packed.clients.labels.shape) - 1
                 remainder = Remainder(engine.group(packed), sources)
         return Replayer(engine.model.tables, self.run.state, ids, group, remainder)
+
+
+def _resident(sample: Sample) -> Feed:
+    return Feed(sample.pack().in_memory(), federated.client_mesh(), stream=False)
 
 
 def _checked_clients(run: LoadedRun, clients: Sequence[object]) -> list[str]:

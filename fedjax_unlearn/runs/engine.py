@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +16,12 @@ from fedjax_unlearn.data.encoders import Encoder, RatingsEncoder
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import (
     Algorithm,
-    Clients,
     Model,
-    RoundInfo,
     Selector,
     ServerState,
-    placement,
     schedule,
 )
+from fedjax_unlearn.federated.feed import Feed
 from fedjax_unlearn.models import ModelSpec, adapters, recommender, registry
 from fedjax_unlearn.runs.config import TrainConfig
 from fedjax_unlearn.trees import PyTree
@@ -31,15 +29,6 @@ from fedjax_unlearn.unlearning.group import Group
 from fedjax_unlearn.unlearning.guards import NO_GUARD, Guard
 
 _BLOCK = 1024
-
-
-class Step(NamedTuple):
-    """One round: the states around it, what it reported, and whether the model is still finite."""
-
-    before: ServerState
-    after: ServerState
-    info: RoundInfo
-    finite: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,47 +43,19 @@ class Engine:
         """The model that the config names, sized for the encoder."""
         return _model(self.config.model, self.config.hidden, self.encoder)
 
-    @property
-    def algorithm(self) -> Algorithm:
-        """The algorithm with no guard, which is all that the clients' half of a round needs."""
-        return _unguarded(self.config, self.model, False)
-
     def initial_state(self, seed: int) -> ServerState:
         """The state before round 0."""
         return _init(self.model, self.config.server_optimizer, np.uint32(seed))
 
-    def place(self, clients: Clients) -> Clients:
-        """Puts packed clients on every device, once for many rounds."""
-        return placement.replicate(clients, federated.client_mesh())
-
-    def group(self, clients: Clients) -> Group:
+    def group(self, feed: Feed) -> Group:
         """Packed clients, for a removal method to train."""
-        algorithm_fn = functools.partial(_unguarded, self.config)
-        return Group(self.place(clients), self.model, algorithm_fn, self.config.local_epochs)
+        config, algorithm_fn = self.config, functools.partial(_unguarded, self.config)
+        return Group(feed, self.model, algorithm_fn, config.local_epochs, config.chunk_size)
 
     def selecting(self, selector: Selector | None, guard: Guard = NO_GUARD) -> Algorithm:
         """The algorithm of a whole round. Its functions must be given the selector's data."""
         bare = selector and selector._replace(data=None)
         return _algorithm(self.config, self.model, guard.tx, self.config.history == "full", bare)
-
-    def rounds(
-        self,
-        state: ServerState,
-        clients: Clients,
-        selector: Selector | None,
-        guard: Guard,
-        until: int,
-    ) -> Iterator[Step]:
-        """Runs rounds until the state has had `until`. The states yielded are on one device."""
-        algorithm = self.selecting(selector, guard)
-        fixed = guard.state, selector and selector.data
-        state, fixed = placement.replicate((state, fixed), federated.client_mesh())
-        before = placement.local_copy(state)
-        for _ in range(int(state.round), until):
-            state, info, finite = _guarded_step(algorithm, state, clients, *fixed)
-            after, info = placement.local_copy((state, info))
-            yield Step(before, after, info, bool(finite))
-            before = after
 
     def outputs(
         self, state: ServerState, inputs: PyTree, labels: Any
@@ -170,7 +131,7 @@ def _algorithm(
         client = optax.chain(federated.proximal(config.client_prox), client)
     server = _optimizer(config.server_optimizer, config.server_lr, config.server_momentum)
     return federated.fed_avg(
-        model,
+        adapters.computing_in(config.compute_dtype, model),
         client_optimizer=client,
         server_optimizer=optax.chain(server, guard_tx),
         batch_size=config.batch_size,
@@ -193,27 +154,6 @@ def _unguarded(config: TrainConfig, model: Model, keep_updates: bool) -> Algorit
 def _init(model: Model, server_optimizer: str, seed: jax.Array) -> ServerState:
     """No other option bears on the initial state, so none compiles this again."""
     return _unguarded(TrainConfig(server_optimizer=server_optimizer), model, False).init(seed)
-
-
-@functools.partial(jax.jit, static_argnames="algorithm")
-def _guarded_step(
-    algorithm: Algorithm,
-    state: ServerState,
-    clients: Clients,
-    guard_state: optax.OptState,
-    data: PyTree,
-) -> tuple[ServerState, RoundInfo, jax.Array]:
-    """One round. The guard goes in and does not come out, so it is neither copied nor saved."""
-    own, nothing = state.opt_state  # type: ignore[misc]
-    state, info = algorithm.step(state._replace(opt_state=(own, guard_state)), clients, data)
-    state = state._replace(opt_state=(state.opt_state[0], nothing))  # type: ignore[index]
-    return state, info, is_finite(state)
-
-
-@jax.jit
-def is_finite(tree: PyTree) -> jax.Array:
-    """Whether no leaf holds NaN or infinity."""
-    return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))
 
 
 @functools.partial(jax.jit, static_argnames="model")

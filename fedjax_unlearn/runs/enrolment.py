@@ -122,10 +122,13 @@ def load_population(store: Store, manifest: Manifest) -> Population:
 
 def save_partition(store: Store, hashes: Mapping[str, np.ndarray]) -> File:
     """Stores made-up clients by the hashes of their rows, so that erasing rows shifts nothing."""
-    path = store.new_path("partition", "rows", ".npz")
     ends = np.cumsum([len(one) for one in hashes.values()])
-    np.savez(path, ids=list(hashes), ends=ends, hashes=np.concatenate(list(hashes.values())))
-    return store.seal(path)
+    words = np.concatenate(list(hashes.values()))
+    return store.write(
+        "partition",
+        "rows.npz",
+        lambda path: np.savez(path, ids=list(hashes), ends=ends, hashes=words),
+    )
 
 
 def read_partition(store: Store, file: File) -> dict[str, np.ndarray]:

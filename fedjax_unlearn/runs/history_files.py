@@ -61,9 +61,10 @@ def write_chunk(store: Store, records: Sequence[RoundRecord]) -> Chunk:
     if "keep" in arrays:
         arrays["keep"] = np.packbits(arrays["keep"])
     start, stop = records[0].round, records[-1].round + 1
-    path = store.new_path("history", f"{start:06}", ".npz")
-    np.savez(path, allow_pickle=False, **arrays)
-    return Chunk(store.seal(path), start, stop)
+    file = store.write(
+        "history", f"{start:06}.npz", lambda path: np.savez(path, allow_pickle=False, **arrays)
+    )
+    return Chunk(file, start, stop)
 
 
 def read_chunk(store: Store, chunk: Chunk, initial: ServerState) -> list[RoundRecord]:

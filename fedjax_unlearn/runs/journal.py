@@ -12,10 +12,10 @@ import numpy as np
 from fedjax_unlearn.audit.metrics import finite_or_none
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import Clients
-from fedjax_unlearn.runs import history_files, ledger
-from fedjax_unlearn.runs.engine import Step
+from fedjax_unlearn.runs import history_files, hosts, ledger
 from fedjax_unlearn.runs.evaluation import Evaluator
 from fedjax_unlearn.runs.manifest import Manifest
+from fedjax_unlearn.runs.stepping import Step
 from fedjax_unlearn.runs.store import Store, delete
 from fedjax_unlearn.unlearning import records
 
@@ -64,18 +64,19 @@ class Journal:
         """Writes what is pending, and returns the manifest that names it."""
         if self._lines:
             earlier = self._store.checked(self._metrics).read_text() if self._metrics else ""
-            path = self._store.new_path("metrics", "lines", ".jsonl")
-            path.write_text(earlier + "".join(json.dumps(line) + "\n" for line in self._lines))
-            self._metrics = self._store.seal(path)
+            text = earlier + "".join(json.dumps(line) + "\n" for line in self._lines)
+            self._metrics = self._store.write(
+                "metrics", "lines.jsonl", lambda path: path.write_text(text)
+            )
             self._unplotted, self._lines = self._lines, []
         return manifest.replace(history=self._history.flush(), metrics=self._metrics)
 
     def committed(self) -> None:
         """Passes the lines that now count on to TensorBoard, if it was asked for."""
         folder = self._store.folder / ledger.TENSORBOARD
-        if self._fresh:
+        if self._fresh and hosts.is_writer():
             delete(folder)
-        if self._config.job.tensorboard:
+        if self._config.job.tensorboard and hosts.is_writer():
             _write_events(folder, self._unplotted)
         self._unplotted, self._fresh = [], False
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from fedjax_unlearn.audit.columns import text_cell
 from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.runs import hosts
 
 
 def require_suffix(path: Path, *suffixes: str, flag: str = "output") -> None:
@@ -23,6 +24,9 @@ def require_suffix(path: Path, *suffixes: str, flag: str = "output") -> None:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Opens a file that takes the place of `path` once it is whole."""
+    if not hosts.is_writer():
+        yield io.BytesIO()
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     staged = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:

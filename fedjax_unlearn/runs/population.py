@@ -10,10 +10,11 @@ import numpy as np
 from fedjax_unlearn import hashing
 from fedjax_unlearn.data import encoders, noise, partitions
 from fedjax_unlearn.data.backdoor import Backdoor
-from fedjax_unlearn.data.dataset import Dataset, Examples
+from fedjax_unlearn.data.dataset import Dataset, Examples, Rows
 from fedjax_unlearn.data.encoders import Encoder
 from fedjax_unlearn.errors import InputError, name_some
-from fedjax_unlearn.federated import Clients, pack_clients
+from fedjax_unlearn.federated import Clients
+from fedjax_unlearn.federated.clients import lay_out
 from fedjax_unlearn.runs.config import Config
 from fedjax_unlearn.runs.manifest import Roster, Strike, in_order
 
@@ -45,8 +46,10 @@ class Sample(NamedTuple):
         return Sample(self.clients, self.examples.take(chosen), *(x[chosen] for x in self[2:]))  # type: ignore[index]
 
     def pack(self) -> Clients:
-        """The examples for the engine."""
-        return pack_clients({name: self.examples.take(own) for name, own in self.slices().items()})
+        """The examples for the engine, with their inputs left where they are."""
+        return lay_out(
+            self.clients, np.bincount(self.owners, minlength=len(self.clients)), *self.examples
+        )
 
 
 class Population:
@@ -108,10 +111,15 @@ class Population:
         ids = sorted(clients)
         own = [self.rows(client, use) for client in ids]
         rows = np.concatenate([np.empty(0, np.int64), *own])
-        examples = encoder.encode(self.dataset.train.take(rows), self.dataset.catalogue)
+        inputs, labels = self.dataset.train
+        plants = use == "train" and (self.noise or self.config.data.backdoor_clients)
+        if isinstance(inputs, np.ndarray) and use in ("train", "all") and not plants:
+            examples = encoder.encode(Examples(Rows(inputs, rows), labels[rows]))
+        else:
+            examples = encoder.encode(self.dataset.train.take(rows), self.dataset.catalogue)
         owners = np.repeat(np.arange(len(ids)), [len(one) for one in own])
         sample = Sample(ids, examples, rows, owners, np.ones(len(rows), bool))
-        if use == "train":
+        if plants:
             self._plant(sample, encoder)
         return sample
 

@@ -32,7 +32,7 @@ RECOMMENDER = {
     "model": "recommender",
     "batch_size": 32,
     "client_lr": 0.03,
-    "table_lr": 0.5,
+    "table_lr": 0.15,
     "weighting": "uniform",
 }
 """The defaults for any ratings, named or not."""

@@ -1,6 +1,7 @@
 """Works out a removal in memory. `forget` stores the outcome, and a comparison only scores it."""
 
 import secrets
+import sys
 import time
 from typing import Any, NamedTuple
 
@@ -10,14 +11,15 @@ import numpy as np
 from fedjax_unlearn import hashing, trees, unlearning
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import ServerState
-from fedjax_unlearn.runs import retraining, selecting
+from fedjax_unlearn.runs import hosts, retraining, selecting
 from fedjax_unlearn.runs.config import RemovalConfig
 from fedjax_unlearn.runs.departure import Departure
-from fedjax_unlearn.runs.engine import Engine, is_finite, round_lr
+from fedjax_unlearn.runs.engine import Engine, round_lr, server_gain
 from fedjax_unlearn.runs.journal import Journal
 from fedjax_unlearn.runs.plans import Plan
 from fedjax_unlearn.runs.replay import Replay
 from fedjax_unlearn.runs.rounds import Work
+from fedjax_unlearn.trees import is_finite
 from fedjax_unlearn.unlearning import guards, removal, steering
 from fedjax_unlearn.unlearning.protocol import Request, Training
 
@@ -86,7 +88,7 @@ def _request(departure: Departure, history: Replay) -> Request:
         run.initial,
         config.batch_size,
         config.clients_per_round,
-        config.server_lr,
+        server_gain(config, sys.maxsize) or 0.0,
         rate,
         config.client_lr_decay,
     )
@@ -135,7 +137,7 @@ def _noise(departure: Departure, config: RemovalConfig) -> tuple[dict[str, Any] 
         noise = {"scale": config.noise_scale, "seed": config.noise_seed}
         return (noise if config.noise_scale else None), key
     if config.noise_seed is None:
-        key = _as_key(secrets.randbits(64))
+        key = _as_key(hosts.by_writer(lambda: secrets.randbits(64)))
     bounds = {
         "epsilon": config.epsilon,
         "beta": config.beta,

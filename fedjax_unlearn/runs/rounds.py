@@ -8,20 +8,25 @@ import jax
 import numpy as np
 import optax
 
+from fedjax_unlearn import trees
 from fedjax_unlearn.errors import InputError, name_some
-from fedjax_unlearn.federated import ServerState, placement
+from fedjax_unlearn.federated import ServerState, client_mesh, placement
+from fedjax_unlearn.federated.feed import Feed
 from fedjax_unlearn.federated.schedule import NOBODY
-from fedjax_unlearn.runs import selecting
-from fedjax_unlearn.runs.engine import Engine, Step
+from fedjax_unlearn.runs import selecting, stepping
+from fedjax_unlearn.runs.engine import Engine
 from fedjax_unlearn.runs.evaluation import Evaluator
 from fedjax_unlearn.runs.journal import Journal
 from fedjax_unlearn.runs.manifest import Roster
 from fedjax_unlearn.runs.population import Population
+from fedjax_unlearn.runs.stepping import Step
 from fedjax_unlearn.trees import PyTree
 from fedjax_unlearn.unlearning.group import Group
 from fedjax_unlearn.unlearning.guards import Guard
 
 log = logging.getLogger(__name__)
+
+_SEATS_SCORED = 1024
 
 
 @dataclasses.dataclass
@@ -42,11 +47,11 @@ class Work:
 
 
 class Federation:
-    """The members of a roster, packed and on the devices.
+    """The members of a roster, packed and ready to train.
 
     Attributes:
-        clients: The packed clients.
-        layout: The same on the host, without their inputs.
+        layout: The packed clients, on the host.
+        feed: Their way to the devices.
         selector: What picks their examples, if anything.
         rows: Each packed example's row in the data set.
         owners: Its client's position among the sorted ids.
@@ -60,38 +65,48 @@ class Federation:
         self._evaluator = Evaluator(engine, population, roster)
         sample = population.sample(self._ids, "train", engine.encoder)
         self.selector = selecting.build_selector(population, sample, engine.encoder)
-        packed = sample.pack()
-        self.layout, self._sizes = packed._replace(inputs=None), packed.sizes
-        self.clients, self.rows, self.owners = engine.place(packed), sample.rows, sample.owners
+        self.feed = Feed(sample.pack(), client_mesh(), engine.config.stream)
+        self.layout, self.rows, self.owners = self.feed.clients, sample.rows, sample.owners
 
     def group(self) -> Group:
         """The same clients, for a removal method to train."""
-        return self._engine.group(self.clients)
+        return self._engine.group(self.feed)
 
     def scores(self, state: ServerState) -> np.ndarray:
         """The probability that each example is trained on in its client's next round."""
-        algorithm, data = (
-            self._engine.selecting(self.selector),
+        score_fn = jax.jit(self._engine.selecting(self.selector).scores)
+        state, data, feed = (
+            jax.device_get(self.seated(state)),
             self.selector and self.selector.data,
+            self.feed,
         )
-        state = jax.device_get(self.seated(state))
-        return np.asarray(jax.jit(algorithm.scores)(state, self.clients, data))[: len(self.rows)]
+        scores, indices = np.zeros(len(self.layout.labels), np.float32), np.arange(len(self._ids))
+        for part in np.split(indices, indices[_SEATS_SCORED::_SEATS_SCORED]):
+            cohort = (trees.grow(part + 1, (min(_SEATS_SCORED, len(indices)),)) - 1).astype(
+                np.int32
+            )
+            width = placement.chunk_width(
+                self._engine.config.chunk_size, state.params, len(cohort), feed.mesh
+            )
+            seating = feed.seat(cohort, feed.deal(cohort, width))
+            own = state._replace(selectors=trees.nth(state.selectors, cohort))
+            scores += seating.spread(score_fn(own, seating.clients, data), len(scores))
+        return scores[: len(self.rows)]
 
     def train(
         self, state: ServerState, guard: Guard, until: int, journal: Journal | None = None
     ) -> Iterator[ServerState]:
         """Yields the state after each round, and stops with an error if the run diverges."""
-        interval = journal.evaluation_interval(self._evaluator, self._sizes) if journal else 0
+        interval = journal.evaluation_interval(self._evaluator, self.layout.sizes) if journal else 0
         named: set[str] = set()
         failing: set[str] = set()
-        for step in self._engine.rounds(
-            self.seated(state), self.clients, self.selector, guard, until
-        ):
+        algorithm, config = self._engine.selecting(self.selector, guard), self._engine.config
+        fixed = stepping.Fixed(guard.state, self.selector and self.selector.data)
+        for step in stepping.rounds(algorithm, config, self.seated(state), self.feed, fixed, until):
             done = int(step.after.round)
-            info = jax.device_get(step.info)
-            step, cohort, weights = step._replace(info=info), info.cohort, info.seats.weights
+            cohort, weights = step.info.cohort, step.info.seats.weights
             seated = cohort != NOBODY
-            left_out = [self._ids[at] for at in cohort[info.left_out]]
+            left_out = [self._ids[at] for at in cohort[step.info.left_out]]
             failing = set() if weights.any() else failing | set(left_out)
             self._check(step, failing)
             if new := [name for name in left_out if name not in named]:
@@ -101,7 +116,9 @@ class Federation:
                     "and is left out of each round in which it does so."
                 )
             epochs = self._engine.config.local_epochs
-            self.work.example_gradients += epochs * int(self._sizes[cohort[seated]].sum(dtype=int))
+            self.work.example_gradients += epochs * int(
+                self.layout.sizes[cohort[seated]].sum(dtype=int)
+            )
             self.work.messages += 2 * int(seated.sum())
             if journal:
                 journal.add_round(step, self.layout, left_out)
@@ -114,7 +131,8 @@ class Federation:
         if self.selector is None:
             return state
         init = jax.jit(self._engine.selecting(self.selector).init)
-        fresh = init(np.uint32(state.seed), placement.local_copy(self.clients)).selectors
+        one_row, _ = self.layout.read(np.zeros(1, int))
+        fresh = init(np.uint32(state.seed), self.layout._replace(inputs=one_row)).selectors
         return state._replace(selectors=selecting.seat(state.selectors, fresh, self.layout))
 
     def _check(self, step: Step, failing: Iterable[str]) -> None:

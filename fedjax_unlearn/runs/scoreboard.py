@@ -17,7 +17,7 @@ from fedjax_unlearn.runs.population import Gone, Population
 
 Trained = tuple[Engine, ServerState]
 
-_CURVE_GROUPS = ("forgotten", "unknown", "held_out", "backdoor")
+CURVE_GROUPS = ("forgotten", "unknown", "held_out", "backdoor")
 _CURVE_POINTS = 10
 
 
@@ -32,9 +32,16 @@ def marks(num_rounds: int) -> set[int]:
 
 
 class Scoreboard:
-    """The groups of a run from which some examples are `gone`. The arguments are `Evaluator`'s."""
+    """The groups of a run from which some examples are `gone`, and those that curves follow."""
 
-    def __init__(self, population: Population, roster: Roster, gone: Gone | None) -> None:
+    def __init__(
+        self,
+        population: Population,
+        roster: Roster,
+        gone: Gone | None,
+        curve_groups: Collection[str] = CURVE_GROUPS,
+    ) -> None:
+        self._curve_groups = curve_groups
         self.evaluator = functools.cache(lambda engine: Evaluator(engine, population, roster, gone))
 
     def outputs(
@@ -63,7 +70,7 @@ class Scoreboard:
 
     def point(self, engine: Engine, state: ServerState) -> dict[str, Any]:
         """The measures that a curve shows, with the round."""
-        measures = self.metrics(engine, state, _CURVE_GROUPS)
+        measures = self.metrics(engine, state, self._curve_groups)
         return {"round": int(state.round)} | {k: v for k, v in measures.items() if v is not None}
 
     def curve(self, run: LoadedRun, rounds: Sequence[int] | None = None) -> list[dict[str, Any]]:

@@ -15,14 +15,14 @@ import jax
 import numpy as np
 import optax
 
-from fedjax_unlearn import hashing
+from fedjax_unlearn import hashing, trees
 from fedjax_unlearn.audit import shadows
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.federated import Algorithm, ServerState
+from fedjax_unlearn.federated import Algorithm, ServerState, placement
 from fedjax_unlearn.runs import plans, removals
 from fedjax_unlearn.runs.config import AuditConfig
 from fedjax_unlearn.runs.departure import Departure, Target
-from fedjax_unlearn.runs.engine import Engine, is_finite
+from fedjax_unlearn.runs.engine import Engine
 from fedjax_unlearn.runs.history_files import HistoryWriter
 from fedjax_unlearn.runs.loaded import LoadedRun, save_state
 from fedjax_unlearn.runs.manifest import Manifest, Roster
@@ -32,7 +32,7 @@ from fedjax_unlearn.runs.replay import Replay
 from fedjax_unlearn.runs.rounds import Federation
 from fedjax_unlearn.runs.scoreboard import Scoreboard, Trained
 from fedjax_unlearn.runs.store import Store
-from fedjax_unlearn.trees import PyTree
+from fedjax_unlearn.trees import PyTree, is_finite
 from fedjax_unlearn.unlearning import records
 
 # Shadows in one vmap: their histories are on disk together, and their parameters in memory.
@@ -107,10 +107,8 @@ class _Shadows:
         target = Target(gone.leavers, [row for rows in struck for row in rows.tolist()])
         engine, federation = self._set_up(population, roster)
         for seeds in self._seeds("unlearned"):
-            with tempfile.TemporaryDirectory(
-                dir=run.store.new_path("staging", "shadows").parent
-            ) as folder:
-                stores = [Store(Path(tempfile.mkdtemp(dir=folder))) for _ in seeds]
+            with tempfile.TemporaryDirectory(dir=run.store.staging()) as folder:
+                stores = [Store(Path(tempfile.mkdtemp(dir=folder)), private=True) for _ in seeds]
                 writers = [HistoryWriter(store) for store in stores]
                 log_fns = (
                     []
@@ -165,22 +163,20 @@ class _Shadows:
             engine.selecting(federation.selector),
             federation.selector and federation.selector.data,
         )
+        feed = federation.feed
+        clients = feed.resident or placement.replicate(feed.clients.in_memory(), feed.mesh)
         for _ in range(self._num_rounds):
             before = states
-            states, info = jax.device_get(
-                _step_together(algorithm, states, federation.clients, data)
-            )
+            states, info = jax.device_get(_step_together(algorithm, states, clients, data))
             for index, log_fn in enumerate(log_fns):
                 log_fn(
-                    records.record_round(_nth(before, index), _nth(info, index), federation.layout)
+                    records.record_round(
+                        trees.nth(before, index), trees.nth(info, index), federation.layout
+                    )
                 )
         if not is_finite(states):
             raise InputError("A shadow federation diverged. Audit without --strong.")
-        return [_nth(states, index)._replace(selectors=None) for index in range(len(seeds))]
-
-
-def _nth(stacked: PyTree, index: int) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf[index], stacked)
+        return [trees.nth(states, index)._replace(selectors=None) for index in range(len(seeds))]
 
 
 @functools.partial(jax.jit, static_argnames="algorithm")

@@ -6,15 +6,18 @@ manifest in one rename. Whatever the manifest does not name is deleted by the ne
 
 import contextlib
 import hashlib
+import operator
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
 
 from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.runs import hosts
 from fedjax_unlearn.runs import manifest as manifests
 from fedjax_unlearn.runs.manifest import File, Manifest
 
@@ -26,10 +29,13 @@ _STARTING = "run.starting"
 
 
 class Store:
-    """Reads and writes the files of one run."""
+    """Reads and writes the files of one run. Unless it is `private`, a job's processes share it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, private: bool = False) -> None:
         self.folder = folder
+        self._once: Callable[[Callable[[], Any]], Any] = (
+            operator.call if private else hosts.by_writer
+        )
 
     def holds_run(self) -> bool:
         """Whether there is a run here. It is an error if something else is."""
@@ -51,43 +57,33 @@ class Store:
     @contextlib.contextmanager
     def writing(self, *, starting: bool = False) -> Iterator[None]:
         """Holds the run's lock, and leaves no file behind that the manifest does not name."""
-        if starting:
-            self.folder.mkdir(parents=True, exist_ok=True)
-        else:
-            self.manifest()
         # The operating system holds this lock, so it ends with the process.
         lock = filelock.FileLock(self.folder / _LOCK)
         try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise InputError(
-                f"Another process is writing to {self.folder}, which is locked. Wait for it to end."
-            ) from None
-        try:
-            if starting:
-                if self.holds_run():
-                    raise InputError(f"{self.folder} already holds a run.")
-                (self.folder / _STARTING).touch()
-            self.tidy()
+            self._once(lambda: self._begin(lock, starting))
             yield
         except BaseException:
-            with contextlib.suppress(OSError):
-                self.tidy()
+            if lock.is_locked and (self.folder / manifests.NAME).exists():
+                with contextlib.suppress(OSError, InputError):
+                    self._tidy()
             raise
         finally:
             lock.release()
 
-    def new_path(self, folder: str, label: str, suffix: str = "") -> Path:
-        """A path that no manifest has named."""
-        assert folder in _FOLDERS
-        (self.folder / folder).mkdir(exist_ok=True)
-        return self.folder / folder / f"{label}-{secrets.token_hex(4)}{suffix}"
+    def write(self, folder: str, name: str, write_fn: Callable[[Path], object]) -> File:
+        """Has a new file or folder written, flushes it, and returns its entry for the manifest."""
 
-    def seal(self, path: Path) -> File:
-        """Flushes a new file or folder to the disk, and returns the name for the manifest."""
-        for one in (*path.rglob("*"), path, path.parent):
-            _sync(one)
-        return File(path.relative_to(self.folder).as_posix(), _digest(path))
+        def seal() -> File:
+            write_fn(path := self._new_path(folder, name))
+            for one in (*path.rglob("*"), path, path.parent):
+                _sync(one)
+            return File(path.relative_to(self.folder).as_posix(), _digest(path))
+
+        return File(*self._once(seal))
+
+    def staging(self) -> Path:
+        """A folder for files that last no longer than the step, even if it is killed."""
+        return self._new_path("staging", "").parent
 
     def checked(self, file: File, remedy: str = "Restore it from a copy.") -> Path:
         """The path of a file of the run, once its content is known to be as written."""
@@ -108,10 +104,38 @@ class Store:
 
     def commit(self, manifest: Manifest) -> None:
         """Makes a step count, and deletes the files that it outdated."""
-        self._replace(manifests.NAME, manifest.to_json().encode())
-        self.tidy(manifest)
 
-    def tidy(self, manifest: Manifest | None = None) -> None:
+        def replace() -> None:
+            self._replace(manifests.NAME, manifest.to_json().encode())
+            self._tidy(manifest)
+
+        self._once(replace)
+
+    def _begin(self, lock: filelock.BaseFileLock, starting: bool) -> None:
+        if starting:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        else:
+            self.manifest()
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(
+                f"Another process is writing to {self.folder}, which is locked. Wait for it to end."
+            ) from None
+        if starting:
+            if self.holds_run():
+                raise InputError(f"{self.folder} already holds a run.")
+            (self.folder / _STARTING).touch()
+        self._tidy()
+
+    def _new_path(self, folder: str, name: str) -> Path:
+        """A path that no manifest has named."""
+        assert folder in _FOLDERS
+        (self.folder / folder).mkdir(exist_ok=True)
+        stem, dot, suffix = name.partition(".")
+        return self.folder / folder / f"{stem}-{secrets.token_hex(4)}{dot}{suffix}"
+
+    def _tidy(self, manifest: Manifest | None = None) -> None:
         """Deletes what the manifest does not name, and brings `metrics.jsonl` up to date."""
         if manifest is None and (self.folder / manifests.NAME).exists():
             manifest = self.manifest()
@@ -131,7 +155,7 @@ class Store:
             self._replace(METRICS, source.read_bytes())
 
     def _replace(self, name: str, content: bytes) -> None:
-        staged = self.new_path("staging", name)
+        staged = self._new_path("staging", name)
         staged.write_bytes(content)
         _sync(staged)
         staged.replace(self.folder / name)

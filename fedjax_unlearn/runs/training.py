@@ -11,14 +11,15 @@ from rich import filesize
 from fedjax_unlearn.data.encoders import Encoder, RatingsEncoder
 from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.federated import ServerState
-from fedjax_unlearn.runs import enrolment, history_files, interrupts, selecting
-from fedjax_unlearn.runs.engine import Engine, is_finite
+from fedjax_unlearn.runs import enrolment, history_files, hosts, interrupts, selecting
+from fedjax_unlearn.runs.engine import Engine
 from fedjax_unlearn.runs.journal import Journal
 from fedjax_unlearn.runs.loaded import LoadedRun, grow_state, save_state
 from fedjax_unlearn.runs.manifest import Manifest, Roster, in_order
 from fedjax_unlearn.runs.population import Population
 from fedjax_unlearn.runs.rounds import Federation
 from fedjax_unlearn.runs.store import Store
+from fedjax_unlearn.trees import is_finite
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +74,9 @@ def train(run: LoadedRun) -> None:
     with interrupts.deferred() as signals:
         for done, state in enumerate(states, manifest.round + 1):
             run.progress("Training", done, job.rounds)
-            now, stopping = time.monotonic(), bool(signals)
-            on_time = done % job.checkpoint_every == 0 if job.checkpoint_every else now >= due
+            now = time.monotonic()
+            stopping, is_due = hosts.any_of(max(signals, default=0), now >= due)
+            on_time = done % job.checkpoint_every == 0 if job.checkpoint_every else is_due
             if on_time or stopping or done == job.rounds:
                 checkpoint(state)
                 due = time.monotonic() + _WORK_PER_CHECKPOINT * (time.monotonic() - now)
@@ -82,7 +84,7 @@ def train(run: LoadedRun) -> None:
                 message = (
                     f"Saved at round {done} of {job.rounds}. The same command goes on from there."
                 )
-                raise interrupts.Interrupted(signals[0], message)
+                raise interrupts.Interrupted(stopping, message)
 
 
 def update(run: LoadedRun) -> Mapping[str, Any]:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -152,14 +151,4 @@ def _shared_outputs(model: Model, stats: PyTree) -> Callable[[PyTree, PyTree], j
 
     Otherwise a projection would write to a leaver's row, just reset, to hold its outputs still.
     """
-    return jax.tree_util.Partial(_outputs_fn(model), stats)
-
-
-@functools.lru_cache(maxsize=16)
-def _outputs_fn(model: Model) -> Callable[..., jax.Array]:
-    def outputs(stats: PyTree, params: PyTree, inputs: PyTree) -> jax.Array:
-        leaves = trees.flatten(params)
-        private = {t.path: jax.lax.stop_gradient(leaves[t.path]) for t in model.tables if t.private}
-        return jnp.asarray(model.bind(stats)(trees.replace(params, private), inputs))
-
-    return outputs
+    return model.bind_holding(stats, tuple(table for table in model.tables if table.private))

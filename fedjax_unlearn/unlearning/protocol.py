@@ -18,7 +18,7 @@ class Training(NamedTuple):
         initial: The state before round 0.
         batch_size: Examples in a local step.
         clients_per_round: The size of a cohort, or `None` for everyone.
-        server_lr: The server's learning rate.
+        server_gain: How far a unit of aggregate moves the model in the end; 0 if adaptive.
         round_lr: To first order, a round is one step of gradient descent at this rate. It is
             `None` under an adaptive optimizer.
         lr_decay: Multiplies that rate each round.
@@ -27,7 +27,7 @@ class Training(NamedTuple):
     initial: ServerState
     batch_size: int
     clients_per_round: int | None
-    server_lr: float
+    server_gain: float
     round_lr: float | None
     lr_decay: float
 

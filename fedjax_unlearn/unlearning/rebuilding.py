@@ -32,7 +32,7 @@ def rebuild(
         state = state._replace(round=record.round)
         new = round_fn(state, records.select(record, retained, record.totals))
         params = _advance(
-            state.params, new.totals, request.training.server_lr, request.model.tables
+            state.params, new.totals, request.training.server_gain, request.model.tables
         )
         # Training does not read running statistics, and they are estimated again at the end.
         new = new._replace(params=jax.device_get(state.params), stats=record.stats)

@@ -77,14 +77,8 @@ def record_round(before: ServerState, info: RoundInfo, clients: Clients) -> Roun
         seats.weights[used],
         seats.norms[used],
         updates,
-        None if info.keep is None else np.asarray(info.keep)[rows_of(clients, cohort)],
+        None if info.keep is None else np.asarray(info.keep)[clients.rows_of(cohort)],
     )
-
-
-def rows_of(clients: Clients, cohort: np.ndarray) -> np.ndarray:
-    """The rows of the flat arrays that these clients own, one client after another."""
-    offsets, sizes = np.asarray(clients.offsets)[cohort], np.asarray(clients.sizes)[cohort]
-    return np.repeat(offsets - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
 
 
 def find(record: RoundRecord, clients: Clients) -> np.ndarray:
@@ -101,7 +95,7 @@ def subsets(record: RoundRecord, clients: Clients) -> np.ndarray | None:
     if record.keep is None:
         return None
     keep = np.zeros(len(clients.labels), bool)
-    keep[rows_of(clients, find(record, clients))] = record.keep
+    keep[clients.rows_of(find(record, clients))] = record.keep
     return keep
 
 

@@ -8,9 +8,11 @@ import optax
 from fedjax_unlearn import trees
 from fedjax_unlearn.federated import ServerState, statistics
 from fedjax_unlearn.trees import PyTree
-from fedjax_unlearn.unlearning import rows, transforms
+from fedjax_unlearn.unlearning import rows, sampling, transforms
 from fedjax_unlearn.unlearning.guards import Guard
 from fedjax_unlearn.unlearning.protocol import Method, Request
+
+_ROWS_FOR_STATS = 2**16
 
 
 class Removal(NamedTuple):
@@ -58,7 +60,11 @@ def remove(
         new = new._replace(opt_state=initial.opt_state)
         if model.init_stats_fn is not None:
             stats = statistics.estimate_stats(
-                model, params, initial.stats, retained, request.training.batch_size
+                model,
+                params,
+                initial.stats,
+                sampling.sample_clients(retained, _ROWS_FOR_STATS),
+                request.training.batch_size,
             )
             new = new._replace(stats=stats)
     return Removal(new, change, info)

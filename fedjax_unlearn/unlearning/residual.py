@@ -1,85 +1,180 @@
-"""The `residual` method: all that the leavers added, less what the retained clients need."""
+"""The `residual` method: what is left today of all that the leavers ever added.
+
+Round t moved the model by `δ_t` more than it would have without the leavers. The retained clients
+then wore that down, wherever their own loss curves. So the distance to the retrained model obeys
+`d ← (I − η H) d + δ_t`, with H the curvature of the retained loss and η a round's learning rate.
+This module follows that recurrence in a few large steps, and returns `w − d`.
+"""
 
 import functools
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-import optax
 
 from fedjax_unlearn import hashing, ogd, trees
-from fedjax_unlearn.federated import Clients, Model, ServerState, schedule
+from fedjax_unlearn.federated import Model, ServerState, aggregation
 from fedjax_unlearn.trees import PyTree
+from fedjax_unlearn.unlearning import records
+from fedjax_unlearn.unlearning.history import Residual
 from fedjax_unlearn.unlearning.protocol import Method, Request
+from fedjax_unlearn.unlearning.records import RoundRecord
 
 _RIDGE = 1e-4
+# A visit looks at this many times the examples that it protects, and keeps those that curve most.
+_CANDIDATES = 3
 
 
-def residual(steps: int = 40, settle_steps: int = 10, examples: int = 200) -> Method:
-    """Subtracts the sum S of all rounds' residuals, as far as the retained clients can spare it.
+class _Summary(NamedTuple):
+    """The rounds from the leavers' first on.
 
-    From `d = 0` it visits retained clients in turn: `d ← P(d + S / steps)`, and then `d ← P(d)`
-    while it settles. P projects off the margin gradients of that client's examples, taken at
-    `w − d/2`. The result is `w − d`. Each visit projects the whole of `d` again; projecting each
-    slice once wrecks the model on non-IID clients. Only parameter-sized vectors travel.
+    Attributes:
+        total: The sum of their residuals.
+        time: The sum of their learning rates.
+        exposure: For each table, `[rows]`, the sum of the rates at which retained clients moved it.
+        last: The last of them.
+    """
+
+    total: PyTree
+    time: float
+    exposure: dict[str, np.ndarray]
+    last: RoundRecord
+
+
+def residual(
+    steps: int = 40, settle_steps: int = 10, examples: int = 200, stiffness: float = 4.0
+) -> Method:
+    """Subtracts the sum S of all rounds' residuals, less what the retained clients have undone.
+
+    It visits retained clients in turn: `d ← (I + τG)⁻¹ (d + S / steps)`, where G is the
+    Gauss-Newton matrix of that client's examples and τ the training time that one visit stands
+    for. This is OGD's projection, softened where the loss is flat. Embedding rows train at rates
+    of their own, which one extra round measures. Only parameter-sized vectors travel.
 
     Args:
         steps: Visits that each add a slice of S.
-        settle_steps: Further visits that only project.
+        settle_steps: Further visits that add nothing.
         examples: The most examples of a client that one visit protects.
+        stiffness: Multiplies τ, since a sample resists less than all the data did.
     """
-    if steps < 1 or settle_steps < 0 or examples < 1:
-        raise ValueError("steps and examples must be at least 1, and settle_steps 0 or more.")
+    if steps < 1 or settle_steps < 0 or examples < 1 or not stiffness > 0:
+        raise ValueError(
+            "steps, examples and stiffness must be above 0, and settle_steps 0 or more."
+        )
 
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
-        total = optax.tree.zeros_like(trees.widen(state.params))
-        for one in request.residuals:
-            if one.effect is not None:
-                total = optax.tree.add(total, one.effect)
-
-        sizes = np.asarray(request.retained.clients.sizes)
-        key = jax.random.key_data(request.key).tolist()
-        order = np.flatnonzero(sizes)[hashing.permutation(np.count_nonzero(sizes), *key)]
-        visits = np.resize(order, steps + settle_steps)
+        if (summary := _summarize(request.residuals, request)) is None:
+            return state, {}
+        group, key = request.retained, jax.random.key_data(request.key).tolist()
+        sizes, order = group.clients.sizes, hashing.permutation(len(group.indices), *key)
+        visits = np.resize(group.indices[order], steps + settle_steps)
         width = min(examples, 1 << int(sizes.max() - 1).bit_length())
-        change = optax.tree.zeros_like(total)
+        seen = min(_CANDIDATES * width, 1 << int(sizes.max() - 1).bit_length())
+        change, total = jax.device_put((trees.zeros(state.params), summary.total))
         for visit, client in enumerate(visits):
-            share = 1 / steps if visit < steps else 0.0
-            words = np.array([key[0], visit], np.uint32)
-            change = _visit(
-                request.model,
-                width,
-                state,
-                request.retained.clients,
-                client,
-                words,
-                change,
-                total,
-                share,
-            )
-        params = optax.apply_updates(state.params, optax.tree.scale(-1, change))
-        info = {"example_gradients": int(np.minimum(sizes[visits], width).sum())}
-        return state._replace(params=params), info
+            positions = hashing.permutation(sizes[client], *key, visit)[:seen]
+            batch = group.clients.read(group.clients.offsets[client] + np.resize(positions, seen))
+            shares = (np.arange(seen) < len(positions)) / np.float32(len(positions))
+            time = min(stiffness * summary.time / steps, 1e12)
+            change = trees.add_scaled(change, 1 / steps if visit < steps else 0.0, total)
+            change = _visit(request.model, width, state, batch, time * shares, change)
+        if request.model.tables:
+            change = _wear_rows(change, summary, state, request)
+        info = {
+            "example_gradients": np.minimum(sizes[visits], width).sum(),
+            "messages": 2 * len(visits),
+        }
+        return state._replace(params=trees.add_scaled(state.params, -1.0, change)), info
 
     return Method(remove, guard="ogd", history="joined", resets_rows=True)
 
 
+def _summarize(residuals: Iterable[Residual], request: Request) -> _Summary | None:
+    training, summary = request.training, None
+    for record, effect, _ in residuals:
+        if summary is None and effect is None:
+            continue
+        zeros = dict.fromkeys(record.totals.row_counts, np.zeros(1))
+        total, time, exposure, _ = summary or (trees.zeros(record.params), 0.0, zeros, None)
+        decay, rates = training.lr_decay**record.round, _row_rates(record, request.model)
+        summary = _Summary(
+            total if effect is None else trees.add_scaled(total, 1.0, effect),
+            time + (math.inf if training.round_lr is None else decay * training.round_lr),
+            {path: exposure[path] + decay * rates[path] for path in rates},
+            record,
+        )
+    return summary
+
+
+def _row_rates(record: RoundRecord, model: Model) -> dict[str, np.ndarray]:
+    """For each table, `[rows]`: what a round makes of an update on which all clients agree."""
+    counts = record.totals.row_counts
+    return {
+        t.path: t.gain * counts[t.path] / np.maximum(counts[t.path] + t.prior, 1)
+        for t in model.tables
+    }
+
+
 @functools.partial(jax.jit, static_argnames=("model", "width"))
 def _visit(
-    model: Model,
-    width: int,
-    state: ServerState,
-    clients: Clients,
-    client: jax.Array,
-    words: jax.Array,
-    change: PyTree,
-    total: PyTree,
-    share: float,
+    model: Model, width: int, state: ServerState, batch: Any, times: jax.Array, change: PyTree
 ) -> PyTree:
-    """Adds a share of the total to the change, and projects it off one client's gradients."""
-    positions, mask = schedule.batch_positions(words, clients.sizes[client], 0, width)
-    inputs, labels = clients.take(clients.offsets[client] + positions)
-    change = optax.tree.add_scale(change, share, total)
-    midway = optax.apply_updates(state.params, optax.tree.scale(-0.5, change))
-    return ogd.project_off(
-        model.bind(state.stats), midway, inputs, labels, change, ridge=_RIDGE, mask=mask
+    """One implicit step. `times` is τ for each example's own loss, and zero for padding."""
+    before, midway, after = (trees.add_scaled(state.params, -x, change) for x in (0, 0.5, 1))
+    apply_fn = model.bind_holding(state.stats, model.tables)
+    stiffness = times * _curvature(
+        model, apply_fn(before, batch[0]), apply_fn(after, batch[0]), batch[1]
     )
+    kept, at = jax.lax.top_k(stiffness, width)
+    kept *= stiffness.sum() / jnp.maximum(kept.sum(), 1e-30)
+    inputs, labels = trees.nth(batch, at)
+    return ogd.project_off(
+        apply_fn, midway, inputs, labels, change, ridge=_RIDGE, mask=kept > 0, stiffness=kept
+    )
+
+
+def _curvature(model: Model, before: jax.Array, after: jax.Array, labels: jax.Array) -> jax.Array:
+    """`[n]`, each loss's second derivative in its margin, as a mean between two outputs."""
+    before, after = before.astype(jnp.float32), after.astype(jnp.float32)
+    if jnp.issubdtype(labels.dtype, jnp.floating):
+        slope_fn = jax.grad(lambda outputs: model.loss_fn(outputs, labels).sum())
+        return jnp.abs(jax.jvp(slope_fn, (before,), (jnp.ones_like(before),))[1]).reshape(-1)
+    is_true = jax.nn.one_hot(labels, before.shape[-1], dtype=bool)
+    one, other = (
+        x.sum(-1, where=is_true) - jax.nn.logsumexp(x, -1, where=~is_true) for x in (before, after)
+    )
+    # Halfway it could look flat, though the change carries an example across the boundary.
+    low, high = jnp.minimum(one, other) - 0.01, jnp.maximum(one, other) + 0.01
+    return jnp.nan_to_num((jax.nn.sigmoid(-low) - jax.nn.sigmoid(-high)) / (high - low))
+
+
+def _wear_rows(change: PyTree, summary: _Summary, state: ServerState, request: Request) -> PyTree:
+    """Shrinks each table row's change by how much training pushed back on it.
+
+    The last round is run again from the changed model. If a table gives back a share κ of its
+    change per unit of rate, a row with exposure e has kept `(1 − exp(−κe)) / κe` of a steady push.
+    """
+    group, last, model = request.retained, summary.last, request.model
+    cohort, keep = records.find(last, group.clients), records.subsets(last, group.clients)
+
+    def aggregate(params: PyTree) -> dict[str, np.ndarray]:
+        then = state._replace(params=params, stats=last.stats, round=last.round)
+        is_stored = params is last.params and last.work is None
+        totals = (last if is_stored else group.train(then, cohort, keep=keep, updates=False)).totals
+        return trees.flatten(jax.device_get(_aggregate(totals, model.tables)))
+
+    usual, moved = aggregate(last.params), aggregate(trees.add_scaled(last.params, -1.0, change))
+    leaves, worn = trees.flatten(jax.device_get(change)), {}
+    for path, rates in _row_rates(last, model).items():
+        rows = leaves[path]
+        force = request.training.server_gain * np.vdot(rows, moved[path] - usual[path])
+        size = request.training.lr_decay**last.round * np.sum(rates * np.square(rows).T)
+        wear = np.maximum(force / (size or np.inf) * summary.exposure[path], 1e-9)
+        worn[path] = (rows.T * (-np.expm1(-wear) / wear)).T.astype(rows.dtype)
+    return trees.replace(change, worn)
+
+
+_aggregate = jax.jit(aggregation.aggregate, static_argnums=1)

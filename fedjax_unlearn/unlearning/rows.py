@@ -14,7 +14,7 @@ def reset_unused_rows(model: Model, params: PyTree, initial: PyTree, retained: C
     num_examples = int(np.sum(retained.sizes))
     tables = {}
     for table in model.tables:
-        used = np.unique(np.asarray(retained.inputs[table.field])[:num_examples])
+        used = np.unique(retained.inputs[table.field][:num_examples])
         tables[table.path] = np.array(start[table.path])
         tables[table.path][used] = now[table.path][used]
     return jax.device_put(trees.replace(params, tables))

@@ -235,3 +235,19 @@ def test_project_off_a_zero_jacobian_returns_the_vector():
     vector = jnp.arange(3.0)
     actual = ogd.project_off(linear, vector, jnp.zeros((2, 3)), None, vector, ridge=0.0)
     np.testing.assert_array_equal(actual, vector)
+
+
+def test_a_stiffness_makes_project_off_an_implicit_step():
+    rng = np.random.default_rng(0)
+    rows, vector, stiffness = rng.normal(size=(4, 6)), rng.normal(size=6), np.array([0, 0.1, 1, 9])
+    expected = np.linalg.solve(np.eye(6) + rows.T * stiffness @ rows, vector)
+    actual = ogd.project_off(
+        linear,
+        jnp.zeros(6),
+        jnp.float32(rows),
+        None,
+        jnp.float32(vector),
+        ridge=0.0,
+        stiffness=stiffness,
+    )
+    np.testing.assert_allclose(actual, expected, atol=1e-5)

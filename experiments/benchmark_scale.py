@@ -1,0 +1,127 @@
+"""What history costs, and how time and memory grow with rounds, clients and the cohort.
+
+python -m experiments.benchmark_scale --data_dir=MNIST
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from absl import app, flags
+
+from experiments import recording, workloads
+from fedjax_unlearn.cli import process
+from fedjax_unlearn.runs import Run
+
+_DATA_DIR = flags.DEFINE_string("data_dir", None, "The folder of MNIST.", required=True)
+_PARTS = flags.DEFINE_list("parts", ["history", "rounds", "clients"], "What to measure.")
+
+
+def _in_turns(runs: dict[str, Run], rounds: int, turns: int) -> dict[str, float]:
+    """Seconds a round. The runs take turns, so that a busy moment slows them alike."""
+    times = [
+        [recording.steady(recording.round_seconds(run, rounds)) for run in runs.values()]
+        for _ in range(turns)
+    ]
+    return dict(zip(runs, np.median(times, 0).tolist(), strict=True))
+
+
+def _peak_megabytes(*args: object) -> float:
+    command = [sys.executable, "-m", "fedjax_unlearn", *map(str, args)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as child:
+        _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        raise RuntimeError(f"{command} failed.")
+    return usage.ru_maxrss / 1e3
+
+
+def history(folder: Path) -> dict[str, Any]:
+    """W1 with and without history, and the history's size with a tenth of the cohort."""
+    workload = workloads.WORKLOADS["w1"]
+    options = workload.options() | {
+        "dataset": workload.save(Path(_DATA_DIR.value), folder / "w1.npz")
+    }
+    runs = {
+        kind: Run.create(folder / kind, **options | {"history": kind})
+        for kind in ("none", "replay")
+    }
+    # A chunk holds 24 rounds of this model, so each turn writes one.
+    seconds = _in_turns(runs, 26, 3)
+    Run.create(folder / "tenth", **options | {"history": "replay", "clients_per_round": 10}).train(
+        26
+    )
+    sizes = [
+        sum(path.stat().st_size for path in (folder / name / "history").iterdir()) / rounds
+        for name, rounds in (("replay", 78), ("tenth", 26))
+    ]
+    return {
+        "seconds": seconds,
+        "overhead": seconds["replay"] / seconds["none"] - 1,
+        "bytes_per_round": sizes[0],
+        "bytes_per_round_and_client": (sizes[0] - sizes[1]) / 90,
+    }
+
+
+def rounds(folder: Path) -> dict[str, Any]:
+    """Peak memory for W1's model on ten small clients. The first pass fills the compile cache."""
+    path = workloads.Workload(np.full(10, 40), 20, 10).save(
+        Path(_DATA_DIR.value), folder / "few.npz"
+    )
+    peaks = {}
+    for count in (30, 100, 1000):
+        workdir = f"--workdir={folder / str(count)}"
+        peaks[count] = {
+            "train": _peak_megabytes("train", workdir, f"--dataset={path}", f"--rounds={count}"),
+            "forget": _peak_megabytes("forget", workdir, "--clients=0"),
+        }
+    return {f"peak_megabytes_at_{count}": peaks[count] for count in (100, 1000)}
+
+
+def clients(folder: Path) -> dict[str, Any]:
+    """W2's client sizes on 64 random features, at 1,000 and 100,000 clients."""
+    rng, runs, peaks = np.random.default_rng(0), {}, {}
+    for count, cohorts in ((1000, [100]), (100_000, [100, 1000])):
+        owners = np.repeat(np.arange(count), workloads.ragged(count))
+        x = rng.standard_normal((len(owners), 64), np.float32)
+        np.savez(path := folder / f"{count}.npz", x=x, y=x[:, :10].argmax(1), client=owners)
+        for cohort in cohorts:
+            workdir = folder / (name := f"{cohort} of {count}")
+            flags = [
+                f"--clients_per_round={cohort}",
+                "--batch_size=10",
+                "--eval_every=0",
+                "--rounds=10",
+            ]
+            peaks[name] = _peak_megabytes(
+                "train", f"--workdir={workdir}", f"--dataset={path}", *flags
+            )
+            runs[name] = Run.open(workdir)
+    seconds = _in_turns(runs, 32, 1)
+    return {
+        "seconds": seconds,
+        "100_times_the_clients": seconds["100 of 100000"] / seconds["100 of 1000"],
+        "10_times_the_cohort": seconds["1000 of 100000"] / seconds["100 of 100000"],
+        "peak_megabytes": peaks,
+        "largest_file_megabytes": path.stat().st_size / 1e6,
+    }
+
+
+def main(_: Sequence[str]) -> None:
+    parts: dict[str, Callable[[Path], Any]] = {
+        "history": history,
+        "rounds": rounds,
+        "clients": clients,
+    }
+    with process.configured():
+        for part in _PARTS.value:
+            with tempfile.TemporaryDirectory() as folder:
+                recording.record("scale", part, parts[part](Path(folder)))
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,35 @@
+"""What the benchmarks of federated runs share: timing rounds, and keeping their figures."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedjax_unlearn.runs import Run
+
+RESULTS = Path(__file__).parent / "results"
+WARM_UP_ROUNDS = 2
+
+
+def round_seconds(run: Run, rounds: int) -> list[float]:
+    """Trains so many more rounds, and returns what each took, with its history and evaluation."""
+    ends = [time.perf_counter()]
+    timed = Run.open(run.workdir, progress=lambda *_: ends.append(time.perf_counter()))
+    timed.train(run.status()["round"] + rounds)
+    return np.diff(ends).tolist()
+
+
+def steady(seconds: list[float]) -> float:
+    """The mean seconds of a round, once compiling is over."""
+    return float(np.mean(seconds[WARM_UP_ROUNDS:]))
+
+
+def record(name: str, part: str, figures: Any) -> None:
+    """Prints one part's figures, and puts them in place of the last in `results/NAME.json`."""
+    path = RESULTS / f"{name}.json"
+    figures = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.4g}"))
+    parts = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps(parts | {part: figures}, indent=1) + "\n")
+    print(json.dumps({part: figures}), flush=True)

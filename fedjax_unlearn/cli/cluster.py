@@ -1,0 +1,88 @@
+"""Joins the processes of one job, by flags or by what Slurm or a TPU VM says."""
+
+import contextlib
+import importlib.util
+import ipaddress
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from fedjax_unlearn.cli import options
+from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.runs import hosts
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    """Defines the flags of a job with several processes."""
+    text = "HOST:PORT of process 0. Under srun and on TPU VMs, this and the next two are found."
+    options.define(values, "coordinator_address", str, None, text)
+    options.define(values, "num_processes", int, None, "The processes of this job.")
+    options.define(values, "process_id", int, None, "This one's number, from 0.")
+    options.define(values, "heartbeat_seconds", int, 60, "How long a process may be silent.")
+
+
+def join(values: flags.FlagValues) -> None:
+    """Starts `jax.distributed` if this process is one of several. Call it before any computing."""
+    names = ("coordinator_address", "num_processes", "process_id")
+    given = {name: values[name].value for name in names if values[name].value is not None}
+    if given.get("num_processes") == 1:
+        return
+    settings: dict[str, Any] = {}
+    if len(given) == 3:
+        settings["cluster_detection_method"] = "deactivate"
+    elif int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        settings["cluster_detection_method"] = "slurm"
+    elif not _on_tpu():
+        if given:
+            raise InputError(
+                "Give --coordinator_address, --num_processes and --process_id together."
+            )
+        return
+    if "process_id" in given and not 0 <= given["process_id"] < given.get("num_processes", 2**31):
+        raise InputError(
+            f"--process_id is {given['process_id']}; it must be under --num_processes."
+        )
+    if (address := given.get("coordinator_address")) is not None and _is_loopback(address):
+        settings["coordinator_bind_address"] = address
+
+    import jax
+
+    # JAX would otherwise take SIGTERM for itself, and training would not save.
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(
+        heartbeat_timeout_seconds=values.heartbeat_seconds, **given, **settings
+    )
+
+
+@contextlib.contextmanager
+def clean_stdout() -> Iterator[None]:
+    """Sends to standard error what the collectives' library prints, which would spoil the JSON."""
+    if not hosts.are_several():
+        yield
+        return
+    usual = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(usual, 1)
+        os.close(usual)
+
+
+def _on_tpu() -> bool:
+    if os.environ.get("JAX_PLATFORMS") == "cpu" or importlib.util.find_spec("libtpu") is None:
+        return False
+    return any(Path("/dev").glob("accel*")) or any(Path("/dev/vfio").glob("[0-9]*"))
+
+
+def _is_loopback(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal():
+        raise InputError(f"--coordinator_address is {address}; it must be HOST:PORT.")
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,106 @@
+"""How clients' examples reach the devices: all at once, or one cohort at a time."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from fedjax_unlearn import trees
+from fedjax_unlearn.federated import placement
+from fedjax_unlearn.federated.clients import Clients, Shards, padded_size
+from fedjax_unlearn.federated.schedule import NOBODY
+
+# A CPU's devices share one memory, and each holds a copy.
+_MOST_RESIDENT_ON_CPU = 1 << 30
+
+
+class Seating(NamedTuple):
+    """One cohort as `Clients` of its own, in which a client's index is its seat.
+
+    Attributes:
+        cohort: `[seats]`, the index of each seat's client among all clients, or -1.
+        clients: On the devices. Each device holds the inputs of the clients that it will train.
+        rows: For each of their rows, the row among all examples, or -1.
+    """
+
+    cohort: np.ndarray
+    clients: Clients
+    rows: np.ndarray
+
+    def spread(self, values: jax.Array, num_rows: int) -> np.ndarray:
+        """One value for each of the cohort's rows, as one for each of all rows."""
+        spread, used = np.zeros(num_rows, values.dtype), self.rows >= 0
+        spread[self.rows[used]] = np.asarray(values)[used]
+        return spread
+
+
+class Feed:
+    """Packed clients on the host, and their way to a mesh. Either way gives the same sums.
+
+    Args:
+        clients: A leaf of their inputs needs only `shape`, `dtype` and indexing by an array, so it
+            may be a memory map.
+        mesh: The devices.
+        stream: Whether to send one cohort at a time. By default, if the mesh spans several hosts
+            or the data would crowd a device.
+
+    Attributes:
+        resident: All the clients on every device, or `None` if they are streamed.
+    """
+
+    def __init__(self, clients: Clients, mesh: Mesh, stream: bool | None = None) -> None:
+        self.clients, self.mesh = clients, mesh
+        self._capacity = 0
+        self._last: Seating | None = None
+        self.resident: Clients | None = None
+        if not (_should_stream(clients, mesh) if stream is None else stream):
+            self.resident = placement.replicate(clients.in_memory(), mesh)
+
+    def deal(self, cohort: np.ndarray, width: int) -> np.ndarray:
+        """`[devices, chunks, width]`, the seats as a round will deal them."""
+        sizes = np.where(cohort == NOBODY, 0, self.clients.sizes[cohort])
+        return np.asarray(_deal(sizes, width, self.mesh.size))
+
+    def seat(self, cohort: np.ndarray, seats: np.ndarray) -> Seating:
+        """Sends a cohort to the devices. A host reads only the rows of its own devices."""
+        if self._last is not None and np.array_equal(self._last.cohort, cohort):
+            return self._last
+        source = self.clients
+        sizes = np.where(cohort == NOBODY, 0, source.sizes[cohort])
+        shares = [own[own != NOBODY] for own in seats.reshape(len(seats), -1)]
+        # The buffers only grow, and with room to spare, since each new size is a new compile.
+        if (needed := max(int(sizes[own].sum()) for own in shares)) >= self._capacity:
+            everyone = np.count_nonzero(sizes) == np.count_nonzero(source.sizes)
+            self._capacity = padded_size(needed + 1 if everyone else 1 + needed * 5 // 4)
+        rows, offsets = np.full((len(shares), self._capacity), -1), np.zeros_like(sizes)
+        for device, own in enumerate(shares):
+            offsets[own] = device * self._capacity + np.cumsum(sizes[own]) - sizes[own]
+            rows[device, : sizes[own].sum()] = source.rows_of(cohort[own])
+        rows = rows.ravel()
+
+        split = NamedSharding(self.mesh, PartitionSpec(placement.AXIS))
+        inputs = jax.tree.map(
+            lambda leaf: jax.make_array_from_callback(
+                (len(rows), *leaf.shape[1:]), split, lambda index: leaf[rows[index[0]].clip(0)]
+            ),
+            source.inputs,
+        )
+        layout = Clients(None, source.labels[rows.clip(0)], offsets, sizes, source.hashes[cohort])
+        clients = placement.replicate(layout, self.mesh)._replace(inputs=Shards(inputs))
+        self._last = Seating(cohort, clients, rows)
+        return self._last
+
+
+_deal = jax.jit(placement.deal, static_argnums=(1, 2))
+
+
+def _should_stream(clients: Clients, mesh: Mesh) -> bool:
+    leaves = trees.flatten(clients.inputs).values()
+    size = sum(np.prod(leaf.shape, dtype=float) * leaf.dtype.itemsize for leaf in leaves)
+    device = mesh.local_devices[0]
+    if mesh.is_multi_process:
+        return True
+    if device.platform == "cpu":
+        return size * mesh.size > _MOST_RESIDENT_ON_CPU
+    return size > placement.memory_of(device) / 4

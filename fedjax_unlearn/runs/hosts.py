@@ -1,0 +1,55 @@
+"""Several processes on one run. All do the same steps, and the first alone writes.
+
+With a single process, which need not have loaded JAX, each function does the obvious thing.
+"""
+
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from fedjax_unlearn.errors import InputError
+
+_MESSAGE_BYTES = 8192
+
+
+def are_several() -> bool:
+    """Whether this process is one of several, joined by `jax.distributed`."""
+    jax = sys.modules.get("jax")
+    return jax is not None and jax.distributed.is_initialized() and jax.process_count() > 1
+
+
+def is_writer() -> bool:
+    """Whether this is the process that writes files and logs."""
+    return not are_several() or sys.modules["jax"].process_index() == 0
+
+
+def by_writer(fn: Callable[[], Any]) -> Any:
+    """Waits for all, has the writer call `fn`, and gives all its result (as JSON) or its error."""
+    if not are_several():
+        return fn()
+    import numpy as np
+    from jax.experimental import multihost_utils
+
+    any_of(False)
+    outcome: dict[str, Any] = {}
+    if is_writer():
+        try:
+            outcome["result"] = fn()
+        except (InputError, OSError) as error:
+            outcome = {"error": str(error)[:1000], "is_input": isinstance(error, InputError)}
+    message = np.frombuffer(json.dumps(outcome).encode().ljust(_MESSAGE_BYTES), np.int32)
+    outcome = json.loads(np.asarray(multihost_utils.broadcast_one_to_all(message)).tobytes())
+    if "error" in outcome:
+        raise (InputError if outcome["is_input"] else OSError)(outcome["error"])
+    return outcome["result"]
+
+
+def any_of(*values: int) -> list[int]:
+    """The largest of each value over the processes, so that all act on a clock or signal alike."""
+    if not are_several():
+        return list(values)
+    import numpy as np
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.process_allgather(np.array(values, np.int32)).max(0).tolist()

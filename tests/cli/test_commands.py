@@ -1,0 +1,107 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from fedjax_unlearn import cli
+from fedjax_unlearn.cli import dispatch
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs a command in a folder of its own, and returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def command(line, status=0):
+        assert cli.main(line.split()) == status
+        output = capsys.readouterr()
+        assert status == 0 or output.out == ""
+        return output.err if status else json.loads(output.out) if "--json" in line else output.out
+
+    return command
+
+
+def test_the_default_study_shows_removal_and_the_papers_effect(command, tmp_path):
+    results = command("run --json")["results"]
+    found = {(r["method"], r["stage"], r["guard"]): r["metrics"] for r in results}
+    assert len(found) == len(results) == 12 and (tmp_path / "stages.png").exists()
+
+    def backdoor(method, stage, guard="none"):
+        return found[method, stage, guard]["backdoor_success"]
+
+    assert backdoor("none", "trained") > 0.8 and backdoor("residual", "forgotten") < 0.05
+    assert backdoor("drop", "forgotten") > 0.8 and backdoor("noise", "forgotten") > 0.8
+    ours, exact = (found[name, "forgotten", "none"]["accuracy"] for name in ("residual", "retrain"))
+    assert abs(ours - exact) < 0.02
+    start = backdoor("fedrecovery", "forgotten")
+    free, guarded = (
+        backdoor("fedrecovery", "continued", guard) - start for guard in ("none", "ogd")
+    )
+    assert free >= 0.1 and guarded <= free / 2
+
+
+def test_the_life_of_a_run(command, run, tmp_path):
+    (tmp_path / "flags").write_text("--workdir=run\n# The leavers:\n--clients=a,b\n")
+    before = command("compare --flagfile=flags --methods=retrain,drop --continue_rounds=1")
+    assert "retrain (the goal)" in before
+    assert "dry run" in command("forget --flagfile=flags --dry_run")
+    assert command("forget --flagfile=flags --json")["clients"] == ["a", "b"]
+    status = command("train --workdir=run --rounds=7 --json")
+    assert (status["round"], status["clients"], status["forgotten"]) == (
+        7,
+        list("cdef"),
+        ["a", "b"],
+    )
+    assert "Verdict" in command("audit --workdir=run --num_references=2")
+
+    command("export --workdir=run --output=model.npz")
+    command("predict --workdir=run --input=data.npz --output=p.npy")
+    model, x = np.load("model.npz"), np.load("data.npz")["x"]
+    hidden = np.maximum(x @ model["Dense_0/kernel"] + model["Dense_0/bias"], 0)
+    odds = np.exp(hidden @ model["Dense_1/kernel"] + model["Dense_1/bias"])
+    np.testing.assert_allclose(np.load("p.npy"), odds / odds.sum(1, keepdims=True), atol=1e-5)
+
+    assert "history" in command("purge --workdir=run")
+    receipt = command("receipt --workdir=run")
+    assert "approximate" in receipt and "history" not in receipt
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("sing", "no command 'sing'"),
+        ("status", "--workdir is required"),
+        ("status --workdir=nowhere", "not a run"),
+        ("status --rounds=3", "rounds"),
+        ("train --workdir=w --rounds=many", "many"),
+        ("train --workdir=w --batch_size=0", "--batch_size is 0"),
+        ("train --workdir=w --dataset=none.csv", "no file"),
+        ("train --workdir=w --num_processes=2", "together"),
+        ("train --flagfile=none", "none"),
+        ("run --methods=magic", "no method 'magic'"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_nothing(command, tmp_path, line, cause):
+    assert cause in command(line, status=1)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", dispatch.COMMANDS)
+def test_help_shows_a_commands_own_flags(command, name):
+    text = command(f"{name} --help")
+    assert name in text and ("--client_lr" in text) == (name in ("run", "train"))
+
+
+@pytest.mark.parametrize(
+    ("code", "absent"),
+    [
+        ("from fedjax_unlearn import cli; cli.main(['receipt', '--workdir=run'])", "jax numpy"),
+        ("from fedjax_unlearn import cli; cli.main(['train', '--help'])", "jax numpy"),
+        ("import fedjax_unlearn.ogd", "flax orbax pandas sklearn"),
+    ],
+)
+def test_light_imports_stay_light(run, tmp_path, code, absent):
+    check = f"{code}; import sys; assert not set({absent.split()}) & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", check], cwd=tmp_path, check=True)
