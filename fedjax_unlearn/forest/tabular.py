@@ -79,6 +79,7 @@ def features_for(forest: DareForestClassifier, table: Table, others: Sequence[st
             f"{table.source} has {len(names)} feature columns. The forest was fitted to an array "
             f"of {forest.n_features_in_}, without names."
         )
+    _LOG.info(f"Read {len(table):,} rows from {table.source} ({'; '.join(table.notes)}).")
     is_category = store.is_category()
     for at in np.flatnonzero(~store.is_typed()):
         is_category[at] = table.share_of_numbers(names[at]) < 1

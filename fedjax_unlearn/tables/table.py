@@ -1,6 +1,7 @@
 """A table of text cells that remembers where each row stood in its file."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -36,7 +37,7 @@ class Table:
         return len(self.lines)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._columns or headers.key(name) in map(headers.key, self._columns)
+        return headers.key(name) in self._spellings
 
     def __repr__(self) -> str:
         return f"<Table of {self.source}: {len(self):,} rows of {name_some(self.names)}>"
@@ -48,11 +49,8 @@ class Table:
 
     def find(self, name: str, flag: str | None = None) -> str:
         """The file's spelling of a column. The error for a wrong name mentions `--flag`."""
-        if name in self._columns:
-            return name
-        for own in self._columns:
-            if headers.key(own) == headers.key(name):
-                return own
+        if name in self:
+            return self._spellings[headers.key(name)]
         raise InputError(
             f"{self.source} has no column '{name}'{f' (--{flag})' if flag else ''}. "
             f"Its columns are {name_some(self.names, 30)}."
@@ -138,6 +136,18 @@ class Table:
         whole = (numbers == np.round(numbers)) & (np.abs(numbers) < 2**53)
         return numbers.astype(np.int64) if whole.all() else numbers
 
+    @functools.cached_property
+    def _spellings(self) -> dict[str, str]:
+        return {headers.key(name): name for name in self._columns}
+
+    @functools.cached_property
+    def _has_commas(self) -> bool:
+        return any(vocabulary.has_commas for vocabulary, _ in self._columns.values())
+
+    @functools.cached_property
+    def _lean(self) -> int:
+        return sum(vocabulary.lean() for vocabulary, _ in self._columns.values())
+
     def _refuse(self, wrong: np.ndarray, name: str, why: str) -> None:
         """Points at the first of these rows, if there is one."""
         if wrong.any():
@@ -156,13 +166,12 @@ class Table:
     def _decimal_mark(self, name: str) -> str:
         """Reads `1,234` as the column's other cells suggest, or else the file's other columns."""
         vocabulary, codes = self._columns[self.find(name)]
-        everything = [one for one, _ in self._columns.values()]
-        if not any(one.has_commas for one in everything):
+        if not self._has_commas:
             return "."
         lean = vocabulary.lean(np.bincount(codes, minlength=len(vocabulary.texts)))
         unclear = np.abs(vocabulary.numbers(".") - vocabulary.numbers(",")) > 0
         if not lean and unclear[codes].any():
-            lean = vocabulary.lean() or sum(one.lean() for one in everything)
+            lean = vocabulary.lean() or self._lean
             if not lean and vocabulary.has_commas and self._delimiter == ";":
                 return ","
             if not lean and vocabulary.has_commas:
