@@ -1,0 +1,58 @@
+"""Reads what a finished point measured, whichever command it ran."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from fedjax_unlearn.errors import InputError
+from launch.sweep import Point
+
+
+class Record(NamedTuple):
+    """The measures of one model. A measure that is null or not finite is `None`."""
+
+    labels: dict[str, str]
+    measures: dict[str, float | None]
+
+
+def read_records(point: Point) -> list[Record]:
+    """One record for each row of a study, and otherwise one for the point."""
+    result, labels = point.result(), point.spec.values
+    if isinstance(result.get("results"), list):
+        return [
+            Record(labels | _study_labels(row, labels), dict(_numbers(row["metrics"])))
+            for row in result["results"]
+        ]
+    if point.spec.command[0] == "train" and point.workdir.exists():
+        result = _last_evaluation(point)
+    return [Record(labels, dict(_numbers(result)))]
+
+
+def _study_labels(row: Mapping[str, Any], axes: Mapping[str, str]) -> dict[str, str]:
+    """A row's guard is not always the one that `--guard` asked for, so the two stay apart."""
+    keys = ("stage", "method", "guard")
+    return {f"row_{key}" if key in axes else key: str(row[key]) for key in keys}
+
+
+def _last_evaluation(point: Point) -> dict[str, Any]:
+    """The latest measures of each group, since `train` itself prints only a status."""
+    path, groups = point.workdir / "metrics.jsonl", {}
+    try:
+        for line in map(json.loads, path.read_text().splitlines() if path.exists() else ()):
+            del line["round"]
+            groups[line.pop("group")] = line
+    except (ValueError, KeyError) as error:
+        raise InputError(f"{path} is damaged ({error}).") from None
+    return groups
+
+
+def _numbers(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float | None]]:
+    """The numeric leaves, named by their paths with dots."""
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from _numbers(value, f"{prefix}{key}.")
+        elif value is None:
+            yield prefix + key, None
+        elif isinstance(value, int | float):
+            yield prefix + key, float(value) if math.isfinite(value) else None

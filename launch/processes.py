@@ -1,0 +1,143 @@
+"""Starts the processes of a job, shares the machine out among them, and passes signals on."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import IO, Any, NamedTuple
+
+from fedjax_unlearn.errors import InputError
+
+GRACE_SECONDS = 15.0
+"""How long the rest of a job may take to save, or to report the cause, after one has failed."""
+
+_POLL_SECONDS = 0.02
+
+
+class Share(NamedTuple):
+    """The part of the machine that one process gets. An empty list sets no limit."""
+
+    cores: Sequence[int] = ()
+    gpus: Sequence[str] = ()
+
+
+def divide(count: int, gpus: Sequence[str]) -> list[Share]:
+    """Equal shares of the cores and of `gpus`: the processes of a job need as many devices each.
+
+    The command makes each core that it may use a JAX device, so processes left to themselves
+    would each claim the whole machine.
+    """
+    if gpus and len(gpus) % count:
+        raise InputError(
+            f"--gpus lists {len(gpus)}, which {count} processes cannot share equally. To put "
+            "several processes on one GPU, list it several times."
+        )
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+
+    def part(items: Sequence[Any], index: int) -> Sequence[Any]:
+        size = max(1, len(items) // count)
+        start = index * size % max(1, len(items))
+        return items[start : start + size]
+
+    return [Share(part(cores, index), part(gpus, index)) for index in range(count)]
+
+
+def job_commands(argv: Sequence[str], count: int) -> list[list[str]]:
+    """The command line of each process of one job, whose coordinator is on loopback."""
+    if count == 1:
+        return [list(argv)]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    shared = [*argv, f"--coordinator_address={address}", f"--num_processes={count}"]
+    return [[*shared, f"--process_id={index}"] for index in range(count)]
+
+
+class Supervisor:
+    """Runs jobs, from any thread, and hands them the signals that this process gets."""
+
+    def __init__(self) -> None:
+        self.stopping = threading.Event()
+        self._signals: list[int] = []
+
+    @property
+    def status(self) -> int:
+        """The exit status that tells of the first signal, or 0."""
+        return 128 + self._signals[0] if self._signals else 0
+
+    def receive(self, number: int, frame: Any = None) -> None:
+        """Asks all jobs to stop."""
+        self._signals.append(number)
+        self.stopping.set()
+
+    def run(
+        self,
+        commands: Sequence[Sequence[str]],
+        shares: Sequence[Share] = (),
+        *,
+        forward: bool = True,
+        stdout: IO[Any] | None = None,
+        stderr: IO[Any] | None = None,
+        cwd: str | None = None,
+    ) -> int:
+        """Runs the processes of one job. Returns the status of the first to fail, or else 0."""
+        started: list[subprocess.Popen[bytes]] = []
+        try:
+            for command, share in zip(commands, shares or [Share()] * len(commands), strict=True):
+                started.append(_start(command, share, stdout=stdout, stderr=stderr, cwd=cwd))
+            return self._wait(started, forward)
+        finally:
+            for process in started:
+                if process.poll() is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+                    process.wait()
+
+    def _wait(self, started: Sequence["subprocess.Popen[bytes]"], forward: bool) -> int:
+        failure, deadline, num_forwarded = 0, float("inf"), 0
+        while time.monotonic() < deadline:
+            codes = [process.poll() for process in started]
+            if not failure and (code := next(filter(None, codes), 0)):
+                failure = 128 - code if code < 0 else code
+                deadline = time.monotonic() + GRACE_SECONDS
+            if None not in codes:
+                break
+            if forward and num_forwarded < len(self._signals):
+                num_forwarded += 1
+                for process in started:
+                    process.terminate()
+            time.sleep(_POLL_SECONDS)
+        return failure
+
+
+@contextlib.contextmanager
+def supervised() -> Iterator[Supervisor]:
+    """A supervisor that gets SIGTERM, Ctrl-C and, unless it is ignored as under nohup, a hangup."""
+    supervisor = Supervisor()
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    usual = {number: signal.signal(number, supervisor.receive) for number in numbers}
+    try:
+        yield supervisor
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+
+def _start(command: Sequence[str], share: Share, **options: Any) -> "subprocess.Popen[bytes]":
+    visible = {"CUDA_VISIBLE_DEVICES": ",".join(share.gpus)} if share.gpus else {}
+    # A second signal makes training stop without saving, so a terminal's must not reach it too.
+    process = subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        env=os.environ | visible,
+        start_new_session=True,
+        **options,
+    )
+    if share.cores:
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(process.pid, share.cores)
+    return process
