@@ -16,6 +16,7 @@ MAX_CATEGORIES = 10_000
 MAX_ENCODED_CELLS = 2**32
 # In fewer rows than this, values that all differ are no sign of anything.
 _ENOUGH_ROWS = 20
+_SUMS = {"total", "totals", "grand total", "sum"}
 _ID_WORDS = re.compile(r"(^|[^a-z])(id|uuid|guid|(first|last|sur|user)?name|e-?mail|phone|ssn)$")
 
 
@@ -126,7 +127,9 @@ class Schema:
 
     def warnings(self, table: Table) -> list[str]:
         """What a user should hear about the rows that this was fitted to."""
-        found = []
+        found, last = [], table.take([int(table.lines.argmax())])
+        if last.text(last.names[0])[0].lower().rstrip(":") in _SUMS:
+            found.append(f"{last.place(0)} looks like a row of totals. If it is, delete it.")
         for column in self.columns:
             name = table.find(column.name)
             if _identifies(table, column):

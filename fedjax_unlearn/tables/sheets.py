@@ -18,21 +18,25 @@ MAX_PARQUET_CELLS = 2**30
 
 
 def read_workbook(source: str, content: bytes) -> tuple[str, list[Record]]:
-    """The name and the rows of the first visible sheet that has any. Formulas give their values."""
+    """The name and rows of the first visible sheet that holds a table. Formulas give values."""
     openpyxl = _require("openpyxl", "xlsx", source)
+    title, chosen = "", list[list[str]]()
     try:
         with warnings.catch_warnings(action="ignore"):  # They are about styles.
             book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
             for sheet in (one for one in book.worksheets if one.sheet_state == "visible"):
                 sheet.reset_dimensions()  # Some programs declare a wrong size.
                 rows = [[_spell(cell) for cell in row] for row in sheet.values]
-                if any(map(any, rows)):
-                    width = max(map(len, rows))
-                    padded = (row + [""] * (width - len(row)) for row in rows)
-                    return sheet.title, list(enumerate(padded, 1))
+                # A cover sheet has a few lines of text, and seldom two that fill several cells.
+                is_table = sum(sum(map(bool, row)) > 1 for row in rows) > 1
+                if is_table or (not chosen and any(map(any, rows))):
+                    title, chosen = sheet.title, rows
+                if is_table:
+                    break
     except Exception as error:  # openpyxl lets the errors of its XML and zip parsers through.
         raise InputError(f"{source} is not a sound xlsx file ({error}).") from error
-    return "", []
+    width = max(map(len, chosen), default=0)
+    return title, [(at + 1, row + [""] * (width - len(row))) for at, row in enumerate(chosen)]
 
 
 def read_parquet(source: str, content: bytes) -> tuple[list[str], Iterator[Record]]:

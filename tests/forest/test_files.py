@@ -113,3 +113,16 @@ def test_a_changed_array_is_refused_or_is_still_safe_to_use(tmp_path_factory, na
     else:
         x = pd.DataFrame(np.zeros((1, 3)), columns=X.columns)
         assert forest.delete_clients(["c0"]).predict_proba(x).sum() == pytest.approx(1)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@given(st.integers(0, FIXTURE.stat().st_size - 1), st.integers(0, 3), st.binary(max_size=3))
+def test_damage_in_transit_is_refused_or_is_harmless(tmp_path_factory, at, length, junk):
+    content, path = FIXTURE.read_bytes(), tmp_path_factory.getbasetemp() / "damaged"
+    path.write_bytes(content[:at] + junk + content[at + length :])
+    try:
+        forest = DareForestClassifier.load(path, n_jobs=1)
+    except InputError as error:
+        assert "damaged" in str(error)
+    else:
+        assert forest.fingerprint() == hashlib.sha256(content).hexdigest()

@@ -204,3 +204,15 @@ def test_the_public_tables_load_as_they_are(real_data):
     assert "Misérables, Les (1995)" in read_table(real_data / "ml-1m/movies.dat").text("column_2")
     assert len(read_table(real_data / "ml-100k" / "u.item")) == 1682
     assert len(read_table(real_data / "ml-latest-small" / "movies.csv")) == 9742
+
+
+def test_a_cover_sheet_is_passed_over(read):
+    book, buffer = pytest.importorskip("openpyxl").Workbook(), io.BytesIO()
+    book.active.append(["Exported in May"])
+    sheet = book.create_sheet("Sales")
+    for row in [[], [None, "client", "size"], [None, 7, 1.5]]:
+        sheet.append(row)
+    book.save(buffer)
+    table = read(buffer.getvalue())
+    assert (table.names, table.notes) == (("client", "size"), ("sheet 'Sales'",))
+    assert (table.ids("client")[0], table.place(0)[-5:]) == (["7"], "row 3")

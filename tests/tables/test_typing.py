@@ -123,3 +123,9 @@ def test_limits_on_categories_and_inputs(read, monkeypatch):
     monkeypatch.setattr(schema, "MAX_ENCODED_CELLS", 1000)
     with pytest.raises(InputError, match="widest column is 'a'"):
         Schema.fit(table.take(slice(50)), ["a", "b"]).encode(table)
+
+
+def test_a_row_of_totals_gets_a_warning(read):
+    table = read("shop,sales\na,1\nb,2\nTotal:,3\n")
+    (warning,) = Schema.fit(table, ["sales"]).warnings(table)
+    assert "line 4 looks like a row of totals" in warning
