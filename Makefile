@@ -3,12 +3,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run test lint
+.PHONY: install run test lint test-oldest test-newest check-wheel test-slurm
 
 install: $(VENV)/.installed
 
 $(VENV)/.installed: requirements.txt pyproject.toml
-	$(PYTHON) -m venv $(VENV)
+	@"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "$(PYTHON) is not Python 3.11 or later. Name one: make PYTHON=python3.12" >&2; exit 1; }
+	"$(PYTHON)" -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -r requirements.txt -e .
 	touch $@
 
@@ -16,10 +18,26 @@ run: install
 	$(BIN)/fedjax-unlearn run $(FLAGS)
 
 test: install
+	@$(BIN)/python -c 'import sys, jax; print("Python", sys.version.split()[0], "and JAX", jax.__version__)'
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(FLAGS)
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --explicit-package-bases fedjax_unlearn launch experiments examples
 	$(BIN)/lint-imports
+
+# requirements.txt gives Python 3.11 the oldest supported JAX, and later Pythons the newest.
+test-oldest:
+	python=$$(.ci/find-python 3.11) && $(MAKE) test VENV=.venv-oldest PYTHON="$$python"
+
+test-newest:
+	python=$$(.ci/find-python 3.12 3.13 3.14) && $(MAKE) test VENV=.venv-newest PYTHON="$$python"
+
+# Installs the last commit as a user would, and runs it outside the checkout.
+check-wheel:
+	.ci/check-wheel "$(PYTHON)"
+
+# Needs root, and Debian's munge, slurmctld, slurmd, slurm-client and iproute2.
+test-slurm: install
+	.ci/loopback-only $(BIN)/python -m pytest -q tests/launch/real_slurm.py $(FLAGS)
