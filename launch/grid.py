@@ -118,7 +118,7 @@ def _spell_out(arguments: Sequence[str]) -> list[str]:
 
 def _check_flags(name: str, argument_lists: Sequence[Sequence[str]]) -> None:
     """Parses each point's flags as the command will, so that a typo does not wait in a queue."""
-    from fedjax_unlearn.cli import dispatch, options
+    from fedjax_unlearn.cli import cluster, dispatch, options
     from fedjax_unlearn.runs import config
 
     known = name in dispatch.COMMANDS
@@ -127,6 +127,7 @@ def _check_flags(name: str, argument_lists: Sequence[Sequence[str]]) -> None:
         raise InputError(f"'{name}' is not a command to sweep. Use train, run, compare or audit.")
     values = flags.FlagValues()
     module.define_flags(values)
+    cluster.define_flags(values)
     if "workdir" not in values:
         raise InputError(f"'{name}' has no --workdir, so it cannot be swept.")
     for arguments in argument_lists:

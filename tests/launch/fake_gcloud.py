@@ -1,0 +1,67 @@
+"""Stands in for `gcloud compute tpus tpu-vm`, with its TPUs as files in the folder $CLOUD.
+
+`NAME.tpu` holds a state. `ssh` runs its command here, once for each of two hosts. The files
+`preempt`, `drop` and `no_capacity` each make one such event happen.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+
+def happens(cloud, event):
+    if found := (cloud / event).exists():
+        (cloud / event).unlink()
+    return found
+
+
+def ssh(cloud, tpu, command):
+    hosts = [
+        # As on a real pod, the host that prints need not be the first.
+        subprocess.Popen(
+            ["bash", "-c", command],
+            cwd=cloud,
+            env=os.environ | {"HOSTNAME": f"{tpu.stem}-w-{index}", "RANK": str(1 - index)},
+        )
+        for index in range(2)
+    ]
+    if "launch point" in command and any((cloud / one).exists() for one in ("preempt", "drop")):
+        while len(list(Path(os.environ["CALLS"]).glob("*.json"))) < 2:
+            time.sleep(0.01)
+        if happens(cloud, "drop"):
+            return 255
+        happens(cloud, "preempt")
+        tpu.write_text("PREEMPTED")
+        for host in hosts:
+            host.terminate()
+    return max(abs(host.wait()) for host in hosts)
+
+
+def main():
+    cloud, words = Path(os.environ["CLOUD"]), sys.argv[1:]
+    with (cloud / "log").open("a") as log:
+        log.write(json.dumps(words) + "\n")
+    assert words[:3] == ["compute", "tpus", "tpu-vm"]
+    verb, tpu = words[3], cloud / f"{words[4]}.tpu"
+    if verb == "list":
+        nodes = [{"name": f"p/nodes/{t.stem}", "state": t.read_text()} for t in cloud.glob("*.tpu")]
+        print(json.dumps(nodes))
+    elif verb == "create":
+        if tpu.exists() or "--accelerator-type=wrong" in words:
+            sys.exit("INVALID_ARGUMENT")
+        if not (cloud / "preempt").exists() and happens(cloud, "no_capacity"):
+            sys.exit("There is no more capacity in the zone")
+        tpu.write_text("READY")
+    elif verb == "delete":
+        tpu.unlink()
+    else:
+        assert verb == "ssh" and "--worker=all" in words and tpu.read_text() == "READY"
+        (command,) = (word[10:] for word in words if word.startswith("--command="))
+        sys.exit(ssh(cloud, tpu, command))
+
+
+if __name__ == "__main__":
+    main()
