@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,14 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
 
+# One cache of compiled programs for all workers and their children, and not the user's own.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _CACHE = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    os.environ["FEDJAX_UNLEARN_CACHE"] = _CACHE.name
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{_CACHE.name}/compiled")
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of public data sets; the test is skipped where it is absent."""
@@ -21,12 +30,6 @@ def real_data():
     if not folder.is_dir():
         pytest.skip(f"No data sets in {folder}; set FEDJAX_UNLEARN_TEST_DATA.")
     return folder
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _caches(tmp_path_factory):
-    """Keeps downloads and compiled programs out of the user's own cache."""
-    os.environ["FEDJAX_UNLEARN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Weighted sums of clients' updates, and the aggregate that they give."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -57,7 +58,8 @@ def subtract(totals: Totals, share: Totals) -> Totals:
     return rest._replace(updates=trees.map_named(clear, rest.updates))
 
 
-def aggregate(totals: Totals, tables: Sequence[Table]) -> PyTree:
+@functools.partial(jax.jit, static_argnames="tables")
+def aggregate(totals: Totals, tables: tuple[Table, ...]) -> PyTree:
     """The mean update, row by row for tables. It is zero for nobody."""
     rules = {table.path: (table.gain, table.prior) for table in tables}
 

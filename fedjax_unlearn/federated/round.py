@@ -192,7 +192,7 @@ def fed_avg(
             state = state._replace(selectors=selectors)
         totals, stats_sum, seats = result
 
-        mean = aggregation.aggregate(totals, model.tables)
+        mean = aggregation.aggregate(totals, tuple(model.tables))
         grads = jax.tree.map(lambda m, p: -m.astype(p.dtype), mean, state.params)
         updates, opt_state = server.update(grads, state.opt_state, state.params)
         stats = jax.tree.map(

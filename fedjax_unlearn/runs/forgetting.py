@@ -74,6 +74,7 @@ def _entry(run: LoadedRun, departure: Departure, plan: Plan, outcome: Outcome) -
         "method": plan.name,
         "exact": plan.method is None,
         **outcome.details,
+        "rebuilt": plan.method is None or plan.method.rebuilds,
         "optimizer_reset": plan.method is not None and not plan.method.keeps_state,
         "hash_before": checkpoints.model_hash(run.state.params, run.state.stats),
         "hash_after": checkpoints.model_hash(outcome.state.params, outcome.state.stats),

@@ -25,7 +25,8 @@ def approximate_requests(manifest: Manifest) -> list[dict[str, Any]]:
 
 def optimizer_resets(manifest: Manifest) -> list[int]:
     """The rounds of the current history before which a request reset the server's optimizer."""
-    return [entry["round"] for entry in approximate_requests(manifest) if entry["optimizer_reset"]]
+    rebuilt = max((entry["request"] for entry in manifest.ledger if entry["rebuilt"]), default=1)
+    return [entry["round"] for entry in manifest.ledger[rebuilt - 1 :] if entry["optimizer_reset"]]
 
 
 def remains(store: Store, manifest: Manifest, request: int) -> list[dict[str, Any]]:

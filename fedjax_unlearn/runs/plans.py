@@ -72,7 +72,7 @@ def _obstacle(method: Method, departure: Departure) -> str | None:
         return f"needs {needed}, and this run was trained with --history={config.history}"
     if first < manifest.history_start:
         return f"needs rounds {first + 1} to {manifest.history_start}, which were purged"
-    if server_gain(config, 1) is None or (method.rebuilds and config.server_optimizer != "sgd"):
+    if server_gain(config, 1) is None:
         return f"cannot undo rounds of --server_optimizer={config.server_optimizer}"
     if method.rebuilds and departure.strike:
         return "removes whole clients, not --rows or --classes"

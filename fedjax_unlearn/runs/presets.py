@@ -38,7 +38,15 @@ RECOMMENDER = {
 """The defaults for any ratings, named or not."""
 
 _MOVIELENS = Preset(
-    {"num_clients": 520, "num_unknown": 100, "test_fraction": 0.2, "rounds": 25},
+    {
+        "num_clients": 520,
+        "num_unknown": 100,
+        "test_fraction": 0.2,
+        "rounds": 25,
+        "server_optimizer": "momentum",
+        "server_momentum": 0.8,
+        "table_lr": 0.035,
+    },
     num_leavers=20,
     continue_rounds=8,
     fedrecovery_scale=10.0,

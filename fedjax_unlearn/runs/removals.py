@@ -89,6 +89,7 @@ def _request(departure: Departure, history: Replay) -> Request:
         config.batch_size,
         config.clients_per_round,
         server_gain(config, sys.maxsize) or 0.0,
+        config.server_momentum * (config.server_optimizer == "momentum"),
         rate,
         config.client_lr_decay,
     )

@@ -31,6 +31,8 @@ def federaser(interval: int = 2, work: float = 0.5) -> Method:
             )
 
         stored = (record for record in request.records_fn() if record.round % interval == 0)
-        return state._replace(params=rebuilding.rebuild(request, stored, calibrate)), {}
+        return state._replace(
+            params=rebuilding.rebuild(request, stored, calibrate, int(state.round))
+        ), {}
 
     return Method(remove, history="all", rebuilds=True)

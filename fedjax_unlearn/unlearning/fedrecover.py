@@ -70,7 +70,7 @@ def fedrecover(
                     pairs[cohort[seat]].append((shift, change))
             return records.with_matrix(old, updates)
 
-        params = rebuilding.rebuild(request, request.records_fn(), recover)
+        params = rebuilding.rebuild(request, request.records_fn(), recover, last)
         return state._replace(params=params), dict(counts)
 
     return Method(remove, history="full", rebuilds=True)

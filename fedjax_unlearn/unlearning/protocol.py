@@ -19,6 +19,7 @@ class Training(NamedTuple):
         batch_size: Examples in a local step.
         clients_per_round: The size of a cohort, or `None` for everyone.
         server_gain: How far a unit of aggregate moves the model in the end; 0 if adaptive.
+        server_momentum: The momentum with which it does so.
         round_lr: To first order, a round is one step of gradient descent at this rate. It is
             `None` under an adaptive optimizer.
         lr_decay: Multiplies that rate each round.
@@ -28,6 +29,7 @@ class Training(NamedTuple):
     batch_size: int
     clients_per_round: int | None
     server_gain: float
+    server_momentum: float
     round_lr: float | None
     lr_decay: float
 

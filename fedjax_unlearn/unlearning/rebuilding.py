@@ -1,13 +1,11 @@
 """The loop of the methods that train again from round 0, guided by the history."""
 
-import functools
 from collections.abc import Callable, Iterable
 
 import jax
-import optax
 
-from fedjax_unlearn.federated import ServerState, Table, aggregation
-from fedjax_unlearn.federated.aggregation import Totals
+from fedjax_unlearn import trees
+from fedjax_unlearn.federated import ServerState, aggregation
 from fedjax_unlearn.trees import PyTree
 from fedjax_unlearn.unlearning import records
 from fedjax_unlearn.unlearning.protocol import Request
@@ -18,31 +16,40 @@ def rebuild(
     request: Request,
     stored: Iterable[RoundRecord],
     round_fn: Callable[[ServerState, RoundRecord], RoundRecord],
+    num_rounds: int,
 ) -> PyTree:
     """Returns the parameters after one new round for each stored one, and logs the new rounds.
 
     Args:
         request: The removal.
-        stored: The rounds to do again.
+        stored: The rounds to do again. In the others, only the server's momentum acts.
         round_fn: `(state, old) -> new`, where `old` is a stored round's retained clients.
+        num_rounds: The rounds of the run.
     """
-    state = request.training.initial
+    training, momentum = request.training, request.training.server_momentum
+    state, velocity, now = training.initial, trees.zeros(training.initial.params), 0
+
+    def coast(until: int) -> tuple[ServerState, PyTree]:
+        """Takes the server's steps from round `now` on, with no new aggregate."""
+        fade = momentum ** (until - now)
+        params = trees.add_scaled(state.params, training.server_gain * (1 - fade), velocity)
+        return state._replace(params=params, round=until), trees.add_scaled(
+            velocity, fade - 1, velocity
+        )
+
     for record in stored:
+        (state, velocity), now = coast(record.round), record.round
         retained = records.find(record, request.retained.clients) >= 0
-        state = state._replace(round=record.round)
         new = round_fn(state, records.select(record, retained, record.totals))
-        params = _advance(
-            state.params, new.totals, request.training.server_gain, request.model.tables
+        velocity = trees.add_scaled(
+            velocity, 1.0, aggregation.aggregate(new.totals, request.model.tables)
         )
         # Training does not read running statistics, and they are estimated again at the end.
-        new = new._replace(params=jax.device_get(state.params), stats=record.stats)
-        request.log_fn(new._replace(updates=record.updates and new.updates))
-        state = state._replace(params=params)
-    return state.params
-
-
-@functools.partial(jax.jit, static_argnames="tables")
-def _advance(params: PyTree, totals: Totals, rate: float, tables: tuple[Table, ...]) -> PyTree:
-    return optax.apply_updates(
-        params, optax.tree.scale(rate, aggregation.aggregate(totals, tables))
-    )
+        request.log_fn(
+            new._replace(
+                params=jax.device_get(state.params),
+                stats=record.stats,
+                updates=record.updates and new.updates,
+            )
+        )
+    return coast(num_rounds)[0].params

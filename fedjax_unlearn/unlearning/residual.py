@@ -164,7 +164,7 @@ def _wear_rows(change: PyTree, summary: _Summary, state: ServerState, request: R
         then = state._replace(params=params, stats=last.stats, round=last.round)
         is_stored = params is last.params and last.work is None
         totals = (last if is_stored else group.train(then, cohort, keep=keep, updates=False)).totals
-        return trees.flatten(jax.device_get(_aggregate(totals, model.tables)))
+        return trees.flatten(jax.device_get(aggregation.aggregate(totals, model.tables)))
 
     usual, moved = aggregate(last.params), aggregate(trees.add_scaled(last.params, -1.0, change))
     leaves, worn = trees.flatten(jax.device_get(change)), {}
@@ -175,6 +175,3 @@ def _wear_rows(change: PyTree, summary: _Summary, state: ServerState, request: R
         wear = np.maximum(force / (size or np.inf) * summary.exposure[path], 1e-9)
         worn[path] = (rows.T * (-np.expm1(-wear) / wear)).T.astype(rows.dtype)
     return trees.replace(change, worn)
-
-
-_aggregate = jax.jit(aggregation.aggregate, static_argnums=1)

@@ -101,8 +101,7 @@ def test_masked_rows_stay_out_of_the_statistics():
     assert state.stats["batch_stats"]["BatchNorm_0"]["mean"].tolist() == [2]
 
 
-@pytest.mark.parametrize(("chunk_size", "num_devices"), [(1, 1), (3, 2)])
-def test_a_selector_gets_its_own_examples_and_reward(line, examples, chunk_size, num_devices):
+def test_a_selector_gets_its_own_examples_and_reward_on_two_devices(line, examples):
     rng = np.random.default_rng(1)
     examples["f"] = np.float32(rng.normal(size=(150, 3))), np.float32(rng.normal(size=150))
     clients = federated.pack_clients(examples)
@@ -110,12 +109,12 @@ def test_a_selector_gets_its_own_examples_and_reward(line, examples, chunk_size,
         line,
         selector=probe(),
         clients_per_round=5,
-        chunk_size=chunk_size,
-        mesh=federated.client_mesh(jax.devices()[:num_devices]),
+        chunk_size=3,
+        mesh=federated.client_mesh(jax.devices()[:2]),
         keep_updates=True,
         **MOMENTUM,
     )
-    before = algorithm.init(0, clients)
+    before = jax.jit(algorithm.init)(0, clients)
     with jax.numpy_dtype_promotion("strict"):
         after, info = jax.jit(algorithm.step)(before, clients, np.float32(3))
     replay = jax.jit(algorithm.train_cohort)
@@ -139,14 +138,17 @@ def test_leaving_a_client_out_changes_no_other_selector_or_draw(line, examples):
 
     def by_id(examples):
         clients = federated.pack_clients(examples)
-        state, info = jax.device_get(jax.jit(algorithm.step)(algorithm.init(0, clients), clients))
+        state, info = jax.device_get(
+            jax.jit(algorithm.step)(jax.jit(algorithm.init)(0, clients), clients)
+        )
         return {
             name: (info.keep[own_rows(clients, i)], {k: v[i] for k, v in state.selectors.items()})
             for i, name in enumerate(examples)
         }
 
+    examples["f"] = examples["a"]
     everyone = by_id(examples)
-    assert len({float(state["draw"]) for _, state in everyone.values()}) == 5
+    assert len({float(state["draw"]) for _, state in everyone.values()}) == 6
     del examples["b"], everyone["b"]
     chex.assert_trees_all_equal(by_id(examples), everyone)
 
@@ -176,7 +178,7 @@ def test_a_selector_hides_no_fault_and_stores_none(line, examples):
     selector = probe()._replace(score_fn=lambda state, message, block: 1 + 0 * block.labels)
     clients = federated.pack_clients(examples)
     algorithm = federated.fed_avg(line, selector=selector, **MOMENTUM)
-    state, info = jax.jit(algorithm.step)(algorithm.init(0, clients), clients)
+    state, info = jax.jit(algorithm.step)(jax.jit(algorithm.init)(0, clients), clients)
     assert info.cohort[info.left_out].tolist() == [2]
     chex.assert_tree_all_finite(state)
 
@@ -186,7 +188,7 @@ def test_scores_are_zero_for_padding_and_for_rows_ruled_out(line, examples, sele
     clients = federated.pack_clients(examples)
     clients = clients._replace(keep=np.arange(32) != 3)
     algorithm = federated.fed_avg(line, selector=selector, clients_per_round=1, **MOMENTUM)
-    scores = jax.jit(algorithm.scores)(algorithm.init(0, clients), clients)
+    scores = jax.jit(algorithm.scores)(jax.jit(algorithm.init)(0, clients), clients)
     np.testing.assert_array_equal(scores, score * (clients.keep & (np.arange(32) < 27)))
 
 

@@ -15,8 +15,8 @@ SUBTRACT = "examples.own_method:subtract_all"
 
 def test_federaser_on_identical_clients_is_retraining(reference):
     reference.rows = dict.fromkeys("abcde", reference.rows["a"])
-    run = reference.run()
-    expected = reference.trajectory(reference.model(run, 0), "bcde", 4)[-1]
+    run = reference.run(server_optimizer="momentum", server_lr=0.5)
+    expected = reference.trajectory(reference.model(run, 0), "bcde", 4, 0.5, 0.9)[-1]
     run.forget("a", "federaser", federaser_interval=1, federaser_work=1.0)
     np.testing.assert_allclose(reference.model(run), expected, atol=ROUNDING)
 
@@ -73,8 +73,8 @@ def test_the_hessian_product_is_that_of_the_compact_form():
 def test_rebuilding_refuses_what_it_cannot_do(reference):
     with pytest.raises(InputError, match="fedrecover needs --history=full"):
         reference.run(0).forget("a", "fedrecover")
-    with pytest.raises(InputError, match=r"federaser.*momentum"):
-        reference.run(0, "other", server_optimizer="momentum").forget("a", "federaser")
+    with pytest.raises(InputError, match=r"federaser.*adam"):
+        reference.run(0, "other", server_optimizer="adam").forget("a", "federaser")
 
 
 def test_ascent_starts_from_the_retained_clients_mean(reference):

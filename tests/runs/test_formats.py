@@ -1,0 +1,35 @@
+"""Runs that earlier releases stored. The fixtures are never rewritten."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from fedjax_unlearn.runs import Run
+from tests import samples
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def test_format_1_opens_continues_and_forgets(tmp_path):
+    """The run has four rounds on the clients a to e, of which a was forgotten after two."""
+    run = Run.open(shutil.copytree(FIXTURES / "format-1" / "run", tmp_path / "run"))
+    data = FIXTURES / "format-1" / "data.npz"
+    status = run.status()
+    assert (status["round"], status["clients"], status["forgotten"]) == (4, list("bcde"), ["a"])
+    assert run.receipt()["requests"][0]["guard"]["kind"] == "ogd"
+    expected = json.loads((FIXTURES / "format-1" / "later.json").read_text())
+    assert run.export(at="before:1").keys() == expected.keys()
+
+    # The same cohorts, held-out rows, batches and guard as when it was stored.
+    run.train(6, dataset=data)
+    for path, leaf in run.export().items():
+        np.testing.assert_allclose(leaf, expected[path], atol=1e-5)
+    # Replay refuses unless it finds the stored updates again.
+    assert run.forget(["b"])["info"]["correction_norm"] > 0
+    assert run.forget(["c"], "retrain")["exact"]
+    run.train(7)
+    options = {k: v for k, v in status["config"].items() if k not in ("dataset", "rounds")}
+    options["exclude_clients"] = list("abc")
+    samples.assert_same_model(run, samples.train(tmp_path / "fresh", data, 7, **options))

@@ -1,0 +1,53 @@
+"""`residual` against what it approximates: the retrained model."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from fedjax_unlearn import federated
+from fedjax_unlearn.unlearning import residual
+from tests import samples
+
+
+def test_it_nears_retraining_where_subtracting_everything_overshoots(reference):
+    x, y = reference.rows["a"]
+    # Only the leaver has the last feature, and it disagrees about the others.
+    reference.rows = {
+        name: (own * [1, 1, 1, 1, 1, 0], z) for name, (own, z) in reference.rows.items()
+    }
+    reference.rows["a"] = x, 3 * x[:, 5] - y
+    run = reference.run(40)
+    methods = ["retrain", "residual", "examples.own_method:subtract_all"]
+    nothing, _, ours, plain = (one["metrics"] for one in run.compare("a", methods)["results"])
+    assert ours["distance"] < 0.25 * nothing["distance"] < 0.25 * plain["distance"]
+
+    # Where no retained client has a say, the whole residual goes.
+    run.forget("a", guard="none")
+    assert reference.model(run)[5] == pytest.approx(reference.model(run, 0)[5], abs=1e-4)
+
+
+def test_a_visit_is_an_implicit_gauss_newton_step():
+    rng = np.random.default_rng(0)
+    x, w, change = rng.normal(size=(5, 4)), rng.normal(size=4), 0.3 * rng.normal(size=4)
+    y, times = np.array([0, 1, 1, 0, 1]), np.array([1.0, 2, 3, 4, 0])
+    logits_fn = lambda w, x: jnp.stack([0 * x[:, 0], x @ w], 1)  # noqa: E731
+    model = federated.Model(None, logits_fn, federated.cross_entropy)
+    slopes = [1 / (1 + np.exp(-x @ at)) for at in (w, w - change)]
+    curvature = (slopes[0] - slopes[1]) / (x @ change)
+    expected = np.linalg.solve(np.eye(4) + x.T * (times * curvature) @ x, change)
+
+    state = federated.ServerState(jnp.float32(w), None, (), [], 0, 0)
+    actual = residual._visit(model, 4, state, (jnp.float32(x), y), times, jnp.float32(change))
+    # The secant is widened by 0.01, and the solve has a ridge of 1e-4.
+    np.testing.assert_allclose(actual, expected, atol=1e-3)
+
+
+def test_it_works_under_an_adaptive_client_optimizer(tmp_path):
+    x, y = samples.rows_of("a")
+    data = samples.save_clients(tmp_path / "d.npz", "abcdef", changed={"a": (x + 3, 0 * y)})
+    options = {"hidden": (256,), "client_optimizer": "adam", "client_lr": 0.003}
+    run = samples.train(tmp_path / "run", data, 30, **options)
+    nothing, _, ours = (
+        one["metrics"] for one in run.compare("a", ["retrain", "residual"])["results"]
+    )
+    assert ours["distance"] < 0.5 * nothing["distance"]
