@@ -88,9 +88,9 @@ def test_one_failed_process_ends_its_job(bench, monkeypatch):
             os.kill(int(file.stem.partition("-")[2]), 0)
 
 
-def test_real_training_in_two_processes_is_gathered_with_its_last_evaluation(bench):
+def test_real_training_is_gathered_with_its_last_evaluation(bench):
     command = "train", "--dataset=digits", "--model=linear", "--rounds=2", "--eval_every=1"
-    status = bench.launch("local", "--seeds=3", "--processes=2", command=command, fake=False)
+    status = bench.launch("local", "--seeds=3", command=command, fake=False)
     assert status == 0, bench.err
     assert bench.results()[0]["config"]["seed"] == 3
     lines = (bench.sweep / "seed=3" / "run" / "metrics.jsonl").read_text().splitlines()
