@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from absl import app, flags
@@ -21,7 +22,7 @@ _DATA_DIR = flags.DEFINE_string("data_dir", None, "The folder of MovieLens 1M.",
 def main(_: Sequence[str]) -> None:
     with process.configured(), tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        options = {
+        options: dict[str, Any] = {
             "dataset": "movielens-1m",
             "data_dir": _DATA_DIR.value,
             "history": "none",

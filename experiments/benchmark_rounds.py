@@ -54,6 +54,7 @@ def _peer_commands(path: Path, workload: Workload, rounds: int) -> dict[str, lis
             f"--nproc_per_node={CORES}",
         ]
         commands["pfl threads"] = [_PFL.value, *script]
+        commands["pfl one thread"] = ["env", "OMP_NUM_THREADS=1", _PFL.value, *script]
         commands["pfl workers"] = [_PFL.value, *workers, *script]
     return commands
 

@@ -43,18 +43,15 @@ def _peak_megabytes(*args: object) -> float:
 def history(folder: Path) -> dict[str, Any]:
     """W1 with and without history, and the history's size with a tenth of the cohort."""
     workload = workloads.WORKLOADS["w1"]
-    options = workload.options() | {
-        "dataset": workload.save(Path(_DATA_DIR.value), folder / "w1.npz")
-    }
-    runs = {
-        kind: Run.create(folder / kind, **options | {"history": kind})
-        for kind in ("none", "replay")
-    }
+    path = workload.save(Path(_DATA_DIR.value), folder / "w1.npz")
+
+    def create(name: str, **changes: Any) -> Run:
+        return Run.create(folder / name, dataset=path, **workload.options() | changes)
+
+    runs = {kind: create(kind, history=kind) for kind in ("none", "replay")}
     # A chunk holds 24 rounds of this model, so each turn writes one.
     seconds = _in_turns(runs, 26, 3)
-    Run.create(folder / "tenth", **options | {"history": "replay", "clients_per_round": 10}).train(
-        26
-    )
+    create("tenth", history="replay", clients_per_round=10).train(26)
     sizes = [
         sum(path.stat().st_size for path in (folder / name / "history").iterdir()) / rounds
         for name, rounds in (("replay", 78), ("tenth", 26))

@@ -59,7 +59,7 @@ SETTINGS = {
         {"num_clients": 100, "clients_per_round": 10, "rounds": 200, "partition": "dirichlet:0.3"},
         ("retrain", "drop", "residual"),
     ),
-    "movielens": Setting({"num_clients": 110, "num_unknown": 20, "rounds": 15, "history": "full"}),
+    "movielens": Setting({"num_clients": 110, "num_unknown": 20, "rounds": 20, "history": "full"}),
 }
 
 _DATA_DIR = flags.DEFINE_string("data_dir", None, "The folder with mnist and ml-1m.", required=True)
@@ -68,7 +68,8 @@ _SETTINGS = flags.DEFINE_list("settings", list(SETTINGS), "Those to run; the oth
 
 def _studies(name: str, seed: int) -> Iterator[tuple[str, Comparison]]:
     """Trains a run, and yields a comparison for each kind of leaver."""
-    source, options = Path(_DATA_DIR.value), SETTINGS[name].options | {"eval_every": 0}
+    source = Path(_DATA_DIR.value)
+    options: dict[str, Any] = SETTINGS[name].options | {"eval_every": 0}
     with tempfile.TemporaryDirectory() as folder:
         if name == "movielens":
             # One sample of users serves every seed, each of which has leavers of its own.
@@ -145,7 +146,8 @@ _COLUMNS = {
 
 
 def _run_setting(name: str) -> Figures:
-    setting, found = SETTINGS[name], {}
+    setting = SETTINGS[name]
+    found: Figures = {}
     tuning = _studies(name, TUNING_SEED) if set(GRIDS) & set(setting.methods) else ()
     tuned = {kind: _tune(study, setting.methods) for kind, study in tuning}
     for seed in SEEDS:

@@ -27,7 +27,9 @@ def define_flags(values: flags.FlagValues) -> None:
 def join(values: flags.FlagValues) -> None:
     """Starts `jax.distributed` if this process is one of several. Call it before any computing."""
     names = ("coordinator_address", "num_processes", "process_id")
-    given = {name: values[name].value for name in names if values[name].value is not None}
+    given: dict[str, Any] = {
+        name: values[name].value for name in names if values[name].value is not None
+    }
     if given.get("num_processes") == 1:
         return
     settings: dict[str, Any] = {}

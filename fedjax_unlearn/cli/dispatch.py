@@ -76,7 +76,8 @@ def _main(args: list[str]) -> int:
     except OSError as error:
         console.error(f"{error}. Stored work is unharmed; mend the cause and repeat the command.")
     except KeyboardInterrupt as stop:
-        console.error(f"Interrupted. {stop}".strip())
+        if hosts.is_writer():
+            console.error(f"Interrupted. {stop}".strip())
         return 128 + (stop.number if isinstance(stop, Interrupted) else signal.SIGINT)
     return 1
 

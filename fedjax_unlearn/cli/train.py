@@ -21,8 +21,10 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def execute(values: flags.FlagValues) -> dict[str, Any]:
+    from fedjax_unlearn.runs import enrolment  # It loads JAX, which --help does without.
+
     workdir, given = options.workdir(values), options.given(values)
-    with console.progress() as progress:
+    with console.progress() as progress, enrolment.reading_once():
         if Store(workdir).holds_run():
             return Run.open(workdir, progress=progress).train(**given)
         return Run.create(workdir, progress=progress, **given).train()

@@ -1,6 +1,6 @@
 """How clients' examples reach the devices: all at once, or one cohort at a time."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -73,19 +73,20 @@ class Feed:
         if (needed := max(int(sizes[own].sum()) for own in shares)) >= self._capacity:
             everyone = np.count_nonzero(sizes) == np.count_nonzero(source.sizes)
             self._capacity = padded_size(needed + 1 if everyone else 1 + needed * 5 // 4)
-        rows, offsets = np.full((len(shares), self._capacity), -1), np.zeros_like(sizes)
+        rows, offsets = np.full(len(shares) * self._capacity, -1), np.zeros_like(sizes)
         for device, own in enumerate(shares):
-            offsets[own] = device * self._capacity + np.cumsum(sizes[own]) - sizes[own]
-            rows[device, : sizes[own].sum()] = source.rows_of(cohort[own])
-        rows = rows.ravel()
+            start = device * self._capacity
+            offsets[own] = start + np.cumsum(sizes[own]) - sizes[own]
+            rows[start : start + sizes[own].sum()] = source.rows_of(cohort[own])
 
-        split = NamedSharding(self.mesh, PartitionSpec(placement.AXIS))
-        inputs = jax.tree.map(
-            lambda leaf: jax.make_array_from_callback(
-                (len(rows), *leaf.shape[1:]), split, lambda index: leaf[rows[index[0]].clip(0)]
-            ),
-            source.inputs,
-        )
+        def shard(leaf: Any) -> jax.Array:
+            def read(index: Any) -> np.ndarray:
+                return leaf[rows[index[0]].clip(0)]
+
+            split = NamedSharding(self.mesh, PartitionSpec(placement.AXIS))
+            return jax.make_array_from_callback((len(rows), *leaf.shape[1:]), split, read)
+
+        inputs = jax.tree.map(shard, source.inputs)
         layout = Clients(None, source.labels[rows.clip(0)], offsets, sizes, source.hashes[cohort])
         clients = placement.replicate(layout, self.mesh)._replace(inputs=Shards(inputs))
         self._last = Seating(cohort, clients, rows)

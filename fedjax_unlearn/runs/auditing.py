@@ -21,6 +21,8 @@ from fedjax_unlearn.runs.scoreboard import Scoreboard, Trained, marks
 
 log = logging.getLogger(__name__)
 
+_BEFORE_TRAINING = -1
+
 
 def audit(run: LoadedRun, config: AuditConfig) -> Audit:
     """Judges the forgetting so far, and writes the report into the run's folder."""
@@ -76,7 +78,9 @@ def audit(run: LoadedRun, config: AuditConfig) -> Audit:
         },
         cost={"model": _total_cost(run), "retrained": references.cost_of(0)},
         curve=_curve(run, board),
-        strong=shadowing.strong_audit(run, gone, timeline[0], config) if config.strong else None,
+        strong=shadowing.strong_audit(run, gone, timeline[_BEFORE_TRAINING], config)
+        if config.strong
+        else None,
     )
     for name, content in report.files(result).items() if hosts.is_writer() else ():
         with outputs.replacing(run.store.folder / name) as stream:
@@ -103,8 +107,8 @@ def _timeline(run: LoadedRun, gone: Gone) -> dict[int, Roster]:
     manifest, rosters = run.manifest, {}
     joined = {name: at for entry in manifest.ledger for name, at in entry["intakes"].items()}
     members = manifest.roster.members | {name: joined[name] for name in gone.leavers}
-    for start in {0, *(entry["round"] for entry in manifest.ledger)}:
-        made = [entry for entry in manifest.ledger if 0 < start >= entry["round"]]
+    for start in {_BEFORE_TRAINING, *(entry["round"] for entry in manifest.ledger)}:
+        made = [entry for entry in manifest.ledger if entry["round"] <= start]
         left = {name for entry in made for name in entry["clients"]}
         strikes = [strike for strike in manifest.roster.strikes if strike.request <= len(made)]
         roster = dataclasses.replace(manifest.roster, members=members, strikes=strikes)
@@ -143,8 +147,9 @@ class _References:
 
     def train(self, rosters: dict[int, Roster], seed: int, task: str) -> Trained:
         run = self._run
-        population = run.population.after(rosters[0].strikes)
-        fingerprints = {name: population.fingerprint(name) for name in rosters[0].members}
+        everyone = rosters[min(rosters)]
+        population = run.population.after(everyone.strikes)
+        fingerprints = {name: population.fingerprint(name) for name in everyone.members}
         basis = [
             run.manifest.round,
             seed,

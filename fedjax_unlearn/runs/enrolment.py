@@ -1,7 +1,9 @@
 """Who takes part: the first clients of a run, later newcomers, and the rows of made-up clients."""
 
+import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,17 @@ from fedjax_unlearn.runs.population import Population
 from fedjax_unlearn.runs.store import Store
 
 _MADE_UP_CLIENTS = 10
+_READ = contextvars.ContextVar[dict[tuple[str, str | None], Dataset]]("data sets read")
+
+
+@contextlib.contextmanager
+def reading_once() -> Iterator[None]:
+    """Lets several steps on one run share one reading of its data."""
+    token = _READ.set({})
+    try:
+        yield
+    finally:
+        _READ.reset(token)
 
 
 def with_absolute_paths(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -141,7 +154,10 @@ def read_partition(store: Store, file: File) -> dict[str, np.ndarray]:
 def _load(config: Config) -> Dataset:
     columns = Columns(*(getattr(config.data, name) for name in Columns._fields))
     as_ratings = config.train.model == "recommender"
-    return sources.load(config.data.dataset, config.data.data_dir, columns, as_ratings)
+    place, known = (config.data.dataset, config.data.data_dir), _READ.get({})
+    if place not in known:
+        known[place] = sources.load(*place, columns, as_ratings)
+    return known[place]
 
 
 def _find_rows(dataset: Dataset, hashes: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

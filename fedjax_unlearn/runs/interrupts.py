@@ -19,7 +19,10 @@ class Interrupted(KeyboardInterrupt):
 
 @contextlib.contextmanager
 def deferred() -> Iterator[list[int]]:
-    """Yields a list that gets the first signal's number. A second signal acts as usual."""
+    """Yields a list that gets each signal's number. A second Ctrl-C acts as usual.
+
+    A second SIGTERM does not: Slurm sends two.
+    """
     received: list[int] = []
     if threading.current_thread() is not threading.main_thread():
         yield received
@@ -32,7 +35,8 @@ def deferred() -> Iterator[list[int]]:
 
     def note(number: int, frame: Any) -> None:
         received.append(number)
-        restore()
+        if number == signal.SIGINT:
+            restore()
 
     for number in _SIGNALS:
         signal.signal(number, note)

@@ -29,12 +29,12 @@ def retrain(
 
     Args:
         run: Gives the data, the options and the number of rounds.
-        rosters: The roster from round 0 on, and any that replace it from a later round on.
+        rosters: The roster from each round on. The first is the one that the encoder is fitted to.
         seed: In place of the run's training seed. The data and its splits stay as they are.
         journal: Gets the rounds.
         task: The name under which progress is reported.
     """
-    everyone, last, work = rosters[0], run.manifest.round, Work()
+    everyone, last, work = rosters[min(rosters)], run.manifest.round, Work()
     source = run.population.after(everyone.strikes)
     intakes = sorted(set(everyone.members.values()))
     for intake, following in itertools.zip_longest(intakes, intakes[1:]):

@@ -19,6 +19,7 @@ from fedjax_unlearn.runs.store import Store
 log = logging.getLogger(__name__)
 
 
+@enrolment.reading_once()
 def study(
     workdir: Path,
     *,
