@@ -12,6 +12,7 @@ import json
 import multiprocessing
 import subprocess
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -30,11 +31,11 @@ SETTINGS: dict[str, dict[str, Any]] = {
 _COSTS = ("fit_s", "predict_s", "delete_ms", "added_mb", "process_mb")
 
 
-def measure_ours(setting: str, path: str, num_deletions: int) -> dict[str, float]:
-    """Measures one of `SETTINGS` in a process of its own."""
+def measure_ours(setting: str, *arguments: Any) -> dict[str, float]:
+    """Runs `dare_forest.measure` on one of `SETTINGS`, in a process of its own."""
     forest_fn = functools.partial(DareForestClassifier, **SETTINGS[setting], n_jobs=1)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(dare_forest.measure, forest_fn, path, num_deletions).result()
+        return pool.submit(dare_forest.measure, forest_fn, *arguments).result()
 
 
 def ratios(above: dict[str, float], below: dict[str, float]) -> dict[str, float]:
@@ -55,11 +56,13 @@ def rival(data: forest_data.Workload, path: str, python: str, num_deletions: int
 
 
 def scaling(data: forest_data.Workload, path: str, num_deletions: int) -> dict[str, Any]:
-    """The paper's setting on made-up rows: as many as Adult has, and ten times that."""
+    """Processor time on made-up rows: as many as Adult has, and ten times that."""
     figures = {}
     for times in (1, 10):
         np.savez(path, **forest_data.enlarged(data, times)._asdict())
-        figures[f"times_{times}"] = measure_ours("paper_setting", path, num_deletions)
+        figures[f"times_{times}"] = measure_ours(
+            "paper_setting", path, num_deletions, time.process_time
+        )
     return figures | {"growth": ratios(figures["times_10"], figures["times_1"])}
 
 

@@ -20,7 +20,12 @@ def resident_megabytes() -> float:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
-def measure(forest_fn: Callable[[], Any], path: str, num_deletions: int) -> dict[str, float]:
+def measure(
+    forest_fn: Callable[[], Any],
+    path: str,
+    num_deletions: int,
+    clock: Callable[[], float] = time.perf_counter,
+) -> dict[str, float]:
     """Fits, predicts and deletes random rows one at a time, after a warm-up on 200 rows."""
     with np.load(path) as arrays:
         x, y, x_test, y_test = (arrays[name] for name in ("x", "y", "x_test", "y_test"))
@@ -29,21 +34,21 @@ def measure(forest_fn: Callable[[], Any], path: str, num_deletions: int) -> dict
     small.delete(0)
     small.predict_proba(x_test[:10])
 
-    before, forest, start = resident_megabytes(), forest_fn(), time.perf_counter()
+    before, forest, start = resident_megabytes(), forest_fn(), clock()
     forest.fit(x, y)
-    fit_seconds, after = time.perf_counter() - start, resident_megabytes()
+    fit_seconds, after = clock() - start, resident_megabytes()
 
     predict_seconds = []
     for _ in range(3):
-        start = time.perf_counter()
+        start = clock()
         probabilities = forest.predict_proba(x_test)
-        predict_seconds.append(time.perf_counter() - start)
+        predict_seconds.append(clock() - start)
 
     delete_seconds = []
     for row in np.random.default_rng(0).permutation(len(x))[:num_deletions].tolist():
-        start = time.perf_counter()
+        start = clock()
         forest.delete(row)
-        delete_seconds.append(time.perf_counter() - start)
+        delete_seconds.append(clock() - start)
     return {
         "rows": len(x),
         "accuracy": float(np.mean(probabilities.argmax(axis=1) == y_test)),
