@@ -18,7 +18,7 @@ from absl import app, flags
 from fedjax_unlearn import federated, models
 from fedjax_unlearn.selection.registry import build_selector
 
-METHODS = ("none", "flrd", "flrd_published", "small_loss:0.4", "random:0.4")
+METHODS = ("none", "flrd", "flrd_published")
 _NUM_VALIDATION = 500
 
 
@@ -26,13 +26,13 @@ def workload(name: str, rng: np.random.Generator) -> tuple[np.ndarray, dict[str,
     """The clients' sizes, and the options of `fed_avg`."""
     if name == "w1":
         return np.full(100, 600), {"batch_size": 20}
-    if name == "w2":
-        sizes = rng.lognormal(np.log(30), 1, 1000).clip(5, 600).astype(int)
-        return sizes, {"batch_size": 10, "clients_per_round": 100}
-    return np.full(10, 1000), {"batch_size": 40}
+    sizes = rng.lognormal(np.log(30), 1, 1000).clip(5, 600).astype(int)
+    return sizes, {"batch_size": 10, "clients_per_round": 100}
 
 
-def seconds_per_round(name: str, methods: list[str], repeats: int) -> dict[str, float]:
+def seconds_per_round(
+    name: str, methods: list[str], repeats: int, clock_fn: Callable[[], float]
+) -> dict[str, float]:
     """Each method's median time for a round of an MLP 784-100-100-10, once it is compiled."""
     rng = np.random.default_rng(0)
 
@@ -56,9 +56,9 @@ def seconds_per_round(name: str, methods: list[str], repeats: int) -> dict[str, 
 
         def one_round() -> float:
             nonlocal state
-            start = time.perf_counter()
+            start = clock_fn()
             state, _ = jax.block_until_ready(step(state, clients, data))
-            return time.perf_counter() - start
+            return clock_fn() - start
 
         return one_round
 
@@ -73,7 +73,8 @@ def main(argv: list[str]) -> None:
         raise app.UsageError(f"Unexpected arguments: {argv[1:]}")
     options, path = flags.FLAGS, Path(flags.FLAGS.results)
     methods = list(dict.fromkeys(["none", *options.methods]))
-    seconds = seconds_per_round(options.workload, methods, options.repeats)
+    clock_fn = time.process_time if options.cpu_time else time.perf_counter
+    seconds = seconds_per_round(options.workload, methods, options.repeats, clock_fn)
     for method, value in seconds.items():
         print(f"{method:16} {value:7.3f} s {value / seconds['none']:5.2f}x")
     results = json.loads(path.read_text()) if path.exists() else {}
@@ -81,8 +82,9 @@ def main(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    flags.DEFINE_enum("workload", "mnist", ["mnist", "w1", "w2"], "The clients and batch size.")
+    flags.DEFINE_enum("workload", "w1", ["w1", "w2"], "Equal clients, or a sample of ragged ones.")
     flags.DEFINE_list("methods", list(METHODS), "Values of --selection.")
-    flags.DEFINE_integer("repeats", 7, "Rounds to time.", lower_bound=1)
+    flags.DEFINE_integer("repeats", 5, "Rounds to time.", lower_bound=1)
+    flags.DEFINE_bool("cpu_time", False, "Count CPU time, which suits one core of a busy machine.")
     flags.DEFINE_string("results", "experiments/results/flrd_cost.json", "Seconds, by workload.")
     app.run(main)

@@ -71,11 +71,11 @@ def study_points(study: str, seeds: list[int]) -> list[Point]:
     if study == "kinds":
         return grid(KINDS, rivals, first)
     if study == "rate":
-        noises = (CLEAN, "swap:0.2", "swap:0.4", "swap:0.6", "swap:0.8")
+        noises = (CLEAN, "swap:0.4", "swap:0.6", "swap:0.8")
         return grid([("mnist", noise) for noise in noises], rivals, first)
     sized = [
         point._replace(num_validation=size)
-        for size in (20, 100, 500, 2000)
+        for size in (20, 100, 500, 1000)
         for point in grid([SWAPS], learned, first)
     ]
     return grid([SWAPS], ("none", "oracle"), first) + sized

@@ -28,7 +28,11 @@ def test_the_update_is_reinforce_on_the_gain_in_accuracy(train, examples, valida
 
     model = federated.Model(None, lambda w, x: x @ w, federated.cross_entropy)
     plain = federated.fed_avg(
-        model, client_optimizer=optax.sgd(0.05), batch_size=20, keep_updates=True
+        model,
+        client_optimizer=optax.sgd(0.05),
+        batch_size=20,
+        keep_updates=True,
+        mesh=federated.client_mesh(jax.devices()[:1]),
     )
     clients, train_cohort = federated.pack_clients(examples), jax.jit(plain.train_cohort)
 
