@@ -43,13 +43,13 @@ def _load(path: Path, keys: Sequence[str]) -> dict[str, np.ndarray]:
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     try:
-        if not zipfile.is_zipfile(path):
-            raise zipfile.BadZipFile("it is not a zip of arrays")
-        with np.load(path, allow_pickle=False) as archive:
+        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as archive:
             if "x" not in archive:
                 raise InputError(f"{path} has no array 'x'; it holds {name_some(archive.files)}.")
             return {key: _read_array(path, archive, key) for key in keys if key in archive}
-    except (OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except InputError:
+        raise
+    except (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} cannot be read ({error}). Save it with numpy.savez.") from error
 
 

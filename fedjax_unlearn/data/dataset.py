@@ -124,7 +124,7 @@ def _hash_values(values: np.ndarray) -> np.ndarray:
 
 def _hash_column(table: Table, name: str) -> np.ndarray:
     """Numbers count by their float32 value, so a table that is saved again keeps its hashes."""
-    numbers, words = table._parse(name)
+    numbers, words = table.parse(name)
     with np.errstate(over="ignore"):
         hashes = _hash_values(np.where(np.isnan(numbers), np.nan, numbers).astype(np.float32) + 0)
     hashes[words] = _hash_values(table.text(name)[words].astype(str))

@@ -9,14 +9,16 @@ from fedjax_unlearn import cache
 from fedjax_unlearn.errors import InputError
 
 
-def fetch(name: str, base_url: str, checksums: Mapping[str, str]) -> Path:
-    """Makes sure that the cache has a sound copy of each file, and returns their folder.
+def fetch(name: str, base_url: str, checksums: Mapping[str, str]) -> Path | None:
+    """Makes sure that the cache has a sound copy of each file, and returns their folder, if any.
 
     Args:
         name: The folder's name in the cache.
         base_url: The address that each file's name is appended to.
         checksums: Each file's name and MD5.
     """
+    if not checksums:
+        return None
     folder = cache.folder(name)
     for file, md5 in checksums.items():
         try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from fedjax_unlearn.tables import Table, named, read_table
 class Source(NamedTuple):
     """How to read a named data set, and where its files come from, with the MD5 of each."""
 
-    read_fn: Callable[[Path], Dataset | named.Split]
+    read_fn: Callable[[Any], Dataset | named.Split]
     base_url: str
     checksums: Mapping[str, str]
 
@@ -30,6 +30,7 @@ def _idx_files(*md5s: str) -> dict[str, str]:
 _GROUPLENS = "https://files.grouplens.org/datasets/movielens/"
 
 SOURCES = {
+    "digits": Source(lambda folder: images.read_digits(), "", {}),
     "mnist": Source(
         images.read_mnist,
         "https://storage.googleapis.com/cvdf-datasets/mnist/",
@@ -63,7 +64,7 @@ SOURCES = {
     ),
     **{name: Source(*source) for name, source in named.SOURCES.items()},
 }
-NAMES = ("digits", *SOURCES)
+NAMES = tuple(SOURCES)
 
 
 def load(
@@ -100,12 +101,13 @@ def load_inputs(path: Path) -> np.ndarray | Table:
 
 
 def _read_named(name: str, data_dir: str | None) -> Dataset | named.Split:
-    if name == "digits":
-        return images.read_digits()
     source = SOURCES[name]
-    if data_dir is None:
-        folder = downloads.fetch(name, source.base_url, source.checksums)
-    elif not (folder := Path(data_dir)).exists():
+    folder = (
+        Path(data_dir) if data_dir else downloads.fetch(name, source.base_url, source.checksums)
+    )
+    if folder is None:
+        return source.read_fn(None)
+    if not folder.exists():
         raise InputError(f"There is no folder {data_dir}. Point --data_dir at the data set.")
     archives = [folder / file for file in source.checksums if file.endswith(".zip")]
     return source.read_fn(next(filter(Path.is_file, archives), folder))

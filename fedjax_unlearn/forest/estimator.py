@@ -12,6 +12,7 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from fedjax_unlearn import atomic
 from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.forest import files, inputs
 from fedjax_unlearn.forest.fitted import Fitted
@@ -172,7 +173,8 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, atomically. It holds the training rows: guard it as you do the data."""
-        files.write(Path(path), self._to_bytes())
+        with atomic.replacing(Path(path)) as stream:
+            stream.write(self._to_bytes())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], n_jobs: int | None = -1) -> Self:

@@ -3,9 +3,6 @@
 import dataclasses
 import io
 import json
-import os
-import secrets
-import shutil
 import tokenize
 import zipfile
 from pathlib import Path
@@ -79,23 +76,6 @@ def to_bytes(saved: Saved) -> bytes:
             np.save(content, np.ascontiguousarray(array), allow_pickle=False)
             archive.writestr(_entry(f"{name}.npy"), content.getvalue())
     return buffer.getvalue()
-
-
-def write(path: Path, content: bytes) -> None:
-    """Replaces a file in one step, so that a failure leaves the older one whole."""
-    path = path.resolve()  # Replacing a link would leave the deleted rows in the file behind it.
-    path.parent.mkdir(parents=True, exist_ok=True)
-    staged = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        with staged.open("xb") as stream:
-            if path.exists():
-                shutil.copymode(path, staged)
-            stream.write(content)
-            stream.flush()
-            os.fsync(stream.fileno())
-        staged.replace(path)
-    finally:
-        staged.unlink(missing_ok=True)
 
 
 def read(path: Path, num_threads: int) -> Saved:

@@ -1,15 +1,17 @@
 """Writes the files that users ask for. A failed write leaves an older file as it was."""
 
+import codecs
 import contextlib
 import csv
 import io
-import secrets
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
+from fedjax_unlearn import atomic
 from fedjax_unlearn.audit.columns import text_cell
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.runs import hosts
@@ -21,20 +23,9 @@ def require_suffix(path: Path, *suffixes: str, flag: str = "output") -> None:
         raise InputError(f"--{flag} is {path}; it must end in {' or '.join(suffixes)}.")
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Opens a file that takes the place of `path` once it is whole."""
-    if not hosts.is_writer():
-        yield io.BytesIO()
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    staged = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
-        with staged.open("wb") as stream:
-            yield stream
-        staged.replace(path)
-    finally:
-        staged.unlink(missing_ok=True)
+def replacing(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
+    """Opens a file that takes the place of `path` once it is whole. One process of a job writes."""
+    return atomic.replacing(path) if hosts.is_writer() else io.BytesIO()
 
 
 def write_parameters(path: Path, arrays: Mapping[str, Any]) -> None:
@@ -61,5 +52,6 @@ def write_columns(path: Path, columns: Mapping[str, np.ndarray]) -> None:
     """Writes a `.csv` file. Text that a spreadsheet would run as a formula is marked as text."""
     require_suffix(path, ".csv")
     cells = [map(text_cell, one) if one.dtype.kind == "U" else one for one in columns.values()]
-    with replacing(path) as stream, io.TextIOWrapper(stream, "utf-8", newline="") as text:
-        csv.writer(text).writerows([columns, *zip(*cells, strict=True)])
+    with replacing(path) as stream:
+        text = codecs.getwriter("utf-8")(stream)
+        csv.writer(text).writerows(itertools.chain([columns], zip(*cells, strict=True)))

@@ -56,7 +56,7 @@ PRESETS = {
     "digits": Preset(
         {"num_clients": 10, "num_unknown": 1, "test_fraction": 0.25, "rounds": 100},
         backdoor=True,
-        continue_rounds=30,
+        continue_rounds=70,
         fedrecovery_scale=20.0,
     ),
     "iris": Preset({"num_clients": 3, "test_fraction": 0.2, "hidden": (16,), "rounds": 100}),

@@ -1,8 +1,10 @@
 """The tables that have a name: Adult (Becker and Kohavi) and Iris (Fisher), from the UCI files."""
 
+import dataclasses
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fedjax_unlearn.tables.reading import read_table
 from fedjax_unlearn.tables.table import Table
@@ -19,9 +21,12 @@ class Split(NamedTuple):
 
 
 class Source(NamedTuple):
-    """How to read a named table from a folder, and where its files come from, with their MD5s."""
+    """How to read a named table from a folder, and where its files come from, with their MD5s.
 
-    read_fn: Callable[[Path], Split]
+    One without files is embedded, and can be read with `None` for a folder.
+    """
+
+    read_fn: Callable[[Any], Split]
     base_url: str
     checksums: Mapping[str, str]
 
@@ -36,9 +41,21 @@ def read_adult(folder: Path) -> Split:
     return Split(train, test.rewrite("income", lambda label: label.removesuffix(".")), "income")
 
 
-def read_iris(folder: Path) -> Split:
-    """Reads `iris.data`."""
-    return Split(read_table(folder, member="iris.data"), None, "species")
+def read_iris(folder: Path | None) -> Split:
+    """Reads `iris.data` or, without a folder, the copy that ships with scikit-learn."""
+    if folder is not None:
+        return Split(read_table(folder, member="iris.data"), None, "species")
+    from sklearn.datasets import load_iris  # Slow to import, and most runs do not need it.
+
+    iris = load_iris()
+    lines = [
+        f"{','.join(map(str, x))},Iris-{iris.target_names[y]}\n"
+        for x, y in zip(iris.data, iris.target, strict=True)
+    ]
+    with tempfile.TemporaryDirectory() as name:
+        (Path(name) / "iris.data").write_text("".join(lines))
+        split = read_iris(Path(name))
+    return split._replace(train=dataclasses.replace(split.train, source="iris"))
 
 
 SOURCES = {
@@ -50,5 +67,5 @@ SOURCES = {
             "adult.test": "35238206dfdf7f1fe215bbb874adecdc",
         },
     ),
-    "iris": Source(read_iris, _UCI + "iris/", {"iris.data": "42615765a885ddf54427f12c34a0a070"}),
+    "iris": Source(read_iris, "", {}),
 }

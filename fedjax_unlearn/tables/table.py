@@ -98,7 +98,7 @@ class Table:
 
     def numbers(self, name: str, remedy: str = "Correct it, or leave it empty.") -> np.ndarray:
         """`[rows]` float64, with NaN for a missing value. Any other text is an error."""
-        numbers, words = self._parse(name)
+        numbers, words = self.parse(name)
         self._refuse(words, name, f"is not a number. {remedy}")
         return numbers
 
@@ -107,7 +107,7 @@ class Table:
 
         Where numbers prevail so clearly that the other cells must be typos, this raises.
         """
-        numbers, words = self._parse(name)
+        numbers, words = self.parse(name)
         found = numbers[~np.isnan(numbers)]
         num_words = int(words.sum())
         if 0 < num_words < len(found) and (
@@ -157,7 +157,7 @@ class Table:
             more = f" ({others:,} more like it)" if others else ""
             raise InputError(f"{self.place(row)}, column '{self.find(name)}'{more}: {shown} {why}")
 
-    def _parse(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+    def parse(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """`[rows]` numbers, and which cells are neither a number nor missing."""
         vocabulary, codes = self._columns[self.find(name)]
         numbers = vocabulary.numbers(self._decimal_mark(name))

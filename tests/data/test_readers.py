@@ -128,3 +128,8 @@ def test_a_rating_of_an_unlisted_movie_is_pointed_at(tmp_path):
 def test_public_data_loads_whole(real_data, name, folder, num_rows, num_clients):
     dataset = sources.load(name or str(real_data / folder), str(real_data / folder))
     assert (len(dataset.row_hashes), len(dataset.owners or ())) == (num_rows, num_clients)
+
+
+def test_iris_needs_no_download():
+    dataset = sources.load("iris")
+    assert len(dataset.train.labels) == 150 and dataset.train.labels[0] == "Iris-setosa"

@@ -1,7 +1,6 @@
 import chex
 import jax
 import numpy as np
-import optax
 import pytest
 
 from examples import own_models
@@ -41,7 +40,8 @@ def test_statistics_are_estimated_from_the_given_clients_alone():
 )
 def test_networks_have_their_usual_sizes(name, shape, size):
     model = registry.build_model(name, models.ModelSpec(shape, 10, "classification"))
-    assert optax.tree.size(jax.eval_shape(model.init_fn, jax.random.key(0))) == size
+    leaves = jax.tree.leaves(jax.eval_shape(model.init_fn, jax.random.key(0)))
+    assert sum(leaf.size for leaf in leaves) == size
 
 
 def test_the_title_network_is_a_convolution():

@@ -72,8 +72,9 @@ def test_sigkill_leaves_a_whole_run_and_the_same_command_finishes(run, tmp_path,
         assert code == -signal.SIGKILL
         left = summary(folder)
         assert left["model"] in models
-        seen.add(left["status"] == expected["status"])
-        assert cli.main(args) == 0
+        seen.add(done := left["status"] == expected["status"])
+        # A request that has counted is not entered twice: its client is "already forgotten".
+        assert cli.main(args) == (1 if done and args[0] == "forget" else 0)
         assert summary(folder) == expected
     assert seen == {False, True}
 

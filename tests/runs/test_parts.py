@@ -35,7 +35,7 @@ def test_a_class_goes_from_the_model_and_then_from_its_outputs(tmp_path):
     x, y = samples.rows_of("only class 2")
     rows = ROWS | {"g": (x[y == 2], y[y == 2])}
     run = samples.train(
-        tmp_path / "run", samples.save_clients(tmp_path / "d.npz", "", changed=rows)
+        tmp_path / "run", samples.save_clients(tmp_path / "d.npz", "", changed=rows), 30
     )
     entry = run.forget(classes=[2], guard="none")
     assert entry["clients"] == ["g"]
@@ -45,7 +45,7 @@ def test_a_class_goes_from_the_model_and_then_from_its_outputs(tmp_path):
 
     run.forget(method="retrain")
     never = samples.save_clients(tmp_path / "n.npz", "", changed=without(ROWS, lambda _, y: y == 2))
-    samples.assert_same_model(run, samples.train(tmp_path / "fresh", never))
+    samples.assert_same_model(run, samples.train(tmp_path / "fresh", never, 30))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ def test_a_year_of_weekly_requests(tmp_path):
             joined |= {f"w{week}-{i}": week + 1 for i in range(4)}
             run.update(samples.save_clients(data, joined))
         run.train(week + 2)
-        leaver = sorted(joined)[7 * week % len(joined)]
+        leaver = sorted(joined)[1 + 7 * week % (len(joined) - 1)]  # One founder stays.
         quarter_ends = week % 13 == 0
         run.forget([leaver], "retrain" if quarter_ends else "residual", ogd_capacity=2)
         del joined[leaver]
