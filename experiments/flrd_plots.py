@@ -86,14 +86,17 @@ def _relevance(figure: Figure, runs: Runs) -> None:
     for row, (point, result) in zip(grid, runs.items(), strict=True):
         for client, (right, wrong) in enumerate(result["histograms"]):
             edges = np.linspace(0, 1, len(right) + 1)
-            shared = {"fill": True, "alpha": 0.65, "orientation": "horizontal"}
+            shared = {"fill": True, "orientation": "horizontal"}
             row[client].stairs(right, edges, color="#0072B2", label="Right label", **shared)
-            row[client].stairs(wrong, edges, color="#D55E00", label="Flipped label", **shared)
+            mirrored = np.negative(wrong)
+            row[client].stairs(mirrored, edges, color="#D55E00", label="Flipped label", **shared)
             share = sum(wrong) / (sum(right) + sum(wrong))
             grid[0, client].set_title(f"Client {client}\n{share:.0%} flipped", fontsize=10)
-        row[0].set(ylabel=f"Score, {point.method}", xscale="symlog", xticks=[0, 10, 1000])
+        row[0].set(ylabel=f"{point.method}\nscore", xticks=[-500, 0, 1000])
     for axes in grid[-1]:
         axes.set_xlabel("Examples")
+        axes.xaxis.set_major_formatter(lambda count, _: f"{abs(count):.0f}")
+        axes.tick_params(labelsize=8)
 
 
 def _removal(figure: Figure, runs: Runs) -> None:

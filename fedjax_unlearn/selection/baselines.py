@@ -88,7 +88,9 @@ def _rate_table(rates: Rates) -> _RateTable:
     listed, default = (rates, 0.0) if isinstance(rates, Mapping) else ({}, rates)
     if bad := [rate for rate in (*listed.values(), default) if not 0 <= rate <= 1]:
         raise ValueError(f"A rate of {bad[0]} was given; rates are shares, from 0 to 1.")
-    rows = {name: ((), np.float32([rate])) for name, rate in (listed or {"": default}).items()}
+    rows = {
+        name: ((), np.full(1, rate, np.float32)) for name, rate in (listed or {"": default}).items()
+    }
     return _RateTable(pack_clients(rows), np.float32(default))
 
 
@@ -163,7 +165,7 @@ def _fit_threshold(threshold: jax.Array, rule: _LossRule, client: Client) -> jax
         )
         return jnp.where(below < wanted, candidates, threshold).max(), None
 
-    return jax.lax.scan(add_digit, jnp.uint32(0), np.arange(28, -1, -4).astype(np.uint32))[0]
+    return jax.lax.scan(add_digit, jnp.uint32(0), jnp.arange(28, -1, -4).astype(jnp.uint32))[0]
 
 
 def _under_threshold(threshold: jax.Array, rule: _LossRule, block: Block) -> jax.Array:
