@@ -1,6 +1,7 @@
 """What the command sets up for its own process, and a library must not."""
 
 import contextlib
+import io
 import os
 import signal
 import sys
@@ -46,6 +47,8 @@ def configured() -> Iterator[None]:
     """Uses all cores, finds factories in the current folder, and treats SIGTERM as Ctrl-C."""
     use_all_cores()
     cache_programs()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A title may hold letters that a locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if "" not in sys.path:
         sys.path.append("")
     if threading.current_thread() is not threading.main_thread():

@@ -1,8 +1,10 @@
 """Arrays by name, with a JSON note, in an Orbax checkpoint. Nothing else imports Orbax."""
 
+import contextlib
 import hashlib
 import json
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -77,9 +79,18 @@ def model_hash(params: PyTree, stats: PyTree) -> str:
     return digest.hexdigest()
 
 
-def _checkpointer() -> ocp.Checkpointer:
-    """Every process holds the whole state, so one that saves or loads waits for no other."""
+@contextlib.contextmanager
+def _checkpointer() -> Iterator[ocp.Checkpointer]:
+    # Every process holds the whole state, so one that saves or loads waits for no other.
     own = jax.process_index()
     options = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=options)
-    return ocp.Checkpointer(handler, multiprocessing_options=options)
+    # Under `absl.app`, Orbax would log twenty lines for each checkpoint.
+    logger = logging.getLogger("absl")
+    level = logger.level
+    logger.setLevel(max(level, logging.WARNING))
+    try:
+        handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=options)
+        with ocp.Checkpointer(handler, multiprocessing_options=options) as checkpointer:
+            yield checkpointer
+    finally:
+        logger.setLevel(level)
