@@ -64,6 +64,11 @@ STRONG = (
 MODELS = {"nothing": "Doing nothing", "model": "This model", "retrained": "Retraining"}
 
 
+def details(*keys: str) -> list[Column]:
+    """Some of the further measures."""
+    return [one for one in DETAILS if one.key in keys]
+
+
 def main_columns(rows: Iterable[Mapping[str, Any]], *more: Column) -> list[Column]:
     """The main measures, and these further ones, as far as any of the rows has them."""
     rows = list(rows)

@@ -35,7 +35,7 @@ def show(audit: dict[str, Any]) -> None:
         ([title], audit["metrics"][name] | attack.get(name, {}))
         for name, title in columns.MODELS.items()
     ]
-    results.metrics_table(rows, *(one for one in columns.DETAILS if one.key == "auc"))
+    results.metrics_table(rows, *columns.details("auc"))
     if strong := audit["strong"]:
         print()
         cells = [

@@ -45,7 +45,7 @@ def show_study(study: Mapping[str, Any]) -> None:
             rows.append(None)
         stage = result["stage"]
         rows.append(((titles[stage] if first else "", _label(result)), result["metrics"]))
-    metrics_table(rows)
+    metrics_table(rows, *columns.details("forgotten_accuracy") if study["classes"] else ())
 
     trained, notes = study["results"][0]["metrics"], ["A good removal looks like retrain."]
     if "backdoor_success" in trained:

@@ -56,6 +56,8 @@ class Evaluator:
         """The measures of these outputs."""
         scores = {name: metrics.summarize(one) for name, one in outputs.items()}
         for name, one in outputs.items():
+            if name.startswith("forgotten") and one.classifies and (one.labels < 0).any():
+                scores[name]["loss"] = None  # It is infinite, and the rest would look well fitted.
             _, rows, users = self._group(name)
             if rows is not None and users is not None:
                 scores[name] |= metrics.rate_loss((one.labels - one.values)[rows], users)

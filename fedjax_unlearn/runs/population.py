@@ -103,16 +103,21 @@ class Population:
             return rows if use in ("all", "train") else rows[:0]
         return getattr(partitions.split_rows(rows, self._words(rows, "held out"), *fractions), use)
 
-    def sample(self, clients: Iterable[str], use: str, encoder: Encoder) -> Sample:
+    def sample(
+        self, clients: Iterable[str], use: str, encoder: Encoder, *, as_trained: bool = False
+    ) -> Sample:
         """These clients' examples, in text order of their ids. No other client affects them.
 
-        Training examples carry the noise and the backdoor, where those are planted.
+        Training examples carry the noise and the backdoor, where those are planted. With
+        `as_trained` the others do too, so that an attack cannot tell them apart by that.
         """
         ids = sorted(clients)
         own = [self.rows(client, use) for client in ids]
         rows = np.concatenate([np.empty(0, np.int64), *own])
         inputs, labels = self.dataset.train
-        plants = use == "train" and (self.noise or self.config.data.backdoor_clients)
+        plants = (use == "train" or as_trained) and (
+            self.noise or self.config.data.backdoor_clients
+        )
         if isinstance(inputs, np.ndarray) and use in ("train", "all") and not plants:
             examples = encoder.encode(Examples(Rows(inputs, rows), labels[rows]))
         else:
@@ -199,10 +204,8 @@ class Gone(NamedTuple):
 
     def sample(self, use: str, encoder: Encoder) -> Sample:
         """Those that were for `train` or `test`."""
-        sample, staying = (
-            self.before.sample(self.clients, use, encoder),
-            set(self.clients) - set(self.leavers),
-        )
+        sample = self.before.sample(self.clients, use, encoder, as_trained=True)
+        staying = set(self.clients) - set(self.leavers)
         stays = [self.after.rows(client, "all") for client in staying]
         return (
             sample.where(~np.isin(sample.rows, np.concatenate([[], *stays]))) if stays else sample
