@@ -1,4 +1,5 @@
 import chex
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ from examples import own_models
 from fedjax_unlearn import federated, models
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import statistics
-from fedjax_unlearn.models import recommender, registry
+from fedjax_unlearn.models import networks, recommender, registry
 
 SPEC = models.ModelSpec((4,), 3, "classification")
 
@@ -73,3 +74,16 @@ def wrong_width(spec):
 def test_a_model_that_does_not_fit_is_refused(name, match):
     with pytest.raises(InputError, match=match):
         registry.build_model(name, SPEC)
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+@pytest.mark.parametrize("shape", [(9, 12), (10, 7), (7, 45)])
+def test_the_banded_product_is_a_convolution_and_a_pooling(shape, padding):
+    rng = np.random.default_rng(0)
+    x, kernel, bias = (
+        np.float32(rng.normal(size=size)) for size in [(2, *shape, 3), (5, 5, 3, 4), 4]
+    )
+    variables = {"params": {"kernel": kernel, "bias": bias}}
+    expected = nn.max_pool(nn.Conv(4, (5, 5), padding=padding).apply(variables, x), (2, 2), (2, 2))
+    actual = jax.jit(networks.PooledConv(4, padding).apply)(variables, x)
+    np.testing.assert_allclose(actual, expected, atol=2e-5)
