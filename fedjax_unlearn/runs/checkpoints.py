@@ -34,6 +34,9 @@ def save(store: Store, folder: str, label: str, tree: PyTree, note: Mapping[str,
                 checkpointer.save(path.absolute() / "arrays", arrays)
         except ValueError as error:  # How TensorStore reports a full disk.
             raise OSError(f"Could not write {path}: {str(error).split(' [')[0]}") from error
+        # Orbax notes the absolute path in this marker, and a run should not name its first home.
+        for marker in path.rglob("commit_success.txt"):
+            marker.write_text("")
 
     return store.write(folder, label, write)
 
