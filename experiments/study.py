@@ -1,6 +1,6 @@
 """The study of `fedjax-unlearn run` over several seeds, as a Markdown table.
 
-python -m experiments.study --seeds=0,1,2,3,4
+python -m experiments.study
 """
 
 import tempfile
@@ -12,7 +12,7 @@ from absl import app, flags
 from experiments import recording
 from fedjax_unlearn.cli import process
 
-_SEEDS = flags.DEFINE_list("seeds", list("01234"), "The seeds.")
+_SEEDS = flags.DEFINE_list("seeds", list("0123456789"), "The seeds.")
 
 ROWS = {
     "Backdoor, trained": ("none", "trained", "none", "backdoor_success"),

@@ -54,9 +54,15 @@ _MOVIELENS = Preset(
 
 PRESETS = {
     "digits": Preset(
-        {"num_clients": 10, "num_unknown": 1, "test_fraction": 0.25, "rounds": 100},
+        {
+            "num_clients": 10,
+            "num_unknown": 1,
+            "test_fraction": 0.25,
+            "rounds": 100,
+            "backdoor_fraction": 1.0,
+        },
         backdoor=True,
-        continue_rounds=70,
+        continue_rounds=50,
         fedrecovery_scale=20.0,
     ),
     "iris": Preset({"num_clients": 3, "test_fraction": 0.2, "hidden": (16,), "rounds": 100}),

@@ -7,7 +7,6 @@ This module follows that recurrence in a few large steps, and returns `w − d`.
 """
 
 import functools
-import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ import numpy as np
 from fedjax_unlearn import hashing, ogd, trees
 from fedjax_unlearn.federated import Model, ServerState, aggregation
 from fedjax_unlearn.trees import PyTree
-from fedjax_unlearn.unlearning import records
+from fedjax_unlearn.unlearning import records, sampling
 from fedjax_unlearn.unlearning.history import Residual
 from fedjax_unlearn.unlearning.protocol import Method, Request
 from fedjax_unlearn.unlearning.records import RoundRecord
@@ -26,6 +25,7 @@ from fedjax_unlearn.unlearning.records import RoundRecord
 _RIDGE = 1e-4
 # A visit looks at this many times the examples that it protects, and keeps those that curve most.
 _CANDIDATES = 3
+_EXAMPLES_FOR_RATE = 1024
 
 
 class _Summary(NamedTuple):
@@ -33,13 +33,13 @@ class _Summary(NamedTuple):
 
     Attributes:
         total: The sum of their residuals.
-        time: The sum of their learning rates.
+        duration: Their number, each counted by how far the learning rate had decayed.
         exposure: For each table, `[rows]`, the sum of the rates at which retained clients moved it.
         last: The last of them.
     """
 
     total: PyTree
-    time: float
+    duration: float
     exposure: dict[str, np.ndarray]
     last: RoundRecord
 
@@ -74,11 +74,12 @@ def residual(
         width = min(examples, 1 << int(sizes.max() - 1).bit_length())
         seen = min(_CANDIDATES * width, 1 << int(sizes.max() - 1).bit_length())
         change, total = jax.device_put((trees.zeros(state.params), summary.total))
+        rate = request.training.round_lr or _measure_rate(summary, state, request)
+        time = stiffness * rate * summary.duration / steps
         for visit, client in enumerate(visits):
             positions = hashing.permutation(sizes[client], *key, visit)[:seen]
             batch = group.clients.read(group.clients.offsets[client] + np.resize(positions, seen))
             shares = (np.arange(seen) < len(positions)) / np.float32(len(positions))
-            time = min(stiffness * summary.time / steps, 1e12)
             change = trees.add_scaled(change, 1 / steps if visit < steps else 0.0, total)
             change = _visit(request.model, width, state, batch, time * shares, change)
         if request.model.tables:
@@ -98,11 +99,11 @@ def _summarize(residuals: Iterable[Residual], request: Request) -> _Summary | No
         if summary is None and effect is None:
             continue
         zeros = dict.fromkeys(record.totals.row_counts, np.zeros(1))
-        total, time, exposure, _ = summary or (trees.zeros(record.params), 0.0, zeros, None)
+        total, duration, exposure, _ = summary or (trees.zeros(record.params), 0.0, zeros, None)
         decay, rates = training.lr_decay**record.round, _row_rates(record, request.model)
         summary = _Summary(
             total if effect is None else trees.add_scaled(total, 1.0, effect),
-            time + (math.inf if training.round_lr is None else decay * training.round_lr),
+            duration + decay,
             {path: exposure[path] + decay * rates[path] for path in rates},
             record,
         )
@@ -151,27 +152,48 @@ def _curvature(model: Model, before: jax.Array, after: jax.Array, labels: jax.Ar
     return jnp.nan_to_num((jax.nn.sigmoid(-low) - jax.nn.sigmoid(-high)) / (high - low))
 
 
+def _push_back(change: PyTree, last: RoundRecord, state: ServerState, request: Request) -> PyTree:
+    """How much of a change a round would undo, at the undecayed rate. It runs the last again."""
+    group, training = request.retained, request.training
+    cohort, keep = records.find(last, group.clients), records.subsets(last, group.clients)
+
+    def aggregate(params: PyTree) -> PyTree:
+        then = state._replace(params=params, stats=last.stats, round=last.round)
+        is_stored = params is last.params and last.work is None
+        record = last if is_stored else group.train(then, cohort, keep=keep, updates=False)
+        return jax.device_get(aggregation.aggregate(record.totals, request.model.tables))
+
+    usual, moved = aggregate(last.params), aggregate(trees.add_scaled(last.params, -1.0, change))
+    gain = training.server_gain / max(training.lr_decay**last.round, 1e-30)
+    return jax.tree.map(lambda a, b: gain * (a - b), moved, usual)
+
+
+def _measure_rate(summary: _Summary, state: ServerState, request: Request) -> float:
+    """A round's learning rate under an adaptive optimizer: its push back over the curvature."""
+    model, last = request.model, summary.last
+    probe = trees.add_scaled(trees.zeros(last.params), 1 / summary.duration, summary.total)
+    force = trees.ravel(probe) @ trees.ravel(_push_back(probe, last, state, request))
+    inputs, labels = sampling.sample_examples(
+        request.retained.clients, _EXAMPLES_FOR_RATE, request.key
+    )
+    apply_fn, slope_fn = model.bind(last.stats), jax.grad(lambda x: model.loss_fn(x, labels).mean())
+    one, other = (apply_fn(trees.add_scaled(last.params, -x, probe), inputs) for x in (0.0, 1.0))
+    curvature = float(jnp.vdot(slope_fn(one) - slope_fn(other), one - other))
+    return abs(float(force)) / max(curvature, 1e-30)
+
+
 def _wear_rows(change: PyTree, summary: _Summary, state: ServerState, request: Request) -> PyTree:
     """Shrinks each table row's change by how much training pushed back on it.
 
-    The last round is run again from the changed model. If a table gives back a share κ of its
-    change per unit of rate, a row with exposure e has kept `(1 − exp(−κe)) / κe` of a steady push.
+    If a table gives back a share κ of its change per unit of rate, a row with exposure e has kept
+    `(1 − exp(−κe)) / κe` of a steady push.
     """
-    group, last, model = request.retained, summary.last, request.model
-    cohort, keep = records.find(last, group.clients), records.subsets(last, group.clients)
-
-    def aggregate(params: PyTree) -> dict[str, np.ndarray]:
-        then = state._replace(params=params, stats=last.stats, round=last.round)
-        is_stored = params is last.params and last.work is None
-        totals = (last if is_stored else group.train(then, cohort, keep=keep, updates=False)).totals
-        return trees.flatten(jax.device_get(aggregation.aggregate(totals, model.tables)))
-
-    usual, moved = aggregate(last.params), aggregate(trees.add_scaled(last.params, -1.0, change))
+    last, model = summary.last, request.model
+    forces = trees.flatten(_push_back(change, last, state, request))
     leaves, worn = trees.flatten(jax.device_get(change)), {}
     for path, rates in _row_rates(last, model).items():
         rows = leaves[path]
-        force = request.training.server_gain * np.vdot(rows, moved[path] - usual[path])
-        size = request.training.lr_decay**last.round * np.sum(rates * np.square(rows).T)
+        force, size = np.vdot(rows, forces[path]), np.sum(rates * np.square(rows).T)
         wear = np.maximum(force / (size or np.inf) * summary.exposure[path], 1e-9)
         worn[path] = (rows.T * (-np.expm1(-wear) / wear)).T.astype(rows.dtype)
     return trees.replace(change, worn)
