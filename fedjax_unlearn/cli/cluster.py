@@ -57,6 +57,9 @@ def join(values: flags.FlagValues) -> None:
     jax.distributed.initialize(
         heartbeat_timeout_seconds=values.heartbeat_seconds, **given, **settings
     )
+    if jax.default_backend() == "cpu":
+        # With JAX 0.12, a CPU collective hangs if only some processes find it in the cache.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 @contextlib.contextmanager
