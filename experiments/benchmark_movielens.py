@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from absl import app, flags
 
 from experiments import recording
@@ -35,10 +34,8 @@ def main(_: Sequence[str]) -> None:
         leavers = runs["sparse"].status()["clients"][:20]
         for kind, run in runs.items():
             run.forget(leavers, "drop", guard="ogd" if kind == "guarded" else "none")
-        times: dict[str, list[float]] = {kind: [] for kind in runs}
-        for kind in ("dense", "sparse", "guarded", "guarded", "sparse"):
-            times[kind] += recording.round_seconds(runs[kind], 4 if kind == "dense" else 8)[1:]
-    seconds = {kind: float(np.median(own)) for kind, own in times.items()}
+        times = recording.in_turns(runs, 16)
+    seconds = {kind: recording.steady(own) for kind, own in times.items()}
     figures = {
         "seconds": seconds,
         "times_faster_than_dense": seconds["dense"] / seconds["sparse"],

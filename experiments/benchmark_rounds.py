@@ -44,7 +44,9 @@ def _peer_commands(path: Path, workload: Workload, rounds: int) -> dict[str, lis
         devices = f"XLA_FLAGS=--xla_force_host_platform_device_count={CORES}"
         script = [_FEDJAX.value, PEERS / "fedjax_rounds.py", *args]
         commands["fedjax jit"] = [*script, "jit", workload.model]
-        commands["fedjax pmap"] = ["env", devices, *script, "pmap", workload.model]
+        # FedJAX's pmap back end fails under this JAX's default layout of shards.
+        layout = "JAX_PMAP_NO_RANK_REDUCTION=0"
+        commands["fedjax pmap"] = ["env", devices, layout, *script, "pmap", workload.model]
     if _PFL.value:
         script = [PEERS / "pfl_rounds.py", *args, workload.model]
         workers = [
@@ -79,14 +81,16 @@ def _rounds(name: str, folder: Path) -> dict[str, Any]:
     workload = WORKLOADS[name]
     path = workload.save(Path(_DATA_DIR.value), folder / "data.npz")
     run = Run.create(folder / "run", dataset=path, **workload.options())
-    ours = recording.steady(recording.round_seconds(run, 42))
+    ours = recording.steady(recording.round_seconds(run, 42 if name == "w2" else 22))
     if _PROFILE.value:
         with jax.profiler.trace(f"{_PROFILE.value}/{name}", create_perfetto_trace=True):
             recording.round_seconds(run, 1)
-    peers = {
-        peer: recording.steady(json.loads(_output(command).splitlines()[-1]))
-        for peer, command in _peer_commands(path, workload, 6 if name == "w1" else 10).items()
-    }
+    peers = {}
+    for peer, command in _peer_commands(path, workload, 6 if name == "w1" else 10).items():
+        try:
+            peers[peer] = recording.steady(json.loads(_output(command).splitlines()[-1]))
+        except subprocess.CalledProcessError:
+            print(f"{peer} failed on {name}, and is left out.", file=sys.stderr)
     figures: dict[str, Any] = {"seconds": {"ours": ours} | peers}
     for library in ("fedjax", "pfl"):
         if own := [seconds for peer, seconds in peers.items() if peer.startswith(library)]:

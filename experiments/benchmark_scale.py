@@ -3,7 +3,6 @@
 python -m experiments.benchmark_scale --data_dir=MNIST
 """
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -22,22 +21,21 @@ _DATA_DIR = flags.DEFINE_string("data_dir", None, "The folder of MNIST.", requir
 _PARTS = flags.DEFINE_list("parts", ["history", "rounds", "clients"], "What to measure.")
 
 
-def _in_turns(runs: dict[str, Run], rounds: int, turns: int) -> dict[str, float]:
-    """Seconds a round. The runs take turns, so that a busy moment slows them alike."""
-    times = [
-        [recording.steady(recording.round_seconds(run, rounds)) for run in runs.values()]
-        for _ in range(turns)
-    ]
-    return dict(zip(runs, np.median(times, 0).tolist(), strict=True))
+_MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
+def _steady(runs: dict[str, Run], rounds: int) -> dict[str, float]:
+    return {name: recording.steady(own) for name, own in recording.in_turns(runs, rounds).items()}
 
 
 def _peak_megabytes(*args: object) -> float:
-    command = [sys.executable, "-m", "fedjax_unlearn", *map(str, args)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as child:
-        _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        raise RuntimeError(f"{command} failed.")
-    return usage.ru_maxrss / 1e3
+    """A child's peak starts from its parent's size, so a small process stands between."""
+    command = [sys.executable, "-c", _MEASURE, sys.executable, "-m", "fedjax_unlearn", *args]
+    return int(subprocess.check_output(list(map(str, command))).split()[-1]) / 1e3
 
 
 def history(folder: Path) -> dict[str, Any]:
@@ -49,12 +47,12 @@ def history(folder: Path) -> dict[str, Any]:
         return Run.create(folder / name, dataset=path, **workload.options() | changes)
 
     runs = {kind: create(kind, history=kind) for kind in ("none", "replay")}
-    # A chunk holds 24 rounds of this model, so each turn writes one.
-    seconds = _in_turns(runs, 26, 3)
+    # A chunk holds 24 rounds of this model, so this writes two.
+    seconds = _steady(runs, 50)
     create("tenth", history="replay", clients_per_round=10).train(26)
     sizes = [
         sum(path.stat().st_size for path in (folder / name / "history").iterdir()) / rounds
-        for name, rounds in (("replay", 78), ("tenth", 26))
+        for name, rounds in (("replay", 50), ("tenth", 26))
     ]
     return {
         "seconds": seconds,
@@ -98,7 +96,7 @@ def clients(folder: Path) -> dict[str, Any]:
                 "train", f"--workdir={workdir}", f"--dataset={path}", *flags
             )
             runs[name] = Run.open(workdir)
-    seconds = _in_turns(runs, 32, 1)
+    seconds = _steady(runs, 32)
     return {
         "seconds": seconds,
         "100_times_the_clients": seconds["100 of 100000"] / seconds["100 of 1000"],

@@ -1,6 +1,8 @@
 """What the benchmarks of federated runs share: timing rounds, and keeping their figures."""
 
+import concurrent.futures
 import json
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,36 @@ def round_seconds(run: Run, rounds: int) -> list[float]:
     timed = Run.open(run.workdir, progress=lambda *_: ends.append(time.perf_counter()))
     timed.train(run.status()["round"] + rounds)
     return np.diff(ends).tolist()
+
+
+def in_turns(runs: dict[str, Run], rounds: int) -> dict[str, list[float]]:
+    """Like `round_seconds` for several runs, which take turns, so a busy moment slows all alike."""
+    names = list(runs)
+    batons = [threading.Semaphore(index == 0) for index in range(len(names))]
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+
+    def train(index: int) -> None:
+        run, following = runs[names[index]], batons[(index + 1) % len(names)]
+
+        def pass_on(*_: Any) -> None:
+            nonlocal started
+            seconds[names[index]].append(time.perf_counter() - started)
+            following.release()
+            batons[index].acquire(timeout=600)
+            started = time.perf_counter()
+
+        batons[index].acquire()
+        started = time.perf_counter()
+        try:
+            # Waiting for a turn would otherwise make checkpoints fall due.
+            until = run.status()["round"] + rounds
+            Run.open(run.workdir, progress=pass_on).train(until, checkpoint_every=until)
+        finally:
+            following.release()
+
+    with concurrent.futures.ThreadPoolExecutor(len(names)) as pool:
+        list(pool.map(train, range(len(names))))
+    return seconds
 
 
 def steady(seconds: list[float]) -> float:
