@@ -10,6 +10,7 @@ import functools
 import json
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from absl import app, flags, logging
@@ -28,7 +29,10 @@ _SCORE_BINS = np.linspace(0, 1, 21)
 def run_point(point: Point, data_dir: Path, done: dict[Point, Result]) -> Result:
     """Trains one run. A `random` run needs the `flrd` run of its setting to be `done`."""
     outcome, clean = _train(point, data_dir, _drop_rates(point, done))
-    result = {"accuracies": np.round(outcome.accuracies, 2), "kept": outcome.kept.round(4)}
+    result: dict[str, Any] = {
+        "accuracies": np.round(outcome.accuracies, 2),
+        "kept": outcome.kept.round(4),
+    }
     if not clean.all():
         result["auroc"] = np.round(roc_auc_score(clean.ravel(), outcome.scores.ravel()), 4)
         result["loss_auroc"] = np.round(roc_auc_score(clean.ravel(), -outcome.losses.ravel()), 4)

@@ -9,6 +9,7 @@ import json
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,7 +23,7 @@ METHODS = ("none", "flrd", "flrd_published")
 _NUM_VALIDATION = 500
 
 
-def workload(name: str, rng: np.random.Generator) -> tuple[np.ndarray, dict[str, int]]:
+def workload(name: str, rng: np.random.Generator) -> tuple[np.ndarray, dict[str, Any]]:
     """The clients' sizes, and the options of `fed_avg`."""
     if name == "w1":
         return np.full(100, 600), {"batch_size": 20}

@@ -78,10 +78,12 @@ def _read(data_dir: Path, dataset: str) -> tuple[Examples, Examples | None]:
         return Examples(np.float32((x - x.mean(0)) / x.std(0)), y), None
     train, test, label = named.read_adult(data_dir / "adult")
     schema = Schema.fit(train, train.names_without(label))
-    return tuple(
-        Examples(schema.encode(table), np.int32(table.text(label) == ">50K"))
+    assert test is not None
+    first, second = (
+        Examples(schema.encode(table), (table.text(label) == ">50K").astype(np.int32))
         for table in (train, test)
     )
+    return first, second
 
 
 @functools.cache

@@ -30,12 +30,14 @@ def draw(study: str, runs: Runs, folder: Path) -> None:
         return
     figure = Figure(layout="constrained")
     _PLOTS[study](figure, runs)
-    entries = {}
+    entries: dict[str, Any] = {}
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
         handles, labels = axes.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))
-    figure.legend(entries.values(), entries, loc="outside lower center", ncols=5, frameon=False)
+    figure.legend(
+        list(entries.values()), list(entries), loc="outside lower center", ncols=5, frameon=False
+    )
     folder.mkdir(parents=True, exist_ok=True)
     figure.savefig(folder / f"flrd-{study}.png", dpi=90)
 

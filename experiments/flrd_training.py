@@ -67,8 +67,8 @@ def train(
             accuracies.append(100 * float(np.mean(predicted == federation.test.labels)))
     losses = federated.cross_entropy(compiled.logits(state.params, clients.inputs), clients.labels)
     scores = -losses if selector is None else compiled.scores(state, clients, data)
-    scores, losses = (np.asarray(x)[:num_rows].reshape(shape) for x in (scores, losses))
-    return Outcome(accuracies, scores, losses, kept)
+    by_client = [np.asarray(x)[:num_rows].reshape(shape) for x in (scores, losses)]
+    return Outcome(accuracies, by_client[0], by_client[1], kept)
 
 
 @functools.cache

@@ -28,6 +28,7 @@ def load(name: str, data_dir: Path) -> Workload:
         table, label = read_table(data_dir / name / "bank-additional-full.csv"), "y"
         order, cut = hashing.permutation(len(table), name), len(table) // 5
         train, test = table.take(order[cut:]), table.take(order[:cut])
+    assert test is not None
     schema = Schema.fit(train, train.names_without(label))
 
     def encode(rows: Table) -> tuple[np.ndarray, np.ndarray]:

@@ -31,6 +31,7 @@ def in_turns(runs: dict[str, Run], rounds: int) -> dict[str, list[float]]:
 
     def train(index: int) -> None:
         run, following = runs[names[index]], batons[(index + 1) % len(names)]
+        started = 0.0
 
         def pass_on(*_: Any) -> None:
             nonlocal started

@@ -176,7 +176,10 @@ def _measure_rate(summary: _Summary, state: ServerState, request: Request) -> fl
     inputs, labels = sampling.sample_examples(
         request.retained.clients, _EXAMPLES_FOR_RATE, request.key
     )
-    apply_fn, slope_fn = model.bind(last.stats), jax.grad(lambda x: model.loss_fn(x, labels).mean())
+    apply_fn, slope_fn = (
+        model.bind(last.stats),
+        jax.grad(lambda x: model.loss_fn(x, jnp.asarray(labels)).mean()),
+    )
     one, other = (apply_fn(trees.add_scaled(last.params, -x, probe), inputs) for x in (0.0, 1.0))
     curvature = float(jnp.vdot(slope_fn(one) - slope_fn(other), one - other))
     return abs(float(force)) / max(curvature, 1e-30)

@@ -24,6 +24,14 @@ def train(saved, signals):
         sys.exit(143)
 
 
+def meet(folder, rank):
+    """As on a real pod, neither of two hosts can finish before the other has started."""
+    (folder / f"started.{rank}").touch()
+    deadline = time.monotonic() + 120
+    while len(list(folder.glob("started.*"))) < 2 and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
 def main():
     flags = dict(word.removeprefix("--").partition("=")[::2] for word in sys.argv[2:])
     rank = flags.get("process_id") or os.environ.get("SLURM_PROCID") or os.environ.get("RANK", "0")
@@ -44,6 +52,8 @@ def main():
     if flags.get("fail") in ("all", rank):
         sys.exit("Error: told to fail.")
     saved.parent.mkdir(exist_ok=True)
+    if "RANK" in os.environ:
+        meet(saved.parent, rank)
     resumed = saved.exists()
     train(saved, signals)
     if rank == "0":
