@@ -7,10 +7,12 @@ paper's RateLoss, and the bottom row is RMSE. `benchmark_movielens` measures the
 """
 
 import functools
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from absl import app, flags
 from matplotlib.figure import Figure
 
@@ -20,7 +22,7 @@ from fedjax_unlearn.cli import process
 
 _DATA_DIR = flags.DEFINE_string("data_dir", None, "The folder of MovieLens 1M.", required=True)
 _WORKDIR = flags.DEFINE_string("workdir", "runs/he", "Keeps the trained run.")
-_FIGURES = flags.DEFINE_list("figures", list("456789"), "Which to make.")
+_FIGURES = flags.DEFINE_list("figures", list("456789"), "Which to measure again; all are plotted.")
 _OUTPUT = flags.DEFINE_string("output", "he-figures.png", "The plot.")
 
 Curve = list[dict[str, Any]]
@@ -30,6 +32,15 @@ GROUPS = {
     "unknown": ("UN", "#0072B2"),
 }
 SCALES, SCALE, DELTAS, ROUNDS = (0, 1, 5, 10, 15, 20), 10, (0.001, 0.003, 0.01, 0.03), 8
+MEASURES = {"rate_loss": "RateLoss", "rmse": "RMSE"}
+FIGURES = {
+    "4": ("Training", "round"),
+    "5": ("FedRecovery", "K"),
+    "6": ("Training on, SGD", "round"),
+    "7": ("Training on, OGD", "round"),
+    "8": (f"Penalty, {ROUNDS} rounds on", "δ"),
+    "9": (f"Penalty, δ = {DELTAS[1]}", "round"),
+}
 
 
 class Study:
@@ -61,53 +72,50 @@ class Study:
             "curve"
         ]
 
-    def figure(self, number: str) -> tuple[str, str, Curve]:
-        """A figure's title, the key along its x axis, and its points."""
+    def points(self, number: str) -> Curve:
+        """The points of one figure."""
         if number == "4":
-            return "Training", "round", self.comparison.trained()["curve"]
+            return self.comparison.trained()["curve"]
         if number == "5":
             found = (self.comparison.forgotten("", self.remove(k, guard="none")) for k in SCALES)
-            return (
-                "FedRecovery",
-                "K",
-                [one["metrics"] | {"K": k} for k, one in zip(SCALES, found, strict=True)],
-            )
+            return [one["metrics"] | {"K": k} for k, one in zip(SCALES, found, strict=True)]
         if number in ("6", "7"):
-            guard = "none" if number == "6" else "ogd"
-            return f"Training on, guard {guard}", "round", self.later(guard)
+            return self.later("none" if number == "6" else "ogd")
         if number == "8":
-            ends = [
-                self.later("penalty", penalty_delta=delta)[-1] | {"δ": delta} for delta in DELTAS
-            ]
-            return f"Penalty, after {ROUNDS} rounds", "δ", ends
-        return (
-            f"Penalty at δ = {DELTAS[2]}, longer",
-            "round",
-            self.later("penalty", 2 * ROUNDS, penalty_delta=DELTAS[2]),
-        )
+            return [self.later("penalty", penalty_delta=d)[-1] | {"δ": d} for d in DELTAS]
+        return self.later("penalty", 2 * ROUNDS, penalty_delta=DELTAS[1])
+
+
+def plot(recorded: dict[str, dict[str, list[float]]]) -> Figure:
+    """One column for each recorded figure. A cross at the top marks a model that has blown up."""
+    figure = Figure(figsize=(2.4 * len(recorded) + 0.6, 5), layout="constrained")
+    grid = figure.subplots(2, len(recorded), sharex="col", sharey="row", squeeze=False)
+    for (number, values), column in zip(sorted(recorded.items()), grid.T, strict=True):
+        title, key = FIGURES[number]
+        x, sound = np.array(values[key]), np.array(values["rmse"]) < 2
+        for axes, measure in zip(column, MEASURES, strict=True):
+            for group, (label, colour) in GROUPS.items():
+                y = np.array(values[f"{group}_{measure}"])
+                axes.plot(x[sound], y[sound], ".-", color=colour, label=label)
+            top = axes.get_xaxis_transform()
+            axes.plot(x[~sound], np.full((~sound).sum(), 0.97), "kx", transform=top)
+            axes.spines[["top", "right"]].set_visible(False)
+        column[0].set_title(f"{number}. {title}", loc="left", fontsize=10)
+        column[1].set(xlabel=key, xscale="log" if key == "δ" else "linear")
+    for axes, label in zip(grid[:, 0], MEASURES.values(), strict=True):
+        axes.set_ylabel(label)
+    grid[1, 0].legend(frameon=False)
+    return figure
 
 
 def main(_: Sequence[str]) -> None:
     process.use_all_cores()
-    study, numbers = Study(), _FIGURES.value
-    figure = Figure(figsize=(2.6 * len(numbers) + 0.6, 5.2), layout="constrained")
-    grid = figure.subplots(2, len(numbers), sharex="col", sharey="row", squeeze=False)
-    measures = {"rate_loss": "RateLoss", "rmse": "RMSE"}
-    for number, column in zip(numbers, grid.T, strict=True):
-        title, x, points = study.figure(number)
-        keys = [x, "rmse", *(f"{group}_{measure}" for measure in measures for group in GROUPS)]
+    study = Study()
+    for number in _FIGURES.value:
+        points = study.points(number)
+        keys = [FIGURES[number][1], "rmse", *(f"{g}_{m}" for m in MEASURES for g in GROUPS)]
         recording.record("he", number, {key: [point[key] for point in points] for key in keys})
-        for axes, measure in zip(column, measures, strict=True):
-            for group, (label, colour) in GROUPS.items():
-                values = [point[f"{group}_{measure}"] for point in points]
-                axes.plot([point[x] for point in points], values, ".-", color=colour, label=label)
-            axes.spines[["top", "right"]].set_visible(False)
-        column[0].set_title(f"{number}. {title}", loc="left", fontsize=10)
-        column[1].set(xlabel=x, xscale="log" if x == "δ" else "linear")
-    for axes, label in zip(grid[:, 0], measures.values(), strict=True):
-        axes.set_ylabel(label)
-    grid[1, 0].legend(frameon=False)
-    figure.savefig(_OUTPUT.value, dpi=90)
+    plot(json.loads((recording.RESULTS / "he.json").read_text())).savefig(_OUTPUT.value, dpi=90)
 
 
 if __name__ == "__main__":

@@ -195,7 +195,7 @@ class RemovalConfig(_Options):
         _at_least(1),
     )
 
-    penalty_delta: float = _option(0.01, "He's delta, for --guard=penalty.", _POSITIVE)
+    penalty_delta: float = _option(0.003, "He's delta, for --guard=penalty.", _POSITIVE)
 
     def __post_init__(self) -> None:
         super().__post_init__()
