@@ -48,7 +48,7 @@ def test_a_visit_is_an_implicit_gauss_newton_step():
 
 def test_it_removes_a_backdoor_under_an_adaptive_client_optimizer(tmp_path):
     options = {"client_optimizer": "adam", "client_lr": 0.003, "backdoor_clients": ["0"]}
-    run = Run.create(tmp_path, eval_every=0, **options)
+    run = Run.create(tmp_path, seed=101, backdoor_fraction=0.5, eval_every=0, **options)
     run.train(30)
     before, after = run.forget("0", guard="none")["metrics"].values()
     assert before["backdoor_success"] > 0.5 and after["backdoor_success"] < 0.05
