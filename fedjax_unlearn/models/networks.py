@@ -3,9 +3,6 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
-
-_MAX_BANDED_WIDTH = 40
 
 
 class MLP(nn.Module):
@@ -25,8 +22,8 @@ class MLP(nn.Module):
 class PooledConv(nn.Module):
     """A 5 by 5 convolution, and then the maximum over 2 by 2 blocks.
 
-    For a narrow image it is one product with a banded matrix. That does more arithmetic, but on a
-    CPU the gradients of XLA's convolution take several times as long.
+    It multiplies patches of the image by a banded matrix. That does more arithmetic, but on a CPU
+    the gradients of XLA's convolution take several times as long.
     """
 
     features: int
@@ -34,33 +31,37 @@ class PooledConv(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        size, height, width, channels = x.shape
+        size, channels = len(x), x.shape[-1]
         kernel = self.param(
             "kernel", nn.initializers.lecun_normal(), (5, 5, channels, self.features)
         )
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
-        if width > _MAX_BANDED_WIDTH:
-            layout = ("NHWC", "HWIO", "NHWC")
-            y = jax.lax.conv_general_dilated(
-                x, kernel, (1, 1), self.padding, dimension_numbers=layout
-            )
-            return nn.max_pool(y, (2, 2), (2, 2)) + bias
-
-        # A row of blocks reads six rows of the image, and gives each corner of each block.
         edge = 2 if self.padding == "SAME" else 0
-        num_rows, num_columns = (height + 2 * edge - 4) // 2, (width + 2 * edge - 4) // 2
-        x = jnp.pad(x.reshape(size, height, -1), ((0, 0), (edge, edge), (0, 0)))
-        x = x[:, : 2 * num_rows + 4].reshape(size, num_rows + 2, -1)
-        starts = np.arange(2)[:, None] + 2 * np.arange(num_columns) - edge
-        taps = np.arange(width)[:, None, None] - starts == np.arange(5)[:, None, None, None]
-        band = jnp.einsum(
-            "ijco,jwbv->iwcbvo", kernel, taps.astype(kernel.dtype), precision="highest"
-        )
-        band = band.reshape(5 * width * channels, -1)
-        rows = jnp.concatenate([x[:, shift : shift + num_rows] for shift in range(3)], -1)
-        rows = rows.reshape(size * num_rows, -1)
-        y = jnp.maximum(rows[:, : len(band)] @ band, rows[:, -len(band) :] @ band)
-        return jnp.maximum(*jnp.split(y, 2, -1)).reshape(size, num_rows, num_columns, -1) + bias
+        x = jnp.pad(x, ((0, 0), (edge, edge), (edge, edge), (0, 0)))
+        num_rows, num_columns = x.shape[1] // 2 - 2, x.shape[2] // 2 - 2
+        x = x[:, : 2 * num_rows + 4, : 2 * num_columns + 4]
+
+        # A patch is six rows high. With one channel it covers two blocks, for longer vectors.
+        stride = 4 if channels == 1 and num_columns % 2 == 0 else 2
+        x = _overlapping(x.reshape(*x.shape[:2], -1, stride * channels), 1 + 4 // stride)
+        x = _overlapping(x.swapaxes(1, 2).reshape(size, x.shape[2], num_rows + 2, -1), 3)
+        patches = x.reshape(-1, x.shape[-1])
+
+        # The band gives each block's left column, and then each block's right one.
+        starts = [*range(0, stride, 2), *range(1, stride, 2)]
+        shifted = [
+            jnp.pad(kernel, ((0, 0), (at, stride - 1 - at), (0, 0), (0, 0))) for at in starts
+        ]
+        band = jnp.concatenate(shifted, -1).reshape(-1, stride * self.features)
+        y = jnp.maximum(patches[:, : len(band)] @ band, patches[:, -len(band) :] @ band)
+        y = jnp.maximum(*jnp.split(y, 2, -1)).reshape(*x.shape[:3], -1).swapaxes(1, 2)
+        return y.reshape(size, num_rows, num_columns, -1) + bias
+
+
+def _overlapping(x: jax.Array, count: int) -> jax.Array:
+    """Joins each run of `count` neighbours on the third of four axes into one vector."""
+    length = x.shape[2] - count + 1
+    return jnp.concatenate([x[:, :, shift : shift + length] for shift in range(count)], -1)
 
 
 class LeNet(nn.Module):

@@ -30,19 +30,41 @@ class TitleCNN(nn.Module):
 
     @nn.compact
     def __call__(self, words: jax.Array, mask: jax.Array) -> jax.Array:
-        # One matrix product serves every tap of every filter; a convolution is then a sum of
-        # shifted slices. This is several times faster than convolving such short sequences.
-        init = nn.initializers.normal(0.1)
+        init, num_widths = nn.initializers.normal(0.1), len(self.widths)
         kernel = self.param("kernel", init, (words.shape[-1], sum(self.widths) * self.num_filters))
-        bias = self.param("bias", nn.initializers.zeros, (len(self.widths), self.num_filters))
-        taps = iter(jnp.split(words @ kernel, sum(self.widths), axis=-1))
-        pooled = []
-        for width, width_bias in zip(self.widths, bias, strict=True):
-            length = words.shape[1] - width + 1
-            windows = sum(next(taps)[:, shift : shift + length] for shift in range(width))
-            windows = nn.relu(windows + width_bias)
-            pooled.append(jnp.where(mask[:, :length, None], windows, 0).max(1))
-        return jnp.concatenate(pooled, -1)
+        bias = self.param("bias", nn.initializers.zeros, (num_widths, self.num_filters))
+        (size, length, _), span = words.shape, max(self.widths)
+
+        # Narrow filters end in zeros, so that one product with whole windows serves them all.
+        taps = kernel.reshape(len(kernel), -1, self.num_filters).swapaxes(0, 1)
+        parts = jnp.split(taps, np.cumsum(self.widths)[:-1])
+        filters = jnp.concatenate(
+            [jnp.pad(x, ((0, span - len(x)), (0, 0), (0, 0))) for x in parts], -1
+        )
+        filters = filters.reshape(-1, bias.size)
+        words = words.reshape(size * length, -1)
+
+        def responses(starts: jax.Array) -> jax.Array:
+            windows = jnp.take(words, starts[:, None] + np.arange(span)[None], 0, mode="clip")
+            return windows.reshape(len(starts), -1) @ filters
+
+        def everywhere() -> jax.Array:
+            return responses(jnp.arange(mask.size))
+
+        def at_words() -> jax.Array:
+            places = jnp.where(mask.ravel(), jnp.cumsum(mask.ravel()) - 1, room)
+            starts = jnp.zeros(room, int).at[places].set(jnp.arange(mask.size), mode="drop")
+            return responses(starts).at[places].get(mode="clip")
+
+        # Most of a title is padding, at which no window starts.
+        room = 4 * size + 16
+        if room < mask.size:
+            found = jax.lax.cond(mask.sum() <= room, at_words, jax.checkpoint(everywhere))
+        else:
+            found = everywhere()
+        fits = np.arange(length)[:, None] + np.repeat(self.widths, self.num_filters) <= length
+        found = jnp.where(mask[..., None] & fits[None], found.reshape(size, length, -1), -jnp.inf)
+        return nn.relu(found.max(1) + bias.reshape(1, -1))
 
 
 class Towers(nn.Module):

@@ -45,18 +45,20 @@ def test_networks_have_their_usual_sizes(name, shape, size):
     assert sum(leaf.size for leaf in leaves) == size
 
 
-def test_the_title_network_is_a_convolution():
+# One title, words that fit the packed form, and more words than that has room for.
+@pytest.mark.parametrize("lengths", [(15,), (15, 0, 3), (15, 3, 14)])
+def test_the_title_network_is_a_convolution(lengths):
     rng = np.random.default_rng(0)
-    mask = np.arange(15) < np.array([[15], [3]])
-    words = np.float32(rng.normal(size=(2, 15, 4)) * mask[..., None])
+    mask = np.arange(15) < np.array(lengths)[:, None]
+    words = np.float32(rng.normal(size=(len(lengths), 15, 4)) * mask[..., None])
     network = recommender.TitleCNN(widths=(2, 3), num_filters=1)
     kernel, bias = np.float32(rng.normal(size=(4, 5))), np.float32([[0.1], [0.2]])
     actual = network.apply({"params": {"kernel": kernel, "bias": bias}}, words, mask)
-    for title, length, found in zip(np.float64(words), (15, 3), actual, strict=True):
+    for title, length, found in zip(np.float64(words), lengths, actual, strict=True):
         for taps, offset, value in zip((kernel.T[:2], kernel.T[2:]), bias, found, strict=True):
             starts = range(min(length, 16 - len(taps)))
             windows = [np.sum(title[at : at + len(taps)] * taps) + offset[0] for at in starts]
-            assert value == pytest.approx(max(0, *windows), abs=1e-5)
+            assert value == pytest.approx(max([0, *windows]), abs=1e-5)
 
 
 def wrong_width(spec):
@@ -77,11 +79,11 @@ def test_a_model_that_does_not_fit_is_refused(name, match):
 
 
 @pytest.mark.parametrize("padding", ["SAME", "VALID"])
-@pytest.mark.parametrize("shape", [(9, 12), (10, 7), (7, 45)])
+@pytest.mark.parametrize("shape", [(9, 12, 3), (10, 7, 1), (7, 45, 1)])
 def test_the_banded_product_is_a_convolution_and_a_pooling(shape, padding):
     rng = np.random.default_rng(0)
     x, kernel, bias = (
-        np.float32(rng.normal(size=size)) for size in [(2, *shape, 3), (5, 5, 3, 4), 4]
+        np.float32(rng.normal(size=size)) for size in [(2, *shape), (5, 5, shape[-1], 4), 4]
     )
     variables = {"params": {"kernel": kernel, "bias": bias}}
     expected = nn.max_pool(nn.Conv(4, (5, 5), padding=padding).apply(variables, x), (2, 2), (2, 2))
