@@ -7,9 +7,11 @@ on a seed and on leavers that are not reported. `residual` runs with its default
 tables are printed as Markdown.
 """
 
+import functools
 import json
 import logging
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +20,7 @@ import numpy as np
 from absl import app, flags
 
 from experiments import recording
+from experiments.leaderboard_tables import COLUMNS, markdown
 from fedjax_unlearn import data
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.runs import Run, plans
@@ -25,10 +28,13 @@ from fedjax_unlearn.runs.comparison import Comparison
 from fedjax_unlearn.runs.departure import Departure, Target
 from fedjax_unlearn.runs.loaded import LoadedRun
 from fedjax_unlearn.runs.progress import silent
+from fedjax_unlearn.runs.removals import Outcome
+from fedjax_unlearn.runs.scoreboard import Trained
 from fedjax_unlearn.runs.store import Store
 
 Figures = dict[str, Any]
 TUNING_SEED, SEEDS = 100, (0, 1, 2)
+LATER_ROUNDS = 30
 
 GRIDS: dict[str, list[dict[str, Any]]] = {
     "fedrecovery": [{"scale": k, "project": p} for k in (1, 5, 10, 20, 40) for p in (False, True)],
@@ -39,37 +45,105 @@ GRIDS: dict[str, list[dict[str, Any]]] = {
         {"rounds": r, "lr": lr} for r, lr in ((1, 0.03), (1, 0.3), (3, 0.3), (3, 1), (10, 1))
     ],
 }
-# The noise comes last, to be as large as the largest correction.
-METHODS = ("retrain", "drop", "reset_rows", *GRIDS, "residual", "noise")
+
+
+class Entry(NamedTuple):
+    """A row: a method, and the ordinary rounds in which the others then repair the model."""
+
+    method: str
+    repair: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.method} + {self.repair} rounds" if self.repair else self.method
+
+
+# The noise follows the methods, to be as large as the largest correction.
+EVERY_ENTRY = (
+    *map(Entry, ("retrain", "drop", "reset_rows", *GRIDS, "residual", "noise")),
+    *(Entry(method, 5) for method in ("drop", "fedrecovery", "ascent", "fedosd")),
+)
+OURS = tuple(map(Entry, ("retrain", "drop", "residual")))
 
 
 class Setting(NamedTuple):
-    """A federation, the methods tried on it, and the rounds that follow a backdoor's removal."""
+    """A federation, and what is tried on it."""
 
     options: dict[str, Any]
-    methods: tuple[str, ...] = METHODS
-    continue_rounds: int = 30
+    entries: tuple[Entry, ...] = EVERY_ENTRY
 
 
-_TEN = {"num_clients": 10, "rounds": 50, "history": "full"}
+_UNLIKE = {"num_clients": 10, "partition": "dirichlet:0.3"}
 SETTINGS = {
-    "iid": Setting(_TEN | {"partition": "iid"}),
-    "dirichlet": Setting(_TEN | {"partition": "dirichlet:0.3"}),
+    "iid": Setting({"num_clients": 10, "partition": "iid", "rounds": 50}),
+    "dirichlet": Setting(_UNLIKE | {"rounds": 50}),
+    "long": Setting(_UNLIKE | {"rounds": 300}, OURS),
     "partial": Setting(
-        {"num_clients": 100, "clients_per_round": 10, "rounds": 200, "partition": "dirichlet:0.3"},
-        ("retrain", "drop", "residual"),
+        _UNLIKE | {"num_clients": 100, "clients_per_round": 10, "rounds": 200}, OURS
     ),
-    "movielens": Setting({"num_clients": 110, "num_unknown": 20, "rounds": 20, "history": "full"}),
+    "movielens": Setting({"num_clients": 110, "num_unknown": 20, "rounds": 20}),
 }
 
 _DATA_DIR = flags.DEFINE_string("data_dir", None, "The folder with mnist and ml-1m.", required=True)
 _SETTINGS = flags.DEFINE_list("settings", list(SETTINGS), "Those to run; the others are reprinted.")
 
 
-def _studies(name: str, seed: int) -> Iterator[tuple[str, Comparison]]:
-    """Trains a run, and yields a comparison for each kind of leaver."""
-    source = Path(_DATA_DIR.value)
-    options: dict[str, Any] = SETTINGS[name].options | {"eval_every": 0}
+class Study:
+    """One kind of leaver in one run, which is stored once with each kind of history."""
+
+    def __init__(self, runs: dict[str, LoadedRun], leavers: Sequence[str]) -> None:
+        self._comparisons = {
+            history: Comparison(Departure(run, Target(leavers)), curve_groups=())
+            for history, run in runs.items()
+        }
+        self._usual, self._outcomes = self._comparisons["replay"], list[Outcome]()
+        self._num_examples = Departure(runs["replay"], Target(leavers)).retained.layout.sizes.sum()
+        self._retrained = self._usual.remove(plans.make_plan("retrain", {}))
+        self._goal = functools.cache(
+            lambda rounds: self._after(Entry("retrain", rounds), "none", self._retrained)
+        )
+
+    def measure(self, entry: Entry, settings: Figures, later_rounds: int = 0) -> Figures:
+        """An entry's figures, against a retraining that has had as many rounds."""
+        method, repair = entry
+        plan = plans.make_plan(method, {f"{method}_{key}": x for key, x in settings.items()})
+        comparison = self._comparisons["full" if method == "fedrecover" else "replay"]
+        outcome = (
+            self._retrained if method == "retrain" else comparison.remove(plan, self._outcomes)
+        )
+        self._outcomes.append(outcome)
+        started, cost = time.perf_counter(), dict(outcome.details["cost"])
+        model = self._after(entry, plan.guard, outcome)
+        cost["seconds"] += time.perf_counter() - started
+        cost["example_gradients"] += repair * int(self._num_examples)
+        figures = self._usual.measure(model, self._goal(repair)) | cost
+        if later_rounds:
+            later = self._usual.measure(
+                self._after(Entry(method, later_rounds), plan.guard, outcome), None
+            )
+            figures |= {f"later_{key}": value for key, value in later.items()}
+        return figures
+
+    def miss(self, entry: Entry, settings: Figures) -> float:
+        """Missing the gap by 10 points weighs as much as 1 point of accuracy, or 0.01 of RMSE."""
+        try:
+            found = self.measure(entry, settings)
+        except InputError:  # It diverged.
+            return np.inf
+        goal = self._usual.measure(self._goal(entry.repair), None)
+        sign, key = (1, "rmse") if "rmse" in goal else (-1, "accuracy")
+        return abs(1 - found["gap_closed"]) + 10 * max(sign * (found[key] - goal[key]), 0)
+
+    def _after(self, entry: Entry, guard: str, outcome: Outcome) -> Trained:
+        states = (
+            self._usual.train_on(entry.method, guard, outcome, entry.repair) if entry.repair else ()
+        )
+        return outcome.engine, [outcome.state, *states][-1]
+
+
+def _studies(name: str, seed: int) -> Iterator[tuple[str, Study]]:
+    """Trains a run, and yields a study for each kind of leaver."""
+    source, setting = Path(_DATA_DIR.value), SETTINGS[name]
+    options: dict[str, Any] = setting.options | {"eval_every": 0}
     with tempfile.TemporaryDirectory() as folder:
         if name == "movielens":
             # One sample of users serves every seed, each of which has leavers of its own.
@@ -84,108 +158,39 @@ def _studies(name: str, seed: int) -> Iterator[tuple[str, Comparison]]:
             x, y = mnist.train.take(slice(600 * options["num_clients"]))
             np.savez(f"{folder}/data.npz", x=x, y=y, x_test=mnist.test[0], y_test=mnist.test[1])
             options |= {"dataset": f"{folder}/data.npz", "seed": seed, "backdoor_clients": ["0"]}
-        clients = Run.create(f"{folder}/run", **options).train()["clients"]
-        run = LoadedRun(Store(Path(folder) / "run"), silent, {})
+        runs = {}
+        for history in (
+            ("replay", "full") if Entry("fedrecover") in setting.entries else ("replay",)
+        ):
+            clients = Run.create(f"{folder}/{history}", history=history, **options).train()[
+                "clients"
+            ]
+            runs[history] = LoadedRun(Store(Path(folder) / history), silent, {})
         kinds = {"backdoor": ["0"], "honest": ["1"]}
         if name == "movielens":
             kinds = {"users": clients[min(seed, len(SEEDS)) :: 11]}
         for kind, leavers in kinds.items():
-            yield kind, Comparison(Departure(run, Target(leavers)), curve_groups=())
-
-
-def _plan(method: str, settings: Figures) -> plans.Plan:
-    return plans.make_plan(method, {f"{method}_{key}": value for key, value in settings.items()})
-
-
-def _tune(study: Comparison, methods: Sequence[str]) -> dict[str, Figures]:
-    """Missing the gap by 10 points weighs as much as 1 point of accuracy, or 0.01 of RMSE."""
-    goal = study.forgotten("retrain", study.remove(_plan("retrain", {})))["metrics"]
-
-    def miss(method: str, settings: Figures) -> float:
-        plan = _plan(method, settings)
-        try:
-            outcome = study.remove(
-                plan._replace(config=plans.make_plan(method, {"guard": "none"}).config)
-            )
-        except InputError:  # It diverged.
-            return np.inf
-        found = study.forgotten(method, outcome)["metrics"]
-        harm = (
-            found["rmse"] - goal["rmse"] if "rmse" in goal else goal["accuracy"] - found["accuracy"]
-        )
-        return abs(1 - found["gap_closed"]) + 10 * max(harm, 0)
-
-    return {m: min(GRIDS[m], key=lambda settings: miss(m, settings)) for m in methods if m in GRIDS}
-
-
-def _measure(study: Comparison, setting: Setting, tuned: Figures, kind: str) -> dict[str, Figures]:
-    outcomes: dict[str, Any] = {}
-    figures = {}
-    for method in setting.methods:
-        plan = _plan(method, tuned.get(method, {}))
-        outcomes[method] = outcome = study.remove(plan, outcomes.values())
-        result = study.forgotten(method, outcome)
-        figures[method] = result["metrics"] | result["cost"]
-        if kind == "backdoor" and method != "reset_rows":
-            later = study.go_on(method, plan.guard, outcome, setting.continue_rounds)["metrics"]
-            figures[method] |= {f"later_{key}": value for key, value in later.items()}
-    return figures
-
-
-_COLUMNS = {
-    "accuracy": ("Accuracy", "{:.1%}"),
-    "rmse": ("Held-out RMSE", "{:.4f}"),
-    "backdoor_success": ("Backdoor", "{:.1%}"),
-    "gap_closed": ("Gap closed", "{:.0%}"),
-    "distance": ("Distance", "{:.3f}"),
-    "later_accuracy": ("Accuracy later", "{:.1%}"),
-    "later_backdoor_success": ("Backdoor later", "{:.1%}"),
-    "example_gradients": ("Gradients", "{:,.0f}"),
-    "seconds": ("Seconds", "{:.1f}"),
-}
+            yield kind, Study(runs, leavers)
 
 
 def _run_setting(name: str) -> Figures:
-    setting = SETTINGS[name]
-    found: Figures = {}
-    tuning = _studies(name, TUNING_SEED) if set(GRIDS) & set(setting.methods) else ()
-    tuned = {kind: _tune(study, setting.methods) for kind, study in tuning}
+    entries, found = SETTINGS[name].entries, Figures()
+    rivals = [entry for entry in entries if entry.method in GRIDS]
+    tuned = {
+        (kind, entry): min(GRIDS[entry.method], key=functools.partial(study.miss, entry))
+        for kind, study in (_studies(name, TUNING_SEED) if rivals else ())
+        for entry in rivals
+    }
     for seed in SEEDS:
         for kind, study in _studies(name, seed):
-            for method, figures in _measure(study, setting, tuned.get(kind, {}), kind).items():
-                own = found.setdefault(kind, {}).setdefault(
-                    method, {"settings": tuned.get(kind, {}).get(method, {})}
-                )
-                for key in _COLUMNS.keys() & figures.keys():
+            for entry in entries:
+                settings = tuned.get((kind, entry), {})
+                figures = study.measure(entry, settings, LATER_ROUNDS if kind == "backdoor" else 0)
+                own = found.setdefault(kind, {}).setdefault(str(entry), {"settings": settings})
+                for key in sorted(COLUMNS.keys() & figures.keys()):
                     own.setdefault(key, []).append(figures[key])
         logging.info("Finished %s with seed %d.", name, seed)
     return found
-
-
-def _markdown(methods: Figures, kind: str) -> str:
-    """Means over the seeds, with the range of the gap. Seconds are the median, which is warm."""
-    keys = [
-        key
-        for key in _COLUMNS
-        if key in methods["retrain"] and (kind == "backdoor" or "backdoor" not in key)
-    ]
-
-    def cell(key: str, values: list[float] | None) -> str:
-        if not values:
-            return ""
-        show = _COLUMNS[key][1].format
-        spread = (
-            f" ({100 * min(values):.0f} to {100 * max(values):.0f})"
-            if key == "gap_closed" and np.ptp(values)
-            else ""
-        )
-        return show(np.median(values) if key == "seconds" else np.mean(values)) + spread
-
-    rows = [["Method", *(_COLUMNS[key][0] for key in keys)], ["---", *["---:"] * len(keys)]]
-    for method, own in methods.items():
-        settings = ", ".join(f"{key} {value}" for key, value in own["settings"].items())
-        rows.append([f"`{method}` {settings}".strip(), *(cell(key, own.get(key)) for key in keys)])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def main(_: Sequence[str]) -> None:
@@ -193,7 +198,7 @@ def main(_: Sequence[str]) -> None:
         recording.record("leaderboard", name, _run_setting(name))
     for name, kinds in json.loads((recording.RESULTS / "leaderboard.json").read_text()).items():
         for kind, methods in kinds.items():
-            print(f"\n### {name}, {kind}\n\n{_markdown(methods, kind)}")
+            print(f"\n### {name}, {kind}\n\n{markdown(methods, kind)}")
 
 
 if __name__ == "__main__":

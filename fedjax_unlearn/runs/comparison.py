@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import optax
 
 from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.federated import ServerState
 from fedjax_unlearn.runs import plans, removals
 from fedjax_unlearn.runs.departure import Departure, Target
 from fedjax_unlearn.runs.loaded import LoadedRun
@@ -15,7 +16,7 @@ from fedjax_unlearn.runs.plans import RETRAIN, Plan
 from fedjax_unlearn.runs.removals import Outcome
 from fedjax_unlearn.runs.replay import Replay
 from fedjax_unlearn.runs.rounds import Federation
-from fedjax_unlearn.runs.scoreboard import CURVE_GROUPS, Scoreboard, marks
+from fedjax_unlearn.runs.scoreboard import CURVE_GROUPS, Scoreboard, Trained, marks
 from fedjax_unlearn.unlearning import guards
 
 CONTROLS = ("drop", "noise", "reset_rows")
@@ -107,9 +108,9 @@ class Comparison:
         details = {key: outcome.details[key] for key in ("settings", "noise", "cost")}
         return self._result(name, "forgotten", (outcome.engine, outcome.state)) | details
 
-    def go_on(
+    def train_on(
         self, name: str, guard_name: str, outcome: Outcome, num_rounds: int
-    ) -> dict[str, Any]:
+    ) -> Iterator[ServerState]:
         """Trains on after a removal, under the earlier guards and, if named, this one's."""
         run, departure, (engine, state, piece, _) = self._run, self._departure, outcome
         pieces = [] if name == RETRAIN else run.pieces
@@ -119,21 +120,29 @@ class Comparison:
             federation = departure.retained
         else:
             federation = Federation(engine, departure.gone.after, departure.roster)
+        return federation.train(state, guard, run.manifest.round + num_rounds)
+
+    def go_on(
+        self, name: str, guard_name: str, outcome: Outcome, num_rounds: int
+    ) -> dict[str, Any]:
+        """The model after `train_on`, with its measures on the way."""
+        engine, state = outcome.engine, outcome.state
         curve, marked = [self._board.point(engine, state)], marks(num_rounds)
-        for done, after in enumerate(
-            federation.train(state, guard, run.manifest.round + num_rounds), 1
-        ):
-            run.progress(f"Continuing after {name}, guard {guard_name}", done, num_rounds)
-            state = after
+        for done, state in enumerate(self.train_on(name, guard_name, outcome, num_rounds), 1):
+            self._run.progress(f"Continuing after {name}, guard {guard_name}", done, num_rounds)
             if done in marked:
                 curve.append(self._board.point(engine, state))
         metrics = self._board.metrics(engine, state)
         result = {"method": name, "stage": "continued", "guard": guard_name, "metrics": metrics}
         return result | {"curve": curve}
 
-    def _result(self, name: str, stage: str, model: Any) -> dict[str, Any]:
+    def measure(self, model: Trained, goal: Trained | None) -> dict[str, Any]:
+        """A model's metrics and, if there is a retrained model, how close it is to that."""
         metrics = self._board.metrics(*model)
-        if self._retrained is not None:
-            trained, retrained = (self._run.engine, self._run.state), self._retrained[:2]
-            metrics |= self._board.closeness(model, trained, retrained)
+        if goal is not None:
+            metrics |= self._board.closeness(model, (self._run.engine, self._run.state), goal)
+        return metrics
+
+    def _result(self, name: str, stage: str, model: Trained) -> dict[str, Any]:
+        metrics = self.measure(model, self._retrained and self._retrained[:2])
         return {"method": name, "stage": stage, "guard": "none", "metrics": metrics}

@@ -28,11 +28,13 @@ class Residual(NamedTuple):
         effect: The aggregate with the leavers minus that without them, times what the server
             optimizer made of it. `None` stands for zero: no leaver was in the cohort.
         aggregate_norm: The norm of the aggregate with the leavers.
+        gain: How far the server optimizer has moved the model per unit of this aggregate.
     """
 
     record: RoundRecord
     effect: PyTree | None
     aggregate_norm: float
+    gain: float
 
 
 class Remainder(NamedTuple):
@@ -69,12 +71,12 @@ class Replayer(NamedTuple):
 
         Args:
             record: Passed on as it is if no leaver was in its cohort.
-            gain: How far the server optimizer has moved the model per unit of this aggregate.
+            gain: As in `Residual`.
         """
         hashes = np.array([hashing.hash_of(name) for name in self.ids], np.uint64)
         leaving = np.isin(record.cohort, hashes)
         if not leaving.any():
-            return Residual(record, None, float(_aggregate_norm(record.totals, self.tables)))
+            return Residual(record, None, float(_aggregate_norm(record.totals, self.tables)), gain)
 
         if record.updates is None:
             share = self._replay(records.select(record, leaving, record.totals))
@@ -89,7 +91,7 @@ class Replayer(NamedTuple):
             compared = jax.tree.map(np.add, rest.totals, paired.totals)
             rest = records.join([rest, fresh])
         effect, norm = _difference(record.totals, compared, gain, self.tables)
-        return Residual(rest, effect, float(norm))
+        return Residual(rest, effect, float(norm), gain)
 
     def _replay(self, stored: RoundRecord) -> RoundRecord:
         """Recomputes the leavers' updates, and checks each against its stored norm."""

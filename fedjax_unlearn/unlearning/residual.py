@@ -3,9 +3,11 @@
 Round t moved the model by `δ_t` more than it would have without the leavers. The retained clients
 then wore that down, wherever their own loss curves. So the distance to the retrained model obeys
 `d ← (I − η H) d + δ_t`, with H the curvature of the retained loss and η a round's learning rate.
-This module follows that recurrence in a few large steps, and returns `w − d`.
+This module follows that recurrence in a few large steps, then exactly through the last rounds,
+and returns `w − d`.
 """
 
+import collections
 import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -15,9 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_unlearn import hashing, ogd, trees
-from fedjax_unlearn.federated import Model, ServerState, aggregation
+from fedjax_unlearn.federated import Model, ServerState
 from fedjax_unlearn.trees import PyTree
-from fedjax_unlearn.unlearning import records, sampling
+from fedjax_unlearn.unlearning import rerunning, sampling
 from fedjax_unlearn.unlearning.history import Residual
 from fedjax_unlearn.unlearning.protocol import Method, Request
 from fedjax_unlearn.unlearning.records import RoundRecord
@@ -29,7 +31,7 @@ _EXAMPLES_FOR_RATE = 1024
 
 
 class _Summary(NamedTuple):
-    """The rounds from the leavers' first on.
+    """The rounds from the leavers' first on, up to those that are run again.
 
     Attributes:
         total: The sum of their residuals.
@@ -45,29 +47,44 @@ class _Summary(NamedTuple):
 
 
 def residual(
-    steps: int = 40, settle_steps: int = 10, examples: int = 200, stiffness: float = 4.0
+    steps: int = 16,
+    settle_steps: int = 10,
+    examples: int = 200,
+    stiffness: float = 2.0,
+    last_rounds: int = 4,
 ) -> Method:
     """Subtracts the sum S of all rounds' residuals, less what the retained clients have undone.
 
     It visits retained clients in turn: `d ← (I + τG)⁻¹ (d + S / steps)`, where G is the
     Gauss-Newton matrix of that client's examples and τ the training time that one visit stands
     for. This is OGD's projection, softened where the loss is flat. Embedding rows train at rates
-    of their own, which one extra round measures. Only parameter-sized vectors travel.
+    of their own, which one extra round measures. The last rounds are then run again from `w − d`,
+    which settles what training undoes quickly. Only parameter-sized vectors travel.
 
     Args:
         steps: Visits that each add a slice of S.
         settle_steps: Further visits that add nothing.
         examples: The most examples of a client that one visit protects.
         stiffness: Multiplies τ, since a sample resists less than all the data did.
+        last_rounds: The rounds that are run again.
     """
-    if steps < 1 or settle_steps < 0 or examples < 1 or not stiffness > 0:
-        raise ValueError(
-            "steps, examples and stiffness must be above 0, and settle_steps 0 or more."
-        )
+    if steps < 1 or min(settle_steps, last_rounds) < 0 or examples < 1 or not stiffness > 0:
+        raise ValueError("steps, examples and stiffness must be above 0, and the others 0 or more.")
 
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
-        if (summary := _summarize(request.residuals, request)) is None:
-            return state, {}
+        last: collections.deque[Residual] = collections.deque(maxlen=last_rounds)
+        summary = _summarize(rerunning.hold_back(request.residuals, last), request)
+        change, info = (
+            (trees.zeros(state.params), {})
+            if summary is None
+            else estimate(summary, state, request)
+        )
+        change = rerunning.follow(change, last, state, request)
+        return state._replace(params=trees.add_scaled(state.params, -1.0, change)), info
+
+    def estimate(
+        summary: _Summary, state: ServerState, request: Request
+    ) -> tuple[PyTree, dict[str, float]]:
         group, key = request.retained, jax.random.key_data(request.key).tolist()
         sizes, order = group.clients.sizes, hashing.permutation(len(group.indices), *key)
         visits = np.resize(group.indices[order], steps + settle_steps)
@@ -88,16 +105,14 @@ def residual(
             "example_gradients": np.minimum(sizes[visits], width).sum(),
             "messages": 2 * len(visits),
         }
-        return state._replace(params=trees.add_scaled(state.params, -1.0, change)), info
+        return change, info
 
     return Method(remove, guard="ogd", history="joined", resets_rows=True)
 
 
 def _summarize(residuals: Iterable[Residual], request: Request) -> _Summary | None:
     training, summary = request.training, None
-    for record, effect, _ in residuals:
-        if summary is None and effect is None:
-            continue
+    for record, effect, *_ in residuals:
         zeros = dict.fromkeys(record.totals.row_counts, np.zeros(1))
         total, duration, exposure, _ = summary or (trees.zeros(record.params), 0.0, zeros, None)
         decay, rates = training.lr_decay**record.round, _row_rates(record, request.model)
@@ -153,19 +168,10 @@ def _curvature(model: Model, before: jax.Array, after: jax.Array, labels: jax.Ar
 
 
 def _push_back(change: PyTree, last: RoundRecord, state: ServerState, request: Request) -> PyTree:
-    """How much of a change a round would undo, at the undecayed rate. It runs the last again."""
-    group, training = request.retained, request.training
-    cohort, keep = records.find(last, group.clients), records.subsets(last, group.clients)
-
-    def aggregate(params: PyTree) -> PyTree:
-        then = state._replace(params=params, stats=last.stats, round=last.round)
-        is_stored = params is last.params and last.work is None
-        record = last if is_stored else group.train(then, cohort, keep=keep, updates=False)
-        return jax.device_get(aggregation.aggregate(record.totals, request.model.tables))
-
-    usual, moved = aggregate(last.params), aggregate(trees.add_scaled(last.params, -1.0, change))
+    """How much of a change a round would undo in the end, at the undecayed rate."""
+    training = request.training
     gain = training.server_gain / max(training.lr_decay**last.round, 1e-30)
-    return jax.tree.map(lambda a, b: gain * (a - b), moved, usual)
+    return jax.tree.map(lambda x: gain * x, rerunning.push_back(change, last, state, request))
 
 
 def _measure_rate(summary: _Summary, state: ServerState, request: Request) -> float:

@@ -30,6 +30,16 @@ def test_it_nears_retraining_where_subtracting_everything_overshoots(reference):
     assert reference.model(run)[5] == pytest.approx(reference.model(run, 0)[5], abs=1e-4)
 
 
+@pytest.mark.parametrize("server", [{}, {"server_optimizer": "momentum", "server_lr": 0.7}])
+def test_running_every_round_again_is_retraining(reference, server):
+    run = reference.run(5, client_lr_decay=0.9, **server)
+    lr, momentum = (0.7, 0.9) if server else (1.0, 0.0)
+    expected = reference.trajectory(reference.model(run, 0), "bcde", 5, lr, momentum, 0.9)[-1]
+    run.forget("a", guard="none", residual_last_rounds=5)
+    # Parameters are of order one, and five rounds add their float32 roundings.
+    np.testing.assert_allclose(reference.model(run), expected, atol=1e-5)
+
+
 def test_a_visit_is_an_implicit_gauss_newton_step():
     rng = np.random.default_rng(0)
     x, w, change = rng.normal(size=(5, 4)), rng.normal(size=4), 0.3 * rng.normal(size=4)
