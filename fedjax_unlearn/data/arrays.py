@@ -1,6 +1,6 @@
 """A user's own arrays, as an `.npz` file. They are used as given, and nothing is unpickled."""
 
-import math
+import mmap
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fedjax_unlearn import npz
 from fedjax_unlearn.data.dataset import Dataset, Examples, group_rows
 from fedjax_unlearn.errors import InputError, name_some
 
@@ -67,26 +68,15 @@ def _read_array(path: Path, archive: np.lib.npyio.NpzFile, key: str) -> np.ndarr
 def _map(path: Path, archive: Any, key: str) -> np.ndarray | None:
     """A large float32 array that `numpy.savez` has stored, mapped and not read into memory."""
     member = archive.NameToInfo.get(f"{key}.npy")
-    if (
-        not member
-        or member.compress_type != zipfile.ZIP_STORED
-        or member.file_size < MAP_FROM_BYTES
-    ):
+    if not member or member.file_size < MAP_FROM_BYTES:
         return None
     with archive.open(member) as stream:
-        if np.lib.format.read_magic(stream) != (1, 0):
-            return None
-        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(stream)
-        header = stream.tell()
         while stream.read(1 << 24):  # Checks the member's CRC.
             pass
-    if is_fortran or dtype != np.float32 or header + 4 * math.prod(shape) != member.file_size:
-        return None
-    # A member's own header has 30 bytes, ending in the lengths of the two fields that follow it.
-    lengths = np.fromfile(path, "<u2", 2, offset=member.header_offset + 26)
-    return np.memmap(
-        path, dtype, "r", member.header_offset + 30 + int(lengths.sum()) + header, shape
-    )
+    with path.open("rb") as file:
+        array = npz.view(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), member)
+    is_usable = array is not None and array.dtype == np.float32 and array.flags.c_contiguous
+    return array if is_usable else None
 
 
 def _examples(path: Path, arrays: dict[str, np.ndarray], suffix: str) -> Examples:

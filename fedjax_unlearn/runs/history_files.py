@@ -1,12 +1,15 @@
-"""History on disk: `.npz` chunks of rounds, written and read one chunk at a time."""
+"""History on disk: `.npz` chunks of rounds, of which only a few are in memory at a time."""
 
+import collections
+import concurrent.futures
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+import io
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
 
-from fedjax_unlearn import trees
+from fedjax_unlearn import npz, trees
 from fedjax_unlearn.federated import ServerState
 from fedjax_unlearn.federated.aggregation import Totals
 from fedjax_unlearn.runs import checkpoints
@@ -14,7 +17,9 @@ from fedjax_unlearn.runs.manifest import Chunk
 from fedjax_unlearn.runs.store import Store
 from fedjax_unlearn.unlearning.records import ClientUpdates, RoundRecord
 
-_CHUNK_BYTES = 16 << 20
+# A removal rewrites each chunk in which a leaver trained, so small ones save it work.
+_CHUNK_BYTES = 2 << 20
+_CHUNKS_AHEAD = 4
 _CHUNK_ROUNDS = 256
 # These have one entry per client, or per touched row, and so differ in length between rounds.
 _RAGGED = ("cohort", "sizes", "weights", "norms", "keep", "updates/")
@@ -67,26 +72,23 @@ def write_chunk(store: Store, records: Sequence[RoundRecord]) -> Chunk:
     return Chunk(file, start, stop)
 
 
-def read_chunk(store: Store, chunk: Chunk, initial: ServerState) -> list[RoundRecord]:
-    """Reads a chunk's rounds, with tables grown to the size that they have in `initial`."""
-    remedy = (
-        f"It holds the history of rounds {chunk.start + 1} to {chunk.stop}. Restore it from a "
-        "copy, or use --method=retrain, which needs none."
-    )
-    with np.load(store.checked(chunk.file, remedy), allow_pickle=False) as archive:
-        arrays = dict(archive)
-    if "keep" in arrays:
-        arrays["keep"] = np.unpackbits(arrays["keep"], count=arrays["ends/keep"][-1]).astype(bool)
-    columns = {
-        name: np.split(array, arrays[f"ends/{name}"][:-1]) if name.startswith(_RAGGED) else array
-        for name, array in arrays.items()
-        if not name.startswith("ends/")
-    }
+def read_chunks(
+    store: Store, chunks: Iterable[Chunk], initial: ServerState
+) -> Iterator[list[RoundRecord]]:
+    """Reads each chunk's rounds, with tables grown to the size that they have in `initial`.
+
+    The next few chunks are read and checked while the caller works on one.
+    """
     initial = jax.device_get(initial)
-    return [
-        _record({name: np.asarray(column[index]) for name, column in columns.items()}, initial)
-        for index in range(len(arrays["round"]))
-    ]
+    coming: collections.deque[concurrent.futures.Future[bytes]] = collections.deque()
+    with concurrent.futures.ThreadPoolExecutor(1) as reader:
+        for chunk in chunks:
+            coming.append(reader.submit(_content, store, chunk))
+            # One round of a large model may fill the memory.
+            if len(coming) > (_CHUNKS_AHEAD if store.size_of(chunk.file) < 8 * _CHUNK_BYTES else 0):
+                yield _records(coming.popleft().result(), initial)
+        while coming:
+            yield _records(coming.popleft().result(), initial)
 
 
 def bytes_per_round(state: ServerState, cohort_size: int, history: str) -> int:
@@ -96,6 +98,33 @@ def bytes_per_round(state: ServerState, cohort_size: int, history: str) -> int:
     )
     per_client = 20 + (params if history == "full" else 0)
     return 0 if history == "none" else 2 * params + stats + cohort_size * per_client
+
+
+def _content(store: Store, chunk: Chunk) -> bytes:
+    remedy = (
+        f"It holds the history of rounds {chunk.start + 1} to {chunk.stop}. Restore it from a "
+        "copy, or use --method=retrain, which needs none."
+    )
+    return store.read(chunk.file, remedy)
+
+
+def _records(content: bytes, initial: ServerState) -> list[RoundRecord]:
+    arrays = {}
+    with np.lib.npyio.NpzFile(io.BytesIO(content)) as archive:
+        for name in archive.files:
+            found = npz.view(content, archive.zip.getinfo(f"{name}.npy"))
+            arrays[name] = archive[name] if found is None else found
+    if "keep" in arrays:
+        arrays["keep"] = np.unpackbits(arrays["keep"], count=arrays["ends/keep"][-1]).astype(bool)
+    columns = {
+        name: np.split(array, arrays[f"ends/{name}"][:-1]) if name.startswith(_RAGGED) else array
+        for name, array in arrays.items()
+        if not name.startswith("ends/")
+    }
+    return [
+        _record({name: np.asarray(column[index]) for name, column in columns.items()}, initial)
+        for index in range(len(arrays["round"]))
+    ]
 
 
 def _record(leaves: Mapping[str, np.ndarray], initial: ServerState) -> RoundRecord:

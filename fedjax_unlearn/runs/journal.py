@@ -63,7 +63,7 @@ class Journal:
     def written(self, manifest: Manifest) -> Manifest:
         """Writes what is pending, and returns the manifest that names it."""
         if self._lines:
-            earlier = self._store.checked(self._metrics).read_text() if self._metrics else ""
+            earlier = self._store.read(self._metrics).decode() if self._metrics else ""
             text = earlier + "".join(json.dumps(line) + "\n" for line in self._lines)
             self._metrics = self._store.write(
                 "metrics", "lines.jsonl", lambda path: path.write_text(text)

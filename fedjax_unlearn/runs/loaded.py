@@ -84,9 +84,9 @@ class LoadedRun:
 
     def records(self, rounds: Callable[[range], bool]) -> Iterator[RoundRecord]:
         """The stored rounds of every chunk whose range of rounds is wanted."""
-        for chunk in self.manifest.history:
-            if rounds(range(chunk.start, chunk.stop)):
-                yield from history_files.read_chunk(self.store, chunk, self.initial)
+        wanted = (one for one in self.manifest.history if rounds(range(one.start, one.stop)))
+        for records in history_files.read_chunks(self.store, wanted, self.initial):
+            yield from records
 
 
 def save_state(

@@ -13,7 +13,7 @@ from fedjax_unlearn.unlearning.records import RoundRecord
 
 
 class Replay:
-    """A request's way to the history, with one chunk in memory at a time.
+    """A request's way to the history, which streams from disk.
 
     Args:
         departure: What the request takes away.
@@ -65,8 +65,9 @@ class Replay:
     def _read(self) -> Iterator[Residual]:
         run, manifest = self._run, self._run.manifest
         resets = [*ledger.optimizer_resets(manifest), manifest.round]
-        for chunk in manifest.history:
-            records, changed = history_files.read_chunk(run.store, chunk, run.initial), False
+        stored = history_files.read_chunks(run.store, manifest.history, run.initial)
+        for chunk, records in zip(manifest.history, stored, strict=True):
+            changed = False
             for index, record in enumerate(records):
                 # An aggregate acts through the server's momentum until that is next reset.
                 end = next(reset for reset in resets if reset > record.round)

@@ -24,6 +24,7 @@ from fedjax_unlearn.runs.manifest import File, Manifest
 METRICS = "metrics.jsonl"
 _FOLDERS = ("checkpoints", "history", "guards", "references", "partition", "metrics", "staging")
 _LOCK = "run.lock"
+_RESTORE = "Restore it from a copy."
 # Marks a folder as ours until the first manifest is there, so a killed start can be repeated.
 _STARTING = "run.starting"
 
@@ -85,14 +86,19 @@ class Store:
         """A folder for files that last no longer than the step, even if it is killed."""
         return self._new_path("staging", "").parent
 
-    def checked(self, file: File, remedy: str = "Restore it from a copy.") -> Path:
+    def checked(self, file: File, remedy: str = _RESTORE) -> Path:
         """The path of a file of the run, once its content is known to be as written."""
         path = self.folder / file.path
-        if not path.exists():
-            raise InputError(f"{path} is missing. {remedy}")
-        if _digest(path) != file.sha256:
-            raise InputError(f"{path} is damaged: its checksum has changed. {remedy}")
+        _require_sound(path, _digest(path) if path.exists() else None, file, remedy)
         return path
+
+    def read(self, file: File, remedy: str = _RESTORE) -> bytes:
+        """The content of a file of the run, once it is known to be as written."""
+        path = self.folder / file.path
+        content = path.read_bytes() if path.is_file() else b""
+        digest = hashlib.sha256(content).hexdigest() if path.is_file() else None
+        _require_sound(path, digest, file, remedy)
+        return content
 
     def is_sound(self, file: File) -> bool:
         """Whether a file of the run is there, and as written."""
@@ -168,6 +174,13 @@ def delete(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def _require_sound(path: Path, digest: str | None, file: File, remedy: str) -> None:
+    if digest is None:
+        raise InputError(f"{path} is missing. {remedy}")
+    if digest != file.sha256:
+        raise InputError(f"{path} is damaged: its checksum has changed. {remedy}")
 
 
 def _files_in(path: Path) -> list[Path]:

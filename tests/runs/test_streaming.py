@@ -1,5 +1,7 @@
 """Streamed cohorts, several rounds in a dispatch and bfloat16, beside the plain way."""
 
+import mmap
+
 import jax
 import numpy as np
 import pytest
@@ -24,7 +26,7 @@ def test_streaming_from_a_memory_map_changes_only_rounding(tmp_path, monkeypatch
     options = options | {"validation_fraction": 0.2}
     plain = samples.train(tmp_path / "plain", data, **options)
     monkeypatch.setattr(arrays, "MAP_FROM_BYTES", 0)
-    assert isinstance(arrays.read_npz(data).train.inputs, np.memmap)
+    assert isinstance(arrays.read_npz(data).train.inputs.base, mmap.mmap)
     streamed = samples.train(tmp_path / "streamed", data, stream=True, **options)
     for run in (plain, streamed):
         run.forget(["a"], "federaser")
