@@ -4,17 +4,15 @@ from typing import Any
 
 from absl import flags
 
-from fedjax_unlearn.cli import console, options, receipt, results
+from fedjax_unlearn.cli import console, methods, options, receipt, results
 from fedjax_unlearn.runs import Run
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    from fedjax_unlearn.unlearning import registry
-
     options.define_workdir(values)
     options.define(values, "clients", tuple, None, "The ids of the clients that leave.")
     options.define_parts(values)
-    text = f"retrain, which is exact; {', '.join(registry.METHODS)}; or package.module:factory."
+    text = f"retrain, which is exact; {', '.join(methods.settings())}; or package.module:factory."
     options.define(values, "method", str, "residual", text)
     options.define(
         values, "dry_run", bool, False, "Show the effect and the cost, and change nothing."

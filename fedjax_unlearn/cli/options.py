@@ -1,14 +1,14 @@
 """Flags that several commands share. Those of a config come from its dataclass."""
 
 import dataclasses
-import inspect
-import re
+import itertools
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from absl import flags
 
+from fedjax_unlearn.cli import methods
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.runs import config
 
@@ -66,14 +66,9 @@ def define_config(values: flags.FlagValues, *parts: Any) -> None:
 
 def define_removal(values: flags.FlagValues) -> None:
     """Defines the noise, the guard, and each method's settings, with the help of its docstring."""
-    from fedjax_unlearn.unlearning import registry  # It loads JAX.
-
     define_config(values, config.RemovalConfig)
-    for method, factory in registry.METHODS.items():
-        texts = dict(re.findall(r"^ {4}(\w+): (.+)$", inspect.getdoc(factory) or "", re.MULTILINE))
-        for name, default in registry.default_settings(method).items():
-            text = texts.get(name.removeprefix(f"{method}_"), f"A setting of {method}.")
-            define(values, name, type(default), default, text)
+    for flag, default, text in itertools.chain(*methods.settings().values()):
+        define(values, flag, type(default), default, text)
 
 
 def given(values: flags.FlagValues, but: Collection[str] = ()) -> dict[str, Any]:

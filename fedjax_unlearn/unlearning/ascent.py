@@ -29,7 +29,11 @@ class Limits(NamedTuple):
 
 
 def ascent(
-    lr: float = 0.01, clip: float = 5.0, radius: float = 1 / 3, stop: float = 1.0, steps: int = 200
+    lr: float = 0.01,
+    clip: float = 5.0,
+    radius: float = 0.3333333,
+    stop: float = 1.0,
+    steps: int = 200,
 ) -> Method:
     """Ascends the leavers' loss, inside a ball around the retained clients' last mean model.
 
