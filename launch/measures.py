@@ -1,11 +1,9 @@
 """Reads what a finished point measured, whichever command it ran."""
 
-import json
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from fedjax_unlearn.errors import InputError
 from launch.sweep import Point
 
 
@@ -24,8 +22,8 @@ def read_records(point: Point) -> list[Record]:
             Record(labels | _study_labels(row, labels), dict(_numbers(row["metrics"])))
             for row in result["results"]
         ]
-    if point.spec.command[0] == "train" and point.workdir.exists():
-        result = _last_evaluation(point)
+    if point.spec.command[0] == "train":
+        result = result.get("metrics", result)
     return [Record(labels, dict(_numbers(result)))]
 
 
@@ -33,18 +31,6 @@ def _study_labels(row: Mapping[str, Any], axes: Mapping[str, str]) -> dict[str, 
     """A row's guard is not always the one that `--guard` asked for, so the two stay apart."""
     keys = ("stage", "method", "guard")
     return {f"row_{key}" if key in axes else key: str(row[key]) for key in keys}
-
-
-def _last_evaluation(point: Point) -> dict[str, Any]:
-    """The latest measures of each group, since `train` itself prints only a status."""
-    path, groups = point.workdir / "metrics.jsonl", {}
-    try:
-        for line in map(json.loads, path.read_text().splitlines() if path.exists() else ()):
-            del line["round"]
-            groups[line.pop("group")] = line
-    except (ValueError, KeyError) as error:
-        raise InputError(f"{path} is damaged ({error}).") from None
-    return groups
 
 
 def _numbers(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float | None]]:

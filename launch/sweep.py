@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import hashlib
 import json
-import secrets
 import shlex
 import signal
 import sys
@@ -18,6 +17,7 @@ from typing import Any
 
 import filelock
 
+from fedjax_unlearn import atomic
 from fedjax_unlearn.errors import InputError
 from launch.grid import Spec, has_flag
 
@@ -80,12 +80,8 @@ class Point:
 
     def _write(self, name: str, text: str) -> None:
         """Writes a file of the point, whole or not at all."""
-        staged = self.folder / f".{name}.{secrets.token_hex(4)}"
-        try:
-            staged.write_text(text + "\n")
-            staged.replace(self.folder / name)
-        finally:
-            staged.unlink(missing_ok=True)
+        with atomic.replacing(self.folder / name) as stream:
+            stream.write(f"{text}\n".encode())
 
     def record_status(self, status: int) -> None:
         """Notes why the point has no result; 0 clears the note."""

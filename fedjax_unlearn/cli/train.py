@@ -8,11 +8,22 @@ from typing import Any
 
 from absl import flags
 
+from fedjax_unlearn.audit.columns import Column
 from fedjax_unlearn.cli import console, options, status
 from fedjax_unlearn.runs import Run, config
 from fedjax_unlearn.runs.store import Store
 
-show = status.show
+_GROUPS = {
+    "retained": "Training rows",
+    "held_out": "Held-out rows",
+    "unknown": "Unknown clients",
+    "backdoor": "With the trigger",
+}
+_MEASURES = (
+    Column("loss", "Loss", "{:.3f}".format),
+    Column("accuracy", "Accuracy", "{:.1%}".format),
+    Column("rmse", "RMSE", "{:.3f}".format),
+)
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -28,3 +39,16 @@ def execute(values: flags.FlagValues) -> dict[str, Any]:
         if Store(workdir).holds_run():
             return Run.open(workdir, progress=progress).train(**given)
         return Run.create(workdir, progress=progress, **given).train()
+
+
+def show(result: dict[str, Any]) -> None:
+    status.show(result)
+    if scored := {
+        title: result["metrics"][key] for key, title in _GROUPS.items() if key in result["metrics"]
+    }:
+        shown = [one for one in _MEASURES if any(map(one.show, scored.values()))]
+        rows = [
+            (title, *(one.show(measures) for one in shown)) for title, measures in scored.items()
+        ]
+        print()
+        console.table(["", *(one.title for one in shown)], rows)

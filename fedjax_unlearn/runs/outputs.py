@@ -5,6 +5,7 @@ import contextlib
 import csv
 import io
 import itertools
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -21,6 +22,14 @@ def require_suffix(path: Path, *suffixes: str, flag: str = "output") -> None:
     """Refuses a name that does not say which kind of file to write."""
     if path.suffix.lower() not in suffixes:
         raise InputError(f"--{flag} is {path}; it must end in {' or '.join(suffixes)}.")
+
+
+def apart_from(output: str | os.PathLike[str], *inputs: str | os.PathLike[str] | None) -> Path:
+    """The path of an output, unless writing it would destroy one of these inputs."""
+    path = Path(output).expanduser()
+    if path.resolve() in [Path(one).expanduser().resolve() for one in inputs if one is not None]:
+        raise InputError(f"--output would replace {output}, which is read. Name another file.")
+    return path
 
 
 def replacing(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:

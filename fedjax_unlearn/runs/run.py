@@ -61,13 +61,17 @@ class Run:
     def train(self, rounds: int | None = None, **options: Any) -> dict[str, Any]:
         """Trains until the run has `rounds` in all, by default the last number asked for.
 
-        SIGTERM and Ctrl-C save the run and raise `KeyboardInterrupt`. Returns `status()`.
+        SIGTERM and Ctrl-C save the run and raise `KeyboardInterrupt`.
+
+        Returns:
+            `status()`, with `metrics`: the measures of each group in the last round.
         """
         with self._writing(options if rounds is None else options | {"rounds": rounds}) as run:
             from fedjax_unlearn.runs import training
 
             training.train(run)
-        return self.status()
+        manifest = self._store.manifest()
+        return manifest.status() | {"metrics": self._store.latest_metrics(manifest)}
 
     def forget(
         self,
@@ -161,7 +165,7 @@ class Run:
 
         arrays = serving.parameters(self._load({}), at)
         if output is not None:
-            outputs.write_parameters(Path(output), arrays)
+            outputs.write_parameters(self._output(output), arrays)
         return arrays
 
     def predict(
@@ -184,11 +188,13 @@ class Run:
         from fedjax_unlearn.data import sources
         from fedjax_unlearn.runs import outputs, serving
 
+        read = list(moved.values())
         if isinstance(inputs, str | os.PathLike):
+            read.append(inputs)
             inputs = sources.load_inputs(Path(inputs))
         predictions, classes = serving.predict(self._load(moved), inputs, at)
         if output is not None:
-            outputs.write_predictions(Path(output), predictions, classes)
+            outputs.write_predictions(self._output(output, *read), predictions, classes)
         return predictions
 
     def recommend(
@@ -205,8 +211,14 @@ class Run:
 
         columns = serving.scores(self._load(moved))
         if output is not None:
-            outputs.write_columns(Path(output), columns)
+            outputs.write_columns(self._output(output, *moved.values()), columns)
         return columns
+
+    def _output(self, output: PathLike, *read: PathLike | None) -> Path:
+        """The file to write, unless it is the run's data or another file that was read."""
+        from fedjax_unlearn.runs import outputs
+
+        return outputs.apart_from(output, self._store.manifest().config.data.dataset, *read)
 
     def _load(self, options: dict[str, Any]) -> "LoadedRun":
         from fedjax_unlearn.runs.loaded import LoadedRun

@@ -6,6 +6,7 @@ manifest in one rename. Whatever the manifest does not name is deleted by the ne
 
 import contextlib
 import hashlib
+import json
 import operator
 import os
 import secrets
@@ -99,6 +100,16 @@ class Store:
         digest = hashlib.sha256(content).hexdigest() if path.is_file() else None
         _require_sound(path, digest, file, remedy)
         return content
+
+    def latest_metrics(self, manifest: Manifest) -> dict[str, dict[str, Any]]:
+        """The measures of each group in the last round; none if a request has come since."""
+        if manifest.metrics is None or any(
+            entry["round"] == manifest.round and not entry["exact"]
+            for entry in manifest.ledger[-1:]
+        ):
+            return {}
+        lines = map(json.loads, self.read(manifest.metrics).splitlines())
+        return {line.pop("group"): line for line in lines if line.pop("round") == manifest.round}
 
     def is_sound(self, file: File) -> bool:
         """Whether a file of the run is there, and as written."""

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from fedjax_unlearn import cli
-from fedjax_unlearn.cli import dispatch
+from fedjax_unlearn.cli import dispatch, methods
+from fedjax_unlearn.unlearning import registry
 
 
 @pytest.fixture
@@ -88,6 +89,33 @@ def test_bad_input_is_named_and_leaves_nothing(command, tmp_path, line, cause):
     assert not list(tmp_path.iterdir())
 
 
+def test_train_reports_the_last_rounds_scores(command, tmp_path):
+    line = "train --workdir=w --dataset=iris --rounds=3"
+    accuracy = command(f"{line} --json")["metrics"]["held_out"]["accuracy"]
+    logged = [json.loads(one) for one in (tmp_path / "w/metrics.jsonl").read_text().splitlines()]
+    assert accuracy == [one for one in logged if one["group"] == "held_out"][-1]["accuracy"]
+    assert f"{accuracy:.1%}" in command(line)
+    command("forget --workdir=w --clients=0 --method=noise --noise_scale=1")
+    assert command(f"{line} --json")["metrics"] == {}
+
+
+def test_an_output_never_replaces_what_is_read(command, tmp_path):
+    text = "x,y\n" + "".join(f"{n},{'ab'[n % 2]}\n" for n in range(20))
+    for name in ("data.csv", "new.csv"):
+        (tmp_path / name).write_text(text)
+    command("train --workdir=w --dataset=data.csv --label_column=y --num_clients=2 --rounds=0")
+    for name in ("data.csv", "new.csv"):
+        assert "would replace" in command(f"predict --workdir=w --input=new.csv --output={name}", 1)
+        assert (tmp_path / name).read_text() == text
+
+
+def test_the_flags_of_methods_are_their_factories_arguments():
+    read = {
+        name: {one.flag: one.default for one in own} for name, own in methods.settings().items()
+    }
+    assert read == {name: registry.default_settings(name) for name in registry.METHODS}
+
+
 @pytest.mark.parametrize("name", dispatch.COMMANDS)
 def test_help_shows_a_commands_own_flags(command, name):
     text = command(f"{name} --help")
@@ -98,6 +126,8 @@ def test_help_shows_a_commands_own_flags(command, name):
     ("code", "absent"),
     [
         ("from fedjax_unlearn import cli; cli.main(['receipt', '--workdir=run'])", "jax numpy"),
+        ("from fedjax_unlearn import cli; cli.main(['run', '--help'])", "jax numpy"),
+        ("from fedjax_unlearn import cli; cli.main(['forget', '--help'])", "jax numpy"),
         ("from fedjax_unlearn import cli; cli.main(['train', '--help'])", "jax numpy"),
         ("import fedjax_unlearn.ogd", "flax orbax pandas sklearn"),
     ],

@@ -21,12 +21,11 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def execute(values: flags.FlagValues) -> dict[str, Any]:
-    source, output = (
-        Path(options.required(values, one)).expanduser() for one in ("input", "output")
+    source = Path(options.required(values, "input")).expanduser()
+    output = outputs.apart_from(
+        options.required(values, "output"), source, shared.forest_path(values)
     )
     outputs.require_suffix(output, ".npy", ".csv")
-    if output.resolve() in (source.resolve(), shared.forest_path(values).resolve()):
-        raise InputError(f"--output would replace {output}, which is read. Name another file.")
     forest = shared.load(values)
     if source.suffix.lower() == ".npz":
         x = arrays.read_npz_inputs(source)
