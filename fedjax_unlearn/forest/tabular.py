@@ -13,7 +13,6 @@ from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.forest.estimator import DareForestClassifier
 from fedjax_unlearn.tables import Schema, Table, headers
 
-ROLES = ("label_column", "id_column", "client_column")
 _LOG = logging.getLogger(__name__)
 
 
@@ -43,7 +42,7 @@ def fit_table(
     Args:
         forest: It remembers the roles, for later tables.
         table: Without an id column, its rows are numbered from 0.
-        roles: The column for each of `ROLES` that has one.
+        roles: The `label_column` and, if there are any, the `id_column` and `client_column`.
         ignore_columns: Columns that are not features.
         category_columns: Columns that are categories even if they look like numbers.
     """

@@ -102,6 +102,12 @@ class Table:
         self._refuse(words, name, f"is not a number. {remedy}")
         return numbers
 
+    def parse(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """`[rows]` numbers, and which cells are neither a number nor missing."""
+        vocabulary, codes = self._columns[self.find(name)]
+        numbers = vocabulary.numbers(self._decimal_mark(name))
+        return numbers[codes], (np.isnan(numbers) & ~vocabulary.missing)[codes]
+
     def share_of_numbers(self, name: str) -> float:
         """The share of a column's filled cells that are numbers, or 1 if none is filled.
 
@@ -156,12 +162,6 @@ class Table:
             shown = repr(cell[:60]) if cell else "an empty cell"
             more = f" ({others:,} more like it)" if others else ""
             raise InputError(f"{self.place(row)}, column '{self.find(name)}'{more}: {shown} {why}")
-
-    def parse(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """`[rows]` numbers, and which cells are neither a number nor missing."""
-        vocabulary, codes = self._columns[self.find(name)]
-        numbers = vocabulary.numbers(self._decimal_mark(name))
-        return numbers[codes], (np.isnan(numbers) & ~vocabulary.missing)[codes]
 
     def _decimal_mark(self, name: str) -> str:
         """Reads `1,234` as the column's other cells suggest, or else the file's other columns."""

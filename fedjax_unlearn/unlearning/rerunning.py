@@ -44,7 +44,7 @@ def push_back(change: PyTree, record: RoundRecord, state: ServerState, request: 
 def follow(
     change: PyTree, rounds: Iterable[Residual], state: ServerState, request: Request
 ) -> PyTree:
-    """Carries the distance to the retrained model through these rounds, with no approximation."""
+    """Carries the distance to the retrained model through these rounds, with their cohorts."""
     training = request.training
     server_lr = training.server_gain * (1 - training.server_momentum)
     # What the server's momentum holds of that distance, and has yet to add to it.
