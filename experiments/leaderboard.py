@@ -85,6 +85,7 @@ SETTINGS = {
 
 _DATA_DIR = flags.DEFINE_string("data_dir", None, "The folder with mnist and ml-1m.", required=True)
 _SETTINGS = flags.DEFINE_list("settings", list(SETTINGS), "Those to run; the others are reprinted.")
+_METHODS = flags.DEFINE_list("methods", None, "Measure only these again, and keep the other rows.")
 
 
 class Study:
@@ -140,10 +141,10 @@ class Study:
         return outcome.engine, [outcome.state, *states][-1]
 
 
-def _studies(name: str, seed: int) -> Iterator[tuple[str, Study]]:
+def _studies(name: str, entries: Sequence[Entry], seed: int) -> Iterator[tuple[str, Study]]:
     """Trains a run, and yields a study for each kind of leaver."""
-    source, setting = Path(_DATA_DIR.value), SETTINGS[name]
-    options: dict[str, Any] = setting.options | {"eval_every": 0}
+    source = Path(_DATA_DIR.value)
+    options: dict[str, Any] = SETTINGS[name].options | {"eval_every": 0}
     with tempfile.TemporaryDirectory() as folder:
         if name == "movielens":
             # One sample of users serves every seed, each of which has leavers of its own.
@@ -159,9 +160,7 @@ def _studies(name: str, seed: int) -> Iterator[tuple[str, Study]]:
             np.savez(f"{folder}/data.npz", x=x, y=y, x_test=mnist.test[0], y_test=mnist.test[1])
             options |= {"dataset": f"{folder}/data.npz", "seed": seed, "backdoor_clients": ["0"]}
         runs = {}
-        for history in (
-            ("replay", "full") if Entry("fedrecover") in setting.entries else ("replay",)
-        ):
+        for history in ("replay", "full") if Entry("fedrecover") in entries else ("replay",):
             clients = Run.create(f"{folder}/{history}", history=history, **options).train()[
                 "clients"
             ]
@@ -174,15 +173,18 @@ def _studies(name: str, seed: int) -> Iterator[tuple[str, Study]]:
 
 
 def _run_setting(name: str) -> Figures:
-    entries, found = SETTINGS[name].entries, Figures()
+    entries = [
+        one for one in SETTINGS[name].entries if one.method in (_METHODS.value or [one.method])
+    ]
+    found: Figures = {}
     rivals = [entry for entry in entries if entry.method in GRIDS]
     tuned = {
         (kind, entry): min(GRIDS[entry.method], key=functools.partial(study.miss, entry))
-        for kind, study in (_studies(name, TUNING_SEED) if rivals else ())
+        for kind, study in (_studies(name, entries, TUNING_SEED) if rivals else ())
         for entry in rivals
     }
     for seed in SEEDS:
-        for kind, study in _studies(name, seed):
+        for kind, study in _studies(name, entries, seed):
             for entry in entries:
                 settings = tuned.get((kind, entry), {})
                 figures = study.measure(entry, settings, LATER_ROUNDS if kind == "backdoor" else 0)
@@ -193,10 +195,16 @@ def _run_setting(name: str) -> Figures:
     return found
 
 
+def _stored() -> Figures:
+    return json.loads((recording.RESULTS / "leaderboard.json").read_text())
+
+
 def main(_: Sequence[str]) -> None:
     for name in _SETTINGS.value:
-        recording.record("leaderboard", name, _run_setting(name))
-    for name, kinds in json.loads((recording.RESULTS / "leaderboard.json").read_text()).items():
+        kept = _stored().get(name, {}) if _METHODS.value else {}
+        found = {kind: kept.get(kind, {}) | rows for kind, rows in _run_setting(name).items()}
+        recording.record("leaderboard", name, found)
+    for name, kinds in _stored().items():
         for kind, methods in kinds.items():
             print(f"\n### {name}, {kind}\n\n{markdown(methods, kind)}")
 

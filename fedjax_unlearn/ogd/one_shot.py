@@ -22,6 +22,7 @@ def project_off(
     ridge: float | jax.Array = 1e-4,
     mask: jax.Array | None = None,
     stiffness: jax.Array | None = None,
+    movement: jax.Array | None = None,
 ) -> PyTree:
     """Computes `v - J^T (J J^T + ridge * m * I)^-1 J v`, without forming `J`.
 
@@ -40,6 +41,8 @@ def project_off(
         mask: `[n]`, true for the real examples among padding. With none, `v` is returned.
         stiffness: `[n]` numbers `c` that soften the projection. Without a ridge the result is
             `(I + J^T diag(c) J)^-1 v`, and the projection is its limit.
+        movement: One number for each row of `J`, in place of `J v`. Where `v` is too large for
+            that estimate, pass how far it really moves the outputs.
 
     Examples:
         >>> inputs, vector = jnp.array([[1.0, 0.0]]), jnp.array([2.0, 4.0])
@@ -54,7 +57,11 @@ def project_off(
     if mask.shape != (size,):
         raise ValueError(f"mask must have shape ({size},), one per example, not {mask.shape}.")
     stiffness = jnp.broadcast_to(jnp.inf if stiffness is None else stiffness, (size,))
-    return _project_off(outputs, params, vector, ridge, mask, stiffness) if size else vector
+    if movement is not None and jnp.shape(movement) != (len(outputs),):
+        raise ValueError(f"movement must have shape ({len(outputs)},), not {jnp.shape(movement)}.")
+    return (
+        _project_off(outputs, params, vector, ridge, mask, stiffness, movement) if size else vector
+    )
 
 
 @jax.jit
@@ -66,6 +73,7 @@ def _project_off(
     ridge: jax.Array,
     mask: jax.Array,
     stiffness: jax.Array,
+    movement: jax.Array | None,
 ) -> PyTree:
     size = len(outputs)
     valid = jnp.repeat(mask, size // len(mask))
@@ -88,6 +96,8 @@ def _project_off(
 
     leaves = jax.tree.leaves(vector)
     real = [jacobian.to_real(leaf) for leaf in leaves]
-    weights = jax.scipy.linalg.cho_solve(factor, jacobian.dot(jac, dict(enumerate(real))) / mean)
+    if movement is None:
+        movement = jacobian.dot(jac, dict(enumerate(real)))
+    weights = jax.scipy.linalg.cho_solve(factor, jnp.where(valid, movement, 0) / mean)
     real = jacobian.subtract(jac, weights, real)
     return with_leaves(vector, list(map(jacobian.from_real, real, leaves)))

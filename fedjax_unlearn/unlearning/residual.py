@@ -28,6 +28,8 @@ _RIDGE = 1e-4
 # A visit looks at this many times the examples that it protects, and keeps those that curve most.
 _CANDIDATES = 3
 _EXAMPLES_FOR_RATE = 1024
+# A larger slice of S overshoots. This is a share of the distance from the initial model.
+_LARGEST_SLICE, _MOST_SLICES = 0.01, 256
 
 
 class _Summary(NamedTuple):
@@ -62,7 +64,7 @@ def residual(
     which settles what training undoes quickly. Only parameter-sized vectors travel.
 
     Args:
-        steps: Visits that each add a slice of S.
+        steps: The fewest visits that each add a slice of S. A large S gets more.
         settle_steps: Further visits that add nothing.
         examples: The most examples of a client that one visit protects.
         stiffness: Multiplies τ, since a sample resists less than all the data did.
@@ -85,19 +87,20 @@ def residual(
     def estimate(
         summary: _Summary, state: ServerState, request: Request
     ) -> tuple[PyTree, dict[str, float]]:
+        slices = max(steps, _num_slices(summary.total, state, request))
         group, key = request.retained, jax.random.key_data(request.key).tolist()
         sizes, order = group.clients.sizes, hashing.permutation(len(group.indices), *key)
-        visits = np.resize(group.indices[order], steps + settle_steps)
+        visits = np.resize(group.indices[order], slices + settle_steps)
         width = min(examples, 1 << int(sizes.max() - 1).bit_length())
         seen = min(_CANDIDATES * width, 1 << int(sizes.max() - 1).bit_length())
         change, total = jax.device_put((trees.zeros(state.params), summary.total))
         rate = request.training.round_lr or _measure_rate(summary, state, request)
-        time = stiffness * rate * summary.duration / steps
+        time = stiffness * rate * summary.duration / slices
         for visit, client in enumerate(visits):
             positions = hashing.permutation(sizes[client], *key, visit)[:seen]
             batch = group.clients.read(group.clients.offsets[client] + np.resize(positions, seen))
             shares = (np.arange(seen) < len(positions)) / np.float32(len(positions))
-            change = trees.add_scaled(change, 1 / steps if visit < steps else 0.0, total)
+            change = trees.add_scaled(change, 1 / slices if visit < slices else 0.0, total)
             change = _visit(request.model, width, state, batch, time * shares, change)
         if request.model.tables:
             change = _wear_rows(change, summary, state, request)
@@ -139,32 +142,58 @@ def _visit(
     model: Model, width: int, state: ServerState, batch: Any, times: jax.Array, change: PyTree
 ) -> PyTree:
     """One implicit step. `times` is τ for each example's own loss, and zero for padding."""
-    before, midway, after = (trees.add_scaled(state.params, -x, change) for x in (0, 0.5, 1))
-    apply_fn = model.bind_holding(state.stats, model.tables)
-    stiffness = times * _curvature(
-        model, apply_fn(before, batch[0]), apply_fn(after, batch[0]), batch[1]
-    )
+    # Tables are worn down apart from this, so their change is no part of the movement.
+    dense = _without_tables(change, model)
+    before, midway, after = (trees.add_scaled(state.params, -x, dense) for x in (0, 0.5, 1))
+    apply_fn, labels = model.bind_holding(state.stats, model.tables), batch[1]
+    one, other = (_margins(apply_fn(params, batch[0]), labels) for params in (before, after))
+    stiffness = times * _curvature(model, one, other, labels)
     kept, at = jax.lax.top_k(stiffness, width)
     kept *= stiffness.sum() / jnp.maximum(kept.sum(), 1e-30)
-    inputs, labels = trees.nth(batch, at)
+    movement = (one - other).reshape(-1)[at]
     return ogd.project_off(
-        apply_fn, midway, inputs, labels, change, ridge=_RIDGE, mask=kept > 0, stiffness=kept
+        apply_fn,
+        midway,
+        *trees.nth(batch, at),
+        change,
+        ridge=_RIDGE,
+        mask=kept > 0,
+        stiffness=kept,
+        movement=movement,
     )
 
 
-def _curvature(model: Model, before: jax.Array, after: jax.Array, labels: jax.Array) -> jax.Array:
-    """`[n]`, each loss's second derivative in its margin, as a mean between two outputs."""
-    before, after = before.astype(jnp.float32), after.astype(jnp.float32)
+def _without_tables(tree: PyTree, model: Model) -> PyTree:
+    paths = {table.path for table in model.tables}
+    return trees.map_named(lambda path, leaf: leaf * (path not in paths), tree)
+
+
+def _margins(outputs: jax.Array, labels: jax.Array) -> jax.Array:
+    """What a visit protects: the true class's log-odds, or a regression's values as they are."""
+    outputs = outputs.astype(jnp.float32)
+    if jnp.issubdtype(labels.dtype, jnp.floating):
+        return outputs
+    is_true = jax.nn.one_hot(labels, outputs.shape[-1], dtype=bool)
+    return outputs.sum(-1, where=is_true) - jax.nn.logsumexp(outputs, -1, where=~is_true)
+
+
+def _curvature(model: Model, one: jax.Array, other: jax.Array, labels: jax.Array) -> jax.Array:
+    """`[n]`, each loss's second derivative in its margin, as a mean between two margins."""
     if jnp.issubdtype(labels.dtype, jnp.floating):
         slope_fn = jax.grad(lambda outputs: model.loss_fn(outputs, labels).sum())
-        return jnp.abs(jax.jvp(slope_fn, (before,), (jnp.ones_like(before),))[1]).reshape(-1)
-    is_true = jax.nn.one_hot(labels, before.shape[-1], dtype=bool)
-    one, other = (
-        x.sum(-1, where=is_true) - jax.nn.logsumexp(x, -1, where=~is_true) for x in (before, after)
-    )
+        return jnp.abs(jax.jvp(slope_fn, (one,), (jnp.ones_like(one),))[1]).reshape(-1)
     # Halfway it could look flat, though the change carries an example across the boundary.
     low, high = jnp.minimum(one, other) - 0.01, jnp.maximum(one, other) + 0.01
     return jnp.nan_to_num((jax.nn.sigmoid(-low) - jax.nn.sigmoid(-high)) / (high - low))
+
+
+def _num_slices(total: PyTree, state: ServerState, request: Request) -> int:
+    """How many slices keep each small beside the way that the model has come."""
+    way = trees.add_scaled(state.params, -1.0, request.training.initial.params)
+    size, length = (
+        np.linalg.norm(trees.ravel(_without_tables(one, request.model))) for one in (total, way)
+    )
+    return int(np.fmin(size / max(_LARGEST_SLICE * length, 1e-30), _MOST_SLICES))
 
 
 def _push_back(change: PyTree, last: RoundRecord, state: ServerState, request: Request) -> PyTree:

@@ -251,3 +251,14 @@ def test_a_stiffness_makes_project_off_an_implicit_step():
         stiffness=stiffness,
     )
     np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def test_a_given_movement_stands_in_for_the_linear_estimate():
+    rng = np.random.default_rng(0)
+    rows, vector, movement = rng.normal(size=(3, 6)), rng.normal(size=6), np.array([1, -2, np.nan])
+    expected = vector - np.linalg.pinv(rows[:2]) @ movement[:2]
+    args = linear, jnp.zeros(6), jnp.float32(rows), None, jnp.float32(vector)
+    actual = ogd.project_off(*args, ridge=0.0, mask=np.isfinite(movement), movement=movement)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+    with pytest.raises(ValueError, match=r"movement must have shape \(3,\)"):
+        ogd.project_off(*args, movement=movement[:2])

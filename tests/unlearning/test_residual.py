@@ -40,6 +40,17 @@ def test_running_every_round_again_is_retraining(reference, server):
     np.testing.assert_allclose(reference.model(run), expected, atol=1e-5)
 
 
+def test_a_leaver_that_pulled_hard_gets_more_visits(reference):
+    x, y = reference.rows["a"]
+    visits = {}
+    for name, labels in {"mild": y, "hard": -20 * y}.items():
+        reference.rows["a"] = x, labels
+        run = reference.run(8, name)
+        cost = run.forget("a", guard="none", residual_steps=1, dry_run=True)["cost"]
+        visits[name] = cost["bytes_sent"]
+    assert visits["hard"] > 2 * visits["mild"]
+
+
 def test_a_visit_is_an_implicit_gauss_newton_step():
     rng = np.random.default_rng(0)
     x, w, change = rng.normal(size=(5, 4)), rng.normal(size=4), 0.3 * rng.normal(size=4)
