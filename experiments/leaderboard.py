@@ -70,13 +70,15 @@ class Setting(NamedTuple):
 
     options: dict[str, Any]
     entries: tuple[Entry, ...] = EVERY_ENTRY
+    seeds: tuple[int, ...] = SEEDS
 
 
 _UNLIKE = {"num_clients": 10, "partition": "dirichlet:0.3"}
 SETTINGS = {
     "iid": Setting({"num_clients": 10, "partition": "iid", "rounds": 50}),
     "dirichlet": Setting(_UNLIKE | {"rounds": 50}),
-    "long": Setting(_UNLIKE | {"rounds": 300}, OURS),
+    # Seed 2 of this setting informed the design of `residual`, so it reports others.
+    "long": Setting(_UNLIKE | {"rounds": 300}, OURS, seeds=(3, 4, 5)),
     "partial": Setting(
         _UNLIKE | {"num_clients": 100, "clients_per_round": 10, "rounds": 200}, OURS
     ),
@@ -183,7 +185,7 @@ def _run_setting(name: str) -> Figures:
         for kind, study in (_studies(name, entries, TUNING_SEED) if rivals else ())
         for entry in rivals
     }
-    for seed in SEEDS:
+    for seed in SETTINGS[name].seeds:
         for kind, study in _studies(name, entries, seed):
             for entry in entries:
                 settings = tuned.get((kind, entry), {})

@@ -29,6 +29,8 @@ def show(audit: dict[str, Any]) -> None:
     print(f"Verdict: {audit['verdict']}. {audit['reason']}")
     if audit["exact"]:
         print("The removal is exact, and so done: this model was retrained without the leavers.")
+    elif audit["verdict"] != "forgotten":
+        print('For certainty, "forget --method=retrain" makes every removal so far exact.')
     print()
     attack = audit["attack"] or {}
     rows = [

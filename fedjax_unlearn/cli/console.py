@@ -101,4 +101,7 @@ def table(
     # Cutting digits off to fit would be worse than a long line.
     if header or not console.is_terminal:
         console.width = 200
-    console.print(shown)
+    with console.capture() as drawn:
+        console.print(shown)
+    # Padding to the widest cell would wrap every line of a narrow log.
+    print("\n".join(line.rstrip() for line in drawn.get().splitlines()))

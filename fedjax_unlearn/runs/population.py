@@ -91,8 +91,9 @@ class Population:
             raise InputError(
                 f"The data of client {name_some(missing or altered)} "
                 f"{'is missing from' if missing else 'has changed in'} {self.config.data.dataset} "
-                "since training. Point --dataset or --data_dir at an unchanged copy, or remove "
-                'the client with "forget --method=retrain", which does without its rows.'
+                f"since training{'' if missing else ', in its values or in the order of its rows'}"
+                ". Point --dataset or --data_dir at an unchanged copy, or remove the client with "
+                '"forget --method=retrain", which does without its rows.'
             )
 
     def rows(self, client: str, use: str) -> np.ndarray:

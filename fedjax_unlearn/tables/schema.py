@@ -142,6 +142,11 @@ class Schema:
                     f"Column '{name}' holds numbers and also {name_some(mixed, 3)}, so all its "
                     "values are read as categories."
                 )
+            elif column.categories and (alike := _alike(column.categories)):
+                found.append(
+                    f"Column '{name}' has {name_some(alike, 3)}, which differ only in letter case "
+                    "and are read as different categories."
+                )
         return found
 
     def to_json(self) -> list[dict[str, Any]]:
@@ -200,3 +205,11 @@ def _mixed(categories: Sequence[str]) -> list[str]:
     """The words among categories of which at least half are numbers."""
     words = [one for one in categories if not spelling.is_number(one)]
     return words if 2 * len(words) <= len(categories) else []
+
+
+def _alike(categories: Sequence[str]) -> list[str]:
+    """The spellings of one category that is written in several letter cases, if there is one."""
+    spellings: dict[str, list[str]] = {}
+    for one in categories:
+        spellings.setdefault(one.casefold(), []).append(one)
+    return next((own for own in spellings.values() if len(own) > 1), [])

@@ -121,8 +121,9 @@ class Table:
         ):
             self.numbers(
                 name,
-                f"{len(found):,} cells of the column are. Correct it or, if the column does not "
-                "hold quantities, name it in --category_columns or --ignore_columns.",
+                f"{len(found):,} cells of the column are. Correct it, or empty it if the value is "
+                "missing. A column that does not hold quantities belongs in --category_columns "
+                "or --ignore_columns.",
             )
         return len(found) / (len(found) + num_words) if num_words else 1.0
 

@@ -52,6 +52,14 @@ def test_a_mixed_column_is_categories_with_a_warning(read):
     assert "'5more'" in fitted.warnings(table)[0]
 
 
+def test_categories_that_differ_only_in_case_get_a_warning(read):
+    table = read(column_of("Web", "app", "web", "app"))
+    fitted = Schema.fit(table, ["a"])
+    assert fitted.columns[0].categories == ("Web", "app", "web")
+    (warning,) = fitted.warnings(table)
+    assert "'Web', 'web', which differ only in letter case" in warning
+
+
 def test_ids_stay_text(read):
     ids, codes = read(column_of("7", "007", "NA", " 7 ")).ids("a")
     assert (ids, codes.tolist()) == (["007", "7", "NA"], [1, 0, 2, 1])
