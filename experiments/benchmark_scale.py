@@ -49,7 +49,6 @@ def history(folder: Path) -> dict[str, Any]:
         return Run.create(folder / name, dataset=path, **workload.options() | changes)
 
     runs = {kind: create(kind, history=kind) for kind in ("none", "replay")}
-    # A chunk holds 24 rounds of this model, so this writes two.
     seconds = _steady(runs, 50)
     create("tenth", history="replay", clients_per_round=10).train(26)
     sizes = [

@@ -30,7 +30,7 @@ def markdown(methods: dict[str, Any], kind: str) -> str:
             return ""
         show = COLUMNS[key][1].format
         spread = (
-            f" ({100 * min(values):.0f} to {100 * max(values):.0f})"
+            f" ({100 * min(values):z.0f} to {100 * max(values):z.0f})"
             if key == "gap_closed" and np.ptp(values)
             else ""
         )
