@@ -1,5 +1,6 @@
 """A single damped projection off some examples' output gradients, with no state."""
 
+import functools
 import numbers
 from typing import Any
 
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 from fedjax_unlearn.ogd import jacobian
 from fedjax_unlearn.ogd.gradients import ApplyFn, Outputs, outputs_to_protect
 from fedjax_unlearn.ogd.layout import PyTree, layout_of, leading_size, locate, with_leaves
+
+_LEAST_SHARE = 1 / 8
 
 
 def project_off(
@@ -23,6 +26,7 @@ def project_off(
     mask: jax.Array | None = None,
     stiffness: jax.Array | None = None,
     movement: jax.Array | None = None,
+    sampled: bool = False,
 ) -> PyTree:
     """Computes `v - J^T (J J^T + ridge * m * I)^-1 J v`, without forming `J`.
 
@@ -43,6 +47,8 @@ def project_off(
             `(I + J^T diag(c) J)^-1 v`, and the projection is its limit.
         movement: One number for each row of `J`, in place of `J v`. Where `v` is too large for
             that estimate, pass how far it really moves the outputs.
+        sampled: Whether the examples stand for more like them. A sample gives way by fitting
+            its own examples, so its stiffness is raised to make up for that, up to 8 times.
 
     Examples:
         >>> inputs, vector = jnp.array([[1.0, 0.0]]), jnp.array([2.0, 4.0])
@@ -59,12 +65,12 @@ def project_off(
     stiffness = jnp.broadcast_to(jnp.inf if stiffness is None else stiffness, (size,))
     if movement is not None and jnp.shape(movement) != (len(outputs),):
         raise ValueError(f"movement must have shape ({len(outputs)},), not {jnp.shape(movement)}.")
-    return (
-        _project_off(outputs, params, vector, ridge, mask, stiffness, movement) if size else vector
-    )
+    if not size:
+        return vector
+    return _project_off(outputs, params, vector, ridge, mask, stiffness, movement, sampled)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="sampled")
 @jacobian.precise
 def _project_off(
     outputs: Outputs,
@@ -74,6 +80,7 @@ def _project_off(
     mask: jax.Array,
     stiffness: jax.Array,
     movement: jax.Array | None,
+    sampled: bool,
 ) -> PyTree:
     size = len(outputs)
     valid = jnp.repeat(mask, size // len(mask))
@@ -91,6 +98,8 @@ def _project_off(
     give = 1 / jnp.maximum(
         jnp.repeat(stiffness, size // len(mask)).astype(gram.dtype) * mean.real, 1e-20
     )
+    if sampled:
+        give *= _share_resisting(gram / mean, give, valid)
     damping = jnp.where(jnp.diag(gram) == 0, 1, ridge + give).astype(gram.dtype)
     factor = jax.scipy.linalg.cho_factor(gram / mean + jnp.diag(damping))
 
@@ -101,3 +110,19 @@ def _project_off(
     weights = jax.scipy.linalg.cho_solve(factor, jnp.where(valid, movement, 0) / mean)
     real = jacobian.subtract(jac, weights, real)
     return with_leaves(vector, list(map(jacobian.from_real, real, leaves)))
+
+
+def _share_resisting(gram: jax.Array, give: jax.Array, valid: jax.Array) -> jax.Array:
+    """How much of its stiffness a sample shows to other examples, once that is made up for.
+
+    As in ridge regression, an example of leverage h counts `1 - h` times. This finds the mean of
+    that, weighted by stiffness, at the stiffness divided by the mean itself.
+    """
+    stiffness = valid / jnp.maximum(give, 1e-12)
+    root = jnp.sqrt(stiffness)
+    values, vectors = jnp.linalg.eigh(root[:, None] * gram * root)
+    weights = stiffness @ jnp.square(vectors) / jnp.maximum(stiffness.sum(), 1e-30)
+    share = jnp.ones(())
+    for _ in range(3):
+        share = jnp.maximum(weights @ (share / (share + jnp.maximum(values, 0))), _LEAST_SHARE)
+    return share.astype(give.dtype)

@@ -111,6 +111,7 @@ def _content(store: Store, chunk: Chunk) -> bytes:
 def _records(content: bytes, initial: ServerState) -> list[RoundRecord]:
     arrays = {}
     with np.lib.npyio.NpzFile(io.BytesIO(content)) as archive:
+        assert archive.zip is not None
         for name in archive.files:
             found = npz.view(content, archive.zip.getinfo(f"{name}.npy"))
             arrays[name] = archive[name] if found is None else found

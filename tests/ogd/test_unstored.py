@@ -253,6 +253,22 @@ def test_a_stiffness_makes_project_off_an_implicit_step():
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
+def test_a_sample_is_stiffened_to_resist_as_all_examples_would():
+    rng = np.random.default_rng(0)
+    vector, samples = rng.normal(size=200), rng.normal(size=(100, 20, 200))
+
+    def lost(sampled):
+        options = {"ridge": 0.0, "stiffness": 0.002, "sampled": sampled}
+        args = [(jnp.zeros(200), jnp.float32(rows), None, jnp.float32(vector)) for rows in samples]
+        left = np.mean([ogd.project_off(linear, *one, **options) for one in args], 0)
+        return 1 - left @ vector / (vector @ vector)
+
+    # All examples together have the identity as their mean outer product.
+    expected = 1 - 1 / (1 + 20 * 0.002)
+    assert lost(True) == pytest.approx(expected, rel=0.08)
+    assert lost(False) < 0.8 * expected
+
+
 def test_a_given_movement_stands_in_for_the_linear_estimate():
     rng = np.random.default_rng(0)
     rows, vector, movement = rng.normal(size=(3, 6)), rng.normal(size=6), np.array([1, -2, np.nan])

@@ -6,7 +6,7 @@ import pytest
 
 from fedjax_unlearn import federated
 from fedjax_unlearn.runs import Run
-from fedjax_unlearn.unlearning import residual
+from fedjax_unlearn.unlearning import visiting
 
 
 def test_it_nears_retraining_where_subtracting_everything_overshoots(reference):
@@ -40,15 +40,11 @@ def test_running_every_round_again_is_retraining(reference, server):
     np.testing.assert_allclose(reference.model(run), expected, atol=1e-5)
 
 
-def test_a_leaver_that_pulled_hard_gets_more_visits(reference):
-    x, y = reference.rows["a"]
-    visits = {}
-    for name, labels in {"mild": y, "hard": -20 * y}.items():
-        reference.rows["a"] = x, labels
-        run = reference.run(8, name)
-        cost = run.forget("a", guard="none", residual_steps=1, dry_run=True)["cost"]
-        visits[name] = cost["bytes_sent"]
-    assert visits["hard"] > 2 * visits["mild"]
+@pytest.mark.parametrize("rounds, visits", [(4, 16), (30, 30), (520, 174)])
+def test_visits_grow_with_the_leavers_rounds_up_to_a_limit(reference, rounds, visits):
+    only_visits = {"residual_last_rounds": 0, "residual_settle_steps": 0}
+    info = reference.run(rounds).forget("a", guard="none", dry_run=True, **only_visits)["info"]
+    assert info["visits"] == visits
 
 
 def test_a_visit_is_an_implicit_gauss_newton_step():
@@ -59,10 +55,14 @@ def test_a_visit_is_an_implicit_gauss_newton_step():
     model = federated.Model(None, logits_fn, federated.cross_entropy)
     slopes = [1 / (1 + np.exp(-x @ at)) for at in (w, w - change)]
     curvature = (slopes[0] - slopes[1]) / (x @ change)
-    expected = np.linalg.solve(np.eye(4) + x.T * (times * curvature) @ x, change)
+    stiffness, share = times * curvature, 1.0
+    for _ in range(3):
+        hat = x @ np.linalg.solve(share * np.eye(4) + x.T * stiffness @ x, x.T * stiffness)
+        share = max(np.average(1 - np.diag(hat), weights=stiffness), 1 / 8)
+    expected = np.linalg.solve(np.eye(4) + x.T * (stiffness / share) @ x, change)
 
-    state = federated.ServerState(jnp.float32(w), None, (), [], 0, 0)
-    actual = residual._visit(model, 4, state, (jnp.float32(x), y), times, jnp.float32(change))
+    batch = jnp.float32(x), jnp.asarray(y)
+    actual = visiting._step(model, 4, jnp.float32(w), None, batch, times, jnp.float32(change))
     # The secant is widened by 0.01, and the solve has a ridge of 1e-4.
     np.testing.assert_allclose(actual, expected, atol=1e-3)
 
