@@ -24,7 +24,6 @@ from fedjax_unlearn.unlearning.history import Residual
 from fedjax_unlearn.unlearning.protocol import Method, Request
 from fedjax_unlearn.unlearning.records import RoundRecord
 
-_MOST_STEPS = 256
 _EXAMPLES_FOR_RATE = 1024
 # A table's mean rate of wear overstates it, since what lasts lies in its slow directions.
 _ROW_WEAR = 0.7
@@ -56,6 +55,7 @@ def residual(
     examples: int = 200,
     stiffness: float = 1.0,
     last_rounds: int = 4,
+    most_steps: int = 256,
 ) -> Method:
     """Subtracts all rounds' residuals, less what the retained clients have undone.
 
@@ -67,14 +67,17 @@ def residual(
     quickly. Only parameter-sized vectors travel.
 
     Args:
-        steps: The fewest visits. Leavers that took part in more rounds get more, up to 256.
+        steps: The fewest visits. Leavers that took part in more rounds get more.
         settle_steps: Further visits that add nothing.
         examples: The most examples of a client that one visit protects.
         stiffness: Multiplies τ. More of it removes less.
         last_rounds: The rounds that are run again.
+        most_steps: About the most visits that leavers in many rounds get.
     """
-    if steps < 1 or min(settle_steps, last_rounds) < 0 or examples < 1 or not stiffness > 0:
-        raise ValueError("steps, examples and stiffness must be above 0, and the others 0 or more.")
+    if min(steps, most_steps, examples) < 1 or not stiffness > 0:
+        raise ValueError("steps, most_steps, examples and stiffness must be above 0.")
+    if min(settle_steps, last_rounds) < 0:
+        raise ValueError("settle_steps and last_rounds must be 0 or more.")
 
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
         last: collections.deque[Residual] = collections.deque(maxlen=last_rounds)
@@ -106,7 +109,7 @@ def residual(
 
         for summary in summaries:
             span = max(int(state.round) - last_rounds - summary.first, 1)
-            if summary.effect is not None and waited * _MOST_STEPS >= span:
+            if summary.effect is not None and waited * most_steps >= span:
                 visit(summary)
             parts = math.ceil(steps / span)
             for _ in range(parts):

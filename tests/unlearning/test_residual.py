@@ -40,10 +40,11 @@ def test_running_every_round_again_is_retraining(reference, server):
     np.testing.assert_allclose(reference.model(run), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("rounds, visits", [(4, 16), (30, 30), (520, 174)])
+@pytest.mark.parametrize("rounds, visits", [(4, 16), (30, 30), (90, 30)])
 def test_visits_grow_with_the_leavers_rounds_up_to_a_limit(reference, rounds, visits):
     only_visits = {"residual_last_rounds": 0, "residual_settle_steps": 0}
-    info = reference.run(rounds).forget("a", guard="none", dry_run=True, **only_visits)["info"]
+    run = reference.run(rounds)
+    info = run.forget("a", guard="none", residual_most_steps=40, **only_visits)["info"]
     assert info["visits"] == visits
 
 
