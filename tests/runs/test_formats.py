@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from fedjax_unlearn.runs import Run
 from tests import samples
@@ -33,3 +34,29 @@ def test_format_1_opens_continues_and_forgets(tmp_path):
     options = {k: v for k, v in status["config"].items() if k not in ("dataset", "rounds")}
     options["exclude_clients"] = list("abc")
     samples.assert_same_model(run, samples.train(tmp_path / "fresh", data, 7, **options))
+
+
+@pytest.mark.parametrize("name", ["guarded", "flrd", "table", "ratings"])
+def test_format_1_predicts_trains_and_forgets_as_its_release_did(tmp_path, name):
+    """Runs with a guard and momentum, with FLRD and a full history, on a table, and on ratings."""
+    folder = shutil.copytree(FIXTURES / f"format-1-{name}", tmp_path / name)
+    run, (data,) = Run.open(folder / "run"), folder.glob("data*")
+    expected = json.loads((folder / "expected.json").read_text())
+    inputs = {"table": data, "ratings": {"user": [1, 2, 3, 4], "item": [99, 1, 2, 3]}}.get(name)
+    inputs = inputs or np.load(data)["x"][::12]
+
+    def assert_predicts(when):
+        # Other versions of XLA round differently, through a few rounds.
+        found = run.predict(inputs, dataset=data)
+        np.testing.assert_allclose(found, expected[when], rtol=1e-4, atol=1e-5)
+
+    assert_predicts("now")
+    run.train(run.status()["round"] + 2, dataset=data)
+    assert_predicts("trained")
+    first, second = (
+        run.status()["clients"][:2] if name == "guarded" else run.status()["clients"][1:3]
+    )
+    run.forget([first], "fedrecovery", fedrecovery_scale=3.0, guard="none")
+    assert_predicts("forgotten")
+    entry = run.forget([second])
+    assert entry["hash_after"] != entry["hash_before"]
