@@ -47,7 +47,8 @@ class Study:
     """The trained run, and what FedRecovery makes of it."""
 
     def __init__(self) -> None:
-        from fedjax_unlearn.runs import Run, comparison, departure, loaded, progress, store
+        from fedjax_unlearn import progress
+        from fedjax_unlearn.runs import Run, comparison, departure, loaded, store
 
         folder = store.Store(Path(_WORKDIR.value))
         if not folder.holds_run():

@@ -23,11 +23,11 @@ from experiments import recording
 from experiments.leaderboard_tables import COLUMNS, markdown
 from fedjax_unlearn import data
 from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.progress import silent
 from fedjax_unlearn.runs import Run, plans
 from fedjax_unlearn.runs.comparison import Comparison
 from fedjax_unlearn.runs.departure import Departure, Target
 from fedjax_unlearn.runs.loaded import LoadedRun
-from fedjax_unlearn.runs.progress import silent
 from fedjax_unlearn.runs.removals import Outcome
 from fedjax_unlearn.runs.scoreboard import Trained
 from fedjax_unlearn.runs.store import Store

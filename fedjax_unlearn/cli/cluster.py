@@ -10,9 +10,9 @@ from typing import Any
 
 from absl import flags
 
+from fedjax_unlearn import hosts
 from fedjax_unlearn.cli import options
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.runs import hosts
 
 
 def define_flags(values: flags.FlagValues) -> None:

@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fedjax_unlearn.runs import hosts
-from fedjax_unlearn.runs.progress import Progress, silent
+from fedjax_unlearn import hosts
+from fedjax_unlearn.progress import Progress, silent
 
 _SECONDS_BETWEEN_LINES = 30
 

@@ -16,10 +16,10 @@ from typing import Any
 
 from absl import flags
 
+from fedjax_unlearn import hosts
 from fedjax_unlearn.cli import cluster, console, process
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.runs import hosts
-from fedjax_unlearn.runs.interrupts import Interrupted
+from fedjax_unlearn.interrupts import Interrupted
 
 COMMANDS = {
     "run": "The whole study: train, forget, train on, and compare with retraining.",

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fedjax_unlearn import cache
-from fedjax_unlearn.runs.interrupts import Interrupted
+from fedjax_unlearn.interrupts import Interrupted
 
 # Every device holds a copy of the data, so more than this costs more memory than it saves time.
 _MAX_CPU_DEVICES = 16

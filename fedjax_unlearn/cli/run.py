@@ -10,8 +10,9 @@ from typing import Any
 
 from absl import flags
 
+from fedjax_unlearn import hosts
 from fedjax_unlearn.cli import compare, console, options, results
-from fedjax_unlearn.runs import InputError, config, hosts
+from fedjax_unlearn.runs import InputError, config
 
 show = results.show_study
 
@@ -27,8 +28,9 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def execute(values: flags.FlagValues) -> dict[str, Any]:
+    from fedjax_unlearn import outputs
     from fedjax_unlearn.audit import plots
-    from fedjax_unlearn.runs import outputs, study
+    from fedjax_unlearn.runs import study
 
     kept = options.workdir(values) if values.workdir else None
     plot = Path(values.plot) if values.plot else (kept or Path()) / "stages.png"

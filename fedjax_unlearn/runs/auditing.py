@@ -8,11 +8,11 @@ import logging
 import time
 from typing import Any
 
-from fedjax_unlearn import hashing
+from fedjax_unlearn import hashing, hosts, outputs
 from fedjax_unlearn.audit import report, verdict
 from fedjax_unlearn.audit.result import Audit
 from fedjax_unlearn.errors import InputError, name_some
-from fedjax_unlearn.runs import checkpoints, hosts, ledger, outputs, retraining, shadowing
+from fedjax_unlearn.runs import checkpoints, ledger, retraining, shadowing
 from fedjax_unlearn.runs.config import AuditConfig
 from fedjax_unlearn.runs.loaded import LoadedRun, save_state
 from fedjax_unlearn.runs.manifest import File, Roster, in_order

@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from fedjax_unlearn import hosts
 from fedjax_unlearn.audit.metrics import finite_or_none
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import Clients
-from fedjax_unlearn.runs import history_files, hosts, ledger
+from fedjax_unlearn.runs import history_files, ledger
 from fedjax_unlearn.runs.evaluation import Evaluator
 from fedjax_unlearn.runs.manifest import Manifest
 from fedjax_unlearn.runs.stepping import Step

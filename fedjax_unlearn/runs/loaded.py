@@ -10,12 +10,12 @@ from fedjax_unlearn import trees
 from fedjax_unlearn.data import encoders, sources
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import ServerState
+from fedjax_unlearn.progress import Progress
 from fedjax_unlearn.runs import checkpoints, enrolment, guard_files, history_files
 from fedjax_unlearn.runs.config import TrainConfig
 from fedjax_unlearn.runs.engine import Engine
 from fedjax_unlearn.runs.manifest import File, Manifest
 from fedjax_unlearn.runs.population import Population
-from fedjax_unlearn.runs.progress import Progress
 from fedjax_unlearn.runs.store import Store
 from fedjax_unlearn.unlearning import guards
 from fedjax_unlearn.unlearning.records import RoundRecord

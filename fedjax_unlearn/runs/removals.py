@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fedjax_unlearn import hashing, trees, unlearning
+from fedjax_unlearn import hashing, hosts, trees, unlearning
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import ServerState
-from fedjax_unlearn.runs import hosts, retraining, selecting
+from fedjax_unlearn.runs import retraining, selecting
 from fedjax_unlearn.runs.config import RemovalConfig
 from fedjax_unlearn.runs.departure import Departure
 from fedjax_unlearn.runs.engine import Engine, round_lr, server_gain

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from fedjax_unlearn.audit import Audit
 from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn.progress import Progress, silent
 from fedjax_unlearn.runs import ledger, purging
 from fedjax_unlearn.runs.config import AuditConfig, take_options
-from fedjax_unlearn.runs.progress import Progress, silent
 from fedjax_unlearn.runs.store import Store
 
 if TYPE_CHECKING:
@@ -161,7 +161,8 @@ class Run:
 
         `at` is a round, or `before:N` for the moment before request N.
         """
-        from fedjax_unlearn.runs import outputs, serving
+        from fedjax_unlearn import outputs
+        from fedjax_unlearn.runs import serving
 
         arrays = serving.parameters(self._load({}), at)
         if output is not None:
@@ -185,8 +186,9 @@ class Run:
             at: As for `export`.
             **moved: `dataset` or `data_dir`; a recommender reads titles and features from there.
         """
+        from fedjax_unlearn import outputs
         from fedjax_unlearn.data import sources
-        from fedjax_unlearn.runs import outputs, serving
+        from fedjax_unlearn.runs import serving
 
         read = list(moved.values())
         if isinstance(inputs, str | os.PathLike):
@@ -207,7 +209,8 @@ class Run:
 
     def scores(self, output: PathLike | None = None, **moved: Any) -> dict[str, "np.ndarray"]:
         """Each training example's `row` in the data, its `client`, and its selector's `score`."""
-        from fedjax_unlearn.runs import outputs, serving
+        from fedjax_unlearn import outputs
+        from fedjax_unlearn.runs import serving
 
         columns = serving.scores(self._load(moved))
         if output is not None:
@@ -216,7 +219,7 @@ class Run:
 
     def _output(self, output: PathLike, *read: PathLike | None) -> Path:
         """The file to write, unless it is the run's data or another file that was read."""
-        from fedjax_unlearn.runs import outputs
+        from fedjax_unlearn import outputs
 
         return outputs.apart_from(output, self._store.manifest().config.data.dataset, *read)
 

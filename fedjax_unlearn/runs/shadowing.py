@@ -19,6 +19,7 @@ from fedjax_unlearn import hashing, trees
 from fedjax_unlearn.audit import shadows
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import Algorithm, ServerState, placement
+from fedjax_unlearn.progress import silent
 from fedjax_unlearn.runs import plans, removals
 from fedjax_unlearn.runs.config import AuditConfig
 from fedjax_unlearn.runs.departure import Departure, Target
@@ -27,7 +28,6 @@ from fedjax_unlearn.runs.history_files import HistoryWriter
 from fedjax_unlearn.runs.loaded import LoadedRun, save_state
 from fedjax_unlearn.runs.manifest import Manifest, Roster
 from fedjax_unlearn.runs.population import Gone, Population
-from fedjax_unlearn.runs.progress import silent
 from fedjax_unlearn.runs.replay import Replay
 from fedjax_unlearn.runs.rounds import Federation
 from fedjax_unlearn.runs.scoreboard import Scoreboard, Trained

@@ -17,8 +17,8 @@ from typing import Any
 
 import filelock
 
+from fedjax_unlearn import hosts
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.runs import hosts
 from fedjax_unlearn.runs import manifest as manifests
 from fedjax_unlearn.runs.manifest import File, Manifest
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from fedjax_unlearn import hashing
 from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.progress import Progress
 from fedjax_unlearn.runs import comparison, enrolment, presets
 from fedjax_unlearn.runs.config import PARTS, DataConfig
 from fedjax_unlearn.runs.manifest import in_order
 from fedjax_unlearn.runs.plans import RETRAIN
-from fedjax_unlearn.runs.progress import Progress
 from fedjax_unlearn.runs.run import Run
 from fedjax_unlearn.runs.store import Store
 

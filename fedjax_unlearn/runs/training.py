@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from rich import filesize
 
+from fedjax_unlearn import hosts, interrupts
 from fedjax_unlearn.data.encoders import Encoder, RatingsEncoder
 from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.federated import ServerState
-from fedjax_unlearn.runs import enrolment, history_files, hosts, interrupts, selecting
+from fedjax_unlearn.runs import enrolment, history_files, selecting
 from fedjax_unlearn.runs.engine import Engine
 from fedjax_unlearn.runs.journal import Journal
 from fedjax_unlearn.runs.loaded import LoadedRun, grow_state, save_state

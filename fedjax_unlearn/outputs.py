@@ -12,10 +12,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from fedjax_unlearn import atomic
+from fedjax_unlearn import atomic, hosts
 from fedjax_unlearn.audit.columns import text_cell
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.runs import hosts
 
 
 def require_suffix(path: Path, *suffixes: str, flag: str = "output") -> None:
