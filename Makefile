@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run test lint test-oldest test-newest check-wheel test-slurm
+.PHONY: install run flags test lint test-oldest test-newest check-wheel test-slurm
 
 install: $(VENV)/.installed
 
@@ -16,6 +16,10 @@ $(VENV)/.installed: requirements.txt pyproject.toml
 
 run: install
 	$(BIN)/fedjax-unlearn run $(FLAGS)
+
+# Lists the built-in methods' settings for --help, which loads no JAX.
+flags: install
+	$(BIN)/python -m fedjax_unlearn.cli.methods > fedjax_unlearn/cli/methods.json
 
 test: install
 	@$(BIN)/python -c 'import sys, jax; print("Python", sys.version.split()[0], "and JAX", jax.__version__)'

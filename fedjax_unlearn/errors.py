@@ -17,3 +17,22 @@ def name_some(names: Iterable[object], limit: int = 8) -> str:
     quoted = [repr(str(name)) for name in names]
     rest = len(quoted) - limit
     return ", ".join(quoted[:limit]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def in_order(ids: Iterable[str]) -> list[str]:
+    """Ids as people sort them: numbers by value, then the rest as text.
+
+    Examples:
+        >>> in_order({"10", "b", "9"})
+        ['9', '10', 'b']
+    """
+    return sorted(ids, key=lambda name: (0, len(name), name) if name.isdigit() else (1, 0, name))
+
+
+def require_among(clients: Iterable[str], known: Iterable[str], where: str, hint: str = "") -> None:
+    """Refuses ids that are not among the known ones, and shows what those look like."""
+    known = set(known)
+    if strangers := [name for name in clients if name not in known]:
+        ids = in_order(known)
+        span = name_some(ids) if len(ids) <= 8 else f"'{ids[0]}' to '{ids[-1]}'"
+        raise InputError(f"Client {name_some(strangers)} is not in {where} (ids: {span}).{hint}")

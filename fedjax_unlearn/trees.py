@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedjax_unlearn.errors import InputError, name_some
+
 PyTree: TypeAlias = Any
 
 
@@ -48,7 +50,10 @@ def select(condition: jax.Array, new: PyTree, old: PyTree) -> PyTree:
 
 def widen(tree: PyTree) -> PyTree:
     """Casts leaves to float32 at least, which is what sums over clients and rounds need."""
-    return jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), tree)
+    return jax.tree.map(
+        lambda x: x if x.dtype == np.float32 else x.astype(jnp.promote_types(x.dtype, jnp.float32)),
+        tree,
+    )
 
 
 def grow(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
@@ -92,3 +97,34 @@ def nth(stacked: PyTree, index: Any) -> PyTree:
 def is_finite(tree: PyTree) -> jax.Array:
     """Whether no leaf holds NaN or infinity."""
     return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))
+
+
+def same_bits(one: PyTree, other: PyTree) -> bool:
+    """Whether two trees of one structure are equal, bit for bit."""
+    pairs = zip(*map(jax.tree.leaves, jax.device_get((one, other))), strict=True)
+    return all(a.tobytes() == b.tobytes() for a, b in pairs)
+
+
+@jax.jit
+def minus(new: PyTree, old: PyTree) -> PyTree:
+    """`new - old`, in float32 at least."""
+    return jax.tree.map(jnp.subtract, widen(new), widen(old))
+
+
+def fill(like: PyTree, leaves: Mapping[str, np.ndarray], prefix: str = "") -> PyTree:
+    """`like` with the stored leaves, keeping the rows that a table has gained since."""
+
+    def fill_leaf(path: str, initial: Any) -> np.ndarray:
+        initial = np.asarray(initial)
+        stored = leaves.get(f"{prefix}/{path}".strip("/"), None if initial.size else initial)
+        if stored is None or stored.shape[1:] != initial.shape[1:] or stored.size > initial.size:
+            raise InputError(
+                f"The model has changed since it was stored: it now has {path} of shape "
+                f"{initial.shape}, and the run has {name_some(leaves, 4)}. Restore its code."
+            )
+        stored = stored.astype(initial.dtype, copy=False)
+        if stored.shape == initial.shape:
+            return stored
+        return np.concatenate([stored, initial[len(stored) :]])
+
+    return map_named(fill_leaf, like)

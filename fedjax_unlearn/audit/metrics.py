@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedjax_unlearn.tasks import Task, task_of
+
 RATE_LOSS_ITEMS = 10
-_MAX_LOG_ODDS = 50
 
 
 class Outputs(NamedTuple):
@@ -24,28 +25,22 @@ class Outputs(NamedTuple):
     labels: np.ndarray
 
     @property
-    def classifies(self) -> bool:
-        """Whether the labels are classes."""
-        return self.labels.dtype.kind != "f"
+    def task(self) -> Task:
+        """What the labels are."""
+        return task_of(self.labels)
+
+    @property
+    def known(self) -> np.ndarray:
+        """`[n]`, false for a class that the model has no output for."""
+        return (self.labels >= 0) | (not self.task.has_classes)
 
     def predictions(self) -> np.ndarray:
         """`[n]`: the probability of the true class, or the predicted value."""
-        if not self.classifies:
-            return self.values.reshape(self.labels.shape).astype(np.float64)
-        return np.where(self.labels < 0, 0, np.exp(-np.logaddexp(0, -self.confidences())))
+        return self.task.prediction_fn(self.values, self.labels)
 
     def confidences(self) -> np.ndarray:
         """`[n]`, high where the model fits: the true class's log-odds, or minus the log error."""
-        if not self.classifies:
-            return -np.log(
-                np.abs(self.predictions() - self.labels) + 1e-3 * (self.labels.std() or 1)
-            )
-        is_true = self.labels[:, None] == np.arange(self.values.shape[1])
-        logits = self.values.astype(np.float64)
-        true, others = (
-            np.logaddexp.reduce(np.where(m, logits, -np.inf), 1) for m in (is_true, ~is_true)
-        )
-        return (true - others).clip(-_MAX_LOG_ODDS, _MAX_LOG_ODDS)
+        return self.task.confidence_fn(self.values, self.labels)
 
 
 def finite_or_none(value: float) -> float | None:
@@ -58,13 +53,11 @@ def summarize(found: Outputs) -> dict[str, float | None]:
 
     A class that the model lacks counts as wrong, and stays out of the loss, being infinite.
     """
-    outputs, losses, labels = found
-    if not found.classifies:
-        rmse = finite_or_none(math.sqrt(np.mean((found.predictions() - labels) ** 2)))
-        return {"loss": finite_or_none(losses.mean(dtype=np.float64)), "rmse": rmse}
-    known = losses[labels >= 0]
-    loss = finite_or_none(known.mean(dtype=np.float64)) if len(known) else None
-    return {"loss": loss, "accuracy": float(np.mean(outputs.argmax(-1) == labels))}
+    losses, task = found.losses[found.known], found.task
+    return {
+        "loss": finite_or_none(losses.mean(dtype=np.float64)) if len(losses) else None,
+        task.quality: finite_or_none(task.quality_fn(found.values, found.labels)),
+    }
 
 
 def rate_loss(errors: np.ndarray, users: np.ndarray) -> dict[str, float | None]:
@@ -111,7 +104,7 @@ def misfits(models: Sequence[Outputs]) -> tuple[str, list[float]]:
 
     It is the mean loss, unless a model lacks one of the classes and so has an infinite one.
     """
-    if any(one.classifies and (one.labels < 0).any() for one in models):
+    if not all(one.known.all() for one in models):
         return "chance of a miss", [float(np.mean(1 - one.predictions())) for one in models]
     losses = (np.nan_to_num(one.losses, nan=float(np.finfo(np.float32).max)) for one in models)
     return "loss", [float(one.mean(dtype=np.float64)) for one in losses]

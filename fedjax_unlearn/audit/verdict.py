@@ -140,17 +140,16 @@ def _decide(
 
 
 def _accuracy(outputs: Outputs) -> float:
-    return float(np.mean(outputs.values.argmax(-1) == outputs.labels))
+    return outputs.task.quality_fn(outputs.values, outputs.labels)
 
 
 def _quality(models: Sequence[Groups]) -> tuple[str, list[float]]:
     """On held-out data or, if the run has none, on the retained clients' training examples."""
     group = "held_out" if "held_out" in models[0] else "retained"
     outputs, name = [one[group] for one in models], group.replace("_", "-")
-    if outputs[0].classifies:
-        return f"{name} accuracy", list(map(_accuracy, outputs))
-    errors = (one.predictions() - one.labels for one in outputs)
-    return f"{name} RMSE", [math.sqrt(np.mean(one**2)) for one in errors]
+    task = outputs[0].task
+    title = task.quality.replace("rmse", "RMSE")
+    return f"{name} {title}", [task.quality_fn(one.values, one.labels) for one in outputs]
 
 
 def _attack(models: Sequence[Groups], others: str) -> list[dict[str, Any]]:

@@ -4,19 +4,21 @@ from typing import Any
 
 from absl import flags
 
-from fedjax_unlearn.cli import console, options, results
+from fedjax_unlearn.cli import console, methods, options, results
+from fedjax_unlearn.options import RemovalConfig
 from fedjax_unlearn.runs import Run
 
 show = results.show_study
+define_late_flags = methods.define_flags
 
 
 def define_comparison(values: flags.FlagValues, continue_rounds: int | None) -> None:
     """The flags that `run` shares."""
     options.define(values, "clients", tuple, None, "The ids of the clients that leave.")
-    text = "By default retrain, the controls, fedrecovery and residual."
+    text = "By default retrain, the controls, fedrecovery, residual and auto."
     options.define(values, "methods", tuple, None, text)
     options.define(values, "continue_rounds", int, continue_rounds, "Rounds after each removal.")
-    options.define_removal(values)
+    options.define_config(values, RemovalConfig)
 
 
 def define_flags(values: flags.FlagValues) -> None:

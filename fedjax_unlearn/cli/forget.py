@@ -5,19 +5,22 @@ from typing import Any
 from absl import flags
 
 from fedjax_unlearn.cli import console, methods, options, receipt, results
+from fedjax_unlearn.options import RemovalConfig
 from fedjax_unlearn.runs import Run
+
+define_late_flags = methods.define_flags
 
 
 def define_flags(values: flags.FlagValues) -> None:
     options.define_workdir(values)
     options.define(values, "clients", tuple, None, "The ids of the clients that leave.")
     options.define_parts(values)
-    text = f"retrain, which is exact; {', '.join(methods.settings())}; or package.module:factory."
-    options.define(values, "method", str, "residual", text)
+    text = f"{', '.join(methods.listed())}, or package.module:factory. Only retrain is exact."
+    options.define(values, "method", str, "auto", text)
     options.define(
         values, "dry_run", bool, False, "Show the effect and the cost, and change nothing."
     )
-    options.define_removal(values)
+    options.define_config(values, RemovalConfig)
     options.define_locations(values)
 
 

@@ -1,44 +1,49 @@
-"""The removal methods' settings, read from their source so that `--help` loads no JAX."""
+"""Removal methods' settings as flags, which come from their factories' signatures.
 
-import ast
+Looking at a factory loads JAX, which `--help` and the launcher do without. So the built-in methods'
+settings are also listed in `methods.json`, which `make flags` writes and a test keeps true.
+"""
+
 import functools
 import importlib.resources
+import json
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
+from absl import flags
 
-class Setting(NamedTuple):
-    """An argument of a method's factory, as a flag."""
-
-    flag: str
-    default: Any
-    text: str
+from fedjax_unlearn.cli import options
 
 
 @functools.cache
-def settings() -> dict[str, list[Setting]]:
-    """The settings of each method in `unlearning.registry.METHODS`."""
-    table = _definition("registry", "METHODS").value
+def listed() -> dict[str, list[Any]]:
+    """For each built-in method, its settings' flags, defaults, types and help."""
+    return json.loads((importlib.resources.files(__package__) / "methods.json").read_bytes())
+
+
+def inspected(*names: str) -> dict[str, list[Any]]:
+    """The same from the factories themselves, for these methods or all built-in ones."""
+    from fedjax_unlearn.unlearning import methods
+
     return {
-        name.value: _settings(name.value, _definition(factory.value.id, factory.attr))
-        for name, factory in zip(table.keys, table.values, strict=True)
+        name: [list(one) for one in methods.settings_of(name).values()]
+        for name in names or methods.METHODS
     }
 
 
-def _definition(module: str, name: str) -> Any:
-    """The function or annotated assignment with this name in a module of `unlearning`."""
-    source = importlib.resources.files("fedjax_unlearn") / "unlearning" / f"{module}.py"
-    return next(
-        node
-        for node in ast.parse(source.read_bytes()).body
-        if (isinstance(node, ast.FunctionDef) and node.name == name)
-        or (isinstance(node, ast.AnnAssign) and ast.unparse(node.target) == name)
-    )
+def define_flags(values: flags.FlagValues, args: list[str]) -> None:
+    """Defines the settings of the built-in methods, and of the plug-ins that the arguments name."""
+    words = " ".join(values.read_flags_from_files(args, force_gnu=True))
+    named = ",".join(re.findall(r"(?:^| )--?methods?[= ](\S+)", words)).split(",")
+    plug_ins = [name for name in named if ":" in name]
+    for settings in (listed() | (inspected(*plug_ins) if plug_ins else {})).values():
+        for flag, default, kind, text in settings:
+            if flag not in values:
+                options.define(values, flag, options.TYPES[kind], default, text)
 
 
-def _settings(method: str, factory: ast.FunctionDef) -> list[Setting]:
-    texts = dict(re.findall(r"^ {4}(\w+): (.+)$", ast.get_docstring(factory) or "", re.MULTILINE))
-    return [
-        Setting(f"{method}_{argument.arg}", ast.literal_eval(default), texts[argument.arg])
-        for argument, default in zip(factory.args.args, factory.args.defaults, strict=True)
+if __name__ == "__main__":
+    entries = [
+        f' "{name}": {json.dumps(own, ensure_ascii=False)}' for name, own in inspected().items()
     ]
+    print("{", ",\n".join(entries).replace("], [", "],\n  ["), "}", sep="\n")

@@ -1,16 +1,14 @@
 """Flags that several commands share. Those of a config come from its dataclass."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from absl import flags
 
-from fedjax_unlearn.cli import methods
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.runs import config
+from fedjax_unlearn.options import value_type
 
 CLUSTER_FLAGS = ("coordinator_address", "num_processes", "process_id", "heartbeat_seconds")
 
@@ -21,6 +19,7 @@ _DEFINE: dict[type, Callable[..., Any]] = {
     str: flags.DEFINE_string,
     tuple: flags.DEFINE_list,
 }
+TYPES = {kind.__name__: kind for kind in _DEFINE}
 
 
 def define(values: flags.FlagValues, name: str, kind: type, default: Any, text: str) -> None:
@@ -61,14 +60,7 @@ def define_config(values: flags.FlagValues, *parts: Any) -> None:
         text, rule = field.metadata["help"], field.metadata["rule"]
         if rule and rule.wording.startswith("one of"):
             text += f" {rule.wording.capitalize()}."
-        define(values, field.name, config.value_type(field), field.default, text)
-
-
-def define_removal(values: flags.FlagValues) -> None:
-    """Defines the noise, the guard, and each method's settings, with the help of its docstring."""
-    define_config(values, config.RemovalConfig)
-    for flag, default, text in itertools.chain(*methods.settings().values()):
-        define(values, flag, type(default), default, text)
+        define(values, field.name, value_type(field), field.default, text)
 
 
 def given(values: flags.FlagValues, but: Collection[str] = ()) -> dict[str, Any]:

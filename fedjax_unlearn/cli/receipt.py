@@ -40,11 +40,14 @@ def describe(entry: Mapping[str, Any]) -> list[tuple[str, str]]:
     keys = ("clients", "rows", "classes")
     named = [(key.capitalize(), ", ".join(map(str, entry[key]))) for key in keys if entry[key]]
     guard, cost = dict(entry["guard"]), entry["cost"]
+    error = f"{entry.get('estimated_error') or 0:.2f}, where 0 is retraining and 1 is doing nothing"
     return [
         (f"Request {entry['request']}", f"{entry['time']}, after round {entry['round']}"),
         *(named or [("Clients", "those of earlier requests")]),
         ("Method", f"{entry['method']} {_pairs(entry['settings'])}"),
+        *([("Why", entry["why"])] if entry.get("why") else []),
         ("Removal", kind),
+        *([("Estimated error", error)] if entry.get("estimated_error") else []),
         ("Noise", _pairs(entry["noise"]) if entry["noise"] else "none"),
         ("Guard", f"{guard.pop('kind')} {_pairs(guard)}"),
         ("Cost", f"{cost['seconds']:.1f} s, {cost['example_gradients']:,} example gradients"),

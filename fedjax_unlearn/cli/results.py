@@ -75,6 +75,8 @@ def show_study(study: Mapping[str, Any]) -> None:
 
 def _label(result: Mapping[str, Any]) -> str:
     method = result["method"]
+    if result.get("ran", method) != method:
+        return f"{method} (chose {result['ran']})"
     if result["stage"] == "continued":
         return method if result["guard"] == "none" else f"{method} + {result['guard']} guard"
     if scale := result.get("settings", {}).get("fedrecovery_scale"):

@@ -11,10 +11,11 @@ from typing import Any
 from absl import flags
 
 from fedjax_unlearn import hosts
-from fedjax_unlearn.cli import compare, console, options, results
+from fedjax_unlearn.cli import compare, console, methods, options, results
 from fedjax_unlearn.runs import InputError, config
 
 show = results.show_study
+define_late_flags = methods.define_flags
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -30,7 +31,7 @@ def define_flags(values: flags.FlagValues) -> None:
 def execute(values: flags.FlagValues) -> dict[str, Any]:
     from fedjax_unlearn import outputs
     from fedjax_unlearn.audit import plots
-    from fedjax_unlearn.runs import study
+    from fedjax_unlearn.runs.commands.compare import study
 
     kept = options.workdir(values) if values.workdir else None
     plot = Path(values.plot) if values.plot else (kept or Path()) / "stages.png"
@@ -39,7 +40,7 @@ def execute(values: flags.FlagValues) -> dict[str, Any]:
         raise InputError("Several processes need a --workdir that all of them can see.")
     folder = contextlib.nullcontext(str(kept)) if kept else tempfile.TemporaryDirectory()
     with folder as workdir, console.progress() as progress:
-        result = study.study(Path(workdir), progress=progress, **options.given(values, ["plot"]))
+        result = study(Path(workdir), progress=progress, **options.given(values, ["plot"]))
     try:
         with outputs.replacing(plot) as stream:
             plots.three_stages(result["results"]).savefig(stream, format=plot.suffix[1:], dpi=110)

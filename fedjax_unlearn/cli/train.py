@@ -11,7 +11,7 @@ from absl import flags
 from fedjax_unlearn.audit.columns import Column
 from fedjax_unlearn.cli import console, options, status
 from fedjax_unlearn.runs import Run, config
-from fedjax_unlearn.runs.store import Store
+from fedjax_unlearn.runs.storage.store import Store
 
 _GROUPS = {
     "retained": "Training rows",
@@ -32,7 +32,8 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def execute(values: flags.FlagValues) -> dict[str, Any]:
-    from fedjax_unlearn.runs import enrolment  # It loads JAX, which --help does without.
+    # It loads JAX, which --help does without.
+    from fedjax_unlearn.runs.clients import enrolment
 
     workdir, given = options.workdir(values), options.given(values)
     with console.progress() as progress, enrolment.reading_once():

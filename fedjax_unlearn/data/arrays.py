@@ -3,7 +3,7 @@
 import mmap
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,25 @@ _KEYS = ("x", "y", "client", "x_val", "y_val", "x_test", "y_test")
 
 def read_npz(path: Path) -> Dataset:
     """Reads `x`, `y` and `client`, and `x_val`, `y_val`, `x_test` and `y_test` if present."""
-    arrays = _load(path, _KEYS)
+    return _dataset(path, _load(path, _KEYS))
+
+
+def from_mapping(given: Mapping[Any, Any]) -> Dataset:
+    """Takes the arrays of such a file by key, or `{id: (x, y)}`."""
+    if given and all(isinstance(one, tuple) and len(one) == 2 for one in given.values()):
+        x, y = zip(*given.values(), strict=True)
+        for name, own, labels in zip(given, x, y, strict=True):
+            if len(own) != len(labels) or np.shape(own)[1:] != np.shape(x[0])[1:]:
+                raise InputError(
+                    f"Client '{name}' has x of shape {np.shape(own)} and {len(labels)} labels. Give "
+                    f"one label for each row, and rows of shape {np.shape(x[0])[1:]}."
+                )
+        client = np.repeat([str(name) for name in given], [len(own) for own in y])
+        given = {"x": np.concatenate(x), "y": np.concatenate(y), "client": client}
+    return _dataset("The data set", {key: np.asarray(one) for key, one in given.items()})
+
+
+def _dataset(path: Path | str, arrays: dict[str, np.ndarray]) -> Dataset:
     train = _examples(path, arrays, "")
     held_out = {}
     for suffix in ("_test", "_val"):
@@ -79,7 +97,7 @@ def _map(path: Path, archive: Any, key: str) -> np.ndarray | None:
     return array if is_usable else None
 
 
-def _examples(path: Path, arrays: dict[str, np.ndarray], suffix: str) -> Examples:
+def _examples(path: Path | str, arrays: dict[str, np.ndarray], suffix: str) -> Examples:
     x_key, y_key = f"x{suffix}", f"y{suffix}"
     for key in (x_key, y_key):
         if key not in arrays:
@@ -95,7 +113,7 @@ def _examples(path: Path, arrays: dict[str, np.ndarray], suffix: str) -> Example
     return Examples(inputs, _floats(path, arrays, y_key).ravel())
 
 
-def _floats(path: Path, arrays: dict[str, np.ndarray], key: str) -> np.ndarray:
+def _floats(path: Path | str, arrays: dict[str, np.ndarray], key: str) -> np.ndarray:
     array = arrays[key]
     if array.dtype.kind not in "biuf" or array.ndim == 0 or array.size == 0:
         raise InputError(
@@ -116,7 +134,7 @@ def _floats(path: Path, arrays: dict[str, np.ndarray], key: str) -> np.ndarray:
     return array
 
 
-def _column(path: Path, array: np.ndarray, key: str, size: int) -> np.ndarray:
+def _column(path: Path | str, array: np.ndarray, key: str, size: int) -> np.ndarray:
     if array.shape not in ((size,), (size, 1)):
         raise InputError(
             f"{path}: {key} has shape {array.shape}; it needs one value for each of {size:,} rows."
@@ -124,8 +142,9 @@ def _column(path: Path, array: np.ndarray, key: str, size: int) -> np.ndarray:
     return array.ravel()
 
 
-def _owners(path: Path, client: np.ndarray, size: int) -> dict[str, np.ndarray]:
+def _owners(path: Path | str, client: np.ndarray, size: int) -> dict[str, np.ndarray]:
     client = _column(path, client, "client", size)
+    client = client.astype(str) if client.dtype.kind == "O" else client
     if client.dtype.kind not in "iuUS":
         raise InputError(f"{path}: client is {client.dtype}; ids must be integers or strings.")
     ids, codes = np.unique(client, return_inverse=True)

@@ -14,15 +14,15 @@ def fetch(name: str, base_url: str, checksums: Mapping[str, str]) -> Path | None
 
     Args:
         name: The folder's name in the cache.
-        base_url: The address that each file's name is appended to.
-        checksums: Each file's name and MD5.
+        base_url: The address that the files share.
+        checksums: The rest of each file's address, and its MD5.
     """
     if not checksums:
         return None
     folder = cache.folder(name)
     for file, md5 in checksums.items():
         try:
-            pooch.retrieve(base_url + file, f"md5:{md5}", fname=file, path=folder)
+            pooch.retrieve(base_url + file, f"md5:{md5}", fname=Path(file).name, path=folder)
         except (OSError, ValueError) as error:
             cause = "its checksum is wrong" if "MD5 hash" in str(error) else type(error).__name__
             raise InputError(

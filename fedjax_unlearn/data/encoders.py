@@ -14,6 +14,7 @@ from fedjax_unlearn.data import vocabularies
 from fedjax_unlearn.data.dataset import Catalogue, Cells, Dataset, Examples, Rows
 from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.tables import Schema
+from fedjax_unlearn.tasks import task_of
 
 UNSEEN_CLASS = -1
 
@@ -135,7 +136,7 @@ def fit_encoder(dataset: Dataset, rows: np.ndarray, later_labels: np.ndarray) ->
     if dataset.catalogue is not None:
         mean, spread = _moments(labels)
         return RatingsEncoder((), 1, mean, 2.0 ** round(math.log2(spread))).extended(dataset, rows)
-    classes = None if labels.dtype.kind == "f" else np.union1d(labels, later_labels).tolist()
+    classes = np.union1d(labels, later_labels).tolist() if task_of(labels).has_classes else None
     if not isinstance(inputs, Cells):
         return ArrayEncoder(inputs.shape[1:], classes and tuple(classes))
     schema = Schema.fit(inputs.table.take(rows), inputs.names, inputs.category_columns)

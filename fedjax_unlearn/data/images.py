@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from fedjax_unlearn.data.dataset import Dataset, Examples
+from fedjax_unlearn.data.dataset import Dataset, Examples, group_rows
 from fedjax_unlearn.errors import InputError
 
 CIFAR_ARCHIVE = "cifar-10-binary.tar.gz"
 
-_UNSIGNED_BYTES = 0x08
+_IDX_TYPES = {"u1": (0x08, "bytes"), ">i4": (0x0C, "integers")}
 _CIFAR_FILES = (*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin")
 _CIFAR_RECORD = 1 + 3 * 32 * 32
 # Ten times a file of the real archive.
@@ -41,6 +41,22 @@ def read_mnist(folder: Path) -> Dataset:
         return Examples(images[..., None] / np.float32(255), labels.astype(np.int64))
 
     return Dataset(read_split("train"), test=read_split("t10k"))
+
+
+def read_mnist_writers(folder: Path) -> Dataset:
+    """MNIST with its writers as clients, from its four files and QMNIST's labels.
+
+    Yadav and Bottou, "Cold Case: the Lost MNIST Digits", found who wrote each digit. The test
+    images are by other writers.
+    """
+    mnist, name = read_mnist(folder), "qmnist-train-labels-idx2-int"
+    facts = _read_idx(folder, name, ndim=2, dtype=">i4")
+    if facts.shape[1] < 3 or not np.array_equal(facts[:, 0], mnist.train.labels):
+        raise InputError(
+            f"{name} in {folder} is not about MNIST's images there: the classes differ."
+        )
+    writers, codes = np.unique(facts[:, 2], return_inverse=True)
+    return Dataset(mnist.train, group_rows(codes, writers.astype(str).tolist()), mnist.test)
 
 
 def read_cifar10(path: Path) -> Dataset:
@@ -89,7 +105,7 @@ def _cifar_files(path: Path) -> dict[str, bytes]:
     return files
 
 
-def _read_idx(folder: Path, name: str, ndim: int) -> np.ndarray:
+def _read_idx(folder: Path, name: str, ndim: int, dtype: str = "u1") -> np.ndarray:
     # Some mirrors and unpackers spell the name with a dot.
     candidates = (f"{name}.gz", name, name.replace("-idx", ".idx"))
     path = next((folder / one for one in candidates if (folder / one).is_file()), None)
@@ -100,10 +116,10 @@ def _read_idx(folder: Path, name: str, ndim: int) -> np.ndarray:
         content = gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path} is damaged ({error}). Get a fresh copy.") from error
-    start = 4 + 4 * ndim
-    if len(content) < start or content[:4] != bytes([0, 0, _UNSIGNED_BYTES, ndim]):
-        raise InputError(f"{path} is not an IDX file of bytes with {ndim} dimensions.")
+    start, (code, kind) = 4 + 4 * ndim, _IDX_TYPES[dtype]
+    if len(content) < start or content[:4] != bytes([0, 0, code, ndim]):
+        raise InputError(f"{path} is not an IDX file of {kind} with {ndim} dimensions.")
     shape = np.frombuffer(content, ">u4", ndim, offset=4).tolist()
-    if len(content) - start != math.prod(shape):
+    if len(content) - start != math.prod(shape) * np.dtype(dtype).itemsize:
         raise InputError(f"{path} is damaged: its size does not match its shape {shape}.")
-    return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
+    return np.frombuffer(content, dtype, offset=start).reshape(shape)

@@ -7,6 +7,7 @@ import numpy as np
 from fedjax_unlearn import hashing
 from fedjax_unlearn.data.dataset import Examples
 from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.tasks import task_of
 
 KINDS = ("uniform", "swap", "open_set", "attribute")
 
@@ -85,7 +86,7 @@ class Noise(NamedTuple):
         self, labels: np.ndarray, rows: np.ndarray, classes: Any, key: tuple[object, ...]
     ) -> np.ndarray:
         draws = _uniform((len(rows),), *key, "labels")
-        if labels.dtype.kind == "f":
+        if not task_of(labels).has_classes:
             if self.kind == "swap":
                 raise InputError("--label_noise=swap needs classes; for regression use uniform.")
             return labels.min() + draws * np.ptp(labels)

@@ -8,6 +8,7 @@ import numpy as np
 from fedjax_unlearn import hashing
 from fedjax_unlearn.data.dataset import group_rows
 from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.tasks import task_of
 
 
 class Split(NamedTuple):
@@ -57,7 +58,7 @@ def partition(
     else:
         classes = np.unique(labels)
         shares = _class_shares(scheme, len(classes), num_clients, rng)
-        if labels.dtype.kind == "f":
+        if not task_of(labels).has_classes:
             raise InputError(f"--partition={scheme} needs classes; for regression use iid.")
         for label, share in zip(classes, shares, strict=True):
             rows = order[labels[order] == label]

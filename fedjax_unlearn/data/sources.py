@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from fedjax_unlearn.data import arrays, downloads, images, ratings, tabular
 from fedjax_unlearn.data.dataset import Dataset
@@ -27,19 +28,27 @@ def _idx_files(*md5s: str) -> dict[str, str]:
     return dict(zip(names, md5s, strict=True))
 
 
+_MNIST = "https://storage.googleapis.com/cvdf-datasets/mnist/"
+_MNIST_FILES = _idx_files(
+    "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+    "d53e105ee54ea40749a09fcbcd1e9432",
+    "9fb629c4189551a2d022fa330f9573f3",
+    "ec29112dd5afa0611ce80d1b7f02629c",
+)
+_QMNIST = "https://raw.githubusercontent.com/facebookresearch/qmnist/master/"
 _GROUPLENS = "https://files.grouplens.org/datasets/movielens/"
 
 SOURCES = {
     "digits": Source(lambda folder: images.read_digits(), "", {}),
-    "mnist": Source(
-        images.read_mnist,
-        "https://storage.googleapis.com/cvdf-datasets/mnist/",
-        _idx_files(
-            "f68b3c2dcbeaaa9fbdd348bbdeb94873",
-            "d53e105ee54ea40749a09fcbcd1e9432",
-            "9fb629c4189551a2d022fa330f9573f3",
-            "ec29112dd5afa0611ce80d1b7f02629c",
-        ),
+    "mnist": Source(images.read_mnist, _MNIST, _MNIST_FILES),
+    "mnist-writers": Source(
+        images.read_mnist_writers,
+        "",
+        {_MNIST + name: md5 for name, md5 in _MNIST_FILES.items()}
+        | {
+            f"{_QMNIST}qmnist-train-labels-idx2-int.gz": "0058f8dd561b90ffdd0f734c6a30e5e4",
+            f"{_QMNIST}qmnist-test-labels-idx2-int.gz": "5b5b05890a5e13444e108efe57b788aa",
+        },
     ),
     "fashion-mnist": Source(
         images.read_mnist,
@@ -68,7 +77,7 @@ NAMES = tuple(SOURCES)
 
 
 def load(
-    dataset: str,
+    dataset: str | pd.DataFrame | Mapping[Any, Any],
     data_dir: str | None = None,
     columns: Columns | None = None,
     as_ratings: bool = False,
@@ -76,13 +85,24 @@ def load(
     """Reads a file, or a named data set: from `data_dir` as it is, or else from the cache.
 
     Args:
-        dataset: A name or a path.
+        dataset: A name or a path; or a DataFrame, or arrays as `arrays.from_mapping` takes them.
         data_dir: The folder of a named data set.
         columns: What a table's columns mean.
         as_ratings: Whether a table is one of ratings, whatever its columns are called.
     """
     columns = columns or Columns()
-    found = _read_named(dataset, data_dir) if dataset in NAMES else _read_file(Path(dataset))
+    found: Any
+    if isinstance(dataset, pd.DataFrame):
+        found = tabular.as_table(dataset)
+    elif isinstance(dataset, Mapping):
+        found, dataset = arrays.from_mapping(dataset), "a mapping of arrays"
+    elif isinstance(dataset, str):
+        found = _read_named(dataset, data_dir) if dataset in NAMES else _read_file(Path(dataset))
+    else:
+        raise InputError(
+            f"The data set is a {type(dataset).__name__}. Give a path, a DataFrame, "
+            "{id: (x, y)}, or arrays under the keys x, y and client."
+        )
     if isinstance(found, named.Split):
         label = columns.label_column or found.label_column
         return tabular.from_table(found.train, columns._replace(label_column=label), found.test)

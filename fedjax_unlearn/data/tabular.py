@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from fedjax_unlearn.data.dataset import Cells, Dataset, Examples, group_rows
 from fedjax_unlearn.errors import InputError, name_some
-from fedjax_unlearn.tables import Table
+from fedjax_unlearn.tables import Table, headers
+from fedjax_unlearn.tables.cells import Collector
 
 # Whole numbers with more values than this are quantities, unless `--task` says otherwise.
 MAX_NUMBERED_CLASSES = 30
@@ -48,6 +50,18 @@ def from_table(table: Table, columns: Columns, test: Table | None = None) -> Dat
         owners = group_rows(codes, ids)
     held_out = None if test is None else examples(test)
     return Dataset(examples(table), owners, held_out, settled={"task": task})
+
+
+def as_table(frame: pd.DataFrame) -> Table:
+    """A DataFrame's cells as text, so that it is read as its CSV file would be."""
+    if frame.empty:
+        raise InputError("The DataFrame is empty.")
+    names = headers.name_columns("The DataFrame", [str(name) for name in frame.columns])
+    columns = {}
+    for name, (_, column) in zip(names, frame.items(), strict=True):
+        (collector := Collector()).extend(column.astype("string").fillna("").tolist())
+        columns[name] = collector.finish()
+    return Table("the DataFrame", np.arange(len(frame)), ("in memory",), columns, "", "row")
 
 
 def _guess_task(table: Table, label: str) -> str:

@@ -1,20 +1,25 @@
-"""Federated averaging as one compiled round.
+"""Federated averaging: a `Federation` that trains and keeps a `History`, and its compiled round.
 
 ```
-cohort → selector → local steps with the client optimizer → aggregate → server optimizer
+cohort → selector → local steps → update transform → aggregate → server optimizer → guard
 ```
 """
 
 from fedjax_unlearn.federated.clients import Clients, pack_clients
-from fedjax_unlearn.federated.model import Model, Table, cross_entropy, squared_error
+from fedjax_unlearn.federated.federation import Federation
+from fedjax_unlearn.federated.history import History
+from fedjax_unlearn.federated.model import Model, Table, freeze
 from fedjax_unlearn.federated.placement import client_mesh
 from fedjax_unlearn.federated.proximal import proximal
 from fedjax_unlearn.federated.round import Algorithm, RoundInfo, ServerState, fed_avg
 from fedjax_unlearn.federated.selector import Selector
+from fedjax_unlearn.tasks import cross_entropy, squared_error
 
 __all__ = [
     "Algorithm",
     "Clients",
+    "Federation",
+    "History",
     "Model",
     "RoundInfo",
     "Selector",
@@ -23,6 +28,7 @@ __all__ = [
     "client_mesh",
     "cross_entropy",
     "fed_avg",
+    "freeze",
     "pack_clients",
     "proximal",
     "squared_error",

@@ -53,7 +53,7 @@ def subtract(totals: Totals, share: Totals) -> Totals:
     rest = jax.tree.map(jnp.subtract, totals, share)
 
     def clear(path: str, total: jax.Array) -> jax.Array:
-        return jnp.where(_weight_of(rest, path, total) > 0, total, 0)
+        return jnp.where(weight_of(rest, path, total) > 0, total, 0)
 
     return rest._replace(updates=trees.map_named(clear, rest.updates))
 
@@ -65,13 +65,13 @@ def aggregate(totals: Totals, tables: tuple[Table, ...]) -> PyTree:
 
     def mean(path: str, total: jax.Array) -> jax.Array:
         gain, prior = rules.get(path, (1.0, 0.0))
-        weight = _weight_of(totals, path, total)
+        weight = weight_of(totals, path, total)
         return gain * total / jnp.where(weight > 0, weight + prior, 1).astype(total.dtype)
 
     return trees.map_named(mean, totals.updates)
 
 
-def _weight_of(totals: Totals, path: str, leaf: jax.Array) -> jax.Array:
+def weight_of(totals: Totals, path: str, leaf: jax.Array) -> jax.Array:
     """The weight behind a leaf, in a shape that broadcasts against it."""
     if path not in totals.row_counts:
         return totals.weight

@@ -13,7 +13,7 @@ from fedjax_unlearn import trees
 from fedjax_unlearn.federated import aggregation, placement
 from fedjax_unlearn.federated.aggregation import Totals
 from fedjax_unlearn.federated.clients import Clients
-from fedjax_unlearn.federated.local import Broadcast, LocalTrainer
+from fedjax_unlearn.federated.local import Broadcast, LocalResult, LocalTrainer
 from fedjax_unlearn.federated.schedule import NOBODY
 from fedjax_unlearn.trees import PyTree
 
@@ -62,6 +62,7 @@ class CohortTrainer:
     chunk_size: int | None
     mesh: Mesh
     keep_updates: bool
+    update_transform: optax.GradientTransformation | None = None
     judge_fn: Callable[[Broadcast], PyTree] | None = None
 
     def train(self, sent: Broadcast, clients: Clients, cohort: jax.Array) -> CohortResult:
@@ -84,7 +85,8 @@ class CohortTrainer:
 
         def add_chunk(index: jax.Array, so_far: CohortResult) -> CohortResult:
             at = seats[index]
-            new = self._train_chunk(sent, clients, jnp.where(at == NOBODY, NOBODY, cohort[at]))
+            own = sent._replace(starts=trees.nth(sent.starts, at))
+            new = self._train_chunk(own, clients, jnp.where(at == NOBODY, NOBODY, cohort[at]))
             at = jnp.where(at == NOBODY, len(cohort), at)
             return CohortResult(
                 optax.tree.add(so_far.totals, new.totals),
@@ -97,7 +99,7 @@ class CohortTrainer:
         return jax.lax.fori_loop(0, num_chunks, add_chunk, nothing)
 
     def _train_chunk(self, sent: Broadcast, clients: Clients, chunk: jax.Array) -> CohortResult:
-        result = self.local.train(sent, clients, chunk)
+        result = self._train_locally(sent, clients, chunk)
         stats = trees.widen(result.stats)
         norms = jax.vmap(optax.tree.norm)(result.update).astype(jnp.float32)
         finite = jnp.isfinite(norms)
@@ -125,6 +127,25 @@ class CohortTrainer:
             aggregation.sum_updates(result.update, result.touched, weights),
             jax.tree.map(lambda leaf: aggregation.weighted_sum(leaf, weights), stats),
             seats,
+        )
+
+    def _train_locally(self, sent: Broadcast, clients: Clients, chunk: jax.Array) -> LocalResult:
+        def train_from(params: PyTree, member: jax.Array) -> LocalResult:
+            return trees.nth(
+                self.local.train(sent._replace(params=params), clients, member[None]), 0
+            )
+
+        if sent.starts is None:
+            result = self.local.train(sent, clients, chunk)
+        else:
+            result = placement.side_by_side(train_from, sent.starts, chunk)
+        if (tx := self.update_transform) is None:
+            return result
+        state = tx.init(sent.params)
+        return result._replace(
+            update=placement.side_by_side(
+                lambda update: tx.update(update, state, sent.params)[0], result.update
+            )
         )
 
     def _nothing(self, sent: Broadcast, clients: Clients, num_seats: int) -> CohortResult:

@@ -1,12 +1,13 @@
 """How clients' examples reach the devices: all at once, or one cohort at a time."""
 
+import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from fedjax_unlearn import trees
 from fedjax_unlearn.federated import placement
 from fedjax_unlearn.federated.clients import Clients, Shards, padded_size
 from fedjax_unlearn.federated.schedule import NOBODY
@@ -44,44 +45,52 @@ class Feed:
         mesh: The devices.
         stream: Whether to send one cohort at a time. By default, if the mesh spans several hosts
             or the data would crowd a device.
-
-    Attributes:
-        resident: All the clients on every device, or `None` if they are streamed.
     """
 
     def __init__(self, clients: Clients, mesh: Mesh, stream: bool | None = None) -> None:
         self.clients, self.mesh = clients, mesh
         self._capacity = 0
         self._last: Seating | None = None
-        self.resident: Clients | None = None
-        if not (_should_stream(clients, mesh) if stream is None else stream):
-            self.resident = placement.replicate(clients.in_memory(), mesh)
+        self._stream = _should_stream(clients, mesh) if stream is None else stream
+
+    @functools.cached_property
+    def resident(self) -> Clients | None:
+        """All the clients on every device, or `None` if they are streamed."""
+        return None if self._stream else placement.replicate(self.clients.in_memory(), self.mesh)
 
     def deal(self, cohort: np.ndarray, width: int) -> np.ndarray:
         """`[devices, chunks, width]`, the seats as a round will deal them."""
         sizes = np.where(cohort == NOBODY, 0, self.clients.sizes[cohort])
         return np.asarray(_deal(sizes, width, self.mesh.size))
 
-    def seat(self, cohort: np.ndarray, seats: np.ndarray) -> Seating:
-        """Sends a cohort to the devices. A host reads only the rows of its own devices."""
-        if self._last is not None and np.array_equal(self._last.cohort, cohort):
+    def seat(self, cohort: np.ndarray, seats: np.ndarray, coarse: bool = False) -> Seating:
+        """Sends a cohort to the devices. A host reads only the rows of its own devices.
+
+        Each new size of the buffers is a new compile. So they only grow, with room to spare; or
+        have one of a few `coarse` sizes, which other federations' cohorts then share.
+        """
+        if not coarse and self._last is not None and np.array_equal(self._last.cohort, cohort):
             return self._last
         source = self.clients
         sizes = np.where(cohort == NOBODY, 0, source.sizes[cohort])
         shares = [own[own != NOBODY] for own in seats.reshape(len(seats), -1)]
-        # The buffers only grow, and with room to spare, since each new size is a new compile.
-        if (needed := max(int(sizes[own].sum()) for own in shares)) >= self._capacity:
+        needed = max(int(sizes[own].sum()) for own in shares)
+        if needed >= self._capacity and not coarse:
             everyone = np.count_nonzero(sizes) == np.count_nonzero(source.sizes)
             self._capacity = padded_size(needed + 1 if everyone else 1 + needed * 5 // 4)
-        rows, offsets = np.full(len(shares) * self._capacity, -1), np.zeros_like(sizes)
+        capacity = _coarse_size(needed + 1, source) if coarse else self._capacity
+        rows, offsets = np.full(len(shares) * capacity, -1), np.zeros_like(sizes)
         for device, own in enumerate(shares):
-            start = device * self._capacity
+            start = device * capacity
             offsets[own] = start + np.cumsum(sizes[own]) - sizes[own]
             rows[start : start + sizes[own].sum()] = source.rows_of(cohort[own])
 
         def shard(leaf: Any) -> jax.Array:
             def read(index: Any) -> np.ndarray:
-                return leaf[rows[index[0]].clip(0)]
+                own = rows[index[0]]
+                block = np.zeros((len(own), *leaf.shape[1:]), leaf.dtype)
+                block[: np.sum(own >= 0)] = leaf[own[own >= 0]]
+                return block
 
             split = NamedSharding(self.mesh, PartitionSpec(placement.AXIS))
             return jax.make_array_from_callback((len(rows), *leaf.shape[1:]), split, read)
@@ -89,16 +98,27 @@ class Feed:
         inputs = jax.tree.map(shard, source.inputs)
         layout = Clients(None, source.labels[rows.clip(0)], offsets, sizes, source.hashes[cohort])
         clients = placement.replicate(layout, self.mesh)._replace(inputs=Shards(inputs))
-        self._last = Seating(cohort, clients, rows)
-        return self._last
+        seating = Seating(cohort, clients, rows)
+        self._last = None if coarse else seating
+        return seating
 
 
 _deal = jax.jit(placement.deal, static_argnums=(1, 2))
 
 
+def _row_bytes(clients: Clients) -> int:
+    leaves = jax.tree.leaves(clients.inputs)
+    return sum(math.prod(leaf.shape[1:]) * leaf.dtype.itemsize for leaf in leaves)
+
+
+def _coarse_size(needed: int, clients: Clients) -> int:
+    """A power of four. Rows to spare are cheaper than a compile, up to a few megabytes."""
+    spare = min(1024, 2**20 // max(_row_bytes(clients), 1))
+    return 4 ** math.ceil((max(needed, spare) - 1).bit_length() / 2)
+
+
 def _should_stream(clients: Clients, mesh: Mesh) -> bool:
-    leaves = trees.flatten(clients.inputs).values()
-    size = sum(np.prod(leaf.shape, dtype=float) * leaf.dtype.itemsize for leaf in leaves)
+    size = int(clients.sizes.sum()) * _row_bytes(clients)
     device = mesh.local_devices[0]
     if mesh.is_multi_process:
         return True

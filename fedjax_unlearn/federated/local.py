@@ -19,7 +19,7 @@ class Broadcast(NamedTuple):
     """What the server sends to a round's clients.
 
     `work` is the share of their usual steps. `data` stands in for a selector's own, and only the
-    server's functions read it.
+    server's functions read it. `starts` has `[slots, ...]` parameters, if each client has its own.
     """
 
     params: PyTree
@@ -29,6 +29,7 @@ class Broadcast(NamedTuple):
     round: jax.Array
     work: jax.Array | None = None
     data: PyTree = None
+    starts: PyTree = None
 
     def moved_by(self, update: PyTree) -> PyTree:
         """The parameters of a client that sent this update."""

@@ -1,15 +1,19 @@
-"""The record by which the core knows a model, and the two usual losses."""
+"""The record by which the core knows a model, and what is done with one outside a round."""
 
+import fnmatch
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
+import numpy as np
 
 from fedjax_unlearn import trees
+from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.trees import PyTree
+
+_BLOCK = 1024
 
 
 class Table(NamedTuple):
@@ -46,6 +50,12 @@ class Model(NamedTuple):
         train_fn: `(params, stats, inputs, mask, key) -> (outputs, stats)`, if training differs
             from evaluation. `mask` is `[n]`, false for padding, which must not enter `stats`.
         init_stats_fn: `key -> stats`, for a model with running statistics such as BatchNorm's.
+        frozen: The leaves that are never trained, by path. `freeze` sets it.
+
+    Examples:
+        >>> line = Model(lambda key: jnp.ones(2), lambda w, x: x @ w, lambda out, y: abs(out - y))
+        >>> line.apply_fn(line.init_fn(None), jnp.ones((1, 2))).tolist()
+        [2.0]
     """
 
     init_fn: Callable[[jax.Array], PyTree]
@@ -54,16 +64,22 @@ class Model(NamedTuple):
     tables: tuple[Table, ...] = ()
     train_fn: Callable[..., tuple[jax.Array, PyTree]] | None = None
     init_stats_fn: Callable[[jax.Array], PyTree] | None = None
+    frozen: dict[str, Any] | None = None
 
-    def bind(self, stats: PyTree) -> Callable[[PyTree, PyTree], jax.Array]:
-        """`(params, inputs) -> outputs` with these statistics, the form that `ogd` takes."""
-        if self.init_stats_fn is None:
-            return self.apply_fn
-        return lambda params, inputs: self.apply_fn(params, inputs, stats)
+    def bind(self, stats: PyTree, held: tuple[Table, ...] = ()) -> Callable[..., jax.Array]:
+        """`(params, inputs) -> outputs` with these statistics, the form that `ogd` takes.
+
+        The `held` tables get no gradient. Equal arguments compile only once.
+        """
+        return jax.tree_util.Partial(_holding(held), self, stats)
 
     def bind_holding(self, stats: PyTree, tables: tuple[Table, ...]) -> Callable[..., jax.Array]:
-        """Like `bind`, with no gradient for these tables. Equal arguments compile only once."""
-        return jax.tree_util.Partial(_holding(self, tables), stats)
+        """The same as `bind`."""
+        return self.bind(stats, tables)
+
+    def whole(self, params: PyTree) -> PyTree:
+        """The trained parameters with the frozen ones, as `apply_fn` takes them."""
+        return trees.replace(params, self.frozen) if self.frozen else params
 
     def training_outputs(
         self, params: PyTree, stats: PyTree, inputs: PyTree, mask: jax.Array, key: jax.Array
@@ -71,25 +87,87 @@ class Model(NamedTuple):
         """Calls `train_fn`, or `apply_fn` if there is none."""
         if self.train_fn is None:
             return self.bind(stats)(params, inputs), stats
-        return self.train_fn(params, stats, inputs, mask, key)
+        return self.train_fn(self.whole(params), stats, inputs, mask, key)
+
+    # Arrays have no hash, and a model should serve as a key for compiled functions.
+    def __hash__(self) -> int:
+        return hash(self[:-1])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Model) and self[:-1] == other[:-1] and self.frozen is other.frozen
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
 
-@functools.lru_cache(maxsize=32)
-def _holding(model: Model, tables: tuple[Table, ...]) -> Callable[..., jax.Array]:
-    def outputs(stats: PyTree, params: PyTree, inputs: PyTree) -> jax.Array:
-        leaves = trees.flatten(params)
-        held = {table.path: jax.lax.stop_gradient(leaves[table.path]) for table in tables}
-        return jnp.asarray(model.bind(stats)(trees.replace(params, held), inputs))
+# As an argument of a compiled function, its frozen parameters are data and the rest is static.
+jax.tree_util.register_pytree_node(
+    Model,
+    lambda model: ((model.frozen,), model._replace(tables=tuple(model.tables))[:-1]),
+    lambda functions, frozen: Model._make((*functions, *frozen)),
+)
+
+
+def freeze(model: Model, params: PyTree, *patterns: str) -> Model:
+    """A model that starts from `params`, and never trains the leaves that match a pattern.
+
+    A state has `None` in place of a frozen leaf, so it is not copied for each client, stored in a
+    history, projected or noised. No removal can reach what `params` had already learnt.
+
+    Args:
+        model: The model.
+        params: Its starting parameters, whatever the seed.
+        *patterns: Globs for leaves' paths, such as `Dense_0/*`.
+
+    Examples:
+        >>> line = Model(None, lambda p, x: p["slope"] * x + p["bias"], None)
+        >>> line = freeze(line, {"slope": 2.0, "bias": 1.0}, "slope")
+        >>> params = line.init_fn(None)
+        >>> params, float(line.bind(None)(params, 3.0))
+        ({'bias': 1.0, 'slope': None}, 7.0)
+    """
+    leaves, frozen = trees.flatten(params), dict(model.frozen or {})
+    for pattern in patterns:
+        if not (paths := fnmatch.filter(leaves, pattern)):
+            raise InputError(f"No parameter matches {pattern!r}. They are {name_some(leaves)}.")
+        frozen |= {path: jnp.asarray(leaves[path]) for path in paths}
+    trained = trees.replace(params, dict.fromkeys(frozen))
+    if not jax.tree.leaves(trained):
+        raise InputError(f"{name_some(patterns)} freezes every parameter. Leave some to train.")
+    tables = tuple(table for table in model.tables if table.path not in frozen)
+    return model._replace(init_fn=lambda key: trained, tables=tables, frozen=frozen or None)
+
+
+def evaluate(
+    model: Model, params: PyTree, stats: PyTree, inputs: PyTree, labels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The outputs and losses on `[n, ...]` host examples, computed in blocks of one shape."""
+    params, stats = jax.device_put((params, stats))
+    size, blocks = len(labels), []
+    for start in range(0, size, _BLOCK):
+        # The last block is filled with its last row, and cut again.
+        rows = np.arange(start, start + _BLOCK).clip(max=size - 1)
+        blocks.append(_evaluate(model, params, stats, *trees.nth((inputs, labels), rows)))
+    outputs, losses = (np.concatenate(part)[:size] for part in zip(*blocks, strict=True))
+    return outputs, losses
+
+
+@jax.jit
+def _evaluate(
+    model: Model, params: PyTree, stats: PyTree, inputs: PyTree, labels: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    outputs = model.bind(stats)(params, inputs)
+    return outputs.astype(jnp.float32), model.loss_fn(outputs, labels).astype(jnp.float32)
+
+
+@functools.cache
+def _holding(tables: tuple[Table, ...]) -> Callable[..., jax.Array]:
+    def outputs(model: Model, stats: PyTree, params: PyTree, inputs: PyTree) -> jax.Array:
+        if tables:
+            leaves = trees.flatten(params)
+            held = {table.path: jax.lax.stop_gradient(leaves[table.path]) for table in tables}
+            params = trees.replace(params, held)
+        extra = () if model.init_stats_fn is None else (stats,)
+        return model.apply_fn(model.whole(params), inputs, *extra)
 
     return outputs
-
-
-def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """`[n]` losses for `[n, classes]` logits and integer labels."""
-    one_hot = jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype)
-    return optax.softmax_cross_entropy(logits, one_hot)
-
-
-def squared_error(values: jax.Array, labels: jax.Array) -> jax.Array:
-    """`[n]` losses for `[n]` or `[n, 1]` values."""
-    return jnp.square(values.reshape(labels.shape) - labels)

@@ -20,6 +20,8 @@ from fedjax_unlearn.federated.subsets import SubsetTrainer
 from fedjax_unlearn.trees import PyTree
 
 WEIGHTINGS = ("uniform", "examples")
+FED_AVG = optax.sgd(1.0)
+"""The server optimizer that adds the aggregate to the model."""
 
 
 class ServerState(NamedTuple):
@@ -73,9 +75,10 @@ class Algorithm(NamedTuple):
         init: `(seed, clients=None) -> state`. A selector's states need the clients.
         step: `(state, clients, data=None) -> (state, info)`, one round. `data` stands in for
             `selector.data`, which is otherwise a constant of the compiled program.
-        train_cohort: `(state, clients, cohort, work=None) -> result`, the clients' half of a round
-            for a cohort of your choice, with that share of their usual steps. Replay uses it to
-            recompute a leaver's updates. It honours `clients.keep` and calls no selector.
+        train_cohort: `(state, clients, cohort, work=None, starts=None) -> result`, the clients'
+            half of a round for a cohort of your choice, with that share of their usual steps, and
+            from `[slots, ...]` parameters of their own. It honours `clients.keep` and calls no
+            selector.
         scores: `(state, clients, data=None) -> [rows]`, the probability that each example is
             trained on if its client takes part in the next round. It is 0 for padding.
     """
@@ -101,6 +104,7 @@ def fed_avg(
     mesh: Mesh | None = None,
     keep_updates: bool = False,
     selector: Selector | None = None,
+    update_transform: optax.GradientTransformation | None = None,
 ) -> Algorithm:
     """Federated averaging, with any optax optimizer on the clients and on the server.
 
@@ -125,6 +129,8 @@ def fed_avg(
         keep_updates: Whether `info.seats` holds each client's update.
         selector: Picks the examples that each client trains on, among those that `clients.keep`
             allows. The others are masked out of their batches, and an empty batch is no step.
+        update_transform: Applied to each client's update before it is aggregated, with a fresh
+            state. `optax.clip_by_global_norm` bounds what one client can do.
 
     Examples:
         >>> from fedjax_unlearn import federated
@@ -145,11 +151,11 @@ def fed_avg(
     if len({table.field for table in model.tables}) < len(model.tables):
         raise ValueError("Two tables are indexed by one field; give each a field of its own.")
 
-    server = optax.sgd(1.0) if server_optimizer is None else server_optimizer
+    server = FED_AVG if server_optimizer is None else server_optimizer
     optimizer = optax.with_extra_args_support(client_optimizer)
     local = LocalTrainer(model, optimizer, batch_size, local_epochs, client_lr_decay, table_lr)
     mesh = placement.client_mesh() if mesh is None else mesh
-    trainer = CohortTrainer(local, weighting, chunk_size, mesh, keep_updates)
+    trainer = CohortTrainer(local, weighting, chunk_size, mesh, keep_updates, update_transform)
     subsets = None if selector is None else SubsetTrainer(selector, trainer)
 
     def init(seed: Any, clients: Clients | None = None) -> ServerState:
@@ -168,9 +174,14 @@ def fed_avg(
         return state._replace(selectors=subsets.init(_broadcast(state), _checked(clients)))
 
     def train_cohort(
-        state: ServerState, clients: Clients, cohort: jax.Array, work: Any = None
+        state: ServerState,
+        clients: Clients,
+        cohort: jax.Array,
+        work: Any = None,
+        starts: PyTree = None,
     ) -> CohortResult:
-        return trainer.train(_broadcast(state, work), _checked(clients), jnp.asarray(cohort))
+        sent = _broadcast(state, work)._replace(starts=jax.tree.map(jnp.asarray, starts))
+        return trainer.train(sent, _checked(clients), jnp.asarray(cohort))
 
     def scores(state: ServerState, clients: Clients, data: PyTree = None) -> jax.Array:
         if subsets is None:
@@ -193,17 +204,24 @@ def fed_avg(
         totals, stats_sum, seats = result
 
         mean = aggregation.aggregate(totals, tuple(model.tables))
-        grads = jax.tree.map(lambda m, p: -m.astype(p.dtype), mean, state.params)
-        updates, opt_state = server.update(grads, state.opt_state, state.params)
+        params, opt_state = server_step(server, state.params, state.opt_state, mean)
         stats = jax.tree.map(
             lambda total, old: (total / totals.weight).astype(old.dtype), stats_sum, state.stats
         )
-        params = optax.apply_updates(state.params, updates)
         new = state._replace(params=params, stats=stats, opt_state=opt_state)
         new = trees.select(totals.weight > 0, new, state)
         return new._replace(round=state.round + 1), RoundInfo(cohort, seats, totals, keep)
 
     return Algorithm(init, step, train_cohort, scores)
+
+
+def server_step(
+    server: optax.GradientTransformation, params: PyTree, opt_state: PyTree, aggregate: PyTree
+) -> tuple[PyTree, optax.OptState]:
+    """The server's half of a round: its optimizer takes the negated aggregate as a gradient."""
+    grads = jax.tree.map(lambda mean, p: -mean.astype(p.dtype), aggregate, params)
+    updates, opt_state = server.update(grads, opt_state, params)
+    return optax.apply_updates(params, updates), opt_state
 
 
 def _broadcast(state: ServerState, work: Any = None, data: PyTree = None) -> Broadcast:

@@ -14,7 +14,7 @@ from fedjax_unlearn.federated.model import Model
 from fedjax_unlearn.trees import PyTree
 
 
-@functools.partial(jax.jit, static_argnames=("model", "batch_size"))
+@functools.partial(jax.jit, static_argnames="batch_size")
 def estimate_stats(
     model: Model, params: PyTree, initial: PyTree, clients: Clients, batch_size: int
 ) -> PyTree:

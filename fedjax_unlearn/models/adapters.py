@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from fedjax_unlearn import federated
+from fedjax_unlearn import tasks
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import Model
 from fedjax_unlearn.models.spec import ModelSpec
@@ -39,8 +39,7 @@ def as_model(module: nn.Module | nnx.Module | Model, spec: ModelSpec) -> Model:
     """
     if isinstance(module, Model):
         return module
-    classifies = spec.task == "classification"
-    loss_fn = federated.cross_entropy if classifies else federated.squared_error
+    loss_fn = tasks.TASKS[spec.task].loss_fn
     if isinstance(module, nn.Module):
         return _from_linen(module, spec, loss_fn)
     if isinstance(module, nnx.Module):

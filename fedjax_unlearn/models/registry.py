@@ -1,9 +1,13 @@
 """From the value of `--model` to a `Model` that is known to fit the data."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from fedjax_unlearn import factories
 from fedjax_unlearn.errors import InputError
@@ -30,23 +34,31 @@ NETWORKS = {
 
 
 @functools.lru_cache(maxsize=16)
-def build_model(name: str, spec: ModelSpec, hidden: tuple[int, ...] = ()) -> Model:
-    """Builds a named network, or calls `package.module:factory` with the spec.
+def build_model(
+    name: str | Callable[[ModelSpec], Any], spec: ModelSpec, hidden: tuple[int, ...] = ()
+) -> Model:
+    """Builds a named network, or calls a factory or `package.module:factory` with the spec.
 
     The same arguments give the same object, so that compiled functions are used again.
     """
-    if name in NETWORKS:
+    if isinstance(name, str) and name in NETWORKS:
         return _checked(adapters.as_model(NETWORKS[name](spec, hidden), spec), spec)
-    if ":" not in name:
+    if isinstance(name, str) and ":" not in name:
         raise InputError(
             f"--model={name} does not fit this data. Use {', '.join(NETWORKS)} or "
             "package.module:factory; recommender is for ratings."
         )
-    factory = factories.load_factory(name)
+    factory = factories.load_factory(name) if isinstance(name, str) else name
     try:
         return _checked(adapters.as_model(factory(spec), spec), spec)
     except Exception as error:
         raise InputError(f"The model {name} fails on {spec}: {error!r}") from error
+
+
+def as_factory(model: Any) -> Callable[[ModelSpec], Any]:
+    """A factory as it is, and a module or a `Model` as the factory that gives it."""
+    is_factory = callable(model) and not isinstance(model, nn.Module | nnx.Module)
+    return model if is_factory else lambda spec: model
 
 
 def _checked(model: Model, spec: ModelSpec) -> Model:

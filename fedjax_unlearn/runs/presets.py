@@ -68,6 +68,9 @@ PRESETS = {
     "iris": Preset({"num_clients": 3, "test_fraction": 0.2, "hidden": (16,), "rounds": 100}),
     "adult": Preset({"num_clients": 10, "num_unknown": 1, "hidden": (32,), "rounds": 20}),
     "mnist": _MNIST,
+    "mnist-writers": Preset(
+        {"model": "cnn", "clients_per_round": 100, "rounds": 200}, fedrecovery_scale=10.0
+    ),
     "fashion-mnist": _MNIST,
     # The setting of most papers on federated unlearning.
     "cifar10": Preset(

@@ -4,27 +4,34 @@ The methods import what they need when called, so that `status` and `receipt` lo
 """
 
 import contextlib
+import logging
 import numbers
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedjax_unlearn.audit import Audit
 from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn.options import take_options
 from fedjax_unlearn.progress import Progress, silent
-from fedjax_unlearn.runs import ledger, purging
-from fedjax_unlearn.runs.config import AuditConfig, take_options
-from fedjax_unlearn.runs.store import Store
+from fedjax_unlearn.runs.commands import purge
+from fedjax_unlearn.runs.config import IN_MEMORY, AuditConfig
+from fedjax_unlearn.runs.storage import ledger
+from fedjax_unlearn.runs.storage.store import Store
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from fedjax_unlearn.runs.loaded import LoadedRun
+    from fedjax_unlearn.runs.session import Session
+    from fedjax_unlearn.unlearning import Method
+
+log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 
-_LOCATIONS = ("dataset", "data_dir")
+_KEYWORDS = r"method|history|dataset|clients|rows|classes|server_optimizer|continue_rounds|ogd_\w+"
 
 
 class Run:
@@ -32,30 +39,55 @@ class Run:
 
     Keyword options are the flags of the command with the same name. Every call that reads the data
     also takes `dataset=` or `data_dir=`, for a copy that has moved. Bad input raises `InputError`.
+
+    Objects may stand in for names. `dataset` may be a DataFrame, `{id: (x, y)}`, or the arrays of an
+    `.npz` file by key; `model` a Flax module, a `federated.Model` or a factory; `method` a `Method`.
+
+    Examples:
+        >>> import tempfile, numpy as np
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> rows = {name: (np.eye(2), np.array([0, 1])) for name in "abc"}
+        >>> run = Run.create(folder.name, dataset=rows, model="linear")
+        >>> run.train(rounds=2)["round"], run.forget(["a"])["method"], run.status()["clients"]
+        (2, 'retrain', ['b', 'c'])
+        >>> folder.cleanup()
     """
 
     def __init__(self, workdir: PathLike, progress: Progress | None = None) -> None:
         self.workdir = Path(workdir)
         self._store = Store(self.workdir)
         self._progress: Progress = progress or silent
+        self._objects: dict[str, Any] = {}
 
     @classmethod
     def create(
         cls, workdir: PathLike, *, progress: Progress | None = None, **options: Any
     ) -> "Run":
         """Starts a run at round 0, in a new or empty folder. `options` are the flags of `train`."""
-        from fedjax_unlearn.runs import enrolment, training
+        from fedjax_unlearn.runs.commands import train
 
         run = cls(workdir, progress)
         run._store.holds_run()
-        training.start(run._store, *enrolment.enrol(options))
+        run._objects = _take_objects(options)
+        with in_flags():
+            train.start(run._store, options, run._objects)
         return run
 
     @classmethod
-    def open(cls, workdir: PathLike, *, progress: Progress | None = None) -> "Run":
-        """Opens a stored run."""
+    def open(cls, workdir: PathLike, *, progress: Progress | None = None, **objects: Any) -> "Run":
+        """Opens a stored run. Give it again the `dataset`, `model` or `method` that was an object."""
         run = cls(workdir, progress)
-        run._store.manifest()
+        options = run._store.manifest().config.options()
+        if unknown := objects.keys() - {"dataset", "model", "method"}:
+            raise InputError(f"Run.open has no option {name_some(sorted(unknown))}.")
+        run._objects = objects | _take_objects(dict(objects))
+        for key in ("dataset", "model"):
+            if options[key] == IN_MEMORY and key not in objects:
+                log.warning(
+                    f"This run's {key} was an object. To use it, pass Run.open {key}= again."
+                )
+            elif options[key] != IN_MEMORY and key in objects:
+                raise InputError(f"This run's {key} is {options[key]}. Leave {key}= out.")
         return run
 
     def train(self, rounds: int | None = None, **options: Any) -> dict[str, Any]:
@@ -66,17 +98,18 @@ class Run:
         Returns:
             `status()`, with `metrics`: the measures of each group in the last round.
         """
-        with self._writing(options if rounds is None else options | {"rounds": rounds}) as run:
-            from fedjax_unlearn.runs import training
+        from fedjax_unlearn.runs.commands import train
 
-            training.train(run)
+        options = options if rounds is None else options | {"rounds": rounds}
+        with self._session(options, writing=True, keep=True) as run:
+            train.train(run)
         manifest = self._store.manifest()
         return manifest.status() | {"metrics": self._store.latest_metrics(manifest)}
 
     def forget(
         self,
         clients: Sequence[object] = (),
-        method: str = "residual",
+        method: "Method | str | None" = None,
         *,
         rows: Sequence[int] = (),
         classes: Sequence[object] = (),
@@ -87,7 +120,7 @@ class Run:
 
         Args:
             clients: The leavers' ids. `retrain` may have none: it also removes all earlier ones.
-            method: A value of `--method`.
+            method: A `Method`, or a value of `--method`. The default is `auto`.
             rows: Positions from 0 in the data as it is now. A client's exact copies go too.
             classes: Labels, all of whose examples go, now and from later clients.
             dry_run: Only work out the effect and the cost.
@@ -96,17 +129,20 @@ class Run:
         Returns:
             The ledger's entry, with `metrics` before and after.
         """
-        moved = _take_locations(options)
-        with contextlib.nullcontext(self._load(moved)) if dry_run else self._writing(moved) as run:
-            from fedjax_unlearn.runs import departure, forgetting, plans
+        from fedjax_unlearn.runs.clients import erasures
+        from fedjax_unlearn.runs.commands import forget
 
-            target = departure.Target(*map(_as_list, (clients, rows, classes)))
-            return forgetting.forget(run, target, plans.make_plan(method, options), dry_run)
+        with self._session(_take_locations(options), writing=not dry_run) as run:
+            target = erasures.resolve(run, *map(_as_list, (clients, rows, classes)))
+            entry = forget.forget(run, target, method, options, dry_run)
+        if method is not None and not dry_run:
+            self._objects["method"] = method
+        return entry
 
     def compare(
         self,
         clients: Sequence[object] = (),
-        methods: Sequence[str] | None = None,
+        methods: "Sequence[Method | str] | None" = None,
         *,
         rows: Sequence[int] = (),
         classes: Sequence[object] = (),
@@ -114,32 +150,32 @@ class Run:
         **options: Any,
     ) -> dict[str, Any]:
         """Tries methods side by side, with more rounds after each, and leaves the run as it was."""
-        from fedjax_unlearn.runs import comparison, departure
+        from fedjax_unlearn.runs.clients import erasures
+        from fedjax_unlearn.runs.commands import compare
+        from fedjax_unlearn.unlearning import Method
 
-        run = self._load(_take_locations(options))
-        target = departure.Target(*map(_as_list, (clients, rows, classes)))
-        names = methods and [str(name) for name in _as_list(methods)]
-        return comparison.compare(run, target, names, continue_rounds, options)
+        names = [methods] if isinstance(methods, str | Method) else list(methods or ())
+        with self._session(_take_locations(options)) as run:
+            target = erasures.resolve(run, *map(_as_list, (clients, rows, classes)))
+            return compare.compare(run, target, names, continue_rounds, options)
 
     def audit(self, **options: Any) -> Audit:
         """Judges the forgetting so far against retrainings, and writes `report.html`."""
-        moved = _take_locations(options)
-        config = take_options(AuditConfig, options)
+        from fedjax_unlearn.runs.commands import audit
+
+        moved, config = _take_locations(options), take_options(AuditConfig, options)
         if options:
             raise InputError(f"An audit has no option {name_some(options)}.")
-        with self._writing(moved) as run:
-            from fedjax_unlearn.runs import auditing
+        with self._session(moved, writing=True) as run:
+            return audit.audit(run, config)
 
-            return auditing.audit(run, config)
-
-    def update(
-        self, dataset: PathLike | None = None, data_dir: PathLike | None = None
-    ) -> dict[str, Any]:
+    def update(self, dataset: Any = None, data_dir: PathLike | None = None) -> dict[str, Any]:
         """Takes a newer copy of the data, whose new clients join from the next round on."""
-        with self._writing(_take_locations({"dataset": dataset, "data_dir": data_dir})) as run:
-            from fedjax_unlearn.runs import training
+        from fedjax_unlearn.runs.commands import train
 
-            return dict(training.update(run))
+        moved = _take_locations({"dataset": dataset, "data_dir": data_dir})
+        with self._session(moved, writing=True, keep=True) as run:
+            return dict(train.update(run))
 
     def status(self) -> dict[str, Any]:
         """The `round`, and the ids of `clients` in training, `unknown` and `forgotten`."""
@@ -152,7 +188,7 @@ class Run:
     def purge(self, *, drop_guard: bool = False, dry_run: bool = False) -> dict[str, Any]:
         """Deletes what derives from forgotten clients, but for the model and the ledger."""
         with contextlib.nullcontext() if dry_run else self._store.writing():
-            return purging.purge(self._store, drop_guard=drop_guard, dry_run=dry_run)
+            return purge.purge(self._store, drop_guard=drop_guard, dry_run=dry_run)
 
     def export(
         self, output: PathLike | None = None, *, at: int | str | None = None
@@ -162,9 +198,10 @@ class Run:
         `at` is a round, or `before:N` for the moment before request N.
         """
         from fedjax_unlearn import outputs
-        from fedjax_unlearn.runs import serving
+        from fedjax_unlearn.runs.commands import serve
 
-        arrays = serving.parameters(self._load({}), at)
+        with self._session({}) as run:
+            arrays = serve.parameters(run, at)
         if output is not None:
             outputs.write_parameters(self._output(output), arrays)
         return arrays
@@ -180,7 +217,7 @@ class Run:
         """Class probabilities `[n, classes]`, with the classes in sorted order, or values `[n]`.
 
         Args:
-            inputs: An array, an `.npz` file with `x`, or the file of a table. For a
+            inputs: An array, a DataFrame, an `.npz` file with `x`, or the file of a table. For a
                 recommender, a table or a mapping with `user` and `item`.
             output: An `.npy` or `.csv` file to write as well.
             at: As for `export`.
@@ -188,13 +225,14 @@ class Run:
         """
         from fedjax_unlearn import outputs
         from fedjax_unlearn.data import sources
-        from fedjax_unlearn.runs import serving
+        from fedjax_unlearn.runs.commands import serve
 
-        read = list(moved.values())
+        read = [one for one in moved.values() if isinstance(one, str | os.PathLike)]
         if isinstance(inputs, str | os.PathLike):
             read.append(inputs)
             inputs = sources.load_inputs(Path(inputs))
-        predictions, classes = serving.predict(self._load(moved), inputs, at)
+        with self._session(moved) as run:
+            predictions, classes = serve.predict(run, inputs, at)
         if output is not None:
             outputs.write_predictions(self._output(output, *read), predictions, classes)
         return predictions
@@ -203,16 +241,18 @@ class Run:
         self, user: object, top: int = 10, *, at: int | str | None = None, **moved: Any
     ) -> list[dict[str, Any]]:
         """The `item`, `title` and predicted `rating` of a user's best unrated items."""
-        from fedjax_unlearn.runs import serving
+        from fedjax_unlearn.runs.commands import serve
 
-        return serving.recommend(self._load(moved), str(user), top, at)
+        with self._session(moved) as run:
+            return serve.recommend(run, str(user), top, at)
 
     def scores(self, output: PathLike | None = None, **moved: Any) -> dict[str, "np.ndarray"]:
         """Each training example's `row` in the data, its `client`, and its selector's `score`."""
         from fedjax_unlearn import outputs
-        from fedjax_unlearn.runs import serving
+        from fedjax_unlearn.runs.commands import serve
 
-        columns = serving.scores(self._load(moved))
+        with self._session(moved) as run:
+            columns = serve.scores(run)
         if output is not None:
             outputs.write_columns(self._output(output, *moved.values()), columns)
         return columns
@@ -223,20 +263,53 @@ class Run:
 
         return outputs.apart_from(output, self._store.manifest().config.data.dataset, *read)
 
-    def _load(self, options: dict[str, Any]) -> "LoadedRun":
-        from fedjax_unlearn.runs.loaded import LoadedRun
-
-        return LoadedRun(self._store, self._progress, options)
-
     @contextlib.contextmanager
-    def _writing(self, options: dict[str, Any]) -> Iterator["LoadedRun"]:
-        with self._store.writing():
-            yield self._load(options)
+    def _session(
+        self, options: dict[str, Any], writing: bool = False, keep: bool = False
+    ) -> Iterator["Session"]:
+        """Opens the run for one call. With `keep`, objects among the options serve later calls."""
+        from fedjax_unlearn.runs.session import Session
+
+        objects = self._objects | _take_objects(options)
+        with self._store.writing() if writing else contextlib.nullcontext():
+            run = Session(self._store, self._progress, options, objects)
+            with in_flags(run.config.train.server_optimizer):
+                yield run
+        self._objects = objects if keep else self._objects
+
+
+@contextlib.contextmanager
+def in_flags(server_optimizer: str = "") -> Iterator[None]:
+    """Words the library's errors, which name keywords in backticks, for those who use flags."""
+    try:
+        yield
+    except InputError as error:
+        text = str(error).replace(
+            "this `server_optimizer`", f"`server_optimizer={server_optimizer}`"
+        )
+        text = text.replace("a lower learning rate", "a lower --client_lr or --server_lr")
+        error.args = (re.sub(rf"`({_KEYWORDS})(=[^`]+)?`", r"--\1\2", text),)
+        raise
+
+
+def _take_objects(options: dict[str, Any]) -> dict[str, Any]:
+    """Returns the options that are objects, and leaves `IN_MEMORY` in their place."""
+    objects = {
+        key: options[key]
+        for key in ("dataset", "model")
+        if not isinstance(options.get(key), str | os.PathLike | None)
+    }
+    options.update(dict.fromkeys(objects, IN_MEMORY))
+    if "model" in objects:
+        from fedjax_unlearn.models import registry
+
+        objects["model"] = registry.as_factory(objects["model"])
+    return objects
 
 
 def _take_locations(options: dict[str, Any]) -> dict[str, Any]:
     """Removes the options that say where the data is, and returns those that are set."""
-    locations = {key: options.pop(key, None) for key in _LOCATIONS}
+    locations = {key: options.pop(key, None) for key in ("dataset", "data_dir")}
     return {key: value for key, value in locations.items() if value is not None}
 
 

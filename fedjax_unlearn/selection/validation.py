@@ -9,6 +9,7 @@ import numpy as np
 
 from fedjax_unlearn.federated import Clients, pack_clients
 from fedjax_unlearn.federated.selector import Server
+from fedjax_unlearn.tasks import task_of
 from fedjax_unlearn.trees import PyTree
 
 _BLOCK_SIZE = 256
@@ -26,7 +27,7 @@ def pack_validation(validation: tuple[PyTree, Any]) -> Clients:
 
 def are_classes(labels: jax.Array) -> bool:
     """Integer labels mean classes, and floats mean regression."""
-    return not jnp.issubdtype(labels.dtype, jnp.floating)
+    return task_of(labels).has_classes
 
 
 def validation_mean(server: Server, fn: Callable[[jax.Array, jax.Array], PyTree]) -> PyTree:

@@ -1,7 +1,40 @@
-"""Removal of clients from a trained model: the methods, and the transforms they are made of."""
+"""Removal of clients from a trained model: `forget`, its methods, and the transforms in them."""
 
-from fedjax_unlearn.unlearning.history import Residual
+from fedjax_unlearn.unlearning.forget import Removal, forget
+from fedjax_unlearn.unlearning.methods.ascent import ascent
+from fedjax_unlearn.unlearning.methods.auto import auto
+from fedjax_unlearn.unlearning.methods.controls import add_noise, drop, reset_rows
+from fedjax_unlearn.unlearning.methods.coupled import coupled
+from fedjax_unlearn.unlearning.methods.federaser import federaser
+from fedjax_unlearn.unlearning.methods.fedosd import fedosd
+from fedjax_unlearn.unlearning.methods.fedrecover import fedrecover
+from fedjax_unlearn.unlearning.methods.fedrecovery import fedrecovery, fedrecovery_residual
+from fedjax_unlearn.unlearning.methods.residual import residual
+from fedjax_unlearn.unlearning.methods.retrain import retrain
 from fedjax_unlearn.unlearning.protocol import Method, Request
+from fedjax_unlearn.unlearning.residuals import Residual
 from fedjax_unlearn.unlearning.transforms import correction, gaussian_sigma, noise
 
-__all__ = ["Method", "Request", "Residual", "correction", "gaussian_sigma", "noise"]
+__all__ = [
+    "Method",
+    "Removal",
+    "Request",
+    "Residual",
+    "add_noise",
+    "ascent",
+    "auto",
+    "correction",
+    "coupled",
+    "drop",
+    "federaser",
+    "fedosd",
+    "fedrecover",
+    "fedrecovery",
+    "fedrecovery_residual",
+    "forget",
+    "gaussian_sigma",
+    "noise",
+    "reset_rows",
+    "residual",
+    "retrain",
+]

@@ -1,24 +1,26 @@
 """Guards: the directions that later rounds must not move in, so that a removal lasts.
 
-Each request adds one piece, and `build_guard` joins the pieces into one projection. A piece
+Each request adds one piece, and `Guards` joins the pieces into one projection. A piece
 derives from the leavers' data: a first layer's gradient gives its input away.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from fedjax_unlearn import ogd, trees
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.federated import Clients, Model, ServerState
+from fedjax_unlearn.federated import Model, ServerState
 from fedjax_unlearn.federated.clients import padded_size
+from fedjax_unlearn.federated.federation import UNGUARDED
 from fedjax_unlearn.trees import PyTree
-from fedjax_unlearn.unlearning import sampling, steering
-from fedjax_unlearn.unlearning.steering import Anchor, Penalty
+from fedjax_unlearn.unlearning import sampling
+from fedjax_unlearn.unlearning.protocol import Request
 
 # Above this many numbers, a piece holds the examples and not their gradients.
 _MAX_STORED = 2**23
@@ -30,7 +32,7 @@ class Directions(NamedTuple):
     directions: PyTree
 
 
-class Outputs(NamedTuple):
+class Protected(NamedTuple):
     """A piece that holds examples, and the model at which their outputs are protected."""
 
     params: PyTree
@@ -40,7 +42,29 @@ class Outputs(NamedTuple):
     variant: str
 
 
-Piece = Directions | Outputs | Anchor | Penalty
+class Anchor(NamedTuple):
+    """FedOSD's guard: updates lose their part along the way back to these parameters."""
+
+    params: PyTree
+
+
+class Penalty(NamedTuple):
+    """He's `loss − δ·Σ loss(UF)`: each round also ascends the loss on the leavers' examples.
+
+    Attributes:
+        stats: The model's statistics.
+        inputs: `[n, ...]` leaves.
+        labels: `[n]`.
+        rates: `[n]`, the size of the step along each example's gradient.
+    """
+
+    stats: PyTree
+    inputs: PyTree
+    labels: Any
+    rates: Any
+
+
+Piece = Directions | Protected | Anchor | Penalty
 
 
 class Guard(NamedTuple):
@@ -59,60 +83,111 @@ class Guard(NamedTuple):
     rank: int = 0
 
 
-NO_GUARD = Guard(optax.identity(), optax.EmptyState())
+class Guards:
+    """The pieces of the requests so far, as a federation trains under them.
+
+    Args:
+        model: The model that they guard.
+        like: Parameters of that model.
+        pieces: By the number of its request, each piece and the round at which it expires, if any.
+    """
+
+    def __init__(
+        self, model: Model, like: PyTree, pieces: Mapping[int, tuple[Piece, int | None]]
+    ) -> None:
+        self.pieces = pieces
+        self._joined = functools.cache(
+            lambda requests: _join(model, like, [pieces[number][0] for number in requests])
+        )
+
+    def expiries(self) -> list[int]:
+        """The rounds at which a piece expires."""
+        return [until for _, until in self.pieces.values() if until is not None]
+
+    def live(self, round: int) -> dict[int, tuple[Piece, int | None]]:
+        """The pieces that act in this round."""
+        return {n: one for n, one in self.pieces.items() if one[1] is None or round < one[1]}
+
+    def num_directions(self, round: int) -> int:
+        """About how many directions are protected in this round."""
+        pieces = [piece for piece, _ in self.live(round).values()]
+        rows = [one.directions for one in pieces if isinstance(one, Directions)]
+        rows += [one.labels for one in pieces if isinstance(one, Protected)]
+        return sum(len(jax.tree.leaves(one)[0]) for one in rows)
+
+    def during(self, round: int) -> Guard:
+        """The joint guard of those pieces. The same pieces give the same bits."""
+        return self._joined(tuple(self.live(round)))
 
 
-def default_capacity(params: PyTree) -> int:
-    """200 directions, as in the OGD paper, or fewer where so many would freeze a small model."""
-    return max(1, min(200, optax.tree.size(params) // 10))
+Made = tuple[Piece | None, dict[str, Any]]
+"""A piece, and what the ledger says of it."""
 
 
-def output_piece(
-    model: Model, state: ServerState, leavers: Clients, variant: str, capacity: int, key: jax.Array
-) -> tuple[Piece, int]:
-    """Protects the outputs on a sample of the leavers' examples; also says on how many."""
-    apply_fn = _shared_outputs(model, state.stats)
+def _ogd(request: Request, before: PyTree, state: ServerState, change: PyTree) -> Made:
+    """Protects the outputs on a sample of the leavers' examples."""
+    if request.leavers is None:
+        return None, {"kind": "none"}
+    leavers, variant = request.leaving_examples(), request.options.ogd_variant
+    size = optax.tree.size(state.params)
+    # 200 directions, as in the OGD paper, or fewer where so many would freeze a small model.
+    capacity = request.options.ogd_capacity or max(1, min(200, size // 10))
+    apply_fn = _shared_outputs(request.model, state.stats)
     shape = jax.eval_shape(apply_fn, state.params, leavers.inputs).shape
     per_example = shape[1] if variant == "all" and len(shape) == 2 else 1
     if capacity < per_example:
-        raise InputError(f"--ogd_variant=all needs an --ogd_capacity of {per_example} or more.")
+        raise InputError(f"`ogd_variant=all` needs an `ogd_capacity` of {per_example} or more.")
+    key = sampling.request_key("guard", state.seed, len(request.history.requests) + 1)
     inputs, labels = sampling.sample_examples(leavers, capacity // per_example, key)
-    if len(labels) * per_example * optax.tree.size(state.params) > _MAX_STORED:
-        return Outputs(state.params, state.stats, inputs, labels, variant), len(labels)
-    directions = ogd.output_gradients(apply_fn, state.params, inputs, labels, variant=variant)
-    return Directions(directions), len(labels)
+    piece: Piece = Protected(state.params, state.stats, inputs, labels, variant)
+    if len(labels) * per_example * size <= _MAX_STORED:
+        piece = Directions(
+            ogd.output_gradients(apply_fn, state.params, inputs, labels, variant=variant)
+        )
+    counts = {"examples": len(labels), "examples_dropped": int(leavers.sizes.sum()) - len(labels)}
+    return piece, {"variant": variant, "capacity": capacity} | counts
 
 
-def direction_piece(model: Model, change: PyTree) -> Piece:
+def _direction(request: Request, before: PyTree, state: ServerState, change: PyTree) -> Made:
     """Protects the removal's own change of the parameters. It holds no example's gradient."""
-    private = {table.path for table in model.tables if table.private}
-    return Directions(
-        trees.map_named(lambda path, x: x[None] * (path not in private), jax.device_get(change))
-    )
+    private = {table.path for table in request.model.tables if table.private}
+    rows = trees.map_named(lambda path, x: x[None] * (path not in private), jax.device_get(change))
+    return Directions(rows), {}
 
 
-def penalty_piece(stats: PyTree, leavers: Clients, rate: float) -> Piece:
-    """Ascends the sum of the leavers' mean losses at this rate. It holds all their examples."""
-    inputs, labels, _, sizes, *_ = jax.device_get(leavers)
+def _penalty(request: Request, before: PyTree, state: ServerState, change: PyTree) -> Made:
+    """Ascends the sum of the leavers' mean losses. It holds all their examples."""
+    if request.leavers is None:
+        return None, {"kind": "none"}
+    inputs, labels, _, sizes, *_ = request.leaving_examples()
+    delta, training = request.options.penalty_delta, request.training
+    rate = delta * (training.round_lr or training.client_lr)
     rates = np.repeat(rate / np.maximum(sizes, 1), sizes).astype(np.float32)
-    return Penalty(stats, inputs, labels, trees.grow(rates, labels.shape))
+    return Penalty(state.stats, inputs, labels, trees.grow(rates, labels.shape)), {"delta": delta}
 
 
-def build_guard(model: Model, params: PyTree, pieces: Sequence[Piece]) -> Guard:
-    """The joint guard of all the pieces. The same pieces give the same bits."""
+GUARDS: dict[str, Callable[[Request, PyTree, ServerState, PyTree], Made]] = {
+    "ogd": _ogd,
+    "direction": _direction,
+    "fedosd": lambda request, before, state, change: (Anchor(before), {}),
+    "penalty": _penalty,
+    "none": lambda *_: (None, {}),
+}
+"""Each takes the request, the parameters before it, the state after it, and the correction."""
+
+
+def _join(model: Model, params: PyTree, pieces: Sequence[Piece]) -> Guard:
     guard = _projection(model, params, pieces)
     if rivals := tuple(piece for piece in pieces if isinstance(piece, Anchor | Penalty)):
-        return guard._replace(
-            tx=_chain(steering.steer(model), guard.tx), state=(rivals, guard.state)
-        )
+        return guard._replace(tx=_steering(guard.tx), state=((model, rivals), guard.state))
     return guard
 
 
 def _projection(model: Model, params: PyTree, pieces: Sequence[Piece]) -> Guard:
     stored = [piece.directions for piece in pieces if isinstance(piece, Directions)]
-    unstored = [piece for piece in pieces if isinstance(piece, Outputs)]
+    unstored = [piece for piece in pieces if isinstance(piece, Protected)]
     if not stored and not unstored:
-        return NO_GUARD
+        return _NO_GUARD
     tx = _unstored_tx(model) if unstored else _stored_tx(_count_rows(stored))
     state = tx.init(params)
     if stored:
@@ -123,6 +198,29 @@ def _projection(model: Model, params: PyTree, pieces: Sequence[Piece]) -> Guard:
             state, piece.params, piece.inputs, piece.labels, piece.variant, apply_fn=apply_fn
         )
     return Guard(tx, state, lambda change: tx.update(change, state)[0], int(ogd.info(state).rank))
+
+
+@functools.lru_cache(maxsize=16)
+def _steering(projection: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Applies the rivals' pieces, which are its state with the model, and then the projection."""
+
+    def loss(params: PyTree, model: Model, piece: Penalty) -> jax.Array:
+        losses = model.loss_fn(model.bind(piece.stats)(params, piece.inputs), piece.labels)
+        return jnp.sum(piece.rates * losses)
+
+    def update(updates: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, PyTree]:
+        model, pieces = state
+        for piece in pieces:
+            if isinstance(piece, Anchor):
+                away = optax.tree.sub(params, piece.params)
+                length = optax.tree.vdot(away, away)
+                share = optax.tree.vdot(updates, away) / jnp.where(length > 0, length, 1)
+                updates = optax.tree.add_scale(updates, -share, away)
+            else:
+                updates = optax.tree.add(updates, jax.grad(loss)(params, model, piece))
+        return updates, state
+
+    return optax.chain(optax.GradientTransformation(lambda params: (), update), projection)
 
 
 def _count_rows(stored: Sequence[PyTree]) -> int:
@@ -138,7 +236,7 @@ def _join_rows(stored: Sequence[PyTree]) -> PyTree:
 
 # Cached, so that an equal guard is the same object and the round is not compiled again.
 _stored_tx = functools.cache(ogd.project)
-_chain = functools.lru_cache(maxsize=16)(optax.chain)
+_NO_GUARD = Guard(UNGUARDED, optax.EmptyState())
 
 
 @functools.lru_cache(maxsize=16)
@@ -151,4 +249,4 @@ def _shared_outputs(model: Model, stats: PyTree) -> Callable[[PyTree, PyTree], j
 
     Otherwise a projection would write to a leaver's row, just reset, to hold its outputs still.
     """
-    return model.bind_holding(stats, tuple(table for table in model.tables if table.private))
+    return model.bind(stats, tuple(table for table in model.tables if table.private))

@@ -1,37 +1,22 @@
-"""What a removal method is given, and what it is."""
+"""What a removal method is, what it is given, and when it can run."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, ParamSpec
 
 import jax
 
-from fedjax_unlearn.federated import Clients, Model, ServerState
-from fedjax_unlearn.unlearning.group import Group
-from fedjax_unlearn.unlearning.history import Residual
-from fedjax_unlearn.unlearning.records import RoundRecord
+from fedjax_unlearn.errors import name_some
+from fedjax_unlearn.federated import Clients, History, Model, ServerState
+from fedjax_unlearn.federated.federation import Step
+from fedjax_unlearn.federated.records import RoundRecord
+from fedjax_unlearn.options import RemovalConfig
+from fedjax_unlearn.unlearning.forget_set import Participants
+from fedjax_unlearn.unlearning.optimizers import Training
+from fedjax_unlearn.unlearning.residuals import Replay, Residual
 
-
-class Training(NamedTuple):
-    """What a method may need to know of how the run trains.
-
-    Attributes:
-        initial: The state before round 0.
-        batch_size: Examples in a local step.
-        clients_per_round: The size of a cohort, or `None` for everyone.
-        server_gain: How far a unit of aggregate moves the model in the end; 0 if adaptive.
-        server_momentum: The momentum with which it does so.
-        round_lr: To first order, a round is one step of gradient descent at this rate. It is
-            `None` under an adaptive optimizer.
-        lr_decay: Multiplies that rate each round.
-    """
-
-    initial: ServerState
-    batch_size: int
-    clients_per_round: int | None
-    server_gain: float
-    server_momentum: float
-    round_lr: float | None
-    lr_decay: float
+_Settings = ParamSpec("_Settings")
 
 
 class Request(NamedTuple):
@@ -41,21 +26,32 @@ class Request(NamedTuple):
         model: The model that was trained.
         retained: The clients that stay. What they train counts towards the cost.
         leavers: The examples that go, by client, or `None` if they are already erased.
-        residuals: One per round, oldest first. It streams from disk, so it can be read once.
+        residuals: One per round, oldest first. `replay.residuals()` starts them again.
         key: Derived from the run's seed and the request's number.
-        training: How the run trains.
+        training: How the federation trains.
         records_fn: Streams the stored rounds as they are, with the leavers in them.
-        log_fn: Appends a round to the new history of a method that `rebuilds`.
+        log_fn: Puts a round in the new history of a method that `rebuilds` or `rewrites`.
+        replay: Takes the leavers out of stored rounds.
+        options: The request's noise and guard.
+        on_step: To be told of each ordinary round that the method trains.
     """
 
     model: Model
-    retained: Group
-    leavers: Group | None
+    retained: Participants
+    leavers: Participants | None
     residuals: Iterator[Residual]
     key: jax.Array
     training: Training
     records_fn: Callable[[], Iterator[RoundRecord]]
     log_fn: Callable[[RoundRecord], None]
+    replay: Replay = None  # type: ignore[assignment]
+    options: RemovalConfig = RemovalConfig()
+    on_step: Callable[[Step], None] = lambda step: None
+
+    @property
+    def history(self) -> History:
+        """The history before the request."""
+        return self.replay.history
 
     def leaving_examples(self) -> Clients:
         """The leavers' examples, for a method that `needs_leavers`."""
@@ -71,7 +67,8 @@ class Method(NamedTuple):
 
     Attributes:
         remove_fn: `(state, request) -> (state, info)`. `info` holds numbers for the ledger, of
-            which `example_gradients` and `messages` (vectors sent) count towards the cost.
+            which `example_gradients` and `messages` (vectors sent) count towards the cost, and
+            `estimated_error` is the method's own guess at its distance ratio.
         guard: The guard that follows the removal by default.
         history: The rounds that it needs: `none`, the `last`, those since the leavers `joined`,
             `all`, or all in `full`, with every client's update.
@@ -80,6 +77,18 @@ class Method(NamedTuple):
         resets_rows: Whether table rows that no retained client touches go back to their start.
         keeps_state: Whether statistics and the server's optimizer stay as they are, which only a
             control that does nothing should ask for.
+        rewrites: Whether it logs each round that it changes, and returns the server optimizer's
+            state. It then works with any server optimizer, and not only a linear one.
+        exact: Whether it is retraining, whose state is taken as it is, without any guard.
+        choose_fn: For a method that only picks others: `(request, tried) -> (method, why)`, or
+            `None` to keep the last of the `(method, info)` pairs tried.
+        name: What the ledger calls it.
+        settings: What the ledger keeps of its settings.
+
+    Examples:
+        >>> def halve(state, request):
+        ...     return state._replace(params=jax.tree.map(lambda x: x / 2, state.params)), {}
+        >>> method = Method(halve, name="halve")
     """
 
     remove_fn: Callable[[ServerState, Request], tuple[ServerState, dict[str, float]]]
@@ -89,3 +98,54 @@ class Method(NamedTuple):
     rebuilds: bool = False
     resets_rows: bool = False
     keeps_state: bool = False
+    rewrites: bool = False
+    exact: bool = False
+    choose_fn: Callable[[Request, Sequence[Any]], Any] | None = None
+    name: str = "custom"
+    settings: Mapping[str, Any] = {}
+
+    def __hash__(self) -> int:
+        return hash(self[:-1])
+
+
+def factory(make_fn: Callable[_Settings, Method]) -> Callable[_Settings, Method]:
+    """Has a factory's methods carry its name, and its arguments as their settings."""
+
+    @functools.wraps(make_fn)
+    def make(*args: _Settings.args, **kwargs: _Settings.kwargs) -> Method:
+        method, bound = make_fn(*args, **kwargs), inspect.signature(make_fn).bind(*args, **kwargs)
+        bound.apply_defaults()
+        name = make_fn.__name__ if method.name == "custom" else method.name
+        settings = {f"{name}_{key}": value for key, value in bound.arguments.items()}
+        return method._replace(name=name, settings=settings)
+
+    return make
+
+
+def obstacle(method: Method, replay: Replay, options: RemovalConfig | None = None) -> str | None:
+    """Why a method cannot serve a request, as the rest of a sentence that starts with its name."""
+    forget_set, history, options = replay.forget_set, replay.history, options or RemovalConfig()
+    if method.exact:
+        return "is exact, and takes no noise or guard" if options.alters_the_model else None
+    if method.history != "none":
+        joined = forget_set.joined
+        first = {"last": max(joined, history.stop - 1), "joined": joined}.get(method.history, 0)
+        if history.kind == "none" or (method.history == "full" and history.kind != "full"):
+            needed = "`history=full`" if method.history == "full" else "history"
+            return f"needs {needed}, and this model was trained with `history={history.kind}`"
+        if first < history.start:
+            return f"needs rounds {first + 1} to {history.start}, which were purged or not kept"
+        if not method.rewrites and not replay.training.server_is_linear:
+            return "cannot undo rounds of this `server_optimizer`, whose steps are not linear"
+        if method.rebuilds and forget_set.sources is not None:
+            return "removes whole clients, not `rows` or `classes`"
+    needs_rows = method.needs_leavers or (options.guard or method.guard) in ("ogd", "penalty")
+    replays = history.kind == "replay" and method.history != "none" and not method.rebuilds
+    if forget_set.trained is None and (needs_rows or replays or forget_set.sources is not None):
+        return (
+            f"needs the leavers' rows, and those of {name_some(forget_set.ids)} are missing or have "
+            "changed. Point `dataset` at a copy that has them"
+        )
+    if method.needs_leavers and forget_set.examples is None:
+        return "needs training examples, and those rows were held out"
+    return None

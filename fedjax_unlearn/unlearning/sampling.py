@@ -1,11 +1,14 @@
-"""Draws examples from packed clients, for the gradients that a projection protects."""
+"""A request's random draws: its keys, and samples of examples and of clients."""
+
+from typing import Any
 
 import jax
 import numpy as np
 
 from fedjax_unlearn import hashing
-from fedjax_unlearn.federated import Clients
+from fedjax_unlearn.federated import Clients, records
 from fedjax_unlearn.federated.clients import lay_out
+from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.trees import PyTree
 
 
@@ -29,3 +32,31 @@ def sample_clients(clients: Clients, num_rows: int) -> Clients:
     return lay_out(
         chosen.tolist(), clients.sizes[chosen], *clients.read(clients.rows_of(chosen))
     ).in_memory()
+
+
+def request_key(purpose: str, seed: Any, request: int) -> jax.Array:
+    """The key of one of a request's draws."""
+    return as_key(hashing.hash_of(purpose, int(seed), request))
+
+
+def as_key(bits: int) -> jax.Array:
+    """64 bits as a key."""
+    words = jax.device_put(np.array(divmod(bits, 2**32), np.uint32))
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+class RoundRobin:
+    """Samples clients from rounds' cohorts in turn, each as often as its weight asks."""
+
+    def __init__(self, clients: Clients, key: jax.Array) -> None:
+        self._clients, size = clients, len(clients.sizes)
+        # Each client starts at a random part of one turn.
+        self._turns = (hashing.permutation(size, *jax.random.key_data(key).tolist()) + 0.5) / size
+
+    def take(self, record: RoundRecord, count: int) -> np.ndarray:
+        """The indices of the next `count` clients of this round. A heavy one may come twice."""
+        cohort, taken = records.find(record, self._clients), []
+        for _ in range(count):
+            taken.append(cohort[np.argmin(self._turns[cohort] / record.weights)])
+            self._turns[taken[-1]] += 1
+        return np.array(taken)

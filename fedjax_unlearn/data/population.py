@@ -1,0 +1,213 @@
+"""A data set as a federation sees it: each client's rows, their fingerprint, and what they are used for."""
+
+import functools
+import hashlib
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedjax_unlearn import hashing
+from fedjax_unlearn.data import encoders, noise, partitions
+from fedjax_unlearn.data.backdoor import Backdoor
+from fedjax_unlearn.data.dataset import Dataset, Examples, Rows
+from fedjax_unlearn.data.encoders import Encoder
+from fedjax_unlearn.errors import in_order
+from fedjax_unlearn.federated import Clients
+from fedjax_unlearn.federated.clients import lay_out
+
+
+class Sample(NamedTuple):
+    """Some clients' encoded examples, one client after another.
+
+    Attributes:
+        clients: Their ids.
+        examples: The examples.
+        rows: `[n]`, each one's row in the data set.
+        owners: `[n]`, its client's position in `clients`.
+        clean: `[n]`, false where noise was planted.
+    """
+
+    clients: Sequence[str]
+    examples: Examples
+    rows: np.ndarray
+    owners: np.ndarray
+    clean: np.ndarray
+
+    def slices(self) -> dict[str, slice]:
+        """Each client's examples."""
+        ends = np.searchsorted(self.owners, np.arange(len(self.clients) + 1)).tolist()
+        return dict(zip(self.clients, map(slice, ends[:-1], ends[1:]), strict=True))
+
+    def where(self, chosen: np.ndarray) -> "Sample":
+        """The examples that a mask chooses."""
+        return Sample(self.clients, self.examples.take(chosen), *(x[chosen] for x in self[2:]))  # type: ignore[index]
+
+    def pack(self) -> Clients:
+        """The examples for a federation, with their inputs left where they are."""
+        return lay_out(
+            self.clients, np.bincount(self.owners, minlength=len(self.clients)), *self.examples
+        )
+
+
+class Splits(NamedTuple):
+    """What each client's rows are used for, and what is planted in them. These are flags."""
+
+    seed: int
+    test_fraction: float
+    validation_fraction: float
+    backdoor_clients: tuple[str, ...]
+    backdoor_label: int
+    backdoor_fraction: float
+    label_noise: str | None
+
+
+class Population:
+    """A data set, and which of its rows each client owns, less those that requests have erased.
+
+    An erasure has the `classes` that go and, under `rows`, each client's hashes of rows that go.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        owners: Mapping[str, np.ndarray],
+        splits: Splits,
+        erasures: Sequence[Any] = (),
+    ) -> None:
+        self.dataset, self.splits, self._all_rows = dataset, splits, owners
+        self._erased_classes = [label for erasure in erasures for label in erasure.classes]
+        self.owners = self._without(owners, erasures) if erasures else owners
+        self.backdoor = Backdoor(splits.backdoor_label, splits.backdoor_fraction)
+        self.noise = None if splits.label_noise is None else noise.parse_noise(splits.label_noise)
+
+    def after(self, erasures: Sequence[Any]) -> "Population":
+        """The same data under these erasures, in place of this one's."""
+        return Population(self.dataset, self._all_rows, self.splits, erasures)
+
+    def fingerprint(self, client: str) -> str | None:
+        """A hash of the client's rows in their order, or `None` if the data has none."""
+        if client not in self.owners:
+            return None
+        words = self.dataset.row_hashes[self.owners[client]].astype("<u8")
+        return hashlib.sha256(words.tobytes()).hexdigest()[:32]
+
+    def altered(self, fingerprints: Mapping[str, str], but: Collection[str] = ()) -> list[str]:
+        """The clients whose rows are missing, or no longer have these fingerprints."""
+        return in_order(
+            c for c, one in fingerprints.items() if c not in but and self.fingerprint(c) != one
+        )
+
+    def rows(self, client: str, use: str) -> np.ndarray:
+        """A client's `train`, `test` or `validation` rows, or `all` of them."""
+        rows = self.owners.get(client, np.empty(0, np.int64))
+        fractions = self.splits.test_fraction, self.splits.validation_fraction
+        if use == "all" or not any(fractions):
+            return rows if use in ("all", "train") else rows[:0]
+        return getattr(partitions.split_rows(rows, self._words(rows, "held out"), *fractions), use)
+
+    def sample(
+        self, clients: Iterable[str], use: str, encoder: Encoder, *, as_trained: bool = False
+    ) -> Sample:
+        """These clients' examples, in text order of their ids. No other client affects them.
+
+        Training examples carry the noise and the backdoor, where those are planted. With
+        `as_trained` the others do too, so that an attack cannot tell them apart by that.
+        """
+        ids = sorted(clients)
+        own = [self.rows(client, use) for client in ids]
+        rows = np.concatenate([np.empty(0, np.int64), *own])
+        inputs, labels = self.dataset.train
+        plants = (use == "train" or as_trained) and (self.noise or self.splits.backdoor_clients)
+        if isinstance(inputs, np.ndarray) and use in ("train", "all") and not plants:
+            examples = encoder.encode(Examples(Rows(inputs, rows), labels[rows]))
+        else:
+            examples = encoder.encode(self.dataset.train.take(rows), self.dataset.catalogue)
+        owners = np.repeat(np.arange(len(ids)), [len(one) for one in own])
+        sample = Sample(ids, examples, rows, owners, np.ones(len(rows), bool))
+        if plants:
+            self._plant(sample, encoder)
+        return sample
+
+    def held_out(self, use: str, clients: Iterable[str], encoder: Encoder) -> Examples:
+        """The data's own `test` or `validation` set or, without one, these clients' such rows."""
+        if (examples := getattr(self.dataset, use)) is None:
+            return self.sample(clients, use, encoder).examples
+        return encoder.encode(examples.take(~self._is_erased(examples.labels)))
+
+    def fit_encoder(self, founders: Iterable[str], members: Iterable[str]) -> Encoder:
+        """Fits an encoder to the first clients to train, with outputs for all members' classes."""
+        labels = self.dataset.train.labels[self._training_rows(members)]
+        return encoders.fit_encoder(self.dataset, self._training_rows(founders), labels)
+
+    def extend_encoder(self, encoder: Encoder, newcomers: Iterable[str]) -> Encoder:
+        """The encoder after these clients have joined."""
+        return encoder.extended(self.dataset, self._training_rows(newcomers))
+
+    def _training_rows(self, clients: Iterable[str]) -> np.ndarray:
+        return np.concatenate(list(map(functools.partial(self.rows, use="train"), clients)))
+
+    def _words(self, rows: np.ndarray, purpose: str) -> np.ndarray:
+        """Random words keyed by what the rows hold, so that erasing one changes no other's."""
+        key = np.uint64(hashing.hash_of(purpose, self.splits.seed))
+        return hashing.mix(self.dataset.row_hashes[rows] ^ key)
+
+    def _plant(self, sample: Sample, encoder: Encoder) -> None:
+        planters, classes = (
+            set(self.splits.backdoor_clients),
+            getattr(encoder, "classes", None),
+        )
+        for client, own in sample.slices().items():
+            if self.noise is None and client not in planters:
+                continue
+            planted = sample.examples.take(own)
+            if self.noise is not None:
+                seed = self.splits.seed
+                planted, changed = self.noise.plant(planted, seed, client, classes and len(classes))
+                sample.clean[own] = ~changed
+            if client in planters:
+                planted = self.backdoor.plant(planted, self._words(sample.rows[own], "backdoor"))
+            sample.examples.labels[own] = planted.labels
+            if isinstance(planted.inputs, np.ndarray):
+                sample.examples.inputs[own] = planted.inputs
+
+    def _is_erased(self, labels: np.ndarray) -> np.ndarray:
+        if not self._erased_classes:
+            return np.zeros(len(labels), bool)
+        return np.isin(labels.astype(str), self._erased_classes)
+
+    def _without(
+        self, owners: Mapping[str, np.ndarray], erasures: Sequence[Any]
+    ) -> dict[str, np.ndarray]:
+        stays = ~self._is_erased(self.dataset.train.labels)
+        left = {name: rows[stays[rows]] for name, rows in owners.items()}
+        for name, hashes in (pair for erasure in erasures for pair in erasure.rows.items()):
+            if name in left:
+                erased = np.array([int(one, 16) for one in hashes], np.uint64)
+                left[name] = left[name][~np.isin(self.dataset.row_hashes[left[name]], erased)]
+        return {name: rows for name, rows in left.items() if len(rows)}
+
+
+class Forgotten(NamedTuple):
+    """The examples that requests take away: those of `clients` in `before` and not in `after`.
+
+    Attributes:
+        before: The data as it was trained on.
+        after: The data under the requests' erasures.
+        clients: Those that lose all or some of their examples.
+        leavers: Those of them that lose all.
+    """
+
+    before: Population
+    after: Population
+    clients: Sequence[str]
+    leavers: Sequence[str]
+
+    def sample(self, use: str, encoder: Encoder) -> Sample:
+        """Those that were for `train` or `test`."""
+        sample = self.before.sample(self.clients, use, encoder, as_trained=True)
+        staying = set(self.clients) - set(self.leavers)
+        stays = [self.after.rows(client, "all") for client in staying]
+        return (
+            sample.where(~np.isin(sample.rows, np.concatenate([[], *stays]))) if stays else sample
+        )

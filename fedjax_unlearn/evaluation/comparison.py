@@ -1,0 +1,184 @@
+"""Tries removal methods side by side, and trains on after each."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import optax
+
+from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn.evaluation import groups
+from fedjax_unlearn.evaluation.scoreboard import Scoreboard, Trained, marks
+from fedjax_unlearn.federated import Federation, History, ServerState
+from fedjax_unlearn.options import RemovalConfig, take_options
+from fedjax_unlearn.progress import Progress, silent
+from fedjax_unlearn.trees import PyTree
+from fedjax_unlearn.unlearning import Method, Removal
+from fedjax_unlearn.unlearning.forget import check, remove
+from fedjax_unlearn.unlearning.forget_set import ForgetSet, Leavers, split
+from fedjax_unlearn.unlearning.methods import build
+from fedjax_unlearn.unlearning.protocol import obstacle
+from fedjax_unlearn.unlearning.residuals import Replay
+
+CONTROLS = ("drop", "noise", "reset_rows")
+DEFAULT_METHODS = ("retrain", *CONTROLS, "fedrecovery", "residual", "auto")
+
+
+def compare(
+    federation: Federation,
+    state: ServerState,
+    history: History,
+    leavers: Leavers,
+    methods: Sequence[Method | str] | None = None,
+    *,
+    held_out: tuple[PyTree, Any] | None = None,
+    continue_rounds: int = 0,
+    **options: Any,
+) -> list[dict[str, Any]]:
+    """Scores the trained model, and what each method makes of it, as the `compare` command does.
+
+    Args:
+        federation: As for `unlearning.forget`, as are the next three and `options`.
+        state: The trained state.
+        history: Its history.
+        leavers: Who or what goes.
+        methods: By default retraining, the controls, and those of `fedrecovery`, `residual` and
+            `auto` that can run. With retraining among them, each result says how near it came.
+        held_out: Test `(inputs, labels)`, with `[n, ...]` arrays.
+        continue_rounds: Rounds to train after each removal, with and without its guard.
+        **options: The noise and the guard.
+
+    Returns:
+        For each model its `method`, `stage`, `guard` and `metrics`.
+
+    Examples:
+        >>> import numpy as np, optax
+        >>> from fedjax_unlearn.federated import Federation, Model, squared_error
+        >>> line = Model(lambda key: np.zeros(3), lambda w, x: x @ w, squared_error)
+        >>> examples = {f"C{i}": (np.eye(3), np.full(3, i / 2)) for i in range(3)}
+        >>> federation = Federation(line, examples, client_optimizer=optax.sgd(0.1), batch_size=3)
+        >>> state, history = federation.train(federation.init(seed=0), rounds=3)
+        >>> results = compare(federation, state, history, ["C2"], ["retrain", "drop"])
+        >>> [(one["method"], one["metrics"]["distance_ratio"]) for one in results]
+        [('none', 1.0), ('retrain', 0.0), ('drop', 1.0)]
+    """
+    config = take_options(RemovalConfig, options)
+    if options:
+        raise InputError(f"compare has no option {name_some(options)}.")
+    forget_set = split(federation, leavers)
+    board = Scoreboard(groups.of_forget_set(forget_set, held_out=held_out))
+    chosen = [build(one, {}) for one in methods or DEFAULT_METHODS]
+    comparison = Comparison(forget_set, state, history, board)
+    return comparison.results(chosen, config, continue_rounds, named=bool(methods))
+
+
+class Comparison:
+    """What the methods of one comparison share."""
+
+    def __init__(
+        self,
+        forget_set: ForgetSet,
+        state: ServerState,
+        history: History,
+        board: Scoreboard,
+        progress: Progress = silent,
+    ) -> None:
+        if not forget_set.ids:
+            raise InputError("Name what to forget, with `clients`, `rows` or `classes`.")
+        self._request, self._board, self._progress = (forget_set, state, history), board, progress
+        self._trained: Trained = forget_set.retained, state
+        self._retrained: Trained | None = None
+
+    def results(
+        self, methods: Sequence[Method], options: RemovalConfig, continue_rounds: int, named: bool
+    ) -> list[dict[str, Any]]:
+        """Unless they were `named`, methods that cannot run are left out, and controls stop early."""
+        if continue_rounds < 0:
+            raise InputError(f"`continue_rounds` is {continue_rounds}; it must be 0 or more.")
+        replay = Replay(*self._request)
+        methods = [one for one in methods if named or not obstacle(one, replay, _own(one, options))]
+        for method in methods:
+            check(method, replay, _own(method, options))
+
+        removals: dict[int, Removal] = {}
+        # Retraining is the measure of the others, and noise is to be as large as their corrections.
+        for at, method in sorted(
+            enumerate(methods), key=lambda x: (x[1].name == "noise") - x[1].exact
+        ):
+            removals[at] = self.remove(method, options, removals.values())
+        pairs = [(method.name, removals[at]) for at, method in enumerate(methods)]
+        results = [self.trained(), *(self.forgotten(*pair) for pair in pairs)]
+        for name, removal in pairs if continue_rounds else ():
+            for guard in dict.fromkeys(("none", removal.guard["kind"])):
+                if named or name not in CONTROLS:
+                    results.append(self.go_on(name, guard, removal, continue_rounds))
+        return results
+
+    def remove(
+        self, method: Method, options: RemovalConfig, earlier: Iterable[Removal] = ()
+    ) -> Removal:
+        """Applies a method. Unless it has a size, `noise` matches the largest earlier correction."""
+        options = _own(method, options)
+        if method.name == "noise" and options.noise_scale is None and options.epsilon is None:
+            norms = [one.info["correction_norm"] for one in earlier if not one.method.exact]
+            scale = max(norms, default=0) / math.sqrt(optax.tree.size(self._trained[1].params))
+            options = dataclasses.replace(options, noise_scale=scale)
+        removal = remove(*self._request, method, options, rewrite=False, progress=self._progress)
+        if method.exact:
+            self._retrained = removal.federation, removal.state
+        return removal
+
+    def trained(self) -> dict[str, Any]:
+        """The model as it is, with its measures during training."""
+        curve = self._board.curve(self._trained, self._request[2])
+        return self._result("none", "trained", self._trained) | {"curve": curve}
+
+    def forgotten(self, name: str, removal: Removal) -> dict[str, Any]:
+        """The model straight after a removal."""
+        result = self._result(name, "forgotten", (removal.federation, removal.state))
+        details = {
+            key: getattr(removal, key) for key in ("noise", "cost", "estimated_error", "why")
+        }
+        return (
+            result
+            | details
+            | {"ran": removal.method.name, "settings": dict(removal.method.settings)}
+        )
+
+    def train_on(self, guard: str, removal: Removal, num_rounds: int) -> Iterator[Trained]:
+        """Trains on after a removal, under the earlier guards and, if it is named, this one's."""
+        federation, state = removal.federation, removal.state
+        if guard == "none" and not removal.method.exact:
+            federation = federation.guarded(self._trained[0].guards)
+        steps = federation.rounds(state, int(state.round) + num_rounds)
+        return ((federation, step.after) for step in steps)
+
+    def go_on(self, name: str, guard: str, removal: Removal, num_rounds: int) -> dict[str, Any]:
+        """The model after `train_on`, with its measures on the way."""
+        model = removal.federation, removal.state
+        curve, marked = [self._board.point(model)], marks(num_rounds)
+        for done, model in enumerate(self.train_on(guard, removal, num_rounds), 1):
+            self._progress(f"Continuing after {name}, guard {guard}", done, num_rounds)
+            if done in marked:
+                curve.append(self._board.point(model))
+        result = {"method": name, "stage": "continued", "guard": guard}
+        return result | {"metrics": self._board.metrics(model), "curve": curve}
+
+    def measure(self, model: Trained, goal: Trained | None) -> dict[str, Any]:
+        """A model's metrics and, if there is a retrained model, how close it is to that."""
+        metrics = self._board.metrics(model)
+        return metrics | self._board.closeness(model, self._trained, goal) if goal else metrics
+
+    def _result(self, name: str, stage: str, model: Trained) -> dict[str, Any]:
+        metrics = self.measure(model, self._retrained)
+        return {"method": name, "stage": stage, "guard": "none", "metrics": metrics}
+
+
+def _own(method: Method, options: RemovalConfig) -> RemovalConfig:
+    """Retraining and the controls are only what their names say, whatever is asked for."""
+    if method.exact:
+        return RemovalConfig()
+    if method.name in ("drop", "reset_rows"):
+        return dataclasses.replace(options, noise_scale=None, epsilon=None, distance_bound=None)
+    return options

@@ -1,0 +1,86 @@
+"""The groups of examples that models are scored on.
+
+`retained` and `forgotten` are training examples. `unknown` is clients that never trained. `held_out`
+is the test set or, without one, the retained clients' held-out rows, and `backdoor` is those with
+the trigger, if one was planted.
+"""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedjax_unlearn import hashing
+from fedjax_unlearn.audit.metrics import RATE_LOSS_ITEMS
+from fedjax_unlearn.data.encoders import Encoder
+from fedjax_unlearn.data.population import Forgotten, Population
+from fedjax_unlearn.federated import Federation
+from fedjax_unlearn.trees import PyTree
+from fedjax_unlearn.unlearning.forget_set import ForgetSet
+
+GROUPS = ("retained", "forgotten", "forgotten_held_out", "unknown", "held_out", "backdoor")
+CURVE_GROUPS = ("forgotten", "unknown", "held_out", "backdoor")
+
+
+class Group(NamedTuple):
+    """Examples as a model takes them and, for ratings, those that RateLoss sums, with their users."""
+
+    inputs: PyTree = None
+    labels: np.ndarray = np.empty(0)
+    rated_rows: np.ndarray | None = None
+    rated_users: np.ndarray | None = None
+
+
+GroupFn = Callable[[Any, str], Group]
+"""Gives a group by its name, as a federation's model takes it. It may be empty."""
+
+
+def of_forget_set(forget_set: ForgetSet, **others: tuple[PyTree, Any] | None) -> GroupFn:
+    """The groups of a federation in memory, with others by name as `(inputs, labels)`."""
+
+    def examples(federation: Federation) -> Group:
+        clients = federation.clients
+        return Group(*clients.read(np.arange(clients.sizes.sum())))
+
+    parts = {"retained": forget_set.retained, "forgotten": forget_set.examples}
+    groups = {name: examples(one) for name, one in parts.items() if one}
+    groups |= {name: Group(one[0], np.asarray(one[1])) for name, one in others.items() if one}
+    return lambda federation, name: groups.get(name, Group())
+
+
+def of_population(
+    population: Population,
+    members: Collection[str],
+    unknown: Collection[str],
+    forgotten: Forgotten | None,
+) -> GroupFn:
+    """The groups of a data set, each encoded once for every federation's `encoder`."""
+
+    @functools.cache
+    def load(encoder: Encoder, name: str) -> Group:
+        if name == "held_out":
+            return Group(*population.held_out("test", members, encoder))
+        if name == "backdoor" and population.splits.backdoor_clients:
+            return Group(*population.backdoor.probes(population.held_out("test", members, encoder)))
+        if name == "retained":
+            sample = population.sample(members, "train", encoder)
+        elif name == "unknown":
+            sample = population.sample(unknown, "all", encoder)
+        elif name.startswith("forgotten") and forgotten is not None:
+            sample = forgotten.sample("train" if name == "forgotten" else "test", encoder)
+        else:
+            return Group()
+        if population.dataset.catalogue is None or not len(sample.rows):
+            return Group(*sample.examples)
+        key = "rate", population.splits.seed
+        rated = np.concatenate(
+            [
+                own.start
+                + hashing.permutation(own.stop - own.start, *key, client)[:RATE_LOSS_ITEMS]
+                for client, own in sample.slices().items()
+            ]
+        )
+        return Group(*sample.examples, rated, sample.owners[rated])
+
+    return lambda federation, name: load(federation.encoder, name)

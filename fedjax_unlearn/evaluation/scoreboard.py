@@ -1,0 +1,102 @@
+"""Scores several models on the same groups of examples."""
+
+import itertools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedjax_unlearn.audit import metrics
+from fedjax_unlearn.audit.metrics import Outputs
+from fedjax_unlearn.evaluation.groups import CURVE_GROUPS, GROUPS, GroupFn
+from fedjax_unlearn.federated import Federation, History, ServerState
+from fedjax_unlearn.federated.model import evaluate
+
+Trained = tuple[Federation, ServerState]
+
+_CURVE_POINTS = 10
+
+
+def marks(num_rounds: int) -> set[int]:
+    """Evenly spaced rounds, from the first tenth to the last.
+
+    Examples:
+        >>> sorted(marks(3))
+        [1, 2, 3]
+    """
+    return set(np.ceil(np.linspace(0, num_rounds, _CURVE_POINTS + 1)[1:]).astype(int).tolist())
+
+
+class Scoreboard:
+    """Groups of examples, and those of them that curves follow."""
+
+    def __init__(self, group_fn: GroupFn, curve_groups: Collection[str] = CURVE_GROUPS) -> None:
+        self._group_fn, self._curve_groups = group_fn, curve_groups
+
+    def num_examples(self, federation: Federation, groups: Collection[str]) -> int:
+        """How many examples an evaluation of these groups covers."""
+        return sum(len(self._group_fn(federation, name).labels) for name in groups)
+
+    def outputs(self, model: Trained, groups: Collection[str] = GROUPS) -> dict[str, Outputs]:
+        """A model's outputs on each group that has examples."""
+        federation, state = model
+        found = {name: self._group_fn(federation, name) for name in groups}
+        return {
+            name: Outputs(
+                *evaluate(federation.model, state.params, state.stats, inputs, labels), labels
+            )
+            for name, (inputs, labels, *_) in found.items()
+            if len(labels)
+        }
+
+    def scores(self, model: Trained, groups: Collection[str] = GROUPS) -> dict[str, Any]:
+        """Each group's measures."""
+        scores = {}
+        for name, one in self.outputs(model, groups).items():
+            scores[name] = metrics.summarize(one)
+            if name.startswith("forgotten") and not one.known.all():
+                scores[name]["loss"] = None  # It is infinite, and the rest would look well fitted.
+            *_, rows, users = self._group_fn(model[0], name)
+            if rows is not None and users is not None:
+                scores[name] |= metrics.rate_loss((one.labels - one.values)[rows], users)
+        return scores
+
+    def metrics(self, model: Trained, groups: Collection[str] = GROUPS) -> dict[str, Any]:
+        """The scores under the keys of `run --json`, such as `forgotten_loss` and `accuracy`."""
+        flat = dict.fromkeys(("retained_loss", "forgotten_loss", "unknown_loss"))
+        for group, measures in self.scores(model, groups).items():
+            for measure, value in measures.items():
+                if group == "backdoor":
+                    flat["backdoor_success"] = measures["accuracy"]
+                else:
+                    is_main = group == "held_out" and measure != "loss"
+                    flat[measure if is_main else f"{group}_{measure}"] = value
+        return flat
+
+    def closeness(self, model: Trained, nothing: Trained, retrained: Trained) -> dict[str, Any]:
+        """`gap_closed`, `distance` and `distance_ratio`, on the leavers' training examples."""
+        found = (self.outputs(one, ["forgotten"]) for one in (model, nothing, retrained))
+        if not (outputs := [one["forgotten"] for one in found if one]):
+            return dict.fromkeys(("gap_closed", "distance", "distance_ratio"))
+        own, unmoved = (metrics.distance(one, outputs[2]) for one in outputs[:2])
+        return {
+            "gap_closed": metrics.gap_closed(*metrics.misfits(outputs)[1]),
+            "distance": own,
+            "distance_ratio": own / unmoved if own is not None and unmoved else None,
+        }
+
+    def point(self, model: Trained) -> dict[str, Any]:
+        """The measures that a curve shows, with the round."""
+        measures = self.metrics(model, self._curve_groups)
+        return {"round": int(model[1].round)} | {k: v for k, v in measures.items() if v is not None}
+
+    def curve(
+        self, model: Trained, history: History, rounds: Sequence[int] | None = None
+    ) -> list[dict[str, Any]]:
+        """The measures at those of these rounds that the history holds, and now."""
+        federation, now = model
+        states = (
+            now._replace(params=one.params, stats=one.stats, round=one.round)
+            for one in history.read(marks(history.stop) if rounds is None else set(rounds))
+        )
+        return [self.point((federation, state)) for state in itertools.chain(states, [now])]

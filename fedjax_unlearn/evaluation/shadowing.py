@@ -1,0 +1,72 @@
+"""Shadow federations for the strong audit.
+
+They judge a method on this data: every shadow trains all its clients from round 0 with a seed of its
+own, and forgets them in one request.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fedjax_unlearn import hashing
+from fedjax_unlearn.audit import shadows
+from fedjax_unlearn.evaluation.scoreboard import Scoreboard, Trained
+from fedjax_unlearn.federated import Federation, History
+from fedjax_unlearn.options import RemovalConfig
+from fedjax_unlearn.progress import Progress
+from fedjax_unlearn.unlearning import Method
+from fedjax_unlearn.unlearning.forget import remove
+from fedjax_unlearn.unlearning.forget_set import ForgetSet
+
+
+def strong_audit(
+    everyone: Federation,
+    forget_set: ForgetSet,
+    method: Method,
+    options: RemovalConfig,
+    board: Scoreboard,
+    *,
+    seed: int,
+    rounds: int,
+    num_shadows: int,
+    progress: Progress,
+) -> dict[str, Any]:
+    """U-LiRA and the NeurIPS 2023 score, each beside what a second set of retrainings gets."""
+    retained = forget_set.retained.refitted()
+
+    def retrained(seed: int) -> Trained:
+        return retained, retained.train(retained.init(seed), rounds, History("none"))[0]
+
+    def unlearned(seed: int) -> Trained:
+        kind = method.history if method.history in ("none", "full") else "replay"
+        trained = everyone.train(everyone.init(seed), rounds, History(kind))
+        removal = remove(forget_set, *trained, method, options, rewrite=False)
+        return removal.federation, removal.state
+
+    def measure(name: str, train_fn: Callable[[int], Trained]) -> tuple[np.ndarray, float]:
+        confidences, qualities = [], []
+        for index in range(num_shadows):
+            model = train_fn(hashing.hash_of("shadow", seed, name, index) >> 32)
+            confidences.append(board.outputs(model, ["forgotten"])["forgotten"].confidences())
+            scores = board.scores(model, ["retained", "held_out"]).values()
+            qualities.append(
+                [one.get("accuracy", 1 / (one.get("rmse") or np.inf)) for one in scores]
+            )
+            progress(f"Shadows: {name}", index + 1, num_shadows)
+        return np.stack(confidences), float(np.prod(np.array(qualities, float).mean(0)))
+
+    never, quality = measure("never trained", retrained)
+    sets = {
+        "model": measure("unlearned", retrained if method.exact else unlearned),
+        "retrained": measure("ceiling", retrained),
+    }
+    results: dict[str, Any] = {"num_shadows": num_shadows, "method": method.name}
+    for name, (confidences, own_quality) in sets.items():
+        forgetting = shadows.forgetting_quality(confidences, never)
+        score = forgetting * own_quality / quality if quality else None
+        results[name] = shadows.u_lira(confidences, never) | {
+            "forgetting_quality": forgetting,
+            "score": score,
+        }
+    return results

@@ -1,0 +1,413 @@
+"""A model, its clients by id, and how they train: the one loop over rounds."""
+
+import copy
+import functools
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self
+
+import jax
+import numpy as np
+import optax
+
+from fedjax_unlearn import tasks, trees
+from fedjax_unlearn.errors import InputError, name_some, require_among
+from fedjax_unlearn.federated import placement, records, selector_states, stepping
+from fedjax_unlearn.federated.clients import Clients, lay_out, pack_clients, padded_size
+from fedjax_unlearn.federated.feed import Feed, Seating
+from fedjax_unlearn.federated.history import History
+from fedjax_unlearn.federated.model import Model
+from fedjax_unlearn.federated.records import RoundRecord
+from fedjax_unlearn.federated.round import FED_AVG, RoundInfo, ServerState, server_step
+from fedjax_unlearn.federated.schedule import NOBODY
+from fedjax_unlearn.federated.selector import Selector
+from fedjax_unlearn.federated.stepping import Fixed, Recipe
+from fedjax_unlearn.trees import PyTree
+
+# Clients whose updates are on the devices at once.
+_SLOTS = 8
+# Up to this many numbers in a cohort's updates, fetching them beats compiling a second program.
+_FEW_NUMBERS = 2**23
+_SLOTS_SCORED = 1024
+UNGUARDED = optax.identity()
+
+
+class GuardSchedule(Protocol):
+    """What acts on the server's update after a removal. `unlearning.forget` provides it."""
+
+    def expiries(self) -> Collection[int]:
+        """The rounds at which the guard changes."""
+
+    def num_directions(self, round: int) -> int:
+        """About how many directions are protected in this round."""
+
+    def during(self, round: int) -> Any:
+        """The guard of that round: an optax transform `tx`, and its `state`."""
+
+
+class LazyClients(NamedTuple):
+    """Clients that are read when they are first needed.
+
+    Attributes:
+        ids: In text order.
+        load_fn: `() -> (clients, selector)`.
+    """
+
+    ids: Sequence[str]
+    load_fn: Callable[[], tuple[Clients, Selector | None]]
+
+
+class Step(NamedTuple):
+    """One round, on the host: who trained it, the states around it, and what it reported."""
+
+    federation: "Federation"
+    before: ServerState
+    after: ServerState
+    info: RoundInfo
+
+    @property
+    def left_out(self) -> list[str]:
+        """The clients whose updates were not finite."""
+        return [self.federation.ids[at] for at in self.info.cohort[self.info.left_out]]
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """`[clients]`, the examples of each that trained."""
+        return self.federation.clients.sizes[self.info.cohort[self.info.cohort != NOBODY]]
+
+    def record(self) -> RoundRecord:
+        """The round as a history keeps it."""
+        return records.record_round(self.before, self.info, self.federation.clients)
+
+
+class Federation:
+    """A model, its clients by id, and how they train. No method changes it, or writes a file.
+
+    Randomness is keyed by the seed, the round and a client's id, so taking a client away changes
+    nobody else's batches, and only its own slot in a cohort.
+
+    Args:
+        model: What to train.
+        examples: `{id: (inputs, labels)}`, with `[n, ...]` arrays. Ids count as text.
+        server_optimizer: As for `fed_avg`.
+        selector: As for `fed_avg`.
+        joined: `{id: round}`, for clients that train only from that round on.
+        stream: Whether to send the devices one cohort at a time. By default, if the data is large.
+        rounds_per_dispatch: Rounds in one compiled call. Chosen for you by default.
+        **keywords: The other keywords of `fed_avg`. `client_optimizer` and `batch_size` are needed.
+
+    Attributes:
+        model: What is trained.
+        ids: The clients' ids in text order, which is the order of `clients`.
+
+    Examples:
+        >>> line = Model(lambda key: np.zeros(1), lambda w, x: x @ w, tasks.squared_error)
+        >>> examples = {"a": (np.ones((4, 1)), np.full(4, 2.0))}
+        >>> federation = Federation(line, examples, client_optimizer=optax.sgd(0.25), batch_size=4)
+        >>> state, history = federation.train(federation.init(seed=0), rounds=2)
+        >>> state.params.tolist(), history.stop
+        ([1.5], 2)
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        examples: Mapping[Any, tuple[PyTree, Any]] | LazyClients,
+        *,
+        server_optimizer: optax.GradientTransformation | None = None,
+        selector: Selector | None = None,
+        joined: Mapping[Any, int] | None = None,
+        stream: bool | None = None,
+        rounds_per_dispatch: int | None = None,
+        **keywords: Any,
+    ) -> None:
+        if not isinstance(model, Model):
+            raise InputError(
+                f"The model is a {type(model).__name__}, not a federated.Model. "
+                "models.as_model makes one of a Flax module."
+            )
+        if not isinstance(examples, LazyClients):
+            clients = pack_clients(examples)
+            examples = LazyClients(sorted(map(str, examples)), lambda: (clients, selector))
+        self.model, self.ids = model, tuple(examples.ids)
+        self.recipe = Recipe(server_optimizer=server_optimizer or FED_AVG, **keywords)
+        self.recipe.algorithm(model)  # Checks the keywords.
+        self.joined = {str(name): int(round) for name, round in (joined or {}).items()}
+        require_among(self.joined, self.ids, "the examples")
+        self.guards: GuardSchedule | None = None
+        self._stream, self._rounds_per_dispatch = stream, rounds_per_dispatch
+        self._mesh = mesh = self.recipe.mesh or placement.client_mesh()
+        # Copies of this federation share what is loaded.
+        self._load = load = functools.cache(examples.load_fn)
+        self._feed = functools.cache(lambda: Feed(load()[0], mesh, stream))
+
+    @property
+    def clients(self) -> Clients:
+        """The packed examples, on the host. Get at them with `read`: they may still be on disk."""
+        return self._load()[0]
+
+    @property
+    def selector(self) -> Selector | None:
+        """What picks the examples that a client trains on, if anything."""
+        return self._load()[1]
+
+    @property
+    def task(self) -> tasks.Task:
+        """What the labels are."""
+        return tasks.task_of(self.clients.labels)
+
+    def init(self, seed: int) -> ServerState:
+        """The state before round 0."""
+        # Nothing else bears on the initial state, so nothing else compiles this again.
+        recipe = Recipe(*self.recipe[:2], batch_size=1, table_lr=self.recipe.table_lr)
+        return _init(recipe, self.model, np.uint32(seed))
+
+    def train(
+        self, state: ServerState, rounds: int, history: History | None = None
+    ) -> tuple[ServerState, History]:
+        """Trains so many more rounds, and returns the state and the history with those rounds.
+
+        Without a `history`, one starts at the state's round. A run that diverges raises.
+        """
+        if rounds < 0:
+            raise InputError(f"rounds is {rounds}; it must be 0 or more.")
+        first = int(state.round)
+        history = History(start=first, stop=first) if history is None else history
+        history.require_round(first)
+        draft, left_out = history.draft(), set[str]()
+        for step in self.rounds(state, first + rounds, keep_updates=history.kind == "full"):
+            state, left_out = step.after, left_out | set(step.left_out)
+            if history.kind != "none":
+                draft.put(step.record())
+        if left_out:
+            text = f"Client {name_some(sorted(left_out))} sent updates that were not finite."
+            warnings.warn(f"{text} Those were left out.", stacklevel=2)
+        return jax.device_put(state), draft.done(first + rounds)
+
+    def rounds(self, state: ServerState, until: int, keep_updates: bool = False) -> Iterator[Step]:
+        """Yields each round until the state has had `until`, with every update if asked for."""
+        failing: set[str] = set()
+        for stage, stop in self.stages(int(state.round), until) if until > state.round else ():
+            if stage is None:
+                state = state._replace(round=np.int32(stop))
+                continue
+            state = jax.device_get(stage.fitted(state))
+            guard = self.guards and self.guards.during(int(state.round))
+            recipe = stage._selecting()._replace(
+                server_optimizer=_chain(
+                    self.recipe.server_optimizer, guard.tx if guard else UNGUARDED
+                ),
+                keep_updates=keep_updates,
+            )
+            data = stage.selector and stage.selector.data
+            fixed = Fixed(stage.model, guard.state if guard else optax.EmptyState(), data)
+            for after, info, finite in stepping.dispatch(
+                recipe, stage._stacked(state), stage._feed(), fixed, stop, self._rounds_per_dispatch
+            ):
+                selectors = selector_states.keep(after.selectors, stage.clients)
+                step = Step(stage, state, state := after._replace(selectors=selectors), info)
+                # One bad client alone in its cohort is no divergence; several in a row are.
+                failing = set() if info.seats.weights.any() else failing | set(step.left_out)
+                if not finite or len(failing) >= min(2, len(stage.ids)):
+                    raise _diverged(int(state.round), sorted(failing) if finite else [])
+                yield step
+
+    def from_scratch(
+        self, seed: int, until: int, on_step: Callable[[Step], object], keep_updates: bool = False
+    ) -> ServerState:
+        """The state after so many rounds from round 0."""
+        first = next((stage for stage, _ in self.stages(0, until) if stage), self)
+        state = first.init(seed)
+        for step in self.rounds(state, until, keep_updates):
+            on_step(step)
+            state = step.after
+        return self.fitted(state)._replace(round=np.int32(until))
+
+    def stages(self, start: int, until: int) -> Iterator[tuple["Federation | None", int]]:
+        """Who trains up to which round, as clients join and guards expire."""
+        cuts = {*self.changes(), *(self.guards.expiries() if self.guards else ())}
+        for stop in sorted({until, *(cut for cut in cuts if start < cut < until)}):
+            yield self.at(start), stop
+            start = stop
+
+    def changes(self) -> Collection[int]:
+        """The rounds from which other clients train."""
+        return self.joined.values()
+
+    def at(self, round: int) -> "Federation | None":
+        """The federation as it was in this round, or `None` if nobody had joined."""
+        late = [name for name, joined in self.joined.items() if joined > round]
+        return None if len(late) == len(self.ids) else self.without(late)
+
+    def refitted(self) -> "Federation":
+        """The federation with all that was fitted to data fitted again, to these clients alone."""
+        return self
+
+    def fitted(self, state: ServerState) -> ServerState:
+        """The state of an earlier stage, as this one takes it."""
+        return state
+
+    def without(self, ids: Iterable[Any]) -> "Federation":
+        """The federation that never had these clients."""
+        gone = {str(name) for name in ([ids] if isinstance(ids, str) else ids)}
+        require_among(sorted(gone), self.ids, "this federation")
+        return self.where(~self.rows_of(gone)) if gone else self
+
+    def rows_of(self, ids: Collection[str]) -> np.ndarray:
+        """`[examples]`, true for those that these clients own."""
+        return np.repeat([name in ids for name in self.ids], self.clients.sizes[: len(self.ids)])
+
+    def where(self, chosen: np.ndarray) -> "Federation":
+        """The federation of the examples that an `[examples]` mask chooses."""
+        if not chosen.any():
+            raise InputError("That would leave no client and no model. Keep at least one.")
+        owners = np.repeat(np.arange(len(self.clients.sizes)), self.clients.sizes)[chosen]
+        members, sizes = np.unique(owners, return_counts=True)
+        ids, whole, selector = [self.ids[at] for at in members], self.clients, self.selector
+        part = Federation(
+            self.model,
+            LazyClients(
+                ids, lambda: (lay_out(ids, sizes, *whole.read(np.flatnonzero(chosen))), selector)
+            ),
+            joined={name: self.joined[name] for name in ids if name in self.joined},
+            stream=self._stream,
+            rounds_per_dispatch=self._rounds_per_dispatch,
+            **self.recipe._asdict(),
+        )
+        return part.guarded(self.guards)
+
+    def guarded(self, guards: GuardSchedule | None) -> Self:
+        """The federation under these guards, in place of its own."""
+        other = copy.copy(self)
+        other.guards = guards
+        return other
+
+    def cohorts(self, seed: Any, rounds: Iterable[int]) -> Iterator[np.ndarray]:
+        """For each of these rounds, the indices of the clients that it samples."""
+        joined = [self.joined.get(name, 0) for name in self.ids]
+        joined_at = trees.grow(np.array(joined), self.clients.sizes.shape)
+        for round in rounds:
+            layout = Clients(None, None, None, self.clients.sizes * (joined_at <= round), None)
+            cohort = stepping.choose_cohort(
+                layout._replace(hashes=self.clients.hashes),
+                np.uint32(seed),
+                np.int32(round),
+                self.recipe.clients_per_round,
+            )
+            yield np.asarray(cohort)[np.asarray(cohort) != NOBODY]
+
+    def train_cohort(
+        self,
+        state: ServerState,
+        cohort: np.ndarray,
+        *,
+        keep: np.ndarray | None = None,
+        work: float | None = None,
+        loss_fn: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
+        updates: bool = True,
+        starts: Sequence[PyTree] | None = None,
+    ) -> RoundRecord:
+        """The clients' half of a round. One whose update is not finite is missing from the record.
+
+        Only these clients' examples are read.
+
+        Args:
+            state: The model to start from. Its `seed` and `round` key the batches.
+            cohort: The indices of the clients that train, in the order of the record.
+            keep: `[rows]`, the examples that they may train on.
+            work: The share of their usual steps.
+            loss_fn: In place of the model's. Pass the same object each time, or it recompiles.
+            updates: Whether the record holds each client's update beside the totals.
+            starts: Each client's own parameters to start from. A client may then appear twice.
+        """
+        model = self.model if loss_fn is None else self.model._replace(loss_fn=loss_fn)
+        start = jax.device_get(state._replace(opt_state=(), selectors=None))
+        start = start._replace(round=np.int32(start.round))
+        few = len(cohort) * optax.tree.size(start.params) <= _FEW_NUMBERS
+        each = updates or few or starts is not None
+        width = max(_SLOTS, self._mesh.size) if each else max(32, padded_size(len(cohort)))
+        recipe = self.recipe._replace(server_optimizer=FED_AVG, keep_updates=each)
+        parts = []
+        for first in range(0, max(len(cohort), 1), width):
+            slots, seating = self._send(start, cohort[first : first + width], width)
+            clients = seating.clients._replace(keep=None if keep is None else keep[seating.rows])
+            own = [*(starts or ())[first : first + width], *[start.params] * width][:width]
+            totals, _, done = _train_cohort(
+                recipe,
+                model,
+                start,
+                clients,
+                np.where(slots == NOBODY, NOBODY, np.arange(width, dtype=np.int32)),
+                None if work is None else np.float32(work),
+                jax.tree.map(lambda p, *x: np.stack(x, dtype=p.dtype), start.params, *own)
+                if each
+                else None,
+            )
+            done = done if updates else done._replace(updates=None, touched=None)
+            info = RoundInfo(slots, done, totals, keep)  # type: ignore[arg-type]
+            parts.append(records.record_round(start, info, self.clients))
+        return records.join(parts)
+
+    def server_step(
+        self, params: PyTree, opt_state: optax.OptState, aggregate: PyTree
+    ) -> tuple[PyTree, optax.OptState]:
+        """What the server's optimizer makes of an aggregate, without any guard."""
+        return _server_step(self.recipe.server_optimizer, params, opt_state, aggregate)
+
+    def scores(self, state: ServerState) -> np.ndarray:
+        """`[examples]`, the probability that each is trained on in its client's next round."""
+        state, data = jax.device_get(self._stacked(state)), self.selector and self.selector.data
+        scores, indices = np.zeros(self.clients.sizes.sum(), np.float32), np.arange(len(self.ids))
+        for part in np.split(indices, indices[_SLOTS_SCORED::_SLOTS_SCORED]):
+            slots, seating = self._send(state, part, min(_SLOTS_SCORED, len(indices)))
+            own = state._replace(selectors=trees.nth(state.selectors, slots))
+            found = _scores(self._selecting(), self.model, own, seating.clients, data)
+            scores += seating.spread(found, len(scores))
+        return scores
+
+    def _send(self, state: ServerState, cohort: np.ndarray, size: int) -> tuple[Any, Seating]:
+        """Puts a cohort's examples on the devices, in so many slots."""
+        slots, feed = trees.grow(np.array(cohort, np.int32) + 1, [size]) - 1, self._feed()
+        width = placement.chunk_width(self.recipe.chunk_size, state.params, size, self._mesh)
+        return slots, feed.seat(slots, feed.deal(slots, width), coarse=True)
+
+    def _selecting(self) -> Recipe:
+        """The recipe with the selector, whose data is an argument of the compiled program."""
+        return self.recipe._replace(selector=self.selector and self.selector._replace(data=None))
+
+    def _stacked(self, state: ServerState) -> ServerState:
+        """The state with its selectors stacked like these clients."""
+        if self.selector is None:
+            return state
+        layout = self.clients._replace(inputs=self.clients.read(np.zeros(1, int))[0])
+        fresh = _init(self._selecting(), self.model, np.uint32(state.seed), layout).selectors
+        return state._replace(selectors=selector_states.stack(state.selectors, fresh, layout))
+
+
+def _diverged(round: int, failing: Sequence[str]) -> InputError:
+    cause = f"no update was finite, from {name_some(failing)}"
+    return InputError(
+        f"Training diverged in round {round}: "
+        f"{cause if failing else 'the model is no longer finite'}. That model was not kept. "
+        "Start again with a lower learning rate, or scale the data."
+    )
+
+
+# Cached, so that an equal chain is the same object and the round is not compiled again.
+_chain = functools.lru_cache(maxsize=64)(optax.chain)
+_server_step = jax.jit(server_step, static_argnums=0)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _init(recipe: Recipe, model: Model, *args: Any) -> ServerState:
+    return recipe.algorithm(model).init(*args)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _train_cohort(recipe: Recipe, model: Model, *args: Any) -> Any:
+    return recipe.algorithm(model).train_cohort(*args)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _scores(recipe: Recipe, model: Model, *args: Any) -> jax.Array:
+    return recipe.algorithm(model).scores(*args)

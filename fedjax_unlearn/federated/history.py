@@ -1,0 +1,125 @@
+"""The records of a federation's rounds and requests, which is all that a removal needs of the past.
+
+It grows with rounds × trained parameters, and not with clients: a leaver's updates are computed
+again when it leaves. This history is in memory. A stored run's is on disk, behind the same methods.
+"""
+
+import dataclasses
+from collections.abc import Container, Iterator
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.federated.records import RoundRecord
+
+KINDS = ("replay", "full", "none")
+
+
+class PastRequest(NamedTuple):
+    """What a request did to the history. The fields are keys of a ledger's entry.
+
+    Attributes:
+        round: The number of rounds done when it came.
+        first_round: The first round that it changed; earlier ones are as they were trained.
+        exact: Whether it was a retraining.
+        rebuilt: Whether it replaced the whole history.
+        optimizer_reset: Whether the server's optimizer started afresh after it.
+    """
+
+    round: int
+    first_round: int
+    exact: bool
+    rebuilt: bool
+    optimizer_reset: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class History:
+    """Rounds `start` up to `stop`, and the requests so far. It never changes: see `draft`.
+
+    Attributes:
+        kind: What a round keeps. `replay` is its starting model and the sum of its updates;
+            `full` adds every client's update; `none` is nothing.
+        start: The first round that it covers.
+        stop: The number of rounds done.
+        requests: The removals so far.
+
+    Examples:
+        >>> history = History("full")  # For the first call of `Federation.train`.
+        >>> [record.round for record in history]
+        []
+    """
+
+    kind: str = "replay"
+    start: int = 0
+    stop: int = 0
+    requests: tuple[PastRequest, ...] = ()
+    _parts: tuple[Any, ...] = dataclasses.field(default=(), repr=False)
+
+    def __post_init__(self) -> None:
+        if self.kind not in KINDS:
+            raise InputError(f"A history's kind is {self.kind!r}; use one of {KINDS}.")
+
+    def __iter__(self) -> Iterator[RoundRecord]:
+        return self.read(range(self.stop))
+
+    def read(self, rounds: Container[int]) -> Iterator[RoundRecord]:
+        """Those of these rounds that it holds, oldest first."""
+        return (record for record in self._parts if record.round in rounds)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its rounds."""
+        return size_of(self._parts)
+
+    @property
+    def optimizer_resets(self) -> set[int]:
+        """The rounds before which a request reset the server's optimizer."""
+        rebuilt = max((at for at, one in enumerate(self.requests) if one.rebuilt), default=0)
+        return {one.round for one in self.requests[rebuilt:] if one.optimizer_reset}
+
+    def cleared(self) -> Self:
+        """The history without any round, for a removal that writes them all again."""
+        return dataclasses.replace(self, start=0, _parts=())
+
+    def draft(self) -> "Draft":
+        """Starts another history, which has these rounds unless others are put in their place."""
+        return Draft(self)
+
+    def require_round(self, round: int) -> None:
+        """Refuses to go with a state that has had another number of rounds."""
+        if round != self.stop:
+            raise InputError(
+                f"The state has had {round} rounds, and the history ends after {self.stop}. Pass "
+                "the state and the history that one call returned."
+            )
+
+
+class Draft:
+    """A history in the making."""
+
+    def __init__(self, base: History) -> None:
+        self._base = base
+        self._records: dict[int, RoundRecord] = {}
+
+    def put(self, record: RoundRecord) -> None:
+        """Appends a round, or replaces the stored one. Rounds must come in order."""
+        self._records[record.round] = record
+
+    def done(self, stop: int, *requests: PastRequest) -> History:
+        """The history after `stop` rounds and these further requests. More rounds may follow."""
+        base, parts = self._base, self._flush()
+        return dataclasses.replace(
+            base, stop=stop, requests=(*base.requests, *requests), _parts=parts
+        )
+
+    def _flush(self) -> tuple[Any, ...]:
+        records = {record.round: record for record in self._base} | self._records
+        return tuple(records[round] for round in sorted(records))
+
+
+def size_of(tree: Any) -> int:
+    """The bytes of a tree's arrays."""
+    return sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,169 @@
+"""Dispatches compiled rounds, on clients that stay on the devices or stream to them."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh
+
+from fedjax_unlearn import trees
+from fedjax_unlearn.federated import placement, schedule
+from fedjax_unlearn.federated.clients import Clients
+from fedjax_unlearn.federated.feed import Feed
+from fedjax_unlearn.federated.model import Model
+from fedjax_unlearn.federated.round import Algorithm, RoundInfo, ServerState, fed_avg
+from fedjax_unlearn.federated.selector import Selector
+from fedjax_unlearn.trees import PyTree
+
+# On an accelerator, the rounds of one dispatch report about this many numbers at most.
+_NUMBERS_PER_DISPATCH = 2**22
+_MOST_ROUNDS_PER_DISPATCH = 16
+
+
+class Recipe(NamedTuple):
+    """The keywords of `fed_avg`. Equal recipes share their compiled programs."""
+
+    client_optimizer: optax.GradientTransformation
+    server_optimizer: optax.GradientTransformation
+    batch_size: int
+    local_epochs: int = 1
+    clients_per_round: int | None = None
+    weighting: str = "examples"
+    client_lr_decay: float = 1.0
+    table_lr: float | None = None
+    chunk_size: int | None = None
+    mesh: Mesh | None = None
+    update_transform: optax.GradientTransformation | None = None
+    keep_updates: bool = False
+    selector: Selector | None = None
+
+    def algorithm(self, model: Model) -> Algorithm:
+        """The round. Call it inside a compiled function, to which `model` is an argument."""
+        return fed_avg(model, **self._asdict())
+
+
+class Fixed(NamedTuple):
+    """What goes into every round and does not come out, so it is neither copied nor saved."""
+
+    model: Model
+    guard_state: optax.OptState
+    selector_data: PyTree
+
+
+def dispatch(
+    recipe: Recipe, state: ServerState, feed: Feed, fixed: Fixed, until: int, most: int | None
+) -> Iterator[tuple[ServerState, RoundInfo, Any]]:
+    """Yields on the host each round's state, its info, and whether the model is still finite.
+
+    Args:
+        recipe: Its server optimizer is a chain of the state's own and the guard.
+        state: On the host.
+        feed: The clients.
+        fixed: The round's other arguments.
+        until: The number of rounds that the last state has had.
+        most: Rounds in one compiled call. It is chosen for the device by default.
+    """
+    fixed = placement.replicate(fixed, feed.mesh)
+    if feed.resident is None:
+        return _streamed(recipe, state, feed, fixed, until)
+    most = most or _rounds_per_dispatch(recipe, state, feed)
+    return _resident(recipe, state, feed, fixed, until, most)
+
+
+def _resident(
+    recipe: Recipe,
+    state: ServerState,
+    feed: Feed,
+    fixed: Fixed,
+    until: int,
+    most: int,
+) -> Iterator[Any]:
+    starts, state = range(int(state.round), until, most), placement.replicate(state, feed.mesh)
+    for start in starts:
+        if most == 1:
+            state, info, finite = _guarded_step(recipe, state, feed.resident, fixed)
+            yield jax.device_get((state, info, finite))
+            continue
+        count = min(most, until - start)
+        state, reports = _several_steps(recipe, most, np.int32(count), state, feed.resident, fixed)
+        reports = jax.device_get(reports)
+        yield from (trees.nth(reports, index) for index in range(count))
+
+
+def _streamed(
+    recipe: Recipe,
+    state: ServerState,
+    feed: Feed,
+    fixed: Fixed,
+    until: int,
+) -> Iterator[Any]:
+    """The host gathers the next cohort while the devices train this one. It keeps the selectors."""
+    layout = jax.device_put(Clients(None, None, None, feed.clients.sizes, feed.clients.hashes))
+    seed, first, selectors = state.seed, int(state.round), jax.tree.map(np.array, state.selectors)
+
+    def plan(round: int) -> tuple[np.ndarray, np.ndarray]:
+        cohort = np.asarray(choose_cohort(layout, seed, np.int32(round), recipe.clients_per_round))
+        width = placement.chunk_width(recipe.chunk_size, state.params, len(cohort), feed.mesh)
+        return cohort, feed.deal(cohort, width)
+
+    state = placement.replicate(state._replace(selectors=None), feed.mesh)
+    seating = feed.seat(*plan(first))
+    for round in range(first, until):
+        now, following = seating, plan(round + 1)
+        state = state._replace(
+            selectors=placement.replicate(trees.nth(selectors, now.cohort), feed.mesh)
+        )
+        state, info, finite = _guarded_step(recipe, state, now.clients, fixed)
+        seating = feed.seat(*following) if round + 1 < until else now
+
+        after, info, finite = jax.device_get((state, info, finite))
+        seated = now.cohort != schedule.NOBODY
+        for everyone, own in zip(*map(jax.tree.leaves, (selectors, after.selectors)), strict=True):
+            everyone[now.cohort[seated]] = own[seated]
+        keep = None if info.keep is None else now.spread(info.keep, len(feed.clients.labels))
+        info = info._replace(cohort=now.cohort, keep=keep)
+        yield after._replace(selectors=selectors), info, finite
+
+
+def _rounds_per_dispatch(recipe: Recipe, state: ServerState, feed: Feed) -> int:
+    """Several, where a small model would leave an accelerator waiting for the host."""
+    if feed.mesh.local_devices[0].platform == "cpu" or recipe.keep_updates:
+        return 1
+    return max(1, min(_MOST_ROUNDS_PER_DISPATCH, _NUMBERS_PER_DISPATCH // optax.tree.size(state)))
+
+
+choose_cohort = jax.jit(schedule.choose_cohort, static_argnums=3)
+
+
+@functools.partial(jax.jit, static_argnames="recipe")
+def _guarded_step(
+    recipe: Recipe, state: ServerState, clients: Clients, fixed: Fixed
+) -> tuple[ServerState, RoundInfo, jax.Array]:
+    guarded = state._replace(opt_state=(state.opt_state, fixed.guard_state))
+    state, info = recipe.algorithm(fixed.model).step(guarded, clients, fixed.selector_data)
+    state = state._replace(opt_state=state.opt_state[0])  # type: ignore[index]
+    return state, info, trees.is_finite(state)
+
+
+@functools.partial(jax.jit, static_argnames=("recipe", "most"))
+def _several_steps(
+    recipe: Recipe,
+    most: int,
+    count: jax.Array,
+    state: ServerState,
+    clients: Clients,
+    fixed: Fixed,
+) -> tuple[ServerState, PyTree]:
+    """`count` rounds, reported in `[most, ...]` leaves. One program serves for any count."""
+
+    def add_round(index: jax.Array, carry: PyTree) -> PyTree:
+        report = _guarded_step(recipe, carry[0], clients, fixed)
+        return report[0], jax.tree.map(lambda all_, one: all_.at[index].set(one), carry[1], report)
+
+    like = _guarded_step.eval_shape(recipe, state, clients, fixed)
+    empty = jax.tree.map(lambda one: jnp.zeros((most, *one.shape), one.dtype), like)
+    return jax.lax.fori_loop(0, count, add_round, (state, empty))

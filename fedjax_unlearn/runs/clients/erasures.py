@@ -1,0 +1,141 @@
+"""Who and what a request takes away from a run, once that is known to be possible."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedjax_unlearn.data.population import Forgotten
+from fedjax_unlearn.errors import InputError, in_order, name_some, require_among
+from fedjax_unlearn.evaluation.groups import CURVE_GROUPS
+from fedjax_unlearn.evaluation.scoreboard import Scoreboard
+from fedjax_unlearn.runs.clients import enrolment
+from fedjax_unlearn.runs.clients.members import Members
+from fedjax_unlearn.runs.session import Session
+from fedjax_unlearn.runs.storage.manifest import Erasure, Manifest
+from fedjax_unlearn.tasks import task_of
+from fedjax_unlearn.unlearning.forget_set import ForgetSet
+
+log = logging.getLogger(__name__)
+
+
+class Target(NamedTuple):
+    """What a request takes away.
+
+    Attributes:
+        rows: The rows that it names, by their place in the data.
+        classes: The classes that it names.
+        forgotten: The examples that go. Its `leavers` are named, or are left without rows.
+        retained: The members afterwards, under the run's guards.
+        forget_set: The same, as a removal takes it.
+    """
+
+    rows: list[int]
+    classes: list[str]
+    forgotten: Forgotten
+    retained: Members
+    forget_set: ForgetSet
+
+    def scoreboard(self, curve_groups: Sequence[str] = CURVE_GROUPS) -> Scoreboard:
+        """Scores models on those who stay and, if the data still has it, on what goes."""
+        forgotten = self.forget_set.trained and self.forgotten
+        return self.retained.scoreboard_with(forgotten, curve_groups)
+
+
+def resolve(
+    run: Session,
+    clients: Sequence[object] = (),
+    rows: Sequence[object] = (),
+    classes: Sequence[object] = (),
+) -> Target:
+    """Checks what a request names: clients by id, rows by their place in the data, and classes."""
+    before, roster, named = (
+        run.population,
+        run.manifest.roster,
+        _checked_clients(run.manifest, clients),
+    )
+    enrolment.require_unaltered(run.manifest, before, but=set(named))
+    erasure = _erasure(run, rows, classes) if rows or classes else None
+    erasures = [*roster.erasures, *filter(None, [erasure])]
+    after = before.after(erasures)
+    changed = after.altered(roster.fingerprints, but=set(named)) if erasure else []
+
+    leavers = in_order({*named, *(name for name in changed if name not in after.owners)})
+    fingerprints = roster.fingerprints | {name: str(after.fingerprint(name)) for name in changed}
+    remaining = dataclasses.replace(roster, fingerprints=fingerprints, erasures=erasures).without(
+        leavers
+    )
+    if not remaining.members:
+        raise InputError(
+            "That would forget every client and leave no model. Keep at least one, or delete "
+            "the run's folder."
+        )
+    forgotten = Forgotten(before, after, sorted({*named, *changed}), leavers)
+    retained = run.members(run.federation.encoder, remaining).guarded(run.guards)
+    joined = min((run.federation.joined[name] for name in forgotten.clients), default=0)
+    has_rows = not before.altered({name: roster.fingerprints[name] for name in named})
+    return Target(
+        sorted({int(str(row)) for row in rows}),
+        erasure.classes if erasure else [],
+        forgotten,
+        retained,
+        retained.forget_set(forgotten, joined, has_rows),
+    )
+
+
+def _checked_clients(manifest: Manifest, clients: Sequence[object]) -> list[str]:
+    ids = in_order({str(name) for name in clients})
+    if again := [name for name in ids if name in manifest.forgotten]:
+        raise InputError(
+            f'Client {name_some(again)} is already forgotten; see "receipt". To make earlier '
+            "removals exact, use --method=retrain without --clients."
+        )
+    if controls := [name for name in ids if name in manifest.roster.unknown]:
+        raise InputError(f"Client {name_some(controls)} never trained: it is an unknown client.")
+    require_among(ids, manifest.roster.members, "this run", ' Run "status" to list them.')
+    return ids
+
+
+def _erasure(
+    run: Session, named_rows: Sequence[object], named_classes: Sequence[object]
+) -> Erasure:
+    """Rows are erased by what they hold, so that the user may erase them or leave them."""
+    population, members = run.population, run.manifest.roster.members
+    labels, hashes = population.dataset.train.labels, population.dataset.row_hashes
+    owned = {name: population.owners[name] for name in members if name in population.owners}
+
+    classes = in_order({str(label) for label in named_classes})
+    if classes and not task_of(labels).has_classes:
+        raise InputError("--classes needs classes, and this is regression. Use --rows.")
+    present: Any = (
+        np.unique(labels[np.concatenate(list(owned.values()))]).astype(str) if classes else []
+    )
+    if absent := [label for label in classes if label not in present]:
+        raise InputError(
+            f"No client in training has class {name_some(absent)}; theirs are {name_some(present)}."
+        )
+
+    if wrong := [
+        row for row in named_rows if not str(row).isdecimal() or int(str(row)) >= len(labels)
+    ]:
+        raise InputError(f"--rows has {name_some(wrong)}; rows count from 0 to {len(labels) - 1}.")
+    wanted = np.unique([int(str(row)) for row in named_rows]).astype(np.int64)
+    # Synthetic clients find their rows by content, so a row stands for its copies there.
+    keys = hashes if run.manifest.partition else np.arange(len(labels))
+    is_wanted = np.isin(keys, keys[wanted])
+    hits = {name: rows[is_wanted[rows]] for name, rows in owned.items() if is_wanted[rows].any()}
+    if len(
+        strays := wanted[~np.isin(keys[wanted], keys[np.concatenate([wanted[:0], *hits.values()])])]
+    ):
+        raise InputError(
+            f"Row {name_some(strays)} belongs to no client in training, or is already forgotten."
+        )
+    copies = sum(np.isin(hashes[owned[name]], hashes[rows]).sum() for name, rows in hits.items())
+    if copies > len(wanted):
+        log.info(f"The same clients have {copies - len(wanted):,} exact copies, which go too.")
+    erased = {
+        name: [f"{word:016x}" for word in np.unique(hashes[rows])] for name, rows in hits.items()
+    }
+    return Erasure(len(run.manifest.ledger) + 1, classes, erased)

@@ -1,0 +1,207 @@
+"""A run's members as a `Federation`: its options as a model and optimizers, its rows as clients."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from fedjax_unlearn import federated, trees
+from fedjax_unlearn.data.encoders import Encoder, RatingsEncoder
+from fedjax_unlearn.data.population import Forgotten, Population, Sample
+from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.evaluation import groups
+from fedjax_unlearn.evaluation.scoreboard import Scoreboard
+from fedjax_unlearn.federated import Clients, Federation, Model, Selector, ServerState
+from fedjax_unlearn.federated.federation import LazyClients
+from fedjax_unlearn.models import ModelSpec, adapters, recommender, registry
+from fedjax_unlearn.runs.config import TrainConfig
+from fedjax_unlearn.runs.storage.manifest import Roster
+from fedjax_unlearn.selection.registry import build_selector
+from fedjax_unlearn.tasks import task_of
+from fedjax_unlearn.unlearning.forget_set import ForgetSet
+
+# Options that `Federation` takes as they are.
+_PASSED_ON = (
+    "batch_size",
+    "local_epochs",
+    "clients_per_round",
+    "weighting",
+    "client_lr_decay",
+    "table_lr",
+    "chunk_size",
+    "stream",
+    "rounds_per_dispatch",
+)
+
+
+class Setup(NamedTuple):
+    """What all of a run's federations share: the options, the model's name or factory, the data."""
+
+    config: TrainConfig
+    model: Any
+    population_fn: Callable[[], Population]
+
+    def fit(self, rosters: Mapping[int, Roster]) -> "Members":
+        """The members, with encoders fitted as `train` and `update` would have fitted them.
+
+        Args:
+            rosters: The roster from each round on. The encoders are fitted to the first.
+        """
+        everyone = rosters[min(rosters)]
+        population, encoders = self.population_fn().after(everyone.erasures), dict[int, Encoder]()
+        for intake in sorted(set(everyone.members.values())):
+            newcomers = [name for name, at in everyone.members.items() if at == intake]
+            if encoders:
+                encoder = population.extend_encoder(encoders[max(encoders)], newcomers)
+            else:
+                encoder = population.fit_encoder(newcomers, everyone.members)
+            encoders[everyone.intakes[intake]] = encoder
+        return Members(self, encoder, rosters[max(rosters)], rosters, encoders)
+
+
+class Members(Federation):
+    """The members of a roster, under an encoder. Their rows are read when first needed.
+
+    Args:
+        setup: The run.
+        encoder: What was fitted to the data.
+        roster: Who is in the run now.
+        rosters: The roster from each round on, if it was ever another.
+        encoders: Likewise, the encoder.
+    """
+
+    def __init__(
+        self,
+        setup: Setup,
+        encoder: Encoder,
+        roster: Roster,
+        rosters: Mapping[int, Roster] | None = None,
+        encoders: Mapping[int, Encoder] | None = None,
+    ) -> None:
+        self.setup, self.encoder, self.roster, config = setup, encoder, roster, setup.config
+        self._rosters, self._encoders = rosters or {0: roster}, encoders or {0: encoder}
+        self._refit = functools.cache(lambda: setup.fit({0: roster}))
+        super().__init__(
+            _model(setup.model, config.hidden, config.compute_dtype, encoder),
+            LazyClients(sorted(roster.members), self._read),
+            client_optimizer=_optimizer(
+                config.client_optimizer,
+                config.client_lr,
+                config.client_momentum,
+                config.client_prox,
+            ),
+            server_optimizer=_optimizer(
+                config.server_optimizer, config.server_lr, config.server_momentum
+            ),
+            joined={name: roster.intakes[at] for name, at in roster.members.items()},
+            **{name: getattr(config, name) for name in _PASSED_ON},
+        )
+
+    @functools.cached_property
+    def population(self) -> Population:
+        """The data, less what the roster has erased."""
+        return self.setup.population_fn().after(self.roster.erasures)
+
+    @functools.cached_property
+    def scoreboard(self) -> Scoreboard:
+        """Scores models on the members' groups."""
+        return self.scoreboard_with(None)
+
+    def scoreboard_with(
+        self, forgotten: Forgotten | None, curve_groups: Sequence[str] = groups.CURVE_GROUPS
+    ) -> Scoreboard:
+        """Scores models on the members' groups, and on examples that are forgotten."""
+        found = groups.of_population(self.population, self.ids, self.roster.unknown, forgotten)
+        return Scoreboard(found, curve_groups)
+
+    def forget_set(self, forgotten: Forgotten, joined: int, has_rows: bool = True) -> ForgetSet:
+        """The request that leaves these members."""
+        ids, staying = (
+            tuple(sorted(forgotten.clients)),
+            set(forgotten.clients) - set(forgotten.leavers),
+        )
+        if not ids or not has_rows:
+            return ForgetSet(ids, joined, self, None, None, np.empty(0, int) if staying else None)
+        before, sources = forgotten.before.sample(ids, "train", self.encoder), None
+        if staying:
+            place = np.full(len(self.population.dataset.train.labels), -1)
+            place[before.rows] = np.arange(len(before.rows))
+            sources = place[
+                np.concatenate([self.population.rows(c, "train") for c in sorted(staying)])
+            ]
+        examples = self._holding(forgotten.sample("train", self.encoder))
+        return ForgetSet(ids, joined, self, self._holding(before), examples, sources)
+
+    def changes(self) -> Collection[int]:
+        return {*self.roster.intakes, *self._rosters}
+
+    def at(self, round: int) -> Federation | None:
+        roster = self._rosters[max(cut for cut in self._rosters if cut <= round)]
+        if not (
+            members := {c: at for c, at in roster.members.items() if roster.intakes[at] <= round}
+        ):
+            return None
+        encoder = self._encoders[max(cut for cut in self._encoders if cut <= round)]
+        roster = dataclasses.replace(roster, members=members)
+        return (
+            self
+            if (encoder, roster) == (self.encoder, self.roster)
+            else Members(self.setup, encoder, roster)
+        )
+
+    def refitted(self) -> Federation:
+        fresh = self._refit()
+        return self if set(fresh._encoders.values()) == {self.encoder} else fresh
+
+    def fitted(self, state: ServerState) -> ServerState:
+        """A table's rows for later clients have their initial values."""
+        if not isinstance(self.encoder, RatingsEncoder):
+            return state
+        grown = trees.fill(self.init(state.seed), trees.flatten(jax.device_get(state)))
+        return grown._replace(selectors=state.selectors)
+
+    def _holding(self, sample: Sample) -> Federation | None:
+        clients = LazyClients(sample.clients, lambda: (sample.pack(), None))
+        return (
+            Federation(self.model, clients, **self.recipe._asdict()) if len(sample.rows) else None
+        )
+
+    def _read(self) -> tuple[Clients, Selector | None]:
+        population, name = self.population, self.setup.config.selection
+        sample = population.sample(self.ids, "train", self.encoder)
+        if name == "none":
+            return sample.pack(), None
+        validation = population.held_out("validation", self.ids, self.encoder)
+        if task_of(validation.labels).has_classes:
+            validation = validation.take(validation.labels >= 0)
+        clean = {client: sample.clean[own] for client, own in sample.slices().items()}
+        return sample.pack(), build_selector(
+            name, validation=validation, clean=population.noise and clean
+        )
+
+
+# Cached, so that equal options give the same objects, and nothing is compiled again.
+@functools.lru_cache(maxsize=16)
+def _model(name: Any, hidden: tuple[int, ...], dtype: str, encoder: Encoder) -> Model:
+    if isinstance(encoder, RatingsEncoder):
+        if name != "recommender":
+            raise InputError("That --model does not take ratings. Use --model=recommender.")
+        model = recommender.recommender(dict(encoder.vocabularies))
+    elif encoder.classes is None:
+        model = registry.build_model(name, ModelSpec(encoder.input_shape, 1, "regression"), hidden)
+    else:
+        spec = ModelSpec(encoder.input_shape, len(encoder.classes), "classification")
+        model = registry.build_model(name, spec, hidden)
+    return adapters.computing_in(dtype, adapters.scaled(model, encoder.mean, encoder.scale))
+
+
+@functools.cache
+def _optimizer(
+    name: str, rate: float, momentum: float, prox: float = 0
+) -> optax.GradientTransformation:
+    tx = optax.sgd(rate, momentum) if name == "momentum" else getattr(optax, name)(rate)
+    return optax.chain(federated.proximal(prox), tx) if prox else tx

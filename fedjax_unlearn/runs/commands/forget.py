@@ -1,0 +1,129 @@
+"""Honours a request: removes clients from a run on disk, and enters that in the ledger."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import optax
+
+from fedjax_unlearn.errors import InputError, in_order, name_some
+from fedjax_unlearn.options import RemovalConfig, take_options
+from fedjax_unlearn.runs.clients.erasures import Target
+from fedjax_unlearn.runs.session import Session
+from fedjax_unlearn.runs.storage import checkpoints, ledger
+from fedjax_unlearn.runs.storage.metrics import Journal
+from fedjax_unlearn.unlearning import Method, Removal, methods
+from fedjax_unlearn.unlearning.forget import remove
+
+log = logging.getLogger(__name__)
+
+
+def plan(
+    names: Sequence[Method | str], options: Mapping[str, Any]
+) -> tuple[list[Method], RemovalConfig]:
+    """Makes the methods, and sorts the options into their settings, the noise and the guard."""
+    settings = dict(options)
+    config = take_options(RemovalConfig, settings)
+    chosen = [methods.build(name, settings) for name in names]
+    known = [*methods.METHODS, *(name for name in names if isinstance(name, str))]
+    flags = {one.flag for name in known for one in methods.settings_of(name).values()}
+    if unknown := sorted(settings.keys() - flags):
+        raise InputError(f"No method has the setting {name_some(unknown)}.")
+    return chosen, config
+
+
+def forget(
+    run: Session,
+    target: Target,
+    name: Method | str | None,
+    options: Mapping[str, Any],
+    dry_run: bool,
+) -> dict[str, Any]:
+    """Returns the ledger's entry, with the metrics before and after, which the ledger omits."""
+    # The settings of an approximation that `auto` could choose are a request for that one.
+    implied = (
+        one for one in ("residual", "coupled") if any(key.startswith(f"{one}_") for key in options)
+    )
+    (method,), config = plan([name or next(implied, "auto")], options)
+    journal = Journal(run.store, run.manifest, run.manifest.round, afresh=True)
+    removal: Any = remove(
+        target.forget_set,
+        run.state,
+        run.history,
+        method,
+        config,
+        rewrite=not dry_run,
+        progress=run.progress,
+        on_step=(lambda step: None) if dry_run else journal.add,
+    )
+    _comment(removal, options.keys() - method.settings.keys())
+    entry, board = _entry(run, target, removal), target.scoreboard()
+    models = {"before": run.trained, "after": (removal.federation, removal.state)}
+    effect = {when: board.metrics(model) for when, model in models.items()}
+    if not dry_run:
+        number, manifest = entry["request"], removal.history.named_in(run.manifest)
+        guards = {} if removal.method.exact else dict(manifest.guards)
+        if removal.guard["kind"] != "none":
+            piece, _ = removal.federation.guards.pieces[number]
+            guards[str(number)] = checkpoints.save_piece(run.store, number, piece)
+        manifest = manifest.replace(
+            roster=target.retained.roster,
+            checkpoint=checkpoints.save_state(run.store, removal.federation.encoder, removal.state),
+            guards=guards,
+            snapshots=manifest.snapshots | {str(number): manifest.checkpoint},
+            ledger=(*manifest.ledger, entry),
+        )
+        run.store.commit(journal.written(manifest) if removal.method.exact else manifest)
+        if removal.method.exact:
+            journal.committed()
+    return entry | {"dry_run": dry_run, "metrics": effect}
+
+
+def _entry(run: Session, target: Target, removal: Removal) -> dict[str, Any]:
+    leavers, details = (
+        target.forgotten.leavers,
+        ("why", "estimated_error", "noise", "guard", "info", "cost"),
+    )
+    return {
+        "request": len(removal.history.requests),
+        "time": ledger.now(),
+        "clients": leavers,
+        "rows": target.rows,
+        "classes": target.classes,
+        "trimmed": in_order(set(target.forgotten.clients) - set(leavers)),
+        "intakes": {name: run.manifest.roster.members[name] for name in leavers},
+        "method": removal.method.name,
+        "settings": dict(removal.method.settings),
+        **removal.history.requests[-1]._asdict(),
+        **{key: getattr(removal, key) for key in details},
+        "hash_before": checkpoints.model_hash(run.state.params, run.state.stats),
+        "hash_after": checkpoints.model_hash(removal.state.params, removal.state.stats),
+        "purged": None,
+    }
+
+
+def _comment(removal: Removal, given: set[str]) -> None:
+    """Says where a removal does less than its name or its flags suggest."""
+    name, guard, guards = removal.method.name, removal.guard, removal.federation.guards
+    if removal.info["correction_norm"] == 0 and not removal.noise and name != "drop":
+        log.warning(f"--method={name} has left the parameters as they were.")
+    idle = {
+        key
+        for key in given
+        if key.startswith(tuple(f"{one}_" for one in methods.METHODS if one != "noise"))
+    }
+    idle |= {key for key in given if key.split("_")[0] in {"ogd", "penalty"} - {guard["kind"]}}
+    for key in sorted(idle | (given & {"guard_rounds"} if guard["kind"] == "none" else set())):
+        log.warning(f"--{key} has no effect with --method={name} and --guard={guard['kind']}.")
+    if guard.get("examples_dropped"):
+        log.info(
+            f"The guard is full at {guard['capacity']} directions: it protects "
+            f"{guard['examples']:,} of the leavers' examples and drops "
+            f"{guard['examples_dropped']:,}. --ogd_capacity sets the limit."
+        )
+    guarded = guards.num_directions(int(removal.state.round)) if guards else 0
+    if guarded > (size := optax.tree.size(removal.state.params)) / 2:
+        log.warning(
+            f"The guards now hold about {guarded:,} of the model's {size:,} directions, which "
+            'leaves training little room. "forget --method=retrain" makes them needless.'
+        )

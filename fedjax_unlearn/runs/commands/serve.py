@@ -1,0 +1,164 @@
+"""Uses a run's model, as it is now or as it was: export, predictions and recommendations."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from fedjax_unlearn import trees
+from fedjax_unlearn.data import ratings, tabular
+from fedjax_unlearn.data.dataset import Catalogue, Cells, Examples, Item
+from fedjax_unlearn.data.encoders import RatingsEncoder
+from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn.federated import ServerState
+from fedjax_unlearn.federated.model import evaluate
+from fedjax_unlearn.runs.clients import enrolment
+from fedjax_unlearn.runs.clients.members import Members
+from fedjax_unlearn.runs.session import Session
+from fedjax_unlearn.tables import Table
+
+log = logging.getLogger(__name__)
+
+
+def model_at(run: Session, at: int | str | None) -> tuple[Members, ServerState]:
+    """The model now, after `at` rounds, or for `before:N` just before request N."""
+    manifest, text = run.manifest, str(at)
+    if at is None or text == str(manifest.round):
+        return run.trained
+    if text.startswith("before:"):
+        if (number := text.removeprefix("before:")) in manifest.snapshots:
+            return run.load(manifest.snapshots[number])
+        was_made = number in {str(entry["request"]) for entry in manifest.ledger}
+        cause = (
+            "that model was purged" if was_made else f"the run has {len(manifest.ledger)} requests"
+        )
+        raise InputError(f'--at={at}: {cause}. "receipt" lists them.')
+    if not text.isdecimal() or (wanted := int(text)) > manifest.round:
+        raise InputError(
+            f"--at={at} is neither a round from 0 to {manifest.round} nor before:N, for request N."
+        )
+    for record in run.history.read([wanted]):
+        return run.federation, run.state._replace(params=record.params, stats=record.stats)
+    cause = "--history=none" if run.config.train.history == "none" else "a purge or a retraining"
+    raise InputError(f"--at={at}: the history does not hold that round, because of {cause}.")
+
+
+def parameters(run: Session, at: int | str | None) -> dict[str, np.ndarray]:
+    """One array for each leaf, keyed by path. Statistics, if any, are under `stats/`."""
+    members, state = model_at(run, at)
+    leaves = trees.flatten(members.model.whole(state.params)) | trees.flatten(
+        {"stats": state.stats}
+    )
+    return {path or "params": leaf for path, leaf in trees.widen(jax.device_get(leaves)).items()}
+
+
+def predict(run: Session, inputs: Any, at: int | str | None) -> tuple[np.ndarray, Any]:
+    """Class probabilities `[n, classes]` with the classes, or values `[n]` with `None`."""
+    members, state = model_at(run, at)
+    encoder = members.encoder
+    inputs = tabular.as_table(inputs) if isinstance(inputs, pd.DataFrame) else inputs
+    if isinstance(encoder, RatingsEncoder):
+        return _ratings(run, members, state, *_pairs(run, inputs)), None
+
+    if isinstance(inputs, Table | Mapping):
+        encoded = encoder.encode_inputs(Cells(inputs) if isinstance(inputs, Table) else inputs)  # type: ignore[arg-type]
+    else:
+        encoded = encoder.encode_inputs(np.atleast_1d(np.asarray(inputs, np.float32)))
+    if len(encoded) == 0 or not np.isfinite(encoded).all():
+        raise InputError("The inputs must be at least one row of finite numbers.")
+    labels = np.zeros(len(encoded), np.float32 if encoder.classes is None else np.int32)
+    outputs, _ = evaluate(members.model, state.params, state.stats, encoded, labels)
+    if encoder.classes is None:
+        return outputs.reshape(len(encoded)), None
+    return np.asarray(jax.nn.softmax(outputs)), encoder.classes
+
+
+def recommend(run: Session, user: str, count: int, at: int | str | None) -> list[dict[str, Any]]:
+    """The items with the highest predicted ratings, among those that the user has not rated."""
+    members, state = model_at(run, at)
+    if not isinstance(members.encoder, RatingsEncoder):
+        raise InputError(f"This run's model is {run.config.train.model}, not a recommender.")
+    if count < 1:
+        raise InputError(f"--top is {count}; it must be 1 or more.")
+    dataset, catalogue = run.population.dataset, _catalogue(run)
+    if user not in catalogue.users and user not in run.manifest.forgotten:
+        raise InputError(
+            f"User '{user}' is not in the data (ids: {name_some(catalogue.users, 3)})."
+        )
+    ids = np.array(list(catalogue.items))
+    rated = set(ids[dataset.train.inputs["item"][run.population.owners.get(user, [])]].tolist())
+    items = [item for item in dict(members.encoder.vocabularies)["item"] if item not in rated]
+    predicted = _ratings(run, members, state, [user] * len(items), items) if items else np.empty(0)
+    return [
+        {
+            "item": items[at],
+            "title": catalogue.items.get(items[at], Item()).title,
+            "rating": float(predicted[at]),
+        }
+        for at in np.argsort(-predicted, kind="stable")[:count]
+    ]
+
+
+def scores(run: Session) -> dict[str, np.ndarray]:
+    """The columns `row`, `client` and `score` for the training examples, in the data's order."""
+    if run.config.train.selection == "none":
+        raise InputError("This run has no selector to score with. Train with --selection=flrd.")
+    enrolment.require_unaltered(run.manifest, run.population)
+    ids = run.federation.ids
+    rows = [run.population.rows(client, "train") for client in ids]
+    columns = {
+        "row": np.concatenate(rows),
+        "client": np.repeat(ids, [len(own) for own in rows]),
+        "score": run.federation.scores(run.state),
+    }
+    return {name: column[np.argsort(columns["row"])] for name, column in columns.items()}
+
+
+def _pairs(run: Session, inputs: Any) -> tuple[list[str], list[str]]:
+    """The users and items to predict for. A table may name its columns as the run's data does."""
+    if isinstance(inputs, Table):
+        flags = {"user": "client_column", "item": "item_column"}
+        own = {side: getattr(run.config.data, flag) for side, flag in flags.items()}
+        table, inputs = inputs, {}
+        for side, flag in flags.items():
+            name = own[side] if own[side] and own[side] in table else None
+            ids, codes = table.ids(ratings.find_column(table, flag, name))
+            inputs[side] = np.array(ids)[codes]
+    if isinstance(inputs, np.ndarray) or not {"user", "item"} <= set(inputs):
+        raise InputError("A recommender predicts for a table with the columns user and item.")
+    return [str(one) for one in inputs["user"]], [str(one) for one in inputs["item"]]
+
+
+def _catalogue(run: Session) -> Catalogue:
+    catalogue = run.population.dataset.catalogue
+    assert catalogue is not None
+    return catalogue
+
+
+def _ratings(
+    run: Session, members: Members, state: ServerState, users: Sequence[str], items: Sequence[str]
+) -> np.ndarray:
+    """Predicted ratings. An id that the model has not trained on is known by its features alone."""
+    if not users or len(users) != len(items):
+        raise InputError(
+            f"There are {len(users)} users and {len(items)} items; give pairs of them."
+        )
+    assert isinstance(members.encoder, RatingsEncoder)
+    known, vocabularies = _catalogue(run), dict(members.encoder.vocabularies)
+    catalogue = Catalogue(
+        {user: {} for user in users} | dict(known.users),
+        dict.fromkeys(items, Item()) | dict(known.items),
+    )
+    inputs = {}
+    for side, ids, table in (("user", users, catalogue.users), ("item", items, catalogue.items)):
+        if strangers := sorted(set(ids) - set(vocabularies[side])):
+            log.warning(
+                f"The model has no row for {side} {name_some(strangers)}; it goes by features."
+            )
+        position = {name: at for at, name in enumerate(table)}
+        inputs[side] = np.array([position[name] for name in ids])
+    examples = members.encoder.encode(Examples(inputs, np.zeros(len(users), np.float32)), catalogue)
+    return evaluate(members.model, state.params, state.stats, *examples)[0]

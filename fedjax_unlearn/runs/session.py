@@ -1,0 +1,121 @@
+"""One opened run: each part is read from disk when it is first needed."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from fedjax_unlearn.data import encoders, sources
+from fedjax_unlearn.data.population import Population
+from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.federated import ServerState
+from fedjax_unlearn.progress import Progress
+from fedjax_unlearn.runs.clients import enrolment
+from fedjax_unlearn.runs.clients.members import Members, Setup
+from fedjax_unlearn.runs.config import IN_MEMORY
+from fedjax_unlearn.runs.storage import checkpoints
+from fedjax_unlearn.runs.storage.history import StoredHistory
+from fedjax_unlearn.runs.storage.manifest import File, Roster
+from fedjax_unlearn.runs.storage.store import Store
+from fedjax_unlearn.unlearning.guards import Guards
+
+
+class Session:
+    """The run as one manifest describes it.
+
+    Args:
+        store: The run's folder.
+        progress: Told how long tasks are getting on.
+        options: Options that differ from the stored ones, such as the path of a moved data set.
+        objects: What the run cannot store: its `dataset`, its `model` or its last `method`.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        progress: Progress,
+        options: Mapping[str, Any],
+        objects: Mapping[str, Any],
+    ) -> None:
+        self.store, self.progress, self.stored, self._objects = (
+            store,
+            progress,
+            store.manifest(),
+            objects,
+        )
+        self.config = self.stored.config.changed(enrolment.with_absolute_paths(options))
+        self.manifest = self.stored.replace(config=self.config)
+        names = {self.stored.config.data.dataset, self.config.data.dataset}
+        if len(names) > 1 and names & set(sources.NAMES):
+            raise InputError(
+                f"--dataset is {self.config.data.dataset}, and this run was started with "
+                f"{self.stored.config.data.dataset}. Leave the flag out, or start a new run."
+            )
+
+    def given(self, key: str, stored: str = IN_MEMORY) -> Any:
+        """An option's stored value, or the object that it stands for."""
+        if stored == IN_MEMORY and key not in self._objects:
+            raise InputError(
+                f"This run's {key} was given as an object, which cannot be stored. Give it again, "
+                f"in Python: Run.open(workdir, {key}=...)."
+            )
+        return self._objects[key] if stored == IN_MEMORY else stored
+
+    @functools.cached_property
+    def population(self) -> Population:
+        """The data, not yet checked against the fingerprints."""
+        dataset = self.given("dataset", self.config.data.dataset)
+        return enrolment.load_population(self.store, self.manifest, dataset)
+
+    @functools.cached_property
+    def setup(self) -> Setup:
+        """What makes federations of the run's data."""
+        return Setup(
+            self.config.train, self.given("model", self.config.train.model), lambda: self.population
+        )
+
+    @functools.cached_property
+    def trained(self) -> tuple[Members, ServerState]:
+        """The federation, without its guards, and the training state now."""
+        return self.load(self.manifest.checkpoint)
+
+    @property
+    def federation(self) -> Members:
+        """The members, without the guards."""
+        return self.trained[0]
+
+    @property
+    def state(self) -> ServerState:
+        """The training state now."""
+        return self.trained[1]
+
+    @functools.cached_property
+    def initial(self) -> ServerState:
+        """The state before round 0, with today's tables."""
+        return self.federation.init(self.config.training_seed)
+
+    @functools.cached_property
+    def history(self) -> StoredHistory:
+        """The stored rounds and requests."""
+        return StoredHistory.of(self.store, self.manifest, lambda: self.initial)
+
+    @functools.cached_property
+    def guards(self) -> Guards | None:
+        """What earlier requests added to the guard."""
+        pieces = {
+            int(number): (
+                checkpoints.load_piece(self.store, file, self.initial),
+                self.manifest.guard_expiry(number),
+            )
+            for number, file in self.manifest.guards.items()
+        }
+        return Guards(self.federation.model, self.state.params, pieces) if pieces else None
+
+    def members(self, encoder: encoders.Encoder, roster: Roster | None = None) -> Members:
+        """The run's members, or others, under an encoder."""
+        return Members(self.setup, encoder, roster or self.manifest.roster)
+
+    def load(self, file: File) -> tuple[Members, ServerState]:
+        """Reads a checkpoint, with the members under the encoder that it was trained with."""
+        leaves, note = checkpoints.load(self.store, file)
+        members = self.members(encoders.encoder_from_json(note["encoder"]))
+        return members, checkpoints.restore_state(members.init(int(leaves["seed"])), leaves)

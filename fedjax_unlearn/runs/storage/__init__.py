@@ -1,0 +1,1 @@
+"""A run's files: the store, its manifest and ledger, checkpoints, history and metrics."""

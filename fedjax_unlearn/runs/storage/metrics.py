@@ -1,0 +1,128 @@
+"""What training reports as it goes: metrics for each round and group, and clients left out."""
+
+import contextlib
+import json
+import logging
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedjax_unlearn import hosts
+from fedjax_unlearn.audit.metrics import finite_or_none
+from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn.federated.federation import Step
+from fedjax_unlearn.runs.storage import ledger
+from fedjax_unlearn.runs.storage.manifest import Manifest
+from fedjax_unlearn.runs.storage.store import Store, delete
+
+log = logging.getLogger(__name__)
+
+_GROUPS = ("retained", "unknown", "held_out", "backdoor")
+# An evaluation costs about a third of training on as many examples, and may take 3% of the time.
+_ROUNDS_PER_EPOCH_EVALUATED = 1 / 3 / 0.03
+
+
+class Journal:
+    """Adds rounds to a manifest's metrics. Nothing counts until that is committed.
+
+    Args:
+        store: The run's folder.
+        manifest: The run so far.
+        until: The last round, which is always evaluated.
+        afresh: Whether the rounds replace the stored ones, as a retraining's do.
+    """
+
+    def __init__(self, store: Store, manifest: Manifest, until: int, afresh: bool = False) -> None:
+        self._store, self._config, self._until = store, manifest.config, until
+        self._metrics, self._replaced = (
+            (None, manifest.metrics) if afresh else (manifest.metrics, None)
+        )
+        self._lines: list[dict[str, Any]] = []
+        self._unplotted: list[dict[str, Any]] = []
+        self._fresh, self._named = self._metrics is None, set[str]()
+        if self._config.job.tensorboard:
+            _tensorboard_writer()
+
+    def add(self, step: Step) -> None:
+        """Records a round, and evaluates the model if that is due."""
+        done, slots, left_out = int(step.after.round), step.info.seats, step.left_out
+        if self._replaced:
+            # A retraining may skip rounds that no leaver was in, but their evaluations had them.
+            with contextlib.suppress(InputError):
+                stored = map(json.loads, self._store.read(self._replaced).splitlines())
+                self._lines = [x for x in stored if x["round"] < done and x["group"] == "cohort"]
+            self._replaced = None
+        if new := [name for name in left_out if name not in self._named]:
+            self._named.update(new)
+            log.warning(
+                f"Client {name_some(new)} sent an update that is not finite in round {done}, "
+                "and is left out of each round in which it does so."
+            )
+        used = slots.weights > 0
+        loss = (
+            np.average(slots.losses[used], weights=slots.weights[used]) if used.any() else math.nan
+        )
+        scores = {
+            "cohort": {
+                "loss": finite_or_none(loss),
+                "clients": int(used.sum()),
+                "left_out": left_out,
+            }
+        }
+        members: Any = step.federation
+        if (interval := self._interval(members)) and (done % interval == 0 or done == self._until):
+            scores |= members.scoreboard.scores((members, step.after), _GROUPS)
+        self._lines += [{"round": done, "group": group, **one} for group, one in scores.items()]
+
+    def written(self, manifest: Manifest) -> Manifest:
+        """Writes what is pending, and returns the manifest that names it."""
+        if self._lines:
+            earlier = self._store.read(self._metrics).decode() if self._metrics else ""
+            text = earlier + "".join(json.dumps(line) + "\n" for line in self._lines)
+            self._metrics = self._store.write(
+                "metrics", "lines.jsonl", lambda path: path.write_text(text)
+            )
+            self._unplotted, self._lines = self._lines, []
+        return manifest.replace(metrics=self._metrics)
+
+    def committed(self) -> None:
+        """Passes the lines that now count on to TensorBoard, if it was asked for."""
+        folder = self._store.folder / ledger.TENSORBOARD
+        if self._fresh and hosts.is_writer():
+            delete(folder)
+        if self._config.job.tensorboard and hosts.is_writer():
+            _write_events(folder, self._unplotted)
+        self._unplotted, self._fresh = [], False
+
+    def _interval(self, members: Any) -> int:
+        """Rounds between evaluations, or 0 for none. It is from counts, so a resumed run agrees."""
+        if self._config.job.eval_every is not None:
+            return self._config.job.eval_every
+        train, count = self._config.train, len(members.ids)
+        share = min(1, (train.clients_per_round or count) / count)
+        per_round = share * members.clients.sizes.sum() * train.local_epochs
+        evaluated = members.scoreboard.num_examples(members, _GROUPS)
+        return math.ceil(_ROUNDS_PER_EPOCH_EVALUATED * evaluated / per_round)
+
+
+def _tensorboard_writer() -> Any:
+    try:
+        from tensorboardX import SummaryWriter
+    except ImportError as error:
+        raise InputError('--tensorboard needs an extra: pip install ".[tensorboard]".') from error
+    return SummaryWriter
+
+
+def _write_events(folder: Path, lines: Iterable[dict[str, Any]]) -> None:
+    lines = list(lines)
+    if not lines:
+        return
+    # Files are named by the second, so two commits in one second need a suffix to differ.
+    with _tensorboard_writer()(str(folder), filename_suffix=f".{lines[0]['round']}") as writer:
+        for line in lines:
+            for measure, value in line.items():
+                if isinstance(value, float):
+                    writer.add_scalar(f"{line['group']}/{measure}", value, line["round"])

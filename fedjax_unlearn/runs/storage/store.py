@@ -1,0 +1,216 @@
+"""A run's folder: one writer at a time, and steps that happen wholly or not at all.
+
+No file is ever changed in place. A step writes new files under new names, and then replaces the
+manifest in one rename. Whatever the manifest does not name is deleted by the next writer.
+"""
+
+import contextlib
+import hashlib
+import json
+import operator
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from fedjax_unlearn import hosts
+from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.runs.storage import manifest as manifests
+from fedjax_unlearn.runs.storage.manifest import File, Manifest
+
+METRICS = "metrics.jsonl"
+_FOLDERS = ("checkpoints", "history", "guards", "references", "partition", "metrics", "staging")
+_LOCK = "run.lock"
+_RESTORE = "Restore it from a copy."
+# Marks a folder as ours until the first manifest is there, so a killed start can be repeated.
+_STARTING = "run.starting"
+
+
+class Store:
+    """Reads and writes the files of one run. Unless it is `private`, a job's processes share it."""
+
+    def __init__(self, folder: Path, private: bool = False) -> None:
+        self.folder = folder
+        self._once: Callable[[Callable[[], Any]], Any] = (
+            operator.call if private else hosts.by_writer
+        )
+
+    def holds_run(self) -> bool:
+        """Whether there is a run here. It is an error if something else is."""
+        if (self.folder / manifests.NAME).exists():
+            return True
+        if self.folder.exists() and not self.folder.is_dir():
+            raise InputError(f"{self.folder} is a file. Give --workdir a folder.")
+        names = {path.name for path in self.folder.glob("*")} - {_LOCK}
+        if names and _STARTING not in names:
+            raise InputError(
+                f"{self.folder} is not a run, and is not empty. Give --workdir an empty folder."
+            )
+        return False
+
+    def manifest(self) -> Manifest:
+        """The run as it is now."""
+        return manifests.read_manifest(self.folder)
+
+    @contextlib.contextmanager
+    def writing(self, *, starting: bool = False) -> Iterator[None]:
+        """Holds the run's lock, and leaves no file behind that the manifest does not name."""
+        # The operating system holds this lock, so it ends with the process.
+        lock = filelock.FileLock(self.folder / _LOCK)
+        try:
+            self._once(lambda: self._begin(lock, starting))
+            yield
+        except BaseException:
+            if lock.is_locked and (self.folder / manifests.NAME).exists():
+                with contextlib.suppress(OSError, InputError):
+                    self._tidy()
+            raise
+        finally:
+            lock.release()
+
+    def write(self, folder: str, name: str, write_fn: Callable[[Path], object]) -> File:
+        """Has a new file or folder written, flushes it, and returns its entry for the manifest."""
+
+        def seal() -> File:
+            write_fn(path := self._new_path(folder, name))
+            for one in (*path.rglob("*"), path, path.parent):
+                _sync(one)
+            return File(path.relative_to(self.folder).as_posix(), _digest(path))
+
+        return File(*self._once(seal))
+
+    def staging(self) -> Path:
+        """A folder for files that last no longer than the step, even if it is killed."""
+        return self._new_path("staging", "").parent
+
+    def checked(self, file: File, remedy: str = _RESTORE) -> Path:
+        """The path of a file of the run, once its content is known to be as written."""
+        path = self.folder / file.path
+        _require_sound(path, _digest(path) if path.exists() else None, file, remedy)
+        return path
+
+    def read(self, file: File, remedy: str = _RESTORE) -> bytes:
+        """The content of a file of the run, once it is known to be as written."""
+        path = self.folder / file.path
+        content = path.read_bytes() if path.is_file() else b""
+        digest = hashlib.sha256(content).hexdigest() if path.is_file() else None
+        _require_sound(path, digest, file, remedy)
+        return content
+
+    def latest_metrics(self, manifest: Manifest) -> dict[str, dict[str, Any]]:
+        """The measures of each group in the last round; none if a request has come since."""
+        if manifest.metrics is None or any(
+            entry["round"] == manifest.round and not entry["exact"]
+            for entry in manifest.ledger[-1:]
+        ):
+            return {}
+        lines = map(json.loads, self.read(manifest.metrics).splitlines())
+        return {line.pop("group"): line for line in lines if line.pop("round") == manifest.round}
+
+    def is_sound(self, file: File) -> bool:
+        """Whether a file of the run is there, and as written."""
+        return _digest(self.folder / file.path) == file.sha256
+
+    def size_of(self, file: File) -> int:
+        """The bytes of a file or folder of the run."""
+        return sum(path.stat().st_size for path in _files_in(self.folder / file.path))
+
+    def commit(self, manifest: Manifest) -> None:
+        """Makes a step count, and deletes the files that it outdated."""
+
+        def replace() -> None:
+            self._replace(manifests.NAME, manifest.to_json().encode())
+            self._tidy(manifest)
+
+        self._once(replace)
+
+    def _begin(self, lock: filelock.BaseFileLock, starting: bool) -> None:
+        if starting:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        else:
+            self.manifest()
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(
+                f"Another process is writing to {self.folder}, which is locked. Wait for it to end."
+            ) from None
+        if starting:
+            if self.holds_run():
+                raise InputError(f"{self.folder} already holds a run.")
+            (self.folder / _STARTING).touch()
+        self._tidy()
+
+    def _new_path(self, folder: str, name: str) -> Path:
+        """A path that no manifest has named."""
+        assert folder in _FOLDERS
+        (self.folder / folder).mkdir(exist_ok=True)
+        stem, dot, suffix = name.partition(".")
+        return self.folder / folder / f"{stem}-{secrets.token_hex(4)}{dot}{suffix}"
+
+    def _tidy(self, manifest: Manifest | None = None) -> None:
+        """Deletes what the manifest does not name, and brings `metrics.jsonl` up to date."""
+        if manifest is None and (self.folder / manifests.NAME).exists():
+            manifest = self.manifest()
+        kept = {self.folder / file.path for file in manifest.files()} if manifest else set()
+        for path in [path for name in _FOLDERS for path in (self.folder / name).glob("*")]:
+            if path not in kept:
+                delete(path)
+        if manifest is None:
+            return
+        delete(self.folder / _STARTING)
+        view = self.folder / METRICS
+        if manifest.metrics is None:
+            delete(view)
+        elif (source := self.folder / manifest.metrics.path).exists() and (
+            not view.exists() or _digest(view) != manifest.metrics.sha256
+        ):
+            self._replace(METRICS, source.read_bytes())
+
+    def _replace(self, name: str, content: bytes) -> None:
+        staged = self._new_path("staging", name)
+        staged.write_bytes(content)
+        _sync(staged)
+        staged.replace(self.folder / name)
+        _sync(self.folder)
+
+
+def delete(path: Path) -> None:
+    """Deletes a file or a folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _require_sound(path: Path, digest: str | None, file: File, remedy: str) -> None:
+    if digest is None:
+        raise InputError(f"{path} is missing. {remedy}")
+    if digest != file.sha256:
+        raise InputError(f"{path} is damaged: its checksum has changed. {remedy}")
+
+
+def _files_in(path: Path) -> list[Path]:
+    return [one for one in (path, *sorted(path.rglob("*"))) if one.is_file()]
+
+
+def _digest(path: Path) -> str:
+    """The SHA-256 of a file, or of a folder's files in the order of their paths."""
+    digest = hashlib.sha256()
+    for one in _files_in(path):
+        with one.open("rb") as stream:
+            while block := stream.read(1 << 20):
+                digest.update(block)
+    return digest.hexdigest()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,128 @@
+"""What a model predicts, classes or values, as one record. Importing this loads no JAX.
+
+Whatever differs between the two is a field of `Task`, and only `task_of` looks at a label's type.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_MAX_LOG_ODDS = 50
+
+
+class Task(NamedTuple):
+    """A kind of prediction. Each function takes `(outputs, labels)`, both `[n, ...]`.
+
+    Attributes:
+        name: `classification` or `regression`.
+        has_classes: Whether the labels number classes, for which the outputs are logits.
+        loss_fn: The usual loss of each example, in JAX.
+        protected_fn: The output of each example that OGD protects, in JAX; and a change of the
+            outputs that raises it by one.
+        prediction_fn: What a distance between two models is measured on, in NumPy.
+        confidence_fn: High where the model fits, and about Gaussian over models, in NumPy.
+        quality: The name of the measure that `quality_fn` gives.
+        quality_fn: That measure, over all the examples.
+    """
+
+    name: str
+    has_classes: bool
+    loss_fn: Callable[[Any, Any], Any]
+    protected_fn: Callable[[Any, Any], tuple[Any, Any]]
+    prediction_fn: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    confidence_fn: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    quality: str
+    quality_fn: Callable[[np.ndarray, np.ndarray], float]
+
+
+def task_of(labels: Any) -> Task:
+    """Labels that are floats mean regression, and all others mean classes.
+
+    Examples:
+        >>> task_of(np.array([0.5])).name, task_of(np.array(["cat"])).name
+        ('regression', 'classification')
+    """
+    # NumPy gives bfloat16 the kind `V`.
+    return REGRESSION if labels.dtype.kind in "fV" else CLASSIFICATION
+
+
+def cross_entropy(logits: Any, labels: Any) -> Any:
+    """`[n]` losses for `[n, classes]` logits and `[n]` integer labels.
+
+    Examples:
+        >>> round(float(cross_entropy(np.zeros((1, 2), np.float32), np.array([1]))[0]), 3)
+        0.693
+    """
+    import jax
+    import optax
+
+    one_hot = jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype)
+    return optax.softmax_cross_entropy(logits, one_hot)
+
+
+def squared_error(values: Any, labels: Any) -> Any:
+    """`[n]` losses for `[n]` or `[n, 1]` values and `[n]` labels.
+
+    Examples:
+        >>> squared_error(np.array([[3.0]]), np.array([1.0])).tolist()
+        [4.0]
+    """
+    return (values.reshape(labels.shape) - labels) ** 2
+
+
+def _margin(logits: Any, labels: Any) -> tuple[Any, Any]:
+    import jax
+
+    is_true = jax.nn.one_hot(labels, logits.shape[-1], dtype=bool)
+    margin = logits.sum(-1, where=is_true) - jax.nn.logsumexp(logits, -1, where=~is_true)
+    return margin[..., None], is_true.astype(logits.dtype)
+
+
+def _log_odds(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    logits = logits.astype(np.float64).reshape(*labels.shape, -1)
+    if logits.shape[-1] == 1 and labels.max() > 0:  # One logit for two classes.
+        logits = np.concatenate([0 * logits, logits], -1)
+    is_true = labels[..., None] == np.arange(logits.shape[-1])
+    true, others = (
+        np.logaddexp.reduce(np.where(mask, logits, -np.inf), -1) for mask in (is_true, ~is_true)
+    )
+    return (true - others).clip(-_MAX_LOG_ODDS, _MAX_LOG_ODDS)
+
+
+def _probability(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """That of the true class. A negative label is a class that the model has no output for."""
+    return np.where(labels < 0, 0, np.exp(-np.logaddexp(0, -_log_odds(logits, labels))))
+
+
+def _values(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    return values.reshape(labels.shape).astype(np.float64)
+
+
+def _minus_log_error(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    return -np.log(np.abs(_values(values, labels) - labels) + 1e-3 * (labels.std() or 1))
+
+
+CLASSIFICATION = Task(
+    name="classification",
+    has_classes=True,
+    loss_fn=cross_entropy,
+    protected_fn=_margin,
+    prediction_fn=_probability,
+    confidence_fn=_log_odds,
+    quality="accuracy",
+    quality_fn=lambda logits, labels: float(np.mean(logits.argmax(-1) == labels)),
+)
+REGRESSION = Task(
+    name="regression",
+    has_classes=False,
+    loss_fn=squared_error,
+    protected_fn=lambda values, labels: (values, 0 * values + 1),
+    prediction_fn=_values,
+    confidence_fn=_minus_log_error,
+    quality="rmse",
+    quality_fn=lambda values, labels: (
+        float(np.mean((_values(values, labels) - labels) ** 2)) ** 0.5
+    ),
+)
+TASKS = {task.name: task for task in (CLASSIFICATION, REGRESSION)}

@@ -1,0 +1,341 @@
+"""`forget`: one request, from the choice of a method to the history and the guard after it."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fedjax_unlearn import hosts, trees
+from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn.federated import Federation, History, ServerState, selector_states, statistics
+from fedjax_unlearn.federated.federation import Step
+from fedjax_unlearn.federated.history import PastRequest, size_of
+from fedjax_unlearn.federated.records import RoundRecord
+from fedjax_unlearn.options import RemovalConfig, take_options
+from fedjax_unlearn.progress import Progress, silent
+from fedjax_unlearn.trees import PyTree
+from fedjax_unlearn.unlearning import methods, optimizers, sampling, transforms
+from fedjax_unlearn.unlearning.forget_set import ForgetSet, Leavers, Participants, cost_of, split
+from fedjax_unlearn.unlearning.guards import GUARDS, Guards
+from fedjax_unlearn.unlearning.protocol import Method, Request, obstacle
+from fedjax_unlearn.unlearning.residuals import Replay, Residual
+
+_ROWS_FOR_STATS = 2**16
+
+
+class Removal(NamedTuple):
+    """What a request leaves.
+
+    Attributes:
+        state: The state without the leavers.
+        federation: The federation without them, under the guards so far.
+        history: The history without them, from which the next request starts.
+        method: The method that ran.
+        why: How `auto` chose it, or `None` if it was named.
+        estimated_error: Its own guess at its distance from retraining, over that of doing nothing:
+            0 if it is exact, and `None` if it has none.
+        info: The method's figures, with the `correction_norm` of its move.
+        cost: `seconds`, `example_gradients`, `bytes_sent` and `bytes_stored`, of all that was tried.
+        guard: The `kind` of guard that it adds, with that guard's figures.
+        noise: The noise that was added, or `None`.
+    """
+
+    state: ServerState
+    federation: Federation
+    history: History
+    method: Method
+    why: str | None
+    estimated_error: float | None
+    info: dict[str, Any]
+    cost: dict[str, float]
+    guard: dict[str, Any]
+    noise: dict[str, Any] | None
+
+
+def forget(
+    federation: Federation,
+    state: ServerState,
+    history: History,
+    leavers: Leavers,
+    method: Method | str = "auto",
+    **options: Any,
+) -> Removal:
+    """Removes clients, or some of their examples, from a trained model. No argument is changed.
+
+    Args:
+        federation: The federation that trained it, or that of the last removal.
+        state: The trained state.
+        history: Its history.
+        leavers: Ids; or `{id: examples}`, with the positions or the `[n]` mask of those that go.
+        method: A `Method`, or a built-in one's name.
+        **options: The guard: `guard`, `guard_rounds`, `ogd_variant`, `ogd_capacity` and
+            `penalty_delta`. The noise: `noise_scale`, or `epsilon` with `beta` and
+            `distance_bound`; and `noise_seed`. They are the flags of the `forget` command.
+
+    Examples:
+        >>> import numpy as np, optax
+        >>> from fedjax_unlearn.federated import Federation, Model, squared_error
+        >>> line = Model(lambda key: np.zeros(3), lambda w, x: x @ w, squared_error)
+        >>> examples = {f"C{i}": (np.eye(3), np.full(3, i / 2)) for i in range(3)}
+        >>> federation = Federation(line, examples, client_optimizer=optax.sgd(0.1), batch_size=3)
+        >>> state, history = federation.train(federation.init(seed=0), rounds=3)
+        >>> removal = forget(federation, state, history, ["C1"])
+        >>> removal.method.name, removal.federation.ids
+        ('retrain', ('C0', 'C2'))
+        >>> state, history = removal.federation.train(removal.state, 2, removal.history)
+    """
+    config = take_options(RemovalConfig, options)
+    if options:
+        raise InputError(f"forget has no option {name_some(options)}.")
+    return remove(split(federation, leavers), state, history, methods.build(method, {}), config)
+
+
+def remove(
+    forget_set: ForgetSet,
+    state: ServerState,
+    history: History,
+    method: Method,
+    options: RemovalConfig,
+    *,
+    rewrite: bool = True,
+    progress: Progress = silent,
+    on_step: Callable[[Step], None] = lambda step: None,
+) -> Removal:
+    """`forget`, for a federation that is already split.
+
+    Args:
+        forget_set: What goes and what stays.
+        state: The trained state.
+        history: Its history.
+        method: What moves the parameters.
+        options: The noise and the guard.
+        rewrite: Whether to make the new history. Without it, the result's is of no use.
+        progress: Told how the work is getting on.
+        on_step: Told of each round of a retraining.
+    """
+    started, state = time.perf_counter(), jax.device_put(state)
+    check(method, Replay(forget_set, state, history), options)
+    attempts: list[_Attempt] = []
+
+    def attempt(method: Method) -> _Attempt:
+        return _Attempt(method, forget_set, state, history, options, rewrite, progress, on_step)
+
+    why = None
+    if method.choose_fn is None:
+        attempts.append(attempt(method).run())
+    else:
+        request = attempt(method).request
+        while choice := method.choose_fn(request, [(one.method, one.info) for one in attempts]):
+            check(choice[0], request.replay, options)
+            attempts.append(attempt(choice[0]).run())
+            why = choice[1]
+
+    removal = attempts[-1].finish()
+    spent = [sum(one.spent(unit) for one in attempts) for unit in ("example_gradients", "messages")]
+    stored = int(removal.cost["bytes_stored"])
+    return removal._replace(why=why, cost=cost_of(started, *spent, state.params, stored))  # type: ignore[call-arg]
+
+
+def check(method: Method, replay: Replay, options: RemovalConfig) -> None:
+    """Refuses a request that the method cannot serve, before any work is done."""
+    if not replay.forget_set.ids and not (method.exact and replay.history.requests):
+        raise InputError("Name what to forget, with `clients`, `rows` or `classes`.")
+    if cause := obstacle(method, replay, options):
+        way_out = "Leave them out" if method.exact else "`method=retrain` always works"
+        raise InputError(f"`method={method.name}` {cause}. {way_out}.")
+
+
+class _Attempt:
+    """One method's try at a request, which leaves no trace unless it is finished."""
+
+    def __init__(
+        self,
+        method: Method,
+        forget_set: ForgetSet,
+        state: ServerState,
+        history: History,
+        options: RemovalConfig,
+        rewrite: bool,
+        progress: Progress,
+        on_step: Callable[[Step], None],
+    ) -> None:
+        self.method, self._state, self._rewrite = method, state, rewrite
+        self._draft = (history.cleared() if method.rebuilds else history).draft()
+        self._number = len(history.requests) + 1
+        # The first round that the request changes, and the first that it has yet to read.
+        self._first, self._unread = history.stop, 0
+        retained, examples = forget_set.retained, forget_set.examples
+        if method.exact:
+            retained = retained.refitted().guarded(None)
+        replay = Replay(forget_set, state, history, progress)
+
+        def report(step: Step) -> None:
+            progress("Retraining", int(step.after.round), history.stop)
+            on_step(step)
+
+        self.request = Request(
+            retained.model,
+            Participants(retained),
+            examples and Participants(examples, in_memory=True),
+            self._amending(replay.residuals()),
+            sampling.request_key("method", state.seed, self._number),
+            replay.training,
+            replay.records,
+            self._log,
+            replay,
+            options,
+            report,
+        )
+
+    def run(self) -> "_Attempt":
+        """Has the method move the parameters."""
+        self._moved, info = self.method.remove_fn(
+            self._state._replace(selectors=None), self.request
+        )
+        self.info = {key: np.asarray(value).item() for key, value in info.items()}
+        return self
+
+    def spent(self, unit: str) -> int:
+        """The `example_gradients` or `messages` of this try."""
+        request = self.request
+        groups = [request.retained, *filter(None, [request.leavers]), *request.replay.participants]
+        return int(self.info.get(unit, 0) + sum(getattr(group, unit) for group in groups))
+
+    def finish(self) -> Removal:
+        """The steps that every removal shares, after the method's own."""
+        method, request, before = self.method, self.request, self._state
+        federation, noise, now = request.retained.federation, self._noise(), int(before.round)
+        state, change = (self._moved, None) if method.exact else self._clean_up(noise)
+        if not trees.is_finite(state):
+            raise InputError(
+                f"`method={method.name}` gave a model that is not finite, which was not kept. "
+                "Use a smaller scale or less noise, or `method=retrain`."
+            )
+        kind = "none" if method.exact else request.options.guard or method.guard
+        piece, figures = GUARDS[kind](request, before.params, state, change)
+        guard = {"kind": kind} | figures
+        if piece is not None:
+            if rounds := request.options.guard_rounds:
+                guard["until"] = now + rounds
+            pieces = federation.guards.live(now) if isinstance(federation.guards, Guards) else {}
+            pieces[self._number] = piece, guard.get("until")
+            federation = federation.guarded(Guards(federation.model, state.params, pieces))
+
+        if self._rewrite and not (method.rebuilds or method.rewrites):
+            # Later requests must not count these leavers as retained, and may lack their rows.
+            for record in request.replay.records(self._unread):
+                if (rest := request.replay.without_leavers(record)) is not record:
+                    self._log(rest)
+        resets = not (method.keeps_state or method.rewrites or method.exact)
+        past = PastRequest(now, self._first, method.exact, method.rebuilds, resets)
+
+        info = {k: v for k, v in self.info.items() if k not in ("example_gradients", "messages")}
+        info["correction_norm"] = (
+            _distance(state.params, before.params)
+            if change is None
+            else float(np.linalg.norm(trees.ravel(change)))
+        )
+        error = info.pop("estimated_error", 0.0 if method.exact else None)
+        self.info["example_gradients"] = self.info.get("example_gradients", 0) + guard.get(
+            "examples", 0
+        )
+        stored = (method.history != "none") * request.history.nbytes + size_of(piece)
+        history, cost = self._draft.done(now, past), {"bytes_stored": stored}
+        return Removal(state, federation, history, method, None, error, info, cost, guard, noise)  # type: ignore[arg-type]
+
+    def _clean_up(self, noise: dict[str, Any] | None) -> tuple[ServerState, PyTree]:
+        """The state after an approximate removal, and its move before any noise."""
+        method, request, before = self.method, self.request, self._state
+        federation, params = request.retained.federation, self._moved.params
+        if federation.guards and not method.rebuilds:
+            # This correction must not undo an earlier one.
+            guard = federation.guards.during(int(before.round))
+            if guard.rank:
+                params = trees.add_scaled(
+                    before.params, 1.0, guard.project(trees.minus(params, before.params))
+                )
+        if method.resets_rows and request.model.tables:
+            params = _reset_unused_rows(federation, params, request.training.initial.params)
+        change = trees.minus(params, before.params)
+        if noise:
+            params = _add_noise(params, noise["scale"], self._noise_key())
+
+        selectors = selector_states.without(before.selectors, request.replay.forget_set.ids)
+        state = before._replace(params=params, selectors=selectors)
+        if method.keeps_state or (method.rewrites and not noise and self._first == before.round):
+            return state, change
+        if method.rewrites:
+            state = state._replace(opt_state=self._moved.opt_state)
+        else:  # Momentum would put the leavers back.
+            state = state._replace(
+                opt_state=optimizers.reset(state.opt_state, request.training.initial.opt_state)
+            )
+        if request.model.init_stats_fn is not None:  # The statistics are partly the leavers'.
+            sample = sampling.sample_clients(federation.clients, _ROWS_FOR_STATS)
+            initial, batch_size = request.training.initial.stats, request.training.batch_size
+            stats = statistics.estimate_stats(request.model, params, initial, sample, batch_size)
+            state = state._replace(stats=stats)
+        return state, change
+
+    def _log(self, record: RoundRecord) -> None:
+        self._first = 0 if self.method.rebuilds else min(self._first, record.round)
+        if self._rewrite and self.request.history.kind != "none":
+            self._draft.put(record)
+
+    def _amending(self, residuals: Iterator[Residual]) -> Iterator[Residual]:
+        """Keeps the rounds without the leavers as a method reads them, so none is replayed twice."""
+        for residual in residuals:
+            self._unread = residual.record.round + 1
+            if residual.effect is not None and not (self.method.rebuilds or self.method.rewrites):
+                self._log(residual.record)
+            yield residual
+
+    def _noise(self) -> dict[str, Any] | None:
+        """What the ledger may know of the noise."""
+        options = self.request.options
+        if options.epsilon is None:
+            return (
+                {"scale": options.noise_scale, "seed": options.noise_seed}
+                if options.noise_scale
+                else None
+            )
+        bounds = {key: getattr(options, key) for key in ("epsilon", "beta", "distance_bound")}
+        return {"scale": transforms.gaussian_sigma(**bounds), "seed": options.noise_seed} | bounds
+
+    def _noise_key(self) -> jax.Array:
+        options = self.request.options
+        if options.epsilon is not None and options.noise_seed is None:
+            return sampling.as_key(hosts.by_writer(lambda: secrets.randbits(64)))
+        seed = self._state.seed if options.noise_seed is None else options.noise_seed
+        return sampling.request_key("noise", seed, self._number)
+
+
+@jax.jit
+def _add_noise(params: PyTree, scale: float, key: jax.Array) -> PyTree:
+    tx = transforms.noise(scale, key)
+    return tx.update(params, tx.init(params))[0]
+
+
+def _reset_unused_rows(retained: Federation, params: PyTree, initial: PyTree) -> PyTree:
+    """Gives every table row that no retained example indexes its `initial` value."""
+    now, start, clients = (
+        trees.flatten(jax.device_get(params)),
+        trees.flatten(initial),
+        retained.clients,
+    )
+    tables = {}
+    for table in retained.model.tables:
+        used = np.unique(clients.inputs[table.field][: clients.sizes.sum()])
+        tables[table.path] = np.array(start[table.path])
+        tables[table.path][used] = now[table.path][used]
+    return jax.device_put(trees.replace(params, tables))
+
+
+def _distance(one: PyTree, other: PyTree) -> float | None:
+    """Between two models' parameters; `None` if a retraining has changed their shapes."""
+    if jax.tree.map(np.shape, one) != jax.tree.map(np.shape, other):
+        return None
+    return float(np.linalg.norm(trees.ravel(one) - trees.ravel(other)))

@@ -1,0 +1,119 @@
+"""What a request takes away, and the clients that a method can have train, at a counted cost."""
+
+import functools
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import optax
+
+from fedjax_unlearn import trees
+from fedjax_unlearn.errors import InputError, require_among
+from fedjax_unlearn.federated import Clients, Federation, ServerState
+from fedjax_unlearn.federated.records import RoundRecord
+
+Leavers: TypeAlias = Iterable[Any] | Mapping[Any, Any]
+"""Ids; or `{id: examples}`, with the positions or the mask of those of a client that go."""
+
+
+class ForgetSet(NamedTuple):
+    """A federation, split by a request.
+
+    Attributes:
+        ids: The clients that lose all or some of their examples, in text order.
+        joined: The first round in which any of them could train.
+        retained: The federation afterwards.
+        trained: Those clients as they trained, or `None` if their examples are erased.
+        examples: The examples that go, or `None` if there are none at hand.
+        sources: If some of those clients stay: for each example that they have in `retained`, its
+            row in `trained`, or -1.
+    """
+
+    ids: tuple[str, ...]
+    joined: int
+    retained: Federation
+    trained: Federation | None
+    examples: Federation | None
+    sources: np.ndarray | None = None
+
+
+def split(federation: Federation, leavers: Leavers) -> ForgetSet:
+    """Splits a federation into what stays and what goes."""
+    leavers = [leavers] if isinstance(leavers, str | int | np.integer) else leavers
+    parts = leavers if isinstance(leavers, Mapping) else dict.fromkeys(leavers, slice(None))
+    named = {str(name): part for name, part in parts.items()}
+    require_among(named, federation.ids, "this federation")
+    clients, ids = federation.clients, []
+    goes = np.zeros(clients.sizes.sum(), bool)
+    for name, offset, size in zip(federation.ids, clients.offsets, clients.sizes, strict=False):
+        if name in named:
+            own = goes[offset : offset + size]
+            try:
+                own[named[name]] = True
+            except IndexError as error:
+                raise InputError(f"Client '{name}' has {size} examples: {error}.") from None
+            ids += [name] * bool(own.any())
+    if not ids:
+        return ForgetSet((), 0, federation, None, None)
+    theirs = federation.rows_of(ids)
+    sources = np.flatnonzero(~goes[theirs])
+    return ForgetSet(
+        tuple(ids),
+        min(federation.joined.get(name, 0) for name in ids),
+        federation.where(~goes),
+        federation.where(theirs),
+        federation.where(goes),
+        sources if len(sources) else None,
+    )
+
+
+class Participants:
+    """Clients that a removal method can have train, from any model and in any cohort.
+
+    Attributes:
+        federation: Those clients.
+        example_gradients: What `train` has cost so far.
+        messages: The models and updates that it has sent so far.
+    """
+
+    def __init__(self, federation: Federation, in_memory: bool = False) -> None:
+        self.federation, self._in_memory = federation, in_memory
+        self.example_gradients = self.messages = 0
+
+    @functools.cached_property
+    def clients(self) -> Clients:
+        """On the host. Get at retained clients' examples with `read`: they may still be on disk."""
+        return self.federation.clients.in_memory() if self._in_memory else self.federation.clients
+
+    @property
+    def indices(self) -> np.ndarray:
+        """The clients that have examples."""
+        return np.flatnonzero(self.clients.sizes)
+
+    def train(self, state: ServerState, cohort: np.ndarray, **keywords: Any) -> RoundRecord:
+        """`Federation.train_cohort`, with its cost counted."""
+        self.count(self.clients.sizes[cohort], keywords.get("work"))
+        return self.federation.train_cohort(state, cohort, **keywords)
+
+    def count(self, sizes: np.ndarray, work: float | None = None) -> None:
+        """Adds the cost of one round of clients of these sizes."""
+        epochs = self.federation.recipe.local_epochs * (work or 1)
+        self.example_gradients += round(epochs * int(sizes.sum(dtype=np.int64)))
+        self.messages += 2 * len(sizes)
+
+    def padded(self, rows: np.ndarray) -> np.ndarray:
+        """Row numbers, one for each example, with -1 for the rows of padding."""
+        return trees.grow(rows + 1, self.clients.labels.shape) - 1
+
+
+def cost_of(
+    started: float, gradients: int, messages: int, params: Any, stored: int = 0
+) -> dict[str, float]:
+    """A cost as the ledger gives it. A message is the size of these parameters in float32."""
+    return {
+        "seconds": time.perf_counter() - started,
+        "example_gradients": gradients,
+        "bytes_sent": messages * 4 * optax.tree.size(params),
+        "bytes_stored": stored,
+    }

@@ -1,0 +1,94 @@
+"""The removal methods by name. A new one is one file, and one line here."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from fedjax_unlearn import factories
+from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.unlearning.methods import (
+    ascent,
+    auto,
+    controls,
+    coupled,
+    federaser,
+    fedosd,
+    fedrecover,
+    fedrecovery,
+    residual,
+    retrain,
+)
+from fedjax_unlearn.unlearning.protocol import Method
+
+METHODS: dict[str, Callable[..., Method]] = {
+    "auto": auto.auto,
+    "retrain": retrain.retrain,
+    "coupled": coupled.coupled,
+    "residual": residual.residual,
+    "fedrecovery": fedrecovery.fedrecovery,
+    "federaser": federaser.federaser,
+    "fedrecover": fedrecover.fedrecover,
+    "ascent": ascent.ascent,
+    "fedosd": fedosd.fedosd,
+    "drop": controls.drop,
+    "noise": controls.add_noise,
+    "reset_rows": controls.reset_rows,
+}
+
+
+class Setting(NamedTuple):
+    """An argument of a method's factory, as a flag with its default and its help."""
+
+    flag: str
+    default: bool | int | float | str | None
+    kind: str
+    text: str
+
+
+def settings_of(name: str) -> dict[str, Setting]:
+    """By argument, the settings of a built-in method or of `package.module:factory`.
+
+    A setting is an argument that has a default, and is a number, a truth value or text.
+
+    Examples:
+        >>> settings_of("fedrecovery")["scale"][:3]
+        ('fedrecovery_scale', 1.0, 'float')
+    """
+    make_fn, prefix = _factory(name), re.split("[:.]", name)[-1]
+    texts = dict(re.findall(r"^ {4}(\w+): (.+)$", inspect.getdoc(make_fn) or "", re.MULTILINE))
+    settings = {}
+    for key, one in inspect.signature(make_fn).parameters.items():
+        declared = f"{one.annotation} {type(one.default)}"
+        kind = re.search(r"\b(bool|float|int|str)\b", declared)
+        if kind and isinstance(one.default, bool | int | float | str | None):
+            text = texts.get(key, f"A setting of {prefix}.")
+            settings[key] = Setting(f"{prefix}_{key}", one.default, kind[1], text)
+    return settings
+
+
+def build(name: Method | str, given: Mapping[str, Any]) -> Method:
+    """Makes a method from its name and flags. Other methods' flags are passed over."""
+    if isinstance(name, Method):
+        return name
+    if not isinstance(name, str):
+        raise InputError(f"The method is {name!r}. Give a name, or call the factory for a Method.")
+    used = {key: given.get(one.flag, one.default) for key, one in settings_of(name).items()}
+    try:
+        method = _factory(name)(**used)
+    except ValueError as error:
+        raise InputError(f"`method={name}`: {error}") from error
+    if not isinstance(method, Method):
+        raise InputError(f"{name} gave a {type(method).__name__}, not an unlearning.Method.")
+    settings = {one.flag: used[key] for key, one in settings_of(name).items()}
+    return method._replace(name=name, settings=settings)
+
+
+def _factory(name: str) -> Callable[..., Method]:
+    if ":" in name:
+        return factories.load_factory(name)
+    if name not in METHODS:
+        raise InputError(
+            f"There is no method '{name}'. Use {', '.join(METHODS)} or package.module:factory."
+        )
+    return METHODS[name]

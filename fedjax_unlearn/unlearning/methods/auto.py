@@ -1,0 +1,98 @@
+"""The default: picks a method from the run's counts, and spends more if the result looks poor."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from fedjax_unlearn.federated import ServerState
+from fedjax_unlearn.unlearning.methods import retrain
+from fedjax_unlearn.unlearning.methods.coupled import REPLICATES, coupled
+from fedjax_unlearn.unlearning.methods.residual import residual
+from fedjax_unlearn.unlearning.protocol import Method, Request, factory, obstacle
+
+_MORE_WITNESSES = 3
+
+
+@factory
+def auto(budget: float = 1 / 3, tolerance: float = 0.3) -> Method:
+    """Retrains where that is cheap, and approximates retraining where it is not.
+
+    It goes by counts and never by the clock, so that every machine chooses alike:
+
+    1. The approximation is `residual` for a model with embedding tables, and otherwise `coupled`,
+       with 3 witnesses if the server's optimizer has a state, 2 if the clients' has, and else 1.
+    2. It retrains if that cannot run, or would take over `budget` of retraining's gradients.
+    3. If `estimated_error` is over `tolerance`, it tries three times the witnesses if those are
+       within the budget, and retrains if not.
+
+    Retraining takes no noise or guard, so a request for either keeps it to the approximations.
+
+    Args:
+        budget: The largest share of retraining's gradients that one approximation may take.
+        tolerance: The largest `estimated_error` that it accepts.
+
+    Examples:
+        >>> auto(tolerance=0.1).settings["auto_tolerance"]
+        0.1
+    """
+
+    def choose(request: Request, tried: Sequence[Any]) -> tuple[Method, str] | None:
+        may_retrain = not request.options.alters_the_model
+        if not tried:
+            method, reason = _approximation(request)
+            if cause := obstacle(method, request.replay, request.options):
+                return retrain.retrain() if may_retrain else method, f"{method.name} {cause}."
+        else:
+            last, info = tried[-1]
+            if (error := info.get("estimated_error", 0)) <= tolerance:
+                return None
+            witnesses = last.settings["coupled_witnesses"]
+            method = coupled(_MORE_WITNESSES * witnesses)
+            reason = f"With coupled_witnesses={witnesses} the estimated error was {error:.2f}, over {tolerance:g}."
+        share = _share_of_retraining(method, request)
+        cost = f"{method.name} takes about {share:.0%} of retraining's gradients"
+        if share <= budget:
+            return method, f"{reason} {cost}.".strip()
+        if may_retrain:
+            return retrain.retrain(), f"{reason} {cost}, over the budget of {budget:.0%}.".strip()
+        return None if tried else (method, f"{reason} Retraining takes no noise or guard.".strip())
+
+    return Method(_never_called, choose_fn=choose)
+
+
+def _approximation(request: Request) -> tuple[Method, str]:
+    if request.model.tables:
+        return residual(), "A witness says little of the embedding rows that it does not touch."
+    recipe, state = request.retained.federation.recipe, request.replay.state
+    if jax.tree.leaves(state.opt_state):
+        return coupled(3), ""
+    stateful = jax.tree.leaves(jax.eval_shape(recipe.client_optimizer.init, state.params))
+    return coupled(2 if stateful else 1), ""
+
+
+def _share_of_retraining(method: Method, request: Request) -> float:
+    """The gradients that a method is expected to take, over those of a retraining."""
+    forget_set, recipe = request.replay.forget_set, request.retained.federation.recipe
+    sizes = request.retained.clients.sizes[request.retained.indices].astype(float)
+    sampled = min(1, (recipe.clients_per_round or np.inf) / len(sizes))
+    whole = sampled * sizes.sum()  # The examples of one round.
+    replay = 0.0
+    if forget_set.trained is not None:
+        replay = forget_set.trained.clients.sizes.sum() * (1 if forget_set.sources is None else 2)
+    replay = sampled * (replay + (sampled < 1) * len(forget_set.ids) * sizes.mean())
+
+    now = request.history.stop
+    rounds = now - forget_set.joined
+    # `residual` trains one more round, to measure how embedding rows decay.
+    last = min(rounds, method.settings[f"{method.name}_last_rounds"] + (method.name == "residual"))
+    witness = np.average(sizes, weights=sizes if recipe.weighting == "examples" else None)
+    count = 2 * REPLICATES * method.settings.get("coupled_witnesses", 0) or 1
+    cost = rounds * replay + last * whole + (rounds - last) * min(count * witness, whole)
+    skipped = forget_set.joined and min(forget_set.joined, retrain.untouched_rounds(request))
+    return cost / (whole * (now - skipped)) if now > skipped else 1.0
+
+
+def _never_called(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
+    raise TypeError("auto only picks other methods. Pass it to unlearning.forget.")

@@ -1,0 +1,247 @@
+"""Coupled replay: follows the run that never had the leavers, beside the stored one."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.flatten_util
+import numpy as np
+import optax
+
+from fedjax_unlearn import trees
+from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.federated import ServerState, aggregation, bases, records
+from fedjax_unlearn.federated.model import evaluate
+from fedjax_unlearn.federated.records import RoundRecord
+from fedjax_unlearn.federated.round import server_step
+from fedjax_unlearn.trees import PyTree
+from fedjax_unlearn.unlearning import optimizers, sampling
+from fedjax_unlearn.unlearning.protocol import Method, Request, factory
+
+REPLICATES = 2
+# A probe spans at least so many typical updates. A narrower one measures the kinks of ReLU and
+# max pooling, and not curvature.
+_PROBE = 8
+# A push may be this share of the distance in any direction, and more only along the distance.
+_FREE_PUSH = 0.4
+
+
+@factory
+def coupled(witnesses: int = 1, last_rounds: int = 2) -> Method:
+    """Estimates each round of the retraining from the stored round and a few clients.
+
+    Our own. Retraining with the same seed sees the same batches, so its model `ŵ` stays near the
+    stored `w`, and the stored aggregate is a control variate. With `d = w − ŵ`, a round's aggregate
+    without the leavers is `A(w) + p`, where the push `p = A(ŵ) − A(w)` is measured on witnesses:
+    `p ≈ (Δ_k(w − d/2 − s·d/2) − Δ_k(w − d/2 + s·d/2)) / s`. A client that takes a leaver's slot
+    trains from `ŵ`, and the federation's own server optimizer takes the result. So any loss and any
+    optax chains work. Two replicates have different witnesses: their mean is the answer, and half
+    their difference gives `estimated_error`, which sees noise but not bias. The new history holds
+    `ŵ`, so the next request starts from a run without these leavers.
+
+    Bae et al., "Training Data Attribution via Approximate Unrolled Differentiation", also follow a
+    training trajectory, by derivatives where we use finite differences.
+
+    Args:
+        witnesses: Retained clients that stand for a round's cohort, in each replicate.
+        last_rounds: The last rounds, which every retained client of the cohort trains again.
+
+    Examples:
+        >>> coupled(witnesses=3).settings
+        {'coupled_witnesses': 3, 'coupled_last_rounds': 2}
+    """
+    if witnesses < 1 or last_rounds < 0:
+        raise InputError("witnesses must be 1 or more, and last_rounds 0 or more.")
+
+    def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
+        replay, num_rounds = _Coupling(state, request, witnesses), 0
+        for stored in request.replay.records():
+            rest = request.replay.without_leavers(stored)
+            if num_rounds or rest is not stored:
+                # Witnesses train twice in each replicate, so a small cohort is cheaper whole.
+                is_small = len(rest.cohort) <= 2 * REPLICATES * witnesses
+                is_last = stored.round >= request.history.stop - last_rounds
+                request.log_fn(replay.follow(stored, rest, exactly=is_small or is_last))
+                num_rounds += 1
+            else:
+                replay.share(stored)
+        if not num_rounds:
+            return state, {"rounds": 0, "estimated_error": 0.0}
+        return replay.result(), {"rounds": num_rounds, "estimated_error": replay.error()}
+
+    return Method(remove, history="joined", resets_rows=True, rewrites=True)
+
+
+class _Coupling:
+    """The replicates' distances from the stored run, as `[replicates, parameters]` on the host.
+
+    The server's optimizer runs on the stored aggregates, on each replicate's and on their mean. A
+    distance grows by the difference of the moves, so whatever else moved the stored model, such as
+    an earlier correction, is carried over.
+    """
+
+    def __init__(self, state: ServerState, request: Request, witnesses: int) -> None:
+        self._state, self._request, self._witnesses = jax.device_get(state), request, witnesses
+        self._retained, self._like = request.retained, self._state.params
+        self._server = self._retained.federation.recipe.server_optimizer
+        self._sampler = sampling.RoundRobin(self._retained.clients, request.key)
+        self._distances = np.zeros((REPLICATES, optax.tree.size(self._like)), np.float32)
+        self._squares, self._num_seen = np.zeros_like(self._distances[0]), 0
+        self._keep: np.ndarray | None = None
+        self._fresh = self._opt_states = _stacked(self._server, self._like, self._state.opt_state)
+
+    def share(self, stored: RoundRecord) -> None:
+        """Takes note of a round before the leavers' first, which both runs have alike."""
+        aggregate = self._see(stored, stored)
+        if jax.tree.leaves(self._fresh):
+            self._advance(stored, aggregate, [stored] * (REPLICATES + 1))
+
+    def follow(self, stored: RoundRecord, rest: RoundRecord, exactly: bool) -> RoundRecord:
+        """Advances the replicates by a round, and returns that round of the new history."""
+        aggregate, clients = self._see(stored, rest), self._retained.clients
+        start = self._then(stored, self._tree(trees.ravel(stored.params) - self._distances.mean(0)))
+        full = stored.updates is not None
+        cohort = records.find(rest, clients)
+        newcomers = cohort[:0]
+        if free := len(stored.cohort) - len(rest.cohort):
+            (sampled,) = self._retained.federation.cohorts(start.seed, [stored.round])
+            newcomers = sampled[~np.isin(sampled, cohort)][-free:] if self._samples else newcomers
+        if exactly:
+            everyone = np.concatenate([cohort, newcomers])
+            rounds = [self._retained.train(start, everyone, keep=self._keep, updates=full)]
+            rounds *= REPLICATES + 1
+        else:
+            pushes = self._pushes(rest)
+            rounds = [_pushed(rest, push) for push in (*pushes, pushes.mean(0))]
+            if len(newcomers):
+                theirs = self._retained.train(start, newcomers, keep=self._keep, updates=full)
+                rounds = [records.join([one, theirs]) for one in rounds]
+        self._advance(stored, aggregate, rounds)
+        return rounds[-1]._replace(params=start.params, estimated=True)
+
+    def result(self) -> ServerState:
+        """The state that the mean of the replicates ends in."""
+        params = self._tree(trees.ravel(self._like) - self._distances.mean(0))
+        opt_state = trees.nth(jax.device_get(self._opt_states), -1)
+        return jax.device_put(self._state._replace(params=params, opt_state=opt_state))
+
+    def error(self) -> float:
+        """Half the replicates' difference over the size of the change, in the leavers' outputs."""
+        moves = [*self._distances, self._distances.mean(0), 0 * self._distances[0]]
+        if (leavers := self._request.leavers) is not None:
+            model, task, now = self._request.model, leavers.federation.task, trees.ravel(self._like)
+            inputs, labels = leavers.clients.read(leavers.clients.rows_of(leavers.indices))
+            outputs = (
+                evaluate(model, self._tree(now - d), self._state.stats, inputs, labels)[0]
+                for d in moves
+            )
+            moves = [task.prediction_fn(one, labels) for one in outputs]
+        noise, change = np.linalg.norm(moves[0] - moves[1]) / 2, np.linalg.norm(moves[2] - moves[3])
+        return float(np.nan_to_num(noise / max(change, 1e-30), nan=1.0).clip(max=1e3))
+
+    @property
+    def _samples(self) -> bool:
+        return self._request.training.clients_per_round is not None
+
+    def _see(self, stored: RoundRecord, rest: RoundRecord) -> np.ndarray:
+        """A stored round's aggregate. It also notes the examples that selectors picked."""
+        if rest.keep is not None:
+            # A client that takes a leaver's slot trains on the subset that it last drew.
+            clients = self._retained.clients
+            self._keep = np.ones(len(clients.labels), bool) if self._keep is None else self._keep
+            self._keep[clients.rows_of(records.find(rest, clients))] = rest.keep
+        aggregate = self._aggregate(stored)
+        self._squares += aggregate**2
+        self._num_seen += 1
+        return aggregate
+
+    def _pushes(self, rest: RoundRecord) -> np.ndarray:
+        """`[replicates, parameters]`, what the cohort's mean update gains at each replicate."""
+        distances, count = self._distances, self._witnesses
+        lengths = np.linalg.norm(distances, axis=1, keepdims=True)
+        if not lengths.all():
+            return np.zeros_like(distances)
+        spans = np.maximum(1, _PROBE * np.median(rest.norms) / lengths)
+        middles = trees.ravel(rest.params) - distances / 2
+        ends = np.stack([middles - spans * distances / 2, middles + spans * distances / 2], 1)
+        starts = [self._tree(end) for own in ends for _ in range(count) for end in own]
+        cohort = np.repeat(self._sampler.take(rest, REPLICATES * count), 2)
+        found = self._retained.train(
+            self._then(rest, rest.params), cohort, keep=self._keep, starts=starts
+        )
+        if len(found.cohort) < len(cohort):  # A probe diverged.
+            return np.zeros_like(distances)
+        updates = records.as_matrix(found).reshape(REPLICATES, count, 2, -1).mean(1)
+        pushes = (updates[:, 0] - updates[:, 1]) / spans
+
+        # A witness is far less stable than its cohort's mean. Unclipped, its noise in dead units
+        # is blown up by an adaptive server; unscaled, one unstable round stays in d for good.
+        limit = np.sqrt(self._squares / self._num_seen)
+        pushes = pushes.clip(-limit, limit)
+        sizes = np.maximum(np.linalg.norm(pushes, axis=1, keepdims=True), 1e-15)
+        along = np.sum(pushes * distances, 1, keepdims=True) / sizes
+        return pushes * np.minimum(1, np.maximum(_FREE_PUSH * lengths, along) / sizes)
+
+    def _advance(
+        self, stored: RoundRecord, aggregate: np.ndarray, rounds: Sequence[RoundRecord]
+    ) -> None:
+        """Takes the server's step in the stored run, in each replicate, and in their mean."""
+        if stored.round in self._request.history.optimizer_resets:
+            self._opt_states = optimizers.reset(self._opt_states, self._fresh)
+        distances = [0 * aggregate, *self._distances, self._distances.mean(0)]
+        moves, self._opt_states = _server_moves(
+            self._server,
+            self._like,
+            trees.ravel(stored.params) - np.stack(distances),
+            self._opt_states,
+            np.stack([aggregate, *map(self._aggregate, rounds)]),
+            np.array([one.totals.weight > 0 for one in (stored, *rounds)]),
+        )
+        moves = np.asarray(moves)
+        self._distances += moves[0] - moves[1:-1]
+
+    def _aggregate(self, record: RoundRecord) -> np.ndarray:
+        return trees.ravel(aggregation.aggregate(record.totals, self._request.model.tables))
+
+    def _then(self, record: RoundRecord, params: PyTree) -> ServerState:
+        return self._state._replace(params=params, stats=record.stats, round=record.round)
+
+    def _tree(self, vector: np.ndarray) -> PyTree:
+        leaves = trees.unravel(vector, self._like)
+        return jax.tree.map(lambda new, old: new.astype(old.dtype, copy=False), leaves, self._like)
+
+
+def _pushed(record: RoundRecord, push: np.ndarray) -> RoundRecord:
+    """The record with `push` added to every client's update."""
+    if record.updates is not None:
+        return records.with_matrix(record, records.as_matrix(record) + push)
+    totals = record.totals
+    updates = trees.map_named(
+        lambda path, total, each: total + aggregation.weight_of(totals, path, total) * each,
+        totals.updates,
+        trees.unravel(push, totals.updates),
+    )
+    return record._replace(totals=totals._replace(updates=updates))
+
+
+def _stacked(server: optax.GradientTransformation, like: PyTree, now: PyTree) -> PyTree:
+    """The server optimizer's state before round 0, with today's OGD bases, once for each run."""
+    fresh = server.init(like)
+    fresh = bases.with_bases(fresh, bases.without_bases(fresh), bases.only_bases(now))
+    return jax.tree.map(lambda x: np.stack([x] * (REPLICATES + 2)), fresh)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _server_moves(
+    server: optax.GradientTransformation, like: PyTree, *stacked: PyTree
+) -> tuple[jax.Array, PyTree]:
+    """Steps from `[runs, ...]` flat models, states, flat aggregates, and whether there are any."""
+    _, unravel = jax.flatten_util.ravel_pytree(trees.widen(like))
+
+    def move(model: jax.Array, state: PyTree, aggregate: jax.Array, trained: jax.Array) -> PyTree:
+        params = jax.tree.map(lambda new, old: new.astype(old.dtype), unravel(model), like)
+        moved, new_state = server_step(server, params, state, unravel(aggregate))
+        step = jax.flatten_util.ravel_pytree(trees.minus(moved, params))[0]
+        return trees.select(trained, (step, new_state), (0 * step, state))
+
+    return jax.vmap(move)(*stacked)

@@ -1,0 +1,92 @@
+"""FedRecovery (Zhang et al., 2023), and He's variant of it."""
+
+from collections.abc import Iterable
+
+import jax
+import optax
+
+from fedjax_unlearn import ogd, trees
+from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.federated import Federation, History, ServerState
+from fedjax_unlearn.trees import PyTree
+from fedjax_unlearn.unlearning import sampling, transforms
+from fedjax_unlearn.unlearning.forget_set import Leavers, split
+from fedjax_unlearn.unlearning.protocol import Method, Request, factory, obstacle
+from fedjax_unlearn.unlearning.residuals import Replay, Residual
+
+_NUM_SPARED = 200
+
+
+@factory
+def fedrecovery(scale: float = 1.0, project: bool = False) -> Method:
+    """Subtracts a weighted mean of the rounds' residuals.
+
+    Zhang et al., "FedRecovery: Differentially Private Machine Unlearning for Federated Learning
+    Frameworks": `w ← w − K · Σ_t p_t δ_t`, with `p_t = ‖A_t‖² / Σ_s ‖A_s‖²`. The weights sum to one,
+    so as published it removes about one round's worth of the leavers. K and the projection are from
+    He, "The Study of Orthogonal Gradient Descent in Unlearning Algorithms". The paper's noise is an
+    option of `forget`.
+
+    Args:
+        scale: K, the number of forgetting rounds; 1 as published.
+        project: Project the correction off gradients of retained examples, as He does.
+
+    Examples:
+        >>> fedrecovery(scale=20).guard
+        'ogd'
+    """
+    if not 0 <= scale < float("inf"):
+        raise InputError(f"scale is {scale}; it must be 0 or more.")
+
+    def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
+        params = state.params
+        residual = _weighted(request.residuals, params, scale)
+        tx, num_spared = transforms.correction(residual), 0
+        if project:
+            apply_fn = request.model.bind(state.stats)
+            tx = optax.chain(tx, ogd.project_examples(apply_fn, capacity=_NUM_SPARED))
+        tx_state = tx.init(params)
+        if project:
+            inputs, labels = sampling.sample_examples(
+                request.retained.clients, _NUM_SPARED, request.key
+            )
+            tx_state = ogd.protect_examples(tx_state, params, inputs, labels)
+            num_spared = len(labels)
+        updates, _ = jax.jit(tx.update)(trees.zeros(params), tx_state, params)
+        params = trees.add_scaled(params, 1.0, updates)
+        return state._replace(params=params), {"example_gradients": num_spared}
+
+    return Method(remove, guard="ogd", history="all")
+
+
+def fedrecovery_residual(
+    federation: Federation, state: ServerState, history: History, leavers: Leavers, scale: float = 1
+) -> PyTree:
+    """`K · Σ_t p_t δ_t` of `fedrecovery`, a tree like the parameters, as `correction` takes it.
+
+    The first four arguments are those of `forget`, and `scale` is K.
+
+    Examples:
+        >>> import numpy as np, optax
+        >>> from fedjax_unlearn.federated import Federation, Model, squared_error
+        >>> line = Model(lambda key: np.zeros(3), lambda w, x: x @ w, squared_error)
+        >>> examples = {f"C{i}": (np.eye(3), np.full(3, i / 2)) for i in range(3)}
+        >>> federation = Federation(line, examples, client_optimizer=optax.sgd(0.1), batch_size=3)
+        >>> state, history = federation.train(federation.init(seed=0), rounds=3)
+        >>> fedrecovery_residual(federation, state, history, ["C1"], scale=20).shape
+        (3,)
+    """
+    replay = Replay(split(federation, leavers), state, history)
+    if cause := obstacle(fedrecovery(), replay):
+        raise InputError(f"FedRecovery's residual {cause}.")
+    return _weighted(replay.residuals(), state.params, scale)
+
+
+def _weighted(residuals: Iterable[Residual], params: PyTree, scale: float) -> PyTree:
+    """The rounds' residuals, each weighed by its share of the squared norm of the aggregates."""
+    total, weight = trees.zeros(params), 0.0
+    for residual in residuals:
+        weight += residual.aggregate_norm**2
+        if residual.effect is not None:
+            total = trees.add_scaled(total, residual.aggregate_norm**2, residual.effect)
+    return trees.add_scaled(trees.zeros(params), scale / (weight or 1), total)

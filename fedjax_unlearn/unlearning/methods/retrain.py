@@ -1,0 +1,98 @@
+"""Exact removal: the run again without the leavers, from the last round that they cannot have changed."""
+
+import contextlib
+import itertools
+
+import jax
+import numpy as np
+
+from fedjax_unlearn import trees
+from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.federated import ServerState, aggregation, records
+from fedjax_unlearn.federated.federation import Step
+from fedjax_unlearn.unlearning.protocol import Method, Request, factory
+
+
+@factory
+def retrain() -> Method:
+    """Trains again without the leavers, and without anyone forgotten before.
+
+    The result has the same bits as a fresh run on data that never held them, on the same devices
+    and versions. It discards earlier corrections, noise and guards, and needs neither a history nor
+    the leavers' examples. With a history, it skips the rounds before the first that they were in.
+
+    Examples:
+        >>> retrain().exact
+        True
+    """
+
+    def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
+        federation, history = request.retained.federation, request.history
+        keep_updates = history.kind == "full"
+
+        def on_step(step: Step) -> None:
+            request.retained.count(step.sizes)
+            request.on_step(step)
+            if history.kind != "none":
+                request.log_fn(step.record())
+
+        start = None
+        with contextlib.suppress(InputError):  # A damaged history only rules the shortcut out.
+            start = _shared_start(state, request)
+        if start is None:
+            return federation.from_scratch(state.seed, history.stop, on_step, keep_updates), {
+                "first_round": 0
+            }
+        for record in history.read(range(start.round)):
+            request.log_fn(record)
+        for step in federation.rounds(start, history.stop, keep_updates):
+            on_step(step)
+        return step.after, {"first_round": int(start.round)}
+
+    return Method(remove, rebuilds=True, exact=True)
+
+
+def untouched_rounds(request: Request) -> int:
+    """How many of the first stored rounds a retraining may share, if no leaver was in them."""
+    history, retained = request.history, request.replay.forget_set.retained
+    # A history has no selector's states, and what is fitted anew changes every round.
+    if (
+        history.kind == "none"
+        or history.start
+        or retained.selector
+        or retained.refitted() is not retained
+    ):
+        return 0
+    approximate = itertools.takewhile(lambda one: not one.exact, reversed(history.requests))
+    return min([history.stop, *(one.first_round for one in approximate)])
+
+
+def _shared_start(state: ServerState, request: Request) -> ServerState | None:
+    """The last stored state that a retraining would also reach, once that has been checked."""
+    federation, rounds = request.retained.federation, range(untouched_rounds(request))
+    if len(rounds) < 2:
+        return None
+    hashes, states = records.id_hashes(federation.clients), list[ServerState]()
+    now = request.training.initial
+    cohorts = federation.cohorts(state.seed, rounds)
+    for round, cohort, record in zip(rounds, cohorts, request.history.read(rounds), strict=False):
+        # The server optimizer's state is not stored. It is right if it gives the stored models.
+        has_state = bool(jax.tree.leaves(now.opt_state))
+        if record.round != round or (has_state and not trees.same_bits(now.params, record.params)):
+            break
+        now = now._replace(params=record.params, stats=record.stats, round=np.int32(round))
+        states = [*states[-1:], now]
+        if request.replay.leaving(record).any() or not np.array_equal(
+            hashes[cohort], record.cohort
+        ):
+            break
+        if has_state:
+            mean = aggregation.aggregate(record.totals, federation.model.tables)
+            params, opt_state = federation.server_step(now.params, now.opt_state, mean)
+            now = now._replace(params=params, opt_state=opt_state)
+    if len(states) < 2:
+        return None
+    # Other devices or versions would have rounded differently in every round.
+    (step,) = federation.rounds(states[0], int(states[1].round), request.history.kind == "full")
+    request.retained.count(step.sizes)
+    return states[1] if trees.same_bits(step.after[:3], states[1][:3]) else None

@@ -1,0 +1,153 @@
+"""What a federation's optimizers do, found by running them: they are black boxes."""
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from fedjax_unlearn import ogd, trees
+from fedjax_unlearn.federated import Federation, ServerState, schedule
+from fedjax_unlearn.federated.clients import padded_size
+from fedjax_unlearn.trees import PyTree
+
+# A probe runs for at least so many steps, by which even a momentum of 0.99 has died away.
+_LONG = 1024
+
+
+class Training:
+    """How a federation trains. Each figure is measured when it is first read.
+
+    Attributes:
+        batch_size: Examples in a local step.
+        clients_per_round: The size of a cohort, or `None` for everyone.
+        lr_decay: Multiplies `round_lr` each round.
+    """
+
+    def __init__(self, federation: Federation, state: ServerState) -> None:
+        self._federation, self._state, recipe = federation, state, federation.recipe
+        self.batch_size, self.clients_per_round = recipe.batch_size, recipe.clients_per_round
+        self.lr_decay = recipe.client_lr_decay
+        # One number stands for each leaf, so a chain that tells leaves apart still works.
+        self._like = jax.tree.map(lambda x: np.zeros((1,) * x.ndim, np.float32), state.params)
+
+    @functools.cached_property
+    def initial(self) -> ServerState:
+        """The state before round 0."""
+        return self._federation.init(self._state.seed)
+
+    @property
+    def server_gain(self) -> float:
+        """How far a unit of aggregate moves the model in the end; 0 if the server is not linear."""
+        return 0.0 if self._impulse is None else float(self._impulse[-1])
+
+    @property
+    def server_momentum(self) -> float:
+        """The share of that move which comes after the aggregate's own round."""
+        return 1 - float(self._impulse[0]) / self.server_gain if self.server_gain else 0.0
+
+    @property
+    def server_is_linear(self) -> bool:
+        """Whether the server's moves are sums of multiples of the aggregates, as under momentum."""
+        return self._impulse is not None
+
+    @functools.cached_property
+    def round_lr(self) -> float | None:
+        """The rate of the one gradient step that a round amounts to; `None` if it is not linear."""
+        sizes, recipe = self._federation.clients.sizes, self._federation.recipe
+        sizes = sizes[sizes > 0]
+        steps = recipe.local_epochs * schedule.num_batches(sizes, recipe.batch_size)
+        reach = _linear_response(*self._client, np.ones(int(steps.max())), holding=True)
+        if reach is None or not self.server_is_linear:
+            return None
+        weights = sizes if recipe.weighting == "examples" else None
+        return self.server_gain * float(np.average(reach[steps - 1], weights=weights))
+
+    @property
+    def client_lr(self) -> float:
+        """How far a client's first step goes for a unit of gradient."""
+        return float(_probe(*self._client, np.ones(1), holding=True)[0][0, 0])
+
+    def gains(self, num_rounds: int, resets: Collection[int]) -> np.ndarray:
+        """`[rounds]`, how far a unit of each round's aggregate has moved the model by the end."""
+        if not self.server_is_linear:
+            return np.zeros(num_rounds)
+        server = self._federation.recipe.server_optimizer
+        return _probe(server, self._like, np.zeros(num_rounds), resets)[1]
+
+    @functools.cached_property
+    def _impulse(self) -> Any:
+        server = self._federation.recipe.server_optimizer
+        return _linear_response(server, self._like, np.eye(1, _LONG)[0])
+
+    @property
+    def _client(self) -> tuple[optax.GradientTransformation, PyTree]:
+        recipe, tables = self._federation.recipe, self._federation.model.tables
+        apart = dict.fromkeys(table.path for table in tables if recipe.table_lr is not None)
+        return recipe.client_optimizer, trees.replace(self._like, apart)
+
+
+def reset(opt_state: optax.OptState, fresh: optax.OptState) -> optax.OptState:
+    """A fresh state, but for what owes nothing to the updates: a schedule's count, an OGD basis."""
+
+    def stays(node: PyTree) -> bool:
+        return ogd.is_basis(node) or isinstance(node, optax.ScaleByScheduleState)
+
+    return jax.tree.map(
+        lambda old, new: old if stays(old) else new, opt_state, fresh, is_leaf=stays
+    )
+
+
+def _linear_response(
+    tx: optax.GradientTransformation, like: PyTree, pushes: np.ndarray, holding: bool = False
+) -> np.ndarray | None:
+    """`[steps]`, how far the pushes have moved a parameter; `None` unless that is linear in them."""
+    small, large = (
+        _probe(tx, like, scale * pushes, (), holding)[0] / scale for scale in (2**-10, 2**20)
+    )
+    return small[:, 0] if np.allclose(large, small[:, :1], 1e-3, 1e-6 * abs(small).max()) else None
+
+
+def _probe(
+    tx: optax.GradientTransformation,
+    like: PyTree,
+    pushes: np.ndarray,
+    resets: Collection[int] = (),
+    holding: bool = False,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The `[steps, leaves]` path under negated gradients, and its end's slope in each of them."""
+    count = len(pushes)
+    pushes = trees.grow(pushes.astype(np.float32), [padded_size(max(count, _LONG))])
+    flags = np.isin(np.arange(len(pushes)), list(resets))
+    path, slopes = jax.device_get(_run(tx, holding, like, pushes, flags, np.int32(count - 1)))
+    return path[:count], slopes[:count]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(
+    tx: optax.GradientTransformation,
+    holding: bool,
+    like: PyTree,
+    pushes: jax.Array,
+    resets: jax.Array,
+    last: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """With `holding`, the optimizer always sees the first parameters, so no penalty acts."""
+    fresh = tx.init(like)
+
+    def step(carry: PyTree, inputs: PyTree) -> tuple[PyTree, jax.Array]:
+        (params, state), (push, is_reset) = carry, inputs
+        state = trees.select(is_reset, reset(state, fresh), state)
+        grads = jax.tree.map(lambda x: x - push, like)
+        updates, state = tx.update(grads, state, like if holding else params)
+        params = optax.apply_updates(params, updates)
+        return (params, state), jnp.concatenate([x.ravel() for x in jax.tree.leaves(params)])
+
+    def end(pushes: jax.Array) -> tuple[jax.Array, jax.Array]:
+        path = jax.lax.scan(step, (like, fresh), (pushes, resets))[1]
+        return path[last, 0], path
+
+    return jax.grad(end, has_aux=True)(pushes)[::-1]

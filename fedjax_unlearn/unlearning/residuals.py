@@ -1,0 +1,177 @@
+"""Recovers the leavers' part in stored rounds, by replay or from their stored updates."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from fedjax_unlearn import hashing
+from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn.federated import History, ServerState, Table, aggregation, records
+from fedjax_unlearn.federated.aggregation import Totals
+from fedjax_unlearn.federated.records import RoundRecord
+from fedjax_unlearn.progress import Progress, silent
+from fedjax_unlearn.trees import PyTree
+from fedjax_unlearn.unlearning.forget_set import ForgetSet, Participants
+from fedjax_unlearn.unlearning.optimizers import Training
+
+# Other hardware rounds differently, and local steps magnify that; another model is far off.
+NORM_TOLERANCE = 0.02
+
+
+class Residual(NamedTuple):
+    """What the leavers did to one round.
+
+    Attributes:
+        record: The round without them.
+        effect: The aggregate with the leavers minus that without them, times what the server
+            optimizer made of it: a tree like the parameters. `None` stands for zero: no leaver was
+            in the cohort.
+        aggregate_norm: The norm of the aggregate with the leavers.
+        gain: How far the server optimizer has moved the model per unit of this aggregate.
+    """
+
+    record: RoundRecord
+    effect: PyTree | None
+    aggregate_norm: float
+    gain: float
+
+
+class Replay:
+    """Reads a history as the retained clients alone would have left it. It writes nothing.
+
+    Attributes:
+        training: How the federation trains.
+        participants: The clients that it has had train so far.
+    """
+
+    def __init__(
+        self,
+        forget_set: ForgetSet,
+        state: ServerState,
+        history: History,
+        progress: Progress = silent,
+    ) -> None:
+        history.require_round(int(state.round))
+        self.forget_set, self.state, self.history = forget_set, state, history
+        self.training, self._progress = Training(forget_set.retained, state), progress
+        self._hashes = np.array([hashing.hash_of(name) for name in forget_set.ids], np.uint64)
+        self.participants: list[Participants] = []
+
+    def records(self, start: int = 0) -> Iterator[RoundRecord]:
+        """The stored rounds from this one on, as they are."""
+        for record in self.history.read(range(start, self.history.stop)):
+            self._progress("Replaying", record.round + 1, self.history.stop)
+            yield record
+
+    def residuals(self) -> Iterator[Residual]:
+        """One for each stored round, oldest first."""
+        gains = self.training.gains(self.history.stop, self.history.optimizer_resets)
+        tables = self.forget_set.retained.model.tables
+        for record in self.records():
+            rest, compared = self._split(record, paired=True)
+            gain = float(gains[record.round])
+            effect, norm = _difference(record.totals, compared, gain, tables)
+            yield Residual(rest, None if rest is record else effect, float(norm), gain)
+
+    def leaving(self, record: RoundRecord) -> np.ndarray:
+        """`[clients]`, true for those of a round that lose all or some of their examples."""
+        return np.isin(record.cohort, self._hashes)
+
+    def without_leavers(self, record: RoundRecord) -> RoundRecord:
+        """The round without the leavers, which is the same object if none was in its cohort."""
+        return self._split(record, paired=False)[0]
+
+    def _split(self, record: RoundRecord, paired: bool) -> tuple[RoundRecord, Totals]:
+        """The round without the leavers, and the totals to compare the stored ones with."""
+        leaving = self.leaving(record)
+        strangers = records.find(record, self.forget_set.retained.clients)[~leaving] < 0
+        if strangers.any():
+            raise InputError(
+                f"Round {record.round + 1} of the history has {strangers.sum()} clients that the "
+                "federation lacks. Pass the federation that trained it, or that of the last removal."
+            )
+        if not leaving.any():
+            return record, record.totals
+        if record.updates is None:
+            share = self._replay(records.select(record, leaving, record.totals))
+        else:
+            share = records.select(record, leaving)
+        totals = jax.device_get(_subtract(record.totals, share.totals))
+        rest = records.select(record, ~leaving, totals)
+        if self.forget_set.sources is None:
+            return rest, totals
+
+        # With the forgotten examples masked out of the old batches, a difference holds none of the
+        # noise of a new shuffle. But only the new shuffle can be replayed once they are erased.
+        sources = self._staying.padded(self.forget_set.sources)
+        bits = records.subsets(share, self._trained.clients)
+        if paired:
+            stays = np.isin(np.arange(len(self._trained.clients.labels)), sources)
+            masked = self._train(self._trained, share, stays if bits is None else stays & bits)
+            totals = jax.tree.map(np.add, totals, masked.totals)
+        fresh = self._train(self._staying, share, None if bits is None else bits[sources])
+        return records.join([rest, fresh]), totals
+
+    @functools.cached_property
+    def _trained(self) -> Participants:
+        if self.forget_set.trained is None:
+            raise InputError(
+                f"The rows of {name_some(self.forget_set.ids)} are missing or have changed, and "
+                "replay needs them. Point `dataset` at a copy that has them, or use `method=retrain`."
+            )
+        self.participants.append(Participants(self.forget_set.trained))
+        return self.participants[-1]
+
+    @functools.cached_property
+    def _staying(self) -> Participants:
+        retained = self.forget_set.retained
+        self.participants.append(
+            Participants(retained.where(retained.rows_of(self.forget_set.ids)))
+        )
+        return self.participants[-1]
+
+    def _replay(self, stored: RoundRecord) -> RoundRecord:
+        """Recomputes the leavers' updates, and checks each against its stored norm."""
+        group = self._trained
+        found = self._train(group, stored, records.subsets(stored, group.clients))
+        norms = dict(zip(found.cohort.tolist(), found.norms, strict=True))
+        cohort = records.find(stored, group.clients)
+        for at, word, expected in zip(cohort, stored.cohort.tolist(), stored.norms, strict=True):
+            norm = norms.get(word, np.nan)
+            allowed = np.inf if stored.estimated else NORM_TOLERANCE * expected + 1e-7
+            if not abs(norm - expected) <= allowed:
+                raise InputError(
+                    f"Replay gives client '{group.federation.ids[at]}' an update of norm {norm:.6g} "
+                    f"in round {stored.round + 1}, where {expected:.6g} was stored: the model's code "
+                    "or the examples have changed since. Restore them, or use `method=retrain`."
+                )
+        return found
+
+    def _train(
+        self, group: Participants, stored: RoundRecord, keep: np.ndarray | None
+    ) -> RoundRecord:
+        """Has those of the group that are in a record train as they did in its round."""
+        then = self.state._replace(params=stored.params, stats=stored.stats, round=stored.round)
+        cohort = records.find(stored, group.clients)
+        separately = stored.updates is not None or stored.work is not None
+        found = group.train(
+            then, cohort[cohort >= 0], keep=keep, work=stored.work, updates=separately
+        )
+        if stored.work is not None:
+            found = records.rescaled(found, stored.norms[np.isin(stored.cohort, found.cohort)])
+        return found._replace(updates=stored.updates and found.updates, work=stored.work)
+
+
+_subtract = jax.jit(aggregation.subtract)
+
+
+@functools.partial(jax.jit, static_argnames="tables")
+def _difference(
+    totals: Totals, rest: Totals, gain: float, tables: tuple[Table, ...]
+) -> tuple[PyTree, jax.Array]:
+    everyone, others = (aggregation.aggregate(one, tables) for one in (totals, rest))
+    return optax.tree.scale(gain, optax.tree.sub(everyone, others)), optax.tree.norm(everyone)
