@@ -22,6 +22,8 @@ _SAMPLE_BYTES = 2**22
 def find_delimiter(content: bytes) -> str:
     """The delimiter that splits most of the first records into the same number of fields.
 
+    `csv.Sniffer`, which pandas uses too, is misled by titles, decimal commas and apostrophes.
+
     Examples:
         >>> find_delimiter(b"width;height\\n1,5;2,25\\n3,5;4,75\\n")
         ';'

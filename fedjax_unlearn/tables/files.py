@@ -1,6 +1,5 @@
 """From a path to bytes and to text. Archives are read in memory: nothing is unpacked to disk."""
 
-import codecs
 import contextlib
 import gzip
 import io
@@ -9,10 +8,14 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+import charset_normalizer
+
 from fedjax_unlearn.errors import InputError, name_some
 
 MAX_BYTES = 2**31
 _TABLE_ENDINGS = {".csv", ".tsv", ".tab", ".dat", ".data", ".parquet", ".xlsx"}
+# What Windows calls Latin-1 has letters where the standard has control codes.
+_ENCODINGS = {"utf_8": "UTF-8", "utf_16": "UTF-16", "cp1252": "Latin-1", "latin_1": "Latin-1"}
 _BLOCK = 2**24
 
 
@@ -59,21 +62,17 @@ def is_workbook(source: str, content: bytes) -> bool:
 
 def to_utf8(source: str, content: bytes) -> tuple[str, bytes]:
     """The name of a text's encoding, and the text as UTF-8 without a byte order mark."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = {"utf-16": "UTF-16"}
-    elif content.startswith(codecs.BOM_UTF8):
-        encodings = {"utf-8-sig": "UTF-8"}
-    else:
-        # What Windows calls Latin-1 has letters where the standard has control codes.
-        encodings = {"utf-8": "UTF-8", "cp1252": "Latin-1", "latin-1": "Latin-1"}
-    for codec, name in encodings.items():
-        with contextlib.suppress(UnicodeDecodeError):
-            if "\0" not in (text := content.decode(codec)):
-                return name, text.encode()
-    raise InputError(
-        f"{source} is not a table that can be read: it is binary, damaged, or in an unusual "
-        "encoding. Save it as CSV in UTF-8, as xlsx or as Parquet."
-    )
+    # With no sample to score, the first encoding that fits wins. Scores misjudge short tables.
+    match = charset_normalizer.from_bytes(
+        content, steps=1, chunk_size=0, cp_isolation=list(_ENCODINGS), preemptive_behaviour=False
+    ).best()
+    # Latin-1 fits any bytes, even a binary file or damaged UTF-8 behind its byte order mark.
+    if match is None or "\0" in (text := str(match)) or text.startswith("ï»¿"):
+        raise InputError(
+            f"{source} is not a table that can be read: it is binary, damaged, or in an unusual "
+            "encoding. Save it as CSV in UTF-8, as xlsx or as Parquet."
+        )
+    return _ENCODINGS[match.encoding], text.encode()
 
 
 @contextlib.contextmanager
