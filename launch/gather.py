@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from absl import flags
 
 from fedjax_unlearn.errors import InputError, name_some
-from launch import measures, options, summary, sweep
+from launch import measures, options, sweep
 from launch.measures import Record
 
 # Shown by default, where a sweep has any of them.
@@ -32,11 +32,13 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string("where", [], text, flag_values=values)
     text = "The sample standard deviation, or the standard error of the mean."
     flags.DEFINE_enum("spread", "std", ["std", "sem"], text, flag_values=values)
-    flags.DEFINE_enum("format", "text", list(summary.FORMATS), "The layout.", flag_values=values)
+    flags.DEFINE_enum("format", "text", ["text", "csv", "latex"], "The layout.", flag_values=values)
     options.define_count(values, "digits", 3, "Decimals, in text and LaTeX.", 0)
 
 
 def execute(values: flags.FlagValues, command: Sequence[str]) -> int:
+    from launch import summary  # pandas is slow to import, and --help does not need it.
+
     points = sweep.load(options.folder(values))
     finished = [point for point in points if point.finished]
     if not finished:
@@ -51,7 +53,7 @@ def execute(values: flags.FlagValues, command: Sequence[str]) -> int:
     table = summary.summarise(
         records, values.over, _metrics(records, values.metrics), values.spread
     )
-    print(summary.FORMATS[values.format](table, values.digits))
+    print(getattr(summary, f"as_{values.format}")(table, values.digits))
     return 0
 
 
@@ -73,7 +75,7 @@ def _metrics(records: Sequence[Record], asked: Sequence[str]) -> list[str]:
     if asked == ["all"]:
         return known
     _require_known("metrics", asked, known)
-    return list(asked)
+    return list(dict.fromkeys(asked))
 
 
 def _require_known(flag: str, names: Iterable[str], known: Collection[str]) -> None:
