@@ -130,14 +130,25 @@ def supervised() -> Iterator[Supervisor]:
 def _start(command: Sequence[str], share: Share, **options: Any) -> "subprocess.Popen[bytes]":
     visible = {"CUDA_VISIBLE_DEVICES": ",".join(share.gpus)} if share.gpus else {}
     # A second signal makes training stop without saving, so a terminal's must not reach it too.
-    process = subprocess.Popen(
-        command,
-        stdin=subprocess.DEVNULL,
-        env=os.environ | visible,
-        start_new_session=True,
-        **options,
-    )
-    if share.cores:
-        with contextlib.suppress(ProcessLookupError):
-            os.sched_setaffinity(process.pid, share.cores)
-    return process
+    with _pinned(share.cores):
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            env=os.environ | visible,
+            start_new_session=True,
+            **options,
+        )
+
+
+@contextlib.contextmanager
+def _pinned(cores: Sequence[int]) -> Iterator[None]:
+    """Holds this thread to some cores, which a child then has before it can count them."""
+    if not cores:
+        yield
+        return
+    usual = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, usual)
