@@ -12,6 +12,7 @@ every array is the last, which suits the matrix products best.
 """
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +20,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 
 from fedjax_unlearn.ogd.layout import Leaves
 
@@ -115,7 +115,7 @@ def same_form(a: Any, b: Any) -> bool:
     return isinstance(a, Factor) and type(a) is type(b) and a[-1].shape[-2] == b[-1].shape[-2]
 
 
-def _outer_form(eqn: core.JaxprEqn, left: jax.Array, right: jax.Array) -> Form:
+def _outer_form(eqn: Any, left: jax.Array, right: jax.Array) -> Form:
     """A matrix product that sums over nothing is an outer product."""
     (summed, _), (batch, _) = eqn.params["dimension_numbers"]
     if any(left.shape[axis] != 1 for axis in (*summed, *batch)):
@@ -136,7 +136,7 @@ def _transposed_form(form: Outer, shape: tuple[int, ...], permutation: Sequence[
     return None
 
 
-def _lookup_form(eqn: core.JaxprEqn, table: jax.Array, ids: jax.Array, values: jax.Array) -> Form:
+def _lookup_form(eqn: Any, table: jax.Array, ids: jax.Array, values: jax.Array) -> Form:
     """Whole rows added to a table of zeros."""
     window = tuple(range(ids.ndim - 1, values.ndim))
     whole_rows = eqn.params["dimension_numbers"] == lax.ScatterDimensionNumbers(window, (0,), (0,))
@@ -152,7 +152,7 @@ def _lookup_form(eqn: core.JaxprEqn, table: jax.Array, ids: jax.Array, values: j
     return Lookup(inside, values)
 
 
-def _form(eqn: core.JaxprEqn, args: Sequence[Any], forms: Sequence[Form]) -> Form:
+def _form(eqn: Any, args: Sequence[Any], forms: Sequence[Form]) -> Form:
     """The form of an operation's result, given those of its arguments."""
     name, first = eqn.primitive.name, forms[0] if forms else None
     if name == "dot_general":
@@ -173,19 +173,21 @@ def _form(eqn: core.JaxprEqn, args: Sequence[Any], forms: Sequence[Form]) -> For
 
 def _evaluate(closed: Any, args: Sequence[tuple[Any, Form]]) -> list[tuple[Any, Form]]:
     """Runs a jaxpr, and carries a form beside each value."""
+    from jax.extend.core import Literal, primitives  # Unstable, so `ogd` must load without it.
+
     jaxpr = closed.jaxpr
     known = dict(zip(jaxpr.invars, args, strict=True))
     known.update((var, (x, None)) for var, x in zip(jaxpr.constvars, closed.consts, strict=True))
 
     def read(var: Any) -> tuple[Any, Form]:
-        if isinstance(var, core.Literal):
+        if isinstance(var, Literal):
             aval: Any = var.aval
             return jnp.asarray(var.val, aval.dtype), None if np.any(var.val) else Zero()
         return known[var]
 
     for eqn in jaxpr.eqns:
         inputs = [read(var) for var in eqn.invars]
-        if eqn.primitive is core.primitives.jit_p:
+        if eqn.primitive is primitives.jit_p:
             results = _evaluate(eqn.params["jaxpr"], inputs)
         else:
             values, forms = [x for x, _ in inputs], [form for _, form in inputs]
@@ -206,9 +208,22 @@ def factored_gradient(
 
     The factors have no example axis until this is vmapped. Call it under `jit`, which
     discards the full gradients of the leaves that were factored.
+
+    Jaxprs are not a stable interface. If this JAX's cannot be read, it warns and gives every
+    leaf as `Dense`, which is as exact and more expensive.
     """
     closed = jax.make_jaxpr(jax.grad(value_fn))(list(leaves))
-    results = _evaluate(closed, [(leaf, None) for leaf in leaves])
+    try:
+        results = _evaluate(closed, [(leaf, None) for leaf in leaves])
+    except Exception as error:  # The model has been traced by now, so the fault is not its own.
+        warnings.warn(
+            f"ogd cannot read the jaxprs of JAX {jax.__version__} ({error!r}), so it uses no "
+            "compact gradients. That is slower, and less accurate for nearly dependent "
+            "directions. Upgrade fedjax-unlearn, or use an older JAX.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        results = [(grad, None) for grad in jax.grad(value_fn)(list(leaves))]
 
     def cast(x: jax.Array, dtype: Any) -> jax.Array:
         return x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x

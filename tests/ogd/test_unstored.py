@@ -1,5 +1,7 @@
 """The unstored basis and `project_off` against explicit float64 Jacobians, for many models."""
 
+import sys
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -100,6 +102,45 @@ def test_every_use_of_a_weight_is_projected_exactly_and_shortcuts_apply(referenc
     state = ogd.protect_examples(tx.init(params), params, batch, labels)
     assert forms(state) == [USES[name][2].replace("Dense", rest) for name in params]
     rows = reference.rows(ogd.output_gradients(zoo, params, batch, labels))
+    assert_projects_off(reference, tx, state, rows, params)
+
+
+def lose_a_module(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax.extend.core", None)
+
+
+def lose_an_attribute(monkeypatch):
+    monkeypatch.delattr("jax.extend.core.primitives.jit_p")
+
+
+def lose_a_parameter(monkeypatch):
+    make_jaxpr = jax.make_jaxpr
+
+    def trace(fn, *args):
+        closed = make_jaxpr(fn)(*args)
+        for eqn in closed.eqns:
+            eqn.params = {key: x for key, x in eqn.params.items() if key != "dimension_numbers"}
+        return closed
+
+    monkeypatch.setattr(jax, "make_jaxpr", lambda fn: lambda *args: trace(fn, *args))
+
+
+@pytest.mark.parametrize(
+    ("change_jax", "rest"),
+    [(lose_a_module, "Dense"), (lose_an_attribute, "Dense"), (lose_a_parameter, "Replayed")],
+)
+def test_unreadable_jaxprs_give_a_warning_and_the_same_projection(
+    reference, request, monkeypatch, change_jax, rest
+):
+    if rest == "Replayed":
+        request.getfixturevalue("replay")
+    params, batch, labels = small(0)
+    rows = reference.rows(ogd.output_gradients(zoo, params, batch, labels))
+    tx = ogd.project_examples(fresh(zoo), SIZE)
+    change_jax(monkeypatch)
+    with pytest.warns(RuntimeWarning, match="cannot read the jaxprs of JAX"):
+        state = ogd.protect_examples(tx.init(params), params, batch, labels)
+    assert forms(state) == [rest] * 3
     assert_projects_off(reference, tx, state, rows, params)
 
 
