@@ -126,7 +126,7 @@ def _check_flags(name: str, argument_lists: Sequence[Sequence[str]]) -> None:
     if module is None or not hasattr(module, "define_flags"):
         raise InputError(f"'{name}' is not a command to sweep. Use train, run, compare or audit.")
     values = flags.FlagValues()
-    module.define_flags(values)
+    dispatch.define_own_flags(module, values, [*itertools.chain(*argument_lists)])
     cluster.define_flags(values)
     if "workdir" not in values:
         raise InputError(f"'{name}' has no --workdir, so it cannot be swept.")

@@ -1,7 +1,10 @@
 """Finds a command, parses its flags, and turns its result or its error into output.
 
 A command is a module with `define_flags(values)`, `execute(values) -> dict` and `show(result)`,
-or a package that lists such modules in `ACTIONS`.
+or a package that lists such modules in `ACTIONS`. If its flags depend on its arguments, it also
+has `define_late_flags(values, args)`, which gets them unparsed.
+
+`dispatch` serves the launcher too, so what only `fedjax-unlearn` needs is imported when used.
 """
 
 import importlib
@@ -10,14 +13,13 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from absl import flags
 
-from fedjax_unlearn import hosts
-from fedjax_unlearn.cli import cluster, console, process
+from fedjax_unlearn import __version__, hosts
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.interrupts import Interrupted
 
@@ -41,19 +43,45 @@ _DISTRIBUTED = {"run", "train", "forget", "audit", "compare"}
 _HELP = {"-h", "--help", "-help", "--helpfull", "--helpshort"}
 
 
+class Program(NamedTuple):
+    """A set of commands, and what is particular to them.
+
+    Attributes:
+        name: What a user types before a command.
+        usage: What follows that.
+        package: The package that has a module for each command.
+        commands: A line on each command, by its name.
+        execute_fn: `(name, module, values) -> exit status`, once the flags are parsed.
+        define_fn: `(name, values)`, which defines the flags that a module leaves to the program.
+        hints: By command, what to tell a user who passed something that is not one of its flags.
+    """
+
+    name: str
+    usage: str
+    package: str
+    commands: Mapping[str, str]
+    execute_fn: Callable[[str, ModuleType, flags.FlagValues], int]
+    define_fn: Callable[[str, flags.FlagValues], None] = lambda name, values: None
+    hints: Mapping[str, str] = {}
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs one command, and returns the exit status."""
+    """Runs one command of `fedjax-unlearn`, and returns the exit status."""
+    from fedjax_unlearn.cli import process
+
+    usage = "COMMAND [--flag=value ...] [--flagfile=FILE]"
+    program = Program("fedjax-unlearn", usage, __package__, COMMANDS, _execute, _define_shared)
     status = 1
     try:
-        status = _main(list(sys.argv[1:] if argv is None else argv))
+        with process.configured():
+            status = dispatch(program, sys.argv[1:] if argv is None else argv)
         return status
     except Exception as error:
         if not hosts.are_several():
             raise
-        console.error(
+        return _fail(
             f"This process or another of the job has failed: {error!r}. Repeat the command."
         )
-        return status
     finally:
         if status and hosts.are_several():
             # An orderly exit would wait for processes that may be dead, or waiting for this one.
@@ -61,63 +89,93 @@ def main(argv: Sequence[str] | None = None) -> int:
             os._exit(status)
 
 
-def _main(args: list[str]) -> int:
-    try:
-        if not args or args[0] in {*_HELP, "help"}:
-            print(_overview(), file=sys.stdout if args else sys.stderr)
-            return 0 if args else 2
-        if args[0] not in COMMANDS:
-            raise InputError(f"There is no command '{args[0]}'. Use one of: {', '.join(COMMANDS)}.")
-        with process.configured():
-            _run(args[0], importlib.import_module(f"{__package__}.{args[0]}"), args[1:])
+def dispatch(program: Program, args: Sequence[str]) -> int:
+    """Runs the command that `args` start with, and returns the exit status."""
+    if not args or args[0] in {*_HELP, "help"}:
+        print(_overview(program), file=sys.stdout if args else sys.stderr)
+        return 0 if args else 2
+    name, *rest = args
+    if name == "--version":
+        print(f"fedjax-unlearn {__version__}")
         return 0
+    if name not in program.commands:
+        return _fail(f"There is no command '{name}'. Use one of: {', '.join(program.commands)}.")
+    try:
+        return _run(program, name, importlib.import_module(f"{program.package}.{name}"), rest)
     except (InputError, flags.Error) as error:
-        console.error(str(error))
+        return _fail(str(error))
     except OSError as error:
-        console.error(f"{error}. Stored work is unharmed; mend the cause and repeat the command.")
+        return _fail(f"{error}. Stored work is unharmed; fix the cause and repeat the command.")
     except KeyboardInterrupt as stop:
         if hosts.is_writer():
-            console.error(f"Interrupted. {stop}".strip())
+            _fail(f"Interrupted. {stop}".strip())
         return 128 + (stop.number if isinstance(stop, Interrupted) else signal.SIGINT)
-    return 1
 
 
-def _run(name: str, command: ModuleType, args: list[str]) -> None:
+def define_own_flags(command: ModuleType, values: flags.FlagValues, args: list[str]) -> None:
+    """Defines a command's flags, and then those that depend on its arguments."""
+    command.define_flags(values)
+    if hasattr(command, "define_late_flags"):
+        command.define_late_flags(values, args)
+
+
+def _run(program: Program, name: str, command: ModuleType, args: list[str]) -> int:
     if actions := getattr(command, "ACTIONS", ()):
         if args and args[0] in actions:
             action = importlib.import_module(f"{command.__name__}.{args[0]}")
-            _run(f"{name} {args[0]}", action, args[1:])
-        elif _HELP & set(args):
-            print(f"fedjax-unlearn {name} ACTION\n\n{inspect.getdoc(command)}")
-        else:
+            return _run(program, f"{name} {args[0]}", action, args[1:])
+        if not _HELP & set(args):
             raise InputError(f"Follow '{name}' with one of: {', '.join(actions)}.")
-        return
+        print(f"{program.name} {name} ACTION\n\n{inspect.getdoc(command)}")
+        return 0
     values = flags.FlagValues()
+    define_own_flags(command, values, args)
+    program.define_fn(name, values)
+    if _HELP & set(args):
+        print(f"{program.name} {name}\n\n{inspect.getdoc(command)}\n\n{_describe(values)}")
+        return 0
+    hint = program.hints.get(name, f"Write --name=value; see {name} --help.")
+    try:
+        extra = values([name, *args])[1:]
+    except flags.UnrecognizedFlagError as error:
+        raise InputError(f"{str(error).rstrip('. ?')}. {hint}") from None
+    if extra:
+        raise InputError(f"'{extra[0]}' is not a flag. {hint}")
+    return program.execute_fn(name, command, values)
+
+
+def _define_shared(name: str, values: flags.FlagValues) -> None:
+    from fedjax_unlearn.cli import cluster
+
     flags.DEFINE_bool("json", False, "Print the result as one JSON object.", flag_values=values)
-    command.define_flags(values)
     if name in _DISTRIBUTED:
         cluster.define_flags(values)
-    if _HELP & set(args):
-        print(f"fedjax-unlearn {name}\n\n{inspect.getdoc(command)}\n\n{_describe(values)}")
-        return
-    if extra := values([name, *args])[1:]:
-        raise InputError(f"'{extra[0]}' is not a flag. Write --name=value; see {name} --help.")
+
+
+def _execute(name: str, command: ModuleType, values: flags.FlagValues) -> int:
+    from fedjax_unlearn.cli import cluster, console
+
     if name in _DISTRIBUTED:
         cluster.join(values)
     with console.logging_to_stderr(), cluster.clean_stdout():
         result: dict[str, Any] = command.execute(values)
-    if not hosts.is_writer():
-        return
-    if values.json:
-        print(json.dumps(result, indent=2, allow_nan=False))
-    else:
-        command.show(result)
+    if hosts.is_writer():
+        if values.json:
+            print(json.dumps(result, indent=2, allow_nan=False))
+        else:
+            command.show(result)
+    return 0
 
 
-def _overview() -> str:
-    lines = [f"  {name:<10} {summary}" for name, summary in COMMANDS.items()]
-    usage = "Usage: fedjax-unlearn COMMAND [--flag=value ...] [--flagfile=FILE]"
-    return "\n".join([usage, "", *lines, "", "COMMAND --help lists a command's flags."])
+def _fail(message: str) -> int:
+    print(f"Error: {message}", file=sys.stderr)
+    return 1
+
+
+def _overview(program: Program) -> str:
+    lines = [f"  {name:<10} {summary}" for name, summary in program.commands.items()]
+    ending = "COMMAND --help lists a command's flags, and --version gives the version."
+    return "\n".join([f"Usage: {program.name} {program.usage}", "", *lines, "", ending])
 
 
 def _describe(values: flags.FlagValues) -> str:

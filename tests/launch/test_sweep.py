@@ -2,10 +2,15 @@
 
 import itertools
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from absl import flags as absl_flags
 
+import fedjax_unlearn
+from fedjax_unlearn.cli import dispatch, export
 from launch import cli
 
 
@@ -100,3 +105,41 @@ def test_bad_input_is_named_before_anything_is_written(bench, flags, command, ca
 def test_help_lists_the_flags_of_an_action(action, capsys):
     assert cli.main([action, "--help"]) == 0
     assert "\n  --" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("main", [dispatch.main, cli.main])
+def test_the_command_and_the_launcher_give_the_version(main, capsys):
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == f"fedjax-unlearn {fedjax_unlearn.__version__}\n"
+
+
+def test_late_flags_come_before_help_parsing_and_the_check_of_a_grid(bench, monkeypatch, capfd):
+    seen = []
+
+    def define_late_flags(values, args):
+        seen.append(args)
+        assert "workdir" in values
+        absl_flags.DEFINE_integer("late", 0, "A late flag.", flag_values=values)
+
+    monkeypatch.setattr(export, "define_late_flags", define_late_flags, raising=False)
+    monkeypatch.setattr(export, "execute", lambda values: {"late": values.late})
+    assert dispatch.main(["export", "--help"]) == 0 and "\n  --late" in capfd.readouterr().out
+    assert dispatch.main(["export", "--late=3", "--json"]) == 0
+    assert '"late": 3' in capfd.readouterr().out
+    flags, command = ("--grid=late=1,2", "--dry_run"), ("export", "--workdir=w")
+    assert bench.launch("local", *flags, command=command, fake=False) == 0, bench.err
+    points = ["--workdir=w", "--late=1", "--workdir=w", "--late=2"]
+    assert seen == [["--help"], ["--late=3", "--json"], points]
+
+
+def test_status_and_help_load_neither_jax_nor_numpy(bench):
+    assert bench.launch("local") == 0
+    code = f"""
+import sys
+from launch import cli
+assert cli.main(["status", "--sweep=" + sys.argv[1]]) == 0
+assert not any(cli.main([action, "--help"]) for action in {list(cli.ACTIONS)})
+assert not {{"jax", "numpy"}} & set(sys.modules)
+"""
+    root = Path(__file__).parents[2]
+    subprocess.run([sys.executable, "-c", code, bench.sweep], cwd=root, check=True)
