@@ -56,7 +56,7 @@ def rival(data: forest_data.Workload, path: str, python: str, num_deletions: int
 
 
 def scaling(data: forest_data.Workload, path: str, num_deletions: int) -> dict[str, Any]:
-    """Processor time on made-up rows: as many as Adult has, and ten times that."""
+    """Processor time on synthetic rows: as many as Adult has, and ten times that."""
     figures = {}
     for times in (1, 10):
         np.savez(path, **forest_data.enlarged(data, times)._asdict())

@@ -108,7 +108,7 @@ def clients(folder: Path) -> dict[str, Any]:
 
 
 def removal(folder: Path) -> dict[str, Any]:
-    """`forget` beside retraining, after 200 rounds with 10 of 100 unlike clients each."""
+    """`forget` beside retraining, after 200 rounds with 10 of 100 non-IID clients each."""
     options: dict[str, Any] = {"num_clients": 100, "num_unknown": 0, "partition": "dirichlet:0.3"}
     run = Run.create(
         folder / "run",

@@ -38,7 +38,7 @@ def load(name: str, data_dir: Path) -> Workload:
 
 
 def enlarged(data: Workload, times: int) -> Workload:
-    """Made-up rows like these, `times` as many. Copies would make a forest look too stable.
+    """Synthetic rows like these, `times` as many. Copies would make a forest look too stable.
 
     A row swaps half its numbers for those of other rows, is jittered in the column with the most
     values, and draws its label from a boosted model of the real data.

@@ -73,14 +73,14 @@ class Setting(NamedTuple):
     seeds: tuple[int, ...] = SEEDS
 
 
-_UNLIKE = {"num_clients": 10, "partition": "dirichlet:0.3"}
+_NON_IID = {"num_clients": 10, "partition": "dirichlet:0.3"}
 SETTINGS = {
     "iid": Setting({"num_clients": 10, "partition": "iid", "rounds": 50}),
-    "dirichlet": Setting(_UNLIKE | {"rounds": 50}),
+    "dirichlet": Setting(_NON_IID | {"rounds": 50}),
     # Seeds 0 to 5 of this setting informed the design of `residual`, so it reports others.
-    "long": Setting(_UNLIKE | {"rounds": 300}, OURS, seeds=(6, 7, 8)),
+    "long": Setting(_NON_IID | {"rounds": 300}, OURS, seeds=(6, 7, 8)),
     "partial": Setting(
-        _UNLIKE | {"num_clients": 100, "clients_per_round": 10, "rounds": 200}, OURS
+        _NON_IID | {"num_clients": 100, "clients_per_round": 10, "rounds": 200}, OURS
     ),
     "movielens": Setting({"num_clients": 110, "num_unknown": 20, "rounds": 20}),
 }

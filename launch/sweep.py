@@ -160,7 +160,7 @@ def plan(folder: Path, specs: Sequence[Spec], queued: Collection[Path]) -> list[
     for old in _stored(folder):
         new = wanted.get(old.name, specs[0]._replace(flags=old.spec.flags))
         before, after = ([*one.program, *one.command, *one.flags] for one in (old.spec, new))
-        # A point that failed before it made a run holds no work, so its flags can be mended.
+        # A point that failed before it made a run holds no work, so its flags can be fixed.
         if before != after and (old.workdir.exists() or old.state(queued) in TAKEN):
             _refuse_change(old, before, after)
         if old.finished and old.spec.values.keys() != new.values.keys():

@@ -16,7 +16,7 @@ from fedjax_unlearn.tables import Table, named, read_table
 class Source(NamedTuple):
     """How to read a named data set, and where its files come from, with the MD5 of each."""
 
-    read_fn: Callable[[Any], Dataset | named.Split]
+    read_fn: Callable[[Any], Dataset | named.TrainTest]
     base_url: str
     checksums: Mapping[str, str]
 
@@ -83,7 +83,7 @@ def load(
     """
     columns = columns or Columns()
     found = _read_named(dataset, data_dir) if dataset in NAMES else _read_file(Path(dataset))
-    if isinstance(found, named.Split):
+    if isinstance(found, named.TrainTest):
         label = columns.label_column or found.label_column
         return tabular.from_table(found.train, columns._replace(label_column=label), found.test)
     if isinstance(found, Table):
@@ -100,7 +100,7 @@ def load_inputs(path: Path) -> np.ndarray | Table:
     return arrays.read_npz_inputs(path) if path.suffix.lower() == ".npz" else read_table(path)
 
 
-def _read_named(name: str, data_dir: str | None) -> Dataset | named.Split:
+def _read_named(name: str, data_dir: str | None) -> Dataset | named.TrainTest:
     source = SOURCES[name]
     folder = (
         Path(data_dir) if data_dir else downloads.fetch(name, source.base_url, source.checksums)

@@ -11,7 +11,7 @@ import numpy as np
 from fedjax_unlearn import hashing
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.forest.kernels import layout, outlines, predicting, updating
-from fedjax_unlearn.forest.kernels.layout import Rows, Rules, Scratch, Trees
+from fedjax_unlearn.forest.kernels.layout import RowArrays, Rules, Scratch, Trees
 from fedjax_unlearn.forest.settings import Settings
 
 # A smaller node is scanned afresh on each update: that is quick, and most nodes are small.
@@ -54,7 +54,7 @@ class Ensemble:
             usage=np.zeros(num_trees, layout.USAGE),
         )
 
-    def fit(self, rows: Rows, num_threads: int) -> None:
+    def fit(self, rows: RowArrays, num_threads: int) -> None:
         """Grows every tree from nothing, after one trial tree has shown how much room they need."""
         slots = _slots_of(rows)
         share = self._largest_share(len(slots))
@@ -66,7 +66,7 @@ class Ensemble:
         self._reserve(used["nodes"], used["blocks"], share)
         self._update(rows, self._indices, slots, 1, num_threads)
 
-    def add(self, rows: Rows, slots: np.ndarray, num_threads: int) -> None:
+    def add(self, rows: RowArrays, slots: np.ndarray, num_threads: int) -> None:
         """Adds rows that `rows` already holds."""
         num_rows = int(np.count_nonzero(rows.alive))
         growth, usage = num_rows / (num_rows - len(slots)), self.trees.usage
@@ -74,7 +74,7 @@ class Ensemble:
         self._reserve(nodes, blocks, self._largest_share(num_rows))
         self._update(rows, self._indices, slots, 1, num_threads)
 
-    def delete(self, rows: Rows, slots: np.ndarray, num_threads: int) -> None:
+    def delete(self, rows: RowArrays, slots: np.ndarray, num_threads: int) -> None:
         """Deletes rows that are no longer `alive`, and whose values `rows` still holds."""
         self._update(rows, self._indices, slots, -1, num_threads)
 
@@ -110,7 +110,7 @@ class Ensemble:
             result.append(splits)
         return result
 
-    def restore(self, rows: Rows, splits: Sequence[np.ndarray], num_threads: int) -> None:
+    def restore(self, rows: RowArrays, splits: Sequence[np.ndarray], num_threads: int) -> None:
         """Undoes `splits`, in trees that are still empty."""
         slots = _slots_of(rows)
         self._reserve(max(map(len, splits)), 0, self._largest_share(len(slots)))
@@ -126,7 +126,7 @@ class Ensemble:
         self._reserve(0, int((large & (self.trees.nodes["child"] > 0)).sum(axis=1).max()), 0)
 
     def _update(
-        self, rows: Rows, indices: np.ndarray, slots: np.ndarray, sign: int, num_threads: int
+        self, rows: RowArrays, indices: np.ndarray, slots: np.ndarray, sign: int, num_threads: int
     ) -> None:
         def update_some(some: np.ndarray) -> None:
             updating.update(rows, self.trees, self._rules, self._scratch(rows), some, slots, sign)
@@ -160,7 +160,7 @@ class Ensemble:
                 arrays[at][:, : old.shape[1]] = old
         self.trees = Trees(*arrays)
 
-    def _scratch(self, rows: Rows) -> Scratch:
+    def _scratch(self, rows: RowArrays) -> Scratch:
         size = len(rows.alive) + 1
         batch, members, spare = np.empty((3, size), np.uint32)
         return Scratch(
@@ -177,7 +177,7 @@ class Ensemble:
         )
 
 
-def _slots_of(rows: Rows) -> np.ndarray:
+def _slots_of(rows: RowArrays) -> np.ndarray:
     return np.flatnonzero(rows.alive).astype(np.uint32)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from fedjax_unlearn.forest.ensemble import Ensemble
 from fedjax_unlearn.forest.kernels.layout import BIT, NUMBER
 from fedjax_unlearn.forest.settings import Settings
-from fedjax_unlearn.forest.store import Batch, Id, Store, kinds_of
+from fedjax_unlearn.forest.store import Batch, Id, TrainingSet, kinds_of
 
 
 class Snapshot(NamedTuple):
@@ -105,7 +105,7 @@ class Fitted:
         num_threads: int,
     ) -> None:
         """Makes new arrays, whose shapes depend on the kinds and the classes."""
-        store, ensemble = Store(kinds, classes), Ensemble(self.settings, kinds, len(classes))
+        store, ensemble = TrainingSet(kinds, classes), Ensemble(self.settings, kinds, len(classes))
         store.insert(rows)
         if splits is None:
             ensemble.fit(store.rows, num_threads)

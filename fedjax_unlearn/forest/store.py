@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from fedjax_unlearn import hashing
-from fedjax_unlearn.forest.kernels.layout import BIT, CATEGORY, MISSING, NUMBER, Rows
+from fedjax_unlearn.forest.kernels.layout import BIT, CATEGORY, MISSING, NUMBER, RowArrays
 
 Id: TypeAlias = int | str
 
@@ -39,7 +39,7 @@ def kinds_of(inputs: np.ndarray, is_category: np.ndarray) -> np.ndarray:
     return np.where(is_category, CATEGORY, np.where(is_bit, BIT, NUMBER)).astype(np.int32)
 
 
-class Store:
+class TrainingSet:
     """Rows in slots, for fixed classes and kinds. A slot that is free holds zeros.
 
     Attributes:
@@ -54,7 +54,7 @@ class Store:
         self._is_bit = kinds == BIT
         num_bits = int(self._is_bit.sum())
         places = np.where(self._is_bit, self._is_bit.cumsum(), (~self._is_bit).cumsum()) - 1
-        self.rows = Rows(
+        self.rows = RowArrays(
             bits=np.zeros((0, -(-num_bits // 64)), np.uint64),
             values=np.zeros((0, len(kinds) - num_bits)),
             labels=np.zeros(0, np.int32),
@@ -151,5 +151,5 @@ def _blocks(inputs: np.ndarray) -> list[slice]:
 
 
 def _keys(ids: Sequence[Id]) -> np.ndarray:
-    words = [hashing.hash_of(one) if isinstance(one, str) else one % 2**64 for one in ids]
-    return hashing.mix(np.array(words, np.uint64))
+    hashes = [hashing.hash_of(one) if isinstance(one, str) else one % 2**64 for one in ids]
+    return hashing.mix(np.array(hashes, np.uint64))

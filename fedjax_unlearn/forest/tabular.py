@@ -16,7 +16,7 @@ from fedjax_unlearn.tables import Schema, Table, headers
 _LOG = logging.getLogger(__name__)
 
 
-class Examples(NamedTuple):
+class LabelledRows(NamedTuple):
     """The arguments of the estimator's `fit` and `add`."""
 
     x: Any
@@ -24,10 +24,10 @@ class Examples(NamedTuple):
     row_ids: np.ndarray
     clients: np.ndarray | None
 
-    def take(self, rows: np.ndarray) -> "Examples":
+    def take(self, rows: np.ndarray) -> "LabelledRows":
         """The examples that this mask picks."""
         clients = None if self.clients is None else self.clients[rows]
-        return Examples(self.x[rows], self.y[rows], self.row_ids[rows], clients)
+        return LabelledRows(self.x[rows], self.y[rows], self.row_ids[rows], clients)
 
 
 def fit_table(
@@ -36,7 +36,7 @@ def fit_table(
     roles: Mapping[str, str],
     ignore_columns: Sequence[str] = (),
     category_columns: Collection[str] = (),
-) -> Examples:
+) -> LabelledRows:
     """Types a table's columns, fits the forest to all its rows, and returns those.
 
     Args:
@@ -86,7 +86,9 @@ def features_for(forest: DareForestClassifier, table: Table, others: Sequence[st
     return frame if named else frame.set_axis(range(len(names)), axis=1)
 
 
-def examples_for(forest: DareForestClassifier, table: Table, roles: Mapping[str, str]) -> Examples:
+def examples_for(
+    forest: DareForestClassifier, table: Table, roles: Mapping[str, str]
+) -> LabelledRows:
     """A table's rows, typed as a fitted forest's are."""
     found = {role: table.find(name, role) for role, name in roles.items()}
     x = features_for(forest, table, list(found.values()))
@@ -94,7 +96,7 @@ def examples_for(forest: DareForestClassifier, table: Table, roles: Mapping[str,
 
 
 def held_out_accuracy(
-    forest: DareForestClassifier, examples: Examples, test_fraction: float
+    forest: DareForestClassifier, examples: LabelledRows, test_fraction: float
 ) -> tuple[float | None, int]:
     """The accuracy of a second forest on rows that it is not given, and their number."""
     count = min(round(test_fraction * len(examples.y)), len(examples.y) - 1)
@@ -107,7 +109,7 @@ def held_out_accuracy(
     return float(trial.score(*examples.take(held_out)[:2])), count
 
 
-def refit_to(forest: DareForestClassifier, examples: Examples) -> DareForestClassifier:
+def refit_to(forest: DareForestClassifier, examples: LabelledRows) -> DareForestClassifier:
     """A new forest, fitted from scratch to those of the examples whose ids this one has."""
     wanted, ids = {str(one) for one in forest.row_ids_}, [str(one) for one in examples.row_ids]
     if absent := sorted(wanted.difference(ids)):
@@ -131,7 +133,7 @@ def _frame(table: Table, is_category: Mapping[str, bool]) -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
-def _examples(table: Table, x: Any, roles: Mapping[str, str], as_text: bool) -> Examples:
+def _examples(table: Table, x: Any, roles: Mapping[str, str], as_text: bool) -> LabelledRows:
     y = table.labels(roles["label_column"], as_text)
     if y.dtype.kind == "f":
         row = int((y != np.round(y)).argmax())
@@ -150,7 +152,7 @@ def _examples(table: Table, x: Any, roles: Mapping[str, str], as_text: bool) -> 
             )
     if "client_column" in roles:
         clients = _ids(table, roles["client_column"])
-    return Examples(x, y, row_ids, clients)
+    return LabelledRows(x, y, row_ids, clients)
 
 
 def _ids(table: Table, name: str) -> np.ndarray:

@@ -18,7 +18,7 @@ VARIANTS = ("all", "ave", "gtl", "margin")
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Outputs:
+class ProtectedOutputs:
     """Scalar outputs of a model, one for each direction to protect.
 
     Attributes:
@@ -36,7 +36,7 @@ class Outputs:
     def __len__(self) -> int:
         return self.labels.shape[0]
 
-    def take(self, index: Any) -> "Outputs":
+    def take(self, index: Any) -> "ProtectedOutputs":
         """The outputs at an array of indices, or a slice."""
         inputs, labels = jax.tree.map(lambda x: x[index], (self.inputs, self.labels))
         return dataclasses.replace(self, inputs=inputs, labels=labels)
@@ -108,7 +108,7 @@ def _class_labels(labels: Any, size: int, num_classes: int, mask: Any) -> jax.Ar
 
 def outputs_to_protect(
     apply_fn: ApplyFn, params: PyTree, inputs: PyTree, labels: Any, variant: str, mask: Any = None
-) -> Outputs:
+) -> ProtectedOutputs:
     """Checks a caller's examples, and lists the outputs that `variant` protects on them.
 
     With a `mask` the examples include padding, whose labels may be anything.
@@ -120,16 +120,18 @@ def outputs_to_protect(
     inputs = jax.tree.map(replicate, inputs)
     num_classes = _num_classes(apply_fn, params, inputs)
     if num_classes == 1 or variant == "ave":
-        return Outputs(apply_fn, inputs, jnp.zeros(size, jnp.int32), "ave")
+        return ProtectedOutputs(apply_fn, inputs, jnp.zeros(size, jnp.int32), "ave")
     if variant == "all":
         # Protecting every logit is protecting the true one under every label.
         repeated = jax.tree.map(functools.partial(jnp.repeat, repeats=num_classes, axis=0), inputs)
         every_label = jnp.tile(jnp.arange(num_classes, dtype=jnp.int32), size)
-        return Outputs(apply_fn, repeated, every_label, "gtl")
-    return Outputs(apply_fn, inputs, _class_labels(labels, size, num_classes, mask), variant)
+        return ProtectedOutputs(apply_fn, repeated, every_label, "gtl")
+    return ProtectedOutputs(
+        apply_fn, inputs, _class_labels(labels, size, num_classes, mask), variant
+    )
 
 
-_gradients = jax.jit(Outputs.gradients)
+_gradients = jax.jit(ProtectedOutputs.gradients)
 
 
 def output_gradients(

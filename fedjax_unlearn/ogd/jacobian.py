@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from fedjax_unlearn.ogd import factors
-from fedjax_unlearn.ogd.gradients import Outputs
+from fedjax_unlearn.ogd.gradients import ProtectedOutputs
 from fedjax_unlearn.ogd.gram_schmidt import finite_rows
 from fedjax_unlearn.ogd.layout import Leaves, PyTree, is_sharded, replicate, widen, with_leaves
 
@@ -47,7 +47,7 @@ class Jacobian:
 
     columns: tuple[Any, ...]
     valid: jax.Array
-    outputs: Outputs | None
+    outputs: ProtectedOutputs | None
     params: tuple[jax.Array, ...]
     structure: Any = dataclasses.field(metadata={"static": True})
     positions: tuple[int, ...] = dataclasses.field(metadata={"static": True})
@@ -92,7 +92,9 @@ def from_real(values: jax.Array, like: jax.Array) -> jax.Array:
     return jax.sharding.reshard(values, jax.typeof(like).sharding) if is_sharded(like) else values
 
 
-def _value_fn(outputs: Outputs, params: PyTree, positions: Sequence[int]) -> tuple[Callable, list]:
+def _value_fn(
+    outputs: ProtectedOutputs, params: PyTree, positions: Sequence[int]
+) -> tuple[Callable, list]:
     """One output as a function of the leaves at `positions`, and those leaves."""
     flat = [widen(replicate(leaf)) for leaf in jax.tree.leaves(params)]
 
@@ -104,7 +106,7 @@ def _value_fn(outputs: Outputs, params: PyTree, positions: Sequence[int]) -> tup
     return value, [to_real(flat[i]) for i in positions]
 
 
-def _replay_fn(jac: Jacobian, which: Sequence[int]) -> tuple[Callable, list, Outputs]:
+def _replay_fn(jac: Jacobian, which: Sequence[int]) -> tuple[Callable, list, ProtectedOutputs]:
     """`_value_fn` for some replayed leaves, and the examples to call it on."""
     assert jac.outputs is not None
     params = jax.tree.unflatten(jac.structure, jac.params)
@@ -161,7 +163,7 @@ def of_directions(directions: Leaves) -> Jacobian:
 
 
 def of_outputs(
-    outputs: Outputs, params: PyTree, positions: tuple[int, ...], max_dense: int
+    outputs: ProtectedOutputs, params: PyTree, positions: tuple[int, ...], max_dense: int
 ) -> Jacobian:
     """The Jacobian of outputs with respect to the leaves of `params` at `positions`.
 

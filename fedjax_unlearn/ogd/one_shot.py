@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_unlearn.ogd import jacobian
-from fedjax_unlearn.ogd.gradients import ApplyFn, Outputs, outputs_to_protect
+from fedjax_unlearn.ogd.gradients import ApplyFn, ProtectedOutputs, outputs_to_protect
 from fedjax_unlearn.ogd.layout import PyTree, layout_of, leading_size, locate, with_leaves
 
 _LEAST_SHARE = 1 / 8
@@ -73,7 +73,7 @@ def project_off(
 @functools.partial(jax.jit, static_argnames="sampled")
 @jacobian.precise
 def _project_off(
-    outputs: Outputs,
+    outputs: ProtectedOutputs,
     params: PyTree,
     vector: PyTree,
     ridge: jax.Array,

@@ -10,7 +10,7 @@ from fedjax_unlearn.ogd.gradients import ApplyFn
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class BasisConfig:
     """The arguments of `project` or `project_examples`: a pytree with no leaves."""
 
     capacity: int

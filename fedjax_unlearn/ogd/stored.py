@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from fedjax_unlearn.ogd import gram_schmidt
-from fedjax_unlearn.ogd.gradients import Outputs
+from fedjax_unlearn.ogd.gradients import ProtectedOutputs
 from fedjax_unlearn.ogd.layout import (
     Layout,
     Leaves,
@@ -17,7 +17,7 @@ from fedjax_unlearn.ogd.layout import (
     widen,
     with_leaves,
 )
-from fedjax_unlearn.ogd.settings import Settings
+from fedjax_unlearn.ogd.settings import BasisConfig
 
 _WHEN_FULL = ("keep", "compress")
 
@@ -40,7 +40,7 @@ class ProjectState(NamedTuple):
     rank: jax.Array
     num_dropped: jax.Array
     num_nonfinite: jax.Array
-    settings: Settings
+    settings: BasisConfig
 
 
 def project(
@@ -66,7 +66,7 @@ def project(
         >>> tx.update(jnp.array([3.0, 4.0]), state)[0].tolist()
         [0.0, -4.0]
     """
-    settings = Settings(capacity, name)
+    settings = BasisConfig(capacity, name)
     if when_full not in _WHEN_FULL:
         raise ValueError(f"Unknown when_full {when_full!r}. Choose one of {_WHEN_FULL}.")
 
@@ -138,7 +138,7 @@ def add_directions(state: ProjectState, directions: Leaves) -> ProjectState:
 
 
 @jax.jit
-def add_outputs(state: ProjectState, outputs: Outputs, params: PyTree) -> ProjectState:
+def add_outputs(state: ProjectState, outputs: ProtectedOutputs, params: PyTree) -> ProjectState:
     """Adds output gradients, computing one block of them at a time."""
 
     def rows_fn(index: jax.Array) -> Leaves:

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 
 from fedjax_unlearn.ogd import jacobian
-from fedjax_unlearn.ogd.gradients import ApplyFn, Outputs, as_partial
+from fedjax_unlearn.ogd.gradients import ApplyFn, ProtectedOutputs, as_partial
 from fedjax_unlearn.ogd.jacobian import Jacobian
 from fedjax_unlearn.ogd.layout import (
     Layout,
@@ -24,7 +24,7 @@ from fedjax_unlearn.ogd.layout import (
     select,
     with_leaves,
 )
-from fedjax_unlearn.ogd.settings import Settings
+from fedjax_unlearn.ogd.settings import BasisConfig
 
 # Leaves with no compact form are held in full up to this many numbers a direction, or up to
 # a hundredth of the model. That covers biases, and saves replaying the model for their sake.
@@ -54,7 +54,7 @@ class ProjectExamplesState(NamedTuple):
     rank: jax.Array
     num_dropped: jax.Array
     num_nonfinite: jax.Array
-    settings: Settings
+    settings: BasisConfig
 
 
 def project_examples(
@@ -84,7 +84,7 @@ def project_examples(
         [0.0, -4.0]
     """
     as_partial(apply_fn)  # Refuses what is not a function now, rather than at first use.
-    settings = Settings(capacity, name, apply_fn, refresh)
+    settings = BasisConfig(capacity, name, apply_fn, refresh)
 
     def init(params: PyTree) -> ProjectExamplesState:
         covered = layout_of(params)
@@ -174,7 +174,9 @@ def _with_jacobians(
 
 @functools.partial(jax.jit, static_argnames=("covered", "keep_examples"))
 @jacobian.precise
-def _of_outputs(outputs: Outputs, params: PyTree, covered: Layout, keep_examples: bool) -> Jacobian:
+def _of_outputs(
+    outputs: ProtectedOutputs, params: PyTree, covered: Layout, keep_examples: bool
+) -> Jacobian:
     max_dense = max(_MAX_DENSE, sum(math.prod(shape) for _, shape in covered) // 100)
     jac = jacobian.of_outputs(outputs, params, locate(covered, params, "parameters"), max_dense)
     if keep_examples:
@@ -217,7 +219,7 @@ def add_directions(state: ProjectExamplesState, directions: Leaves) -> ProjectEx
 
 
 def add_outputs(
-    state: ProjectExamplesState, outputs: Outputs, params: PyTree
+    state: ProjectExamplesState, outputs: ProtectedOutputs, params: PyTree
 ) -> ProjectExamplesState:
     """Adds output gradients at `params`."""
     room, refresh, old = _room(state), state.settings.refresh, state.span.jacobians

@@ -120,8 +120,8 @@ def _input_features(block: Block) -> jax.Array:
         flat = leaf.reshape(len(leaf), -1)
         if not jnp.issubdtype(leaf.dtype, jnp.integer):
             return flat.astype(jnp.float32)
-        words = flat.astype(jnp.uint32)[..., None] * jnp.uint32(0x9E3779B9)
-        bits = (words >> jnp.arange(32 - _ID_BITS, 32, dtype=jnp.uint32)[None, None]) & 1
+        hashes = flat.astype(jnp.uint32)[..., None] * jnp.uint32(0x9E3779B9)
+        bits = (hashes >> jnp.arange(32 - _ID_BITS, 32, dtype=jnp.uint32)[None, None]) & 1
         return (2 * bits.astype(jnp.float32) - 1).mean(1)
 
     return jnp.concatenate([features(leaf) for leaf in jax.tree.leaves(block.inputs)], 1)

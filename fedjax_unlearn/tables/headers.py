@@ -53,8 +53,8 @@ def is_header(first: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
         return True
     cells = [cell.strip() for cell in first]
     numbers = [cell for cell in cells if spelling.is_number(cell)]
-    words = {at: cell for at, cell in enumerate(cells) if cell and cell not in numbers}
-    recur = [any(cell == one.strip() for one in _column(below, at)) for at, cell in words.items()]
+    texts = {at: cell for at, cell in enumerate(cells) if cell and cell not in numbers}
+    recur = [any(cell == one.strip() for one in _column(below, at)) for at, cell in texts.items()]
     if not numbers:
         return not all(recur)
     if any(recur):
@@ -62,7 +62,7 @@ def is_header(first: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
     # Data frames number their columns, and wide tables have one for each year.
     whole = [int(cell) for cell in numbers if re.fullmatch(r"[0-9]{1,4}", cell)]
     counted = len(whole) == len(numbers) > 1 and whole == [*range(whole[0], whole[0] + len(whole))]
-    return counted or (not below and bool(words))
+    return counted or (not below and bool(texts))
 
 
 def name_columns(place: str, header: Sequence[str]) -> list[str]:
@@ -94,7 +94,7 @@ def _column(rows: Sequence[Sequence[str]], at: int) -> list[str]:
 
 
 def _heads(first: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
-    """Whether a word of this record stands over a column of numbers."""
+    """Whether a text cell of this record stands over a column of numbers."""
     for at, cell in enumerate(first):
         if not spelling.is_missing(cell) and not spelling.is_number(cell):
             cells = [one for one in _column(below, at) if not spelling.is_missing(one)]

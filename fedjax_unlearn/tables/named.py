@@ -12,7 +12,7 @@ from fedjax_unlearn.tables.table import Table
 _UCI = "https://archive.ics.uci.edu/ml/machine-learning-databases/"
 
 
-class Split(NamedTuple):
+class TrainTest(NamedTuple):
     """A data set's training rows, its test rows if it has any, and the column to predict."""
 
     train: Table
@@ -20,31 +20,31 @@ class Split(NamedTuple):
     label_column: str
 
 
-class Source(NamedTuple):
+class NamedTable(NamedTuple):
     """How to read a named table from a folder, and where its files come from, with their MD5s.
 
     One without files is embedded, and can be read with `None` for a folder.
     """
 
-    read_fn: Callable[[Any], Split]
+    read_fn: Callable[[Any], TrainTest]
     base_url: str
     checksums: Mapping[str, str]
 
 
-def read_adult(folder: Path) -> Split:
+def read_adult(folder: Path) -> TrainTest:
     """Reads `adult.data` and, where the folder or zip has it, `adult.test`."""
     train = read_table(folder, member="adult.data")
     if folder.is_dir() and not (folder / "adult.test").exists():
-        return Split(train, None, "income")
+        return TrainTest(train, None, "income")
     test = read_table(folder, member="adult.test")
     # The test file's labels end in a full stop, and the training file's do not.
-    return Split(train, test.rewrite("income", lambda label: label.removesuffix(".")), "income")
+    return TrainTest(train, test.rewrite("income", lambda label: label.removesuffix(".")), "income")
 
 
-def read_iris(folder: Path | None) -> Split:
+def read_iris(folder: Path | None) -> TrainTest:
     """Reads `iris.data` or, without a folder, the copy that ships with scikit-learn."""
     if folder is not None:
-        return Split(read_table(folder, member="iris.data"), None, "species")
+        return TrainTest(read_table(folder, member="iris.data"), None, "species")
     from sklearn.datasets import load_iris  # Slow to import, and most runs do not need it.
 
     iris = load_iris()
@@ -59,7 +59,7 @@ def read_iris(folder: Path | None) -> Split:
 
 
 SOURCES = {
-    "adult": Source(
+    "adult": NamedTable(
         read_adult,
         _UCI + "adult/",
         {
@@ -67,5 +67,5 @@ SOURCES = {
             "adult.test": "35238206dfdf7f1fe215bbb874adecdc",
         },
     ),
-    "iris": Source(read_iris, "", {}),
+    "iris": NamedTable(read_iris, "", {}),
 }

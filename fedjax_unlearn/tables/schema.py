@@ -20,7 +20,7 @@ _SUMS = {"total", "totals", "grand total", "sum"}
 _ID_WORDS = re.compile(r"(^|[^a-z])(id|uuid|guid|(first|last|sur|user)?name|e-?mail|phone|ssn)$")
 
 
-class Column(NamedTuple):
+class Feature(NamedTuple):
     """One fitted column.
 
     Attributes:
@@ -51,7 +51,7 @@ class Schema:
         columns: In order of name, so that their order in a file does not change a model.
     """
 
-    columns: tuple[Column, ...]
+    columns: tuple[Feature, ...]
 
     @classmethod
     def fit(
@@ -156,7 +156,7 @@ class Schema:
     @classmethod
     def from_json(cls, stored: Iterable[Mapping[str, Any]]) -> "Schema":
         """Undoes `to_json`."""
-        columns = (Column(**column) for column in stored)
+        columns = (Feature(**column) for column in stored)
         return cls(
             tuple(
                 one if one.categories is None else one._replace(categories=tuple(one.categories))
@@ -165,7 +165,7 @@ class Schema:
         )
 
 
-def _fit_column(table: Table, name: str, is_category: bool) -> Column:
+def _fit_column(table: Table, name: str, is_category: bool) -> Feature:
     if is_category or table.share_of_numbers(name) < 1:
         values, codes = table.categories(name)
         if len(values) > MAX_CATEGORIES:
@@ -174,7 +174,7 @@ def _fit_column(table: Table, name: str, is_category: bool) -> Column:
                 f"limit for categories is {MAX_CATEGORIES:,}. If it is a name, an id or free "
                 "text, leave it out with --ignore_columns."
             )
-        return Column(headers.key(name), tuple(values), bool((codes < 0).any()))
+        return Feature(headers.key(name), tuple(values), bool((codes < 0).any()))
     numbers = table.numbers(name)
     found = numbers[~np.isnan(numbers)]
     mean, scale = (float(found[0]) if len(found) else 0.0), 1.0
@@ -184,11 +184,11 @@ def _fit_column(table: Table, name: str, is_category: bool) -> Column:
         centre = math.fsum((found / unit).tolist()) / len(found)
         spread = math.sqrt(math.fsum(((found / unit - centre) ** 2).tolist()) / len(found))
         mean, scale = centre * unit, spread * unit or 1.0
-    return Column(headers.key(name), None, len(found) < len(numbers), mean, scale)
+    return Feature(headers.key(name), None, len(found) < len(numbers), mean, scale)
 
 
-def _identifies(table: Table, column: Column) -> bool:
-    """Whether a column is named like an id, is nearly all different words, or counts the rows."""
+def _identifies(table: Table, column: Feature) -> bool:
+    """Whether a column is named like an id, is nearly all different text, or counts the rows."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", table.find(column.name)).lower()
     if _ID_WORDS.search(words):
         return True
@@ -202,9 +202,9 @@ def _identifies(table: Table, column: Column) -> bool:
 
 
 def _mixed(categories: Sequence[str]) -> list[str]:
-    """The words among categories of which at least half are numbers."""
-    words = [one for one in categories if not spelling.is_number(one)]
-    return words if 2 * len(words) <= len(categories) else []
+    """The text values among categories of which at least half are numbers."""
+    texts = [one for one in categories if not spelling.is_number(one)]
+    return texts if 2 * len(texts) <= len(categories) else []
 
 
 def _alike(categories: Sequence[str]) -> list[str]:

@@ -98,8 +98,8 @@ class Table:
 
     def numbers(self, name: str, remedy: str = "Correct it, or leave it empty.") -> np.ndarray:
         """`[rows]` float64, with NaN for a missing value. Any other text is an error."""
-        numbers, words = self.parse(name)
-        self._refuse(words, name, f"is not a number. {remedy}")
+        numbers, is_text = self.parse(name)
+        self._refuse(is_text, name, f"is not a number. {remedy}")
         return numbers
 
     def parse(self, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -113,11 +113,11 @@ class Table:
 
         Where numbers prevail so clearly that the other cells must be typos, this raises.
         """
-        numbers, words = self.parse(name)
+        numbers, is_text = self.parse(name)
         found = numbers[~np.isnan(numbers)]
-        num_words = int(words.sum())
-        if 0 < num_words < len(found) and (
-            num_words <= max(2, len(found) // 10) or len(np.unique(found)) > _FEW_NUMBERS
+        num_texts = int(is_text.sum())
+        if 0 < num_texts < len(found) and (
+            num_texts <= max(2, len(found) // 10) or len(np.unique(found)) > _FEW_NUMBERS
         ):
             self.numbers(
                 name,
@@ -125,7 +125,7 @@ class Table:
                 "missing. A column that does not hold quantities belongs in --category_columns "
                 "or --ignore_columns.",
             )
-        return len(found) / (len(found) + num_words) if num_words else 1.0
+        return len(found) / (len(found) + num_texts) if num_texts else 1.0
 
     def labels(self, name: str, as_text: bool = False) -> np.ndarray:
         """`[rows]` labels: int64 if all are whole numbers, float64 if numbers, or else `str`.

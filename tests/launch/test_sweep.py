@@ -53,7 +53,7 @@ def test_results_of_two_commands_never_mix(bench):
     assert len(bench.calls()) == 1 and bench.states() == ["finished"]
 
 
-def test_a_command_that_did_no_work_can_be_mended(bench):
+def test_a_command_that_did_no_work_can_be_fixed(bench):
     assert bench.launch("local", command=("train", "--fail=all")) == 1
     assert bench.launch("local") == 0
 

@@ -28,7 +28,7 @@ from fedjax_unlearn.forest.kernels.layout import (
     RIGHT,
     TALLY,
     UNSEEN,
-    Rows,
+    RowArrays,
     Rules,
     Scratch,
     Trees,
@@ -47,7 +47,7 @@ def quota(rules: Rules, node: Any) -> tuple[int, int]:
 
 @inner
 def scan(
-    rows: Rows, tree: Trees, rules: Rules, scratch: Scratch, at: int, members: np.ndarray
+    rows: RowArrays, tree: Trees, rules: Rules, scratch: Scratch, at: int, members: np.ndarray
 ) -> None:
     """Fills the block of node `at` with the candidates of these rows."""
     node, counts, size = tree.nodes[at], tree.counts[at], len(members)

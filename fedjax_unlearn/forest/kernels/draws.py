@@ -14,11 +14,11 @@ _CHILD, _FEATURE, _THRESHOLD, _TREE, _SHARE = range(1, 6)
 
 
 @inlined
-def _mix(word: np.uint64) -> np.uint64:
-    """`hashing.mix`, for one word."""
-    word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return word ^ (word >> np.uint64(31))
+def _mix(bits: np.uint64) -> np.uint64:
+    """`hashing.mix`, for 64 bits."""
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
 
 
 @inlined
@@ -41,8 +41,8 @@ def child_key(key: np.uint64, side: int) -> np.uint64:
 @inlined
 def is_member(rules: Rules, tree: int, row_key: np.uint64) -> bool:
     """Whether a tree has this row among its share."""
-    word = _mix(_fold(rules.key, _SHARE, tree) ^ row_key)
-    return float(word >> np.uint64(11)) < rules.row_fraction * 2.0**53
+    bits = _mix(_fold(rules.key, _SHARE, tree) ^ row_key)
+    return float(bits >> np.uint64(11)) < rules.row_fraction * 2.0**53
 
 
 @inlined
@@ -51,8 +51,8 @@ def next_feature(order: np.ndarray, key: np.uint64, draw: int) -> int:
     if draw == 0:
         for at in range(len(order)):
             order[at] = at
-    word = _fold(key, _FEATURE, draw) >> np.uint64(32)
-    pick = np.uint64(draw) + ((word * np.uint64(len(order) - draw)) >> np.uint64(32))
+    bits = _fold(key, _FEATURE, draw) >> np.uint64(32)
+    pick = np.uint64(draw) + ((bits * np.uint64(len(order) - draw)) >> np.uint64(32))
     feature = order[pick]
     order[pick] = order[draw]
     return feature
@@ -68,9 +68,9 @@ def threshold_key(key: np.uint64, feature: int) -> np.uint64:
 def value_hash(key: np.uint64, value: float) -> np.int32:
     """A value's rank, in 30 bits: vector units multiply and compare 32-bit words fastest."""
     bits = np.float64(value).view(np.uint64) ^ key
-    word = np.uint32(np.uint32(bits >> np.uint64(32)) * np.uint32(0x85EBCA6B))
-    word = np.uint32(word ^ (word >> np.uint32(15)) ^ np.uint32(bits))
-    word = np.uint32(word * np.uint32(0x7FEB352D))
-    word = np.uint32(word ^ (word >> np.uint32(15)))
-    word = np.uint32(word * np.uint32(0x846CA68B))
-    return np.int32(word >> np.uint32(2))
+    mixed = np.uint32(np.uint32(bits >> np.uint64(32)) * np.uint32(0x85EBCA6B))
+    mixed = np.uint32(mixed ^ (mixed >> np.uint32(15)) ^ np.uint32(bits))
+    mixed = np.uint32(mixed * np.uint32(0x7FEB352D))
+    mixed = np.uint32(mixed ^ (mixed >> np.uint32(15)))
+    mixed = np.uint32(mixed * np.uint32(0x846CA68B))
+    return np.int32(mixed >> np.uint32(2))

@@ -12,7 +12,7 @@ from fedjax_unlearn.forest.kernels.layout import (
     LEFT,
     MISSING,
     NUMBER,
-    Rows,
+    RowArrays,
     Rules,
     Scratch,
     Trees,
@@ -31,7 +31,9 @@ def may_split(tree: Trees, rules: Rules, at: int) -> bool:
 
 
 @inner
-def share_of(rows: Rows, rules: Rules, index: int, slots: np.ndarray, share: np.ndarray) -> int:
+def share_of(
+    rows: RowArrays, rules: Rules, index: int, slots: np.ndarray, share: np.ndarray
+) -> int:
     """Lists those of `slots` that belong to tree `index`, and returns how many they are."""
     size = 0
     for at in range(len(slots)):
@@ -42,7 +44,7 @@ def share_of(rows: Rows, rules: Rules, index: int, slots: np.ndarray, share: np.
 
 
 @inner
-def sort_by_class(rows: Rows, scratch: Scratch, counts: np.ndarray, size: int) -> None:
+def sort_by_class(rows: RowArrays, scratch: Scratch, counts: np.ndarray, size: int) -> None:
     """Moves the first rows of `scratch.spare`, which have these counts, to `scratch.members`."""
     start = 0
     for label in range(len(counts)):
@@ -56,7 +58,7 @@ def sort_by_class(rows: Rows, scratch: Scratch, counts: np.ndarray, size: int) -
 
 
 @inner
-def partition(rows: Rows, node: Any, members: np.ndarray, spare: np.ndarray) -> int:
+def partition(rows: RowArrays, node: Any, members: np.ndarray, spare: np.ndarray) -> int:
     """Puts the rows that go left first, and returns their number. Each side keeps its order."""
     kind, place = rows.kinds[node.feature], rows.places[node.feature]
     value, gaps_left = node.value, node.missing == LEFT
@@ -103,7 +105,7 @@ def push_children(
 
 
 @inner
-def find_above(rows: Rows, node: Any, members: np.ndarray) -> None:
+def find_above(rows: RowArrays, node: Any, members: np.ndarray) -> None:
     """Notes the lowest number above a node's threshold, and how many of these rows have it."""
     kind, place = rows.kinds[node.feature], rows.places[node.feature]
     above, num_above = 1.0 if kind == BIT else MISSING, 0
@@ -116,7 +118,7 @@ def find_above(rows: Rows, node: Any, members: np.ndarray) -> None:
 
 
 @inner
-def split(rows: Rows, tree: Trees, spare: np.ndarray, at: int) -> bool:
+def split(rows: RowArrays, tree: Trees, spare: np.ndarray, at: int) -> bool:
     """Hands a leaf's rows to two new children, by the split that it holds, if there is room."""
     node = tree.nodes[at]
     if not pools.add_children(tree, at):
@@ -144,12 +146,12 @@ def split(rows: Rows, tree: Trees, spare: np.ndarray, at: int) -> bool:
 
 
 @inner
-def regrow(rows: Rows, tree: Trees, rules: Rules, scratch: Scratch, root: int) -> None:
+def regrow(rows: RowArrays, tree: Trees, rules: Rules, scratch: Scratch, root: int) -> None:
     """Replaces a subtree with the one that the rows in `scratch.members` give."""
     size = total(tree.counts[root])
     tree.usage[0].rebuilt_rows += size
     pools.prune(tree, root, scratch.queue)
-    if not pools.seat(tree, scratch, root, scratch.members[:size]):
+    if not pools.store_members(tree, scratch, root, scratch.members[:size]):
         return
     scratch.queue[0], pending = root, 1
     while pending and not tree.usage[0].overflowed:

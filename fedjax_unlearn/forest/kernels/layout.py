@@ -40,7 +40,7 @@ USAGE = np.dtype(
 )
 
 
-class Rows(NamedTuple):
+class RowArrays(NamedTuple):
     """The training rows, each in a slot.
 
     Attributes:
@@ -137,7 +137,7 @@ def tree_at(trees: Trees, index: int) -> Trees:
 
 
 @inlined
-def value_of(rows: Rows, slot: int, feature: int) -> float:
+def value_of(rows: RowArrays, slot: int, feature: int) -> float:
     """One cell of the training rows."""
     place = rows.places[feature]
     if rows.kinds[feature] == BIT:

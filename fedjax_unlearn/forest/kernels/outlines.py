@@ -4,7 +4,7 @@ import numpy as np
 
 from fedjax_unlearn.forest.kernels import draws, growing, pools
 from fedjax_unlearn.forest.kernels.compiling import entry
-from fedjax_unlearn.forest.kernels.layout import Rows, Rules, Scratch, Trees, tree_at
+from fedjax_unlearn.forest.kernels.layout import RowArrays, Rules, Scratch, Trees, tree_at
 
 # A leaf has feature -1.
 SPLIT = np.dtype([("feature", "<i4"), ("missing", "<i4"), ("value", "<f8")])
@@ -18,7 +18,7 @@ def list_nodes(nodes: np.ndarray, queue: np.ndarray) -> int:
 
 @entry
 def restore(
-    rows: Rows,
+    rows: RowArrays,
     trees: Trees,
     rules: Rules,
     scratch: Scratch,

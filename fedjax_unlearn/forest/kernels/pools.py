@@ -85,7 +85,7 @@ def prune(tree: Trees, at: int, queue: np.ndarray) -> None:
 
 
 @inner
-def seat(tree: Trees, scratch: Scratch, at: int, members: np.ndarray) -> bool:
+def store_members(tree: Trees, scratch: Scratch, at: int, members: np.ndarray) -> bool:
     """Stores the members of an empty leaf, unless the tree has no room."""
     usage = tree.usage[0]
     if usage.members + len(members) > len(tree.members):

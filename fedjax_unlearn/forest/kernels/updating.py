@@ -18,7 +18,7 @@ from fedjax_unlearn.forest.kernels.layout import (
     MISSING,
     NUMBER,
     TALLY,
-    Rows,
+    RowArrays,
     Rules,
     Scratch,
     Trees,
@@ -34,7 +34,7 @@ _SCAN_ADVANTAGE = 4
 
 @entry
 def update(
-    rows: Rows,
+    rows: RowArrays,
     trees: Trees,
     rules: Rules,
     scratch: Scratch,
@@ -63,7 +63,7 @@ def update(
             for one in range(len(batch)):
                 tree.counts[at, rows.labels[batch[one]]] += sign
             if sign < 0 and not node.child:
-                _unseat(rows, tree.members, node, batch)
+                _remove_members(rows, tree.members, node, batch)
             elif not _keeps_split(rows, tree, rules, scratch, at, batch, sign):
                 growing.regrow(rows, tree, rules, scratch, at)
             else:
@@ -73,7 +73,7 @@ def update(
 
 
 @inlined
-def _unseat(rows: Rows, members: np.ndarray, leaf: Any, batch: np.ndarray) -> None:
+def _remove_members(rows: RowArrays, members: np.ndarray, leaf: Any, batch: np.ndarray) -> None:
     """Takes deleted rows out of a leaf, which fewer rows can never make a split."""
     own = members[leaf.start : leaf.stop]
     if len(batch) == 1:
@@ -92,7 +92,13 @@ def _unseat(rows: Rows, members: np.ndarray, leaf: Any, batch: np.ndarray) -> No
 
 @inlined
 def _keeps_split(
-    rows: Rows, tree: Trees, rules: Rules, scratch: Scratch, at: int, batch: np.ndarray, sign: int
+    rows: RowArrays,
+    tree: Trees,
+    rules: Rules,
+    scratch: Scratch,
+    at: int,
+    batch: np.ndarray,
+    sign: int,
 ) -> bool:
     """Updates a node. If its split must change, this leaves its rows in `scratch.members`."""
     node, size = tree.nodes[at], total(tree.counts[at])
@@ -120,7 +126,7 @@ def _keeps_split(
 
 
 @inner
-def _gather(rows: Rows, tree: Trees, scratch: Scratch, at: int, added: np.ndarray) -> None:
+def _gather(rows: RowArrays, tree: Trees, scratch: Scratch, at: int, added: np.ndarray) -> None:
     """Puts a node's rows in `scratch.members`, though its leaves are not yet updated."""
     copy(added, scratch.spare)
     size = len(added)
@@ -136,7 +142,7 @@ def _gather(rows: Rows, tree: Trees, scratch: Scratch, at: int, added: np.ndarra
 
 
 @inner
-def _recount(rows: Rows, tree: Trees, at: int, batch: np.ndarray, sign: int) -> bool:
+def _recount(rows: RowArrays, tree: Trees, at: int, batch: np.ndarray, sign: int) -> bool:
     """Counts a batch into a node's cache. Returns false if only a new scan can make it right."""
     node, size = tree.nodes[at], total(tree.counts[at])
     thresholds, stats = tree.thresholds[node.block], tree.stats[node.block]
@@ -162,7 +168,7 @@ def _recount(rows: Rows, tree: Trees, at: int, batch: np.ndarray, sign: int) -> 
 
 @inner
 def _brings_candidates(
-    rows: Rows, tree: Trees, rules: Rules, order: np.ndarray, at: int, batch: np.ndarray
+    rows: RowArrays, tree: Trees, rules: Rules, order: np.ndarray, at: int, batch: np.ndarray
 ) -> bool:
     """Whether new rows may change which features or thresholds a node draws."""
     node = leaf = tree.nodes[at]
