@@ -21,7 +21,7 @@ import optax
 from absl import app, flags
 from jax.flatten_util import ravel_pytree
 
-from experiments.continual_tasks import Examples, Params, apply_mlp, init_mlp, load_mnist
+from experiments.continual.tasks import Examples, Params, apply_mlp, init_mlp, load_mnist
 from fedjax_unlearn import ogd
 
 LARGE_WIDTHS = (784, 4620, 4620, 10)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from experiments.continual_tasks import Examples, make_task
+from experiments.continual.tasks import Examples, make_task
 
 RNG = np.random.default_rng(0)
 DATA = Examples(RNG.random((20, 784), np.float32), np.arange(20, dtype=np.int32) % 10)

@@ -20,7 +20,7 @@ import numpy as np
 from absl import app, flags
 
 from experiments import recording
-from experiments.leaderboard_tables import COLUMNS, markdown
+from experiments.leaderboard.tables import COLUMNS, markdown
 from fedjax_unlearn import data
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.progress import silent

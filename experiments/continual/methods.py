@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from experiments.continual_tasks import Examples, Params, apply_mlp
+from experiments.continual.tasks import Examples, Params, apply_mlp
 from fedjax_unlearn import ogd
 
 BATCH_SIZE = 10

@@ -1,4 +1,4 @@
-"""Draws the speed-up and the error cost of random levels, from `forest_deletions.py`'s results."""
+"""Draws the speed-up and the error cost of random levels, from `deletions.py`'s results."""
 
 import json
 from pathlib import Path

@@ -29,7 +29,7 @@ _PFL = flags.DEFINE_string("pfl", None, "A Python that has pfl.")
 _PARTS = flags.DEFINE_list("parts", [*WORKLOADS, "start"], "What to time.")
 _PROFILE = flags.DEFINE_string("profile", None, "A folder for a trace of our rounds, for Perfetto.")
 
-PEERS = Path(__file__).parent / "peers"
+PEERS = Path(__file__).parent
 CORES = len(os.sched_getaffinity(0))
 # The peers get none of the settings that our command makes for itself.
 PLAIN_ENVIRONMENT = dict(os.environ)

@@ -1,7 +1,7 @@
 """Times `dare-rf` on an `.npz` workload. It runs in an environment of its own.
 
 Usage: python dare_forest.py DATA.npz NUM_DELETIONS
-Prints one JSON object. `benchmark_forest.py` measures our forest with the same function.
+Prints one JSON object. `benchmark.py` measures our forest with the same function.
 """
 
 import json

@@ -16,10 +16,10 @@ import numpy as np
 from absl import app, flags, logging
 from sklearn.metrics import roc_auc_score
 
-from experiments import flrd_plots, flrd_tables
-from experiments.flrd_data import make_federation
-from experiments.flrd_studies import ADULT, STUDIES, Point, Result, study_points
-from experiments.flrd_training import Outcome, train
+from experiments.flrd import plots, tables
+from experiments.flrd.data import make_federation
+from experiments.flrd.studies import ADULT, STUDIES, Point, Result, study_points
+from experiments.flrd.training import Outcome, train
 from fedjax_unlearn import selection
 from fedjax_unlearn.selection.registry import build_selector
 
@@ -97,8 +97,8 @@ def main(argv: list[str]) -> None:
         logging.info("%s: %.2f%%", point, done[point]["accuracies"][-1])
     for study in options.study:
         runs = {point: done[point] for point in study_points(study, seeds)}
-        print(flrd_tables.table(study, runs), end="\n\n")
-        flrd_plots.draw(study, runs, Path(options.figures))
+        print(tables.table(study, runs), end="\n\n")
+        plots.draw(study, runs, Path(options.figures))
 
 
 if __name__ == "__main__":

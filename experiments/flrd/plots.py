@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter, ScalarFormatter
 
-from experiments.flrd_studies import CLEAN, KINDS, Point, Result
+from experiments.flrd.studies import CLEAN, KINDS, Point, Result
 
 Runs = dict[Point, Result]
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import optax
 
-from experiments.flrd_data import PRESETS, Federation
+from experiments.flrd.data import PRESETS, Federation
 from fedjax_unlearn import federated, models
 from fedjax_unlearn.federated import Clients, Selector, ServerState
 

@@ -3,7 +3,7 @@
 import itertools
 from typing import Any, NamedTuple
 
-from experiments.flrd_data import PRESETS
+from experiments.flrd.data import PRESETS
 
 Result = dict[str, Any]
 

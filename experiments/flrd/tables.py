@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from experiments.flrd_studies import METHODS, TABLE, Point, Result
+from experiments.flrd.studies import METHODS, TABLE, Point, Result
 
 
 def table(study: str, runs: dict[Point, Result]) -> str:

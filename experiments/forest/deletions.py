@@ -1,9 +1,9 @@
 """The results of Brophy and Lowd's slides: speed-up over refitting, its price in error, and memory.
 
-    python -m experiments.forest_deletions --data_dir=DATA --dataset=adult --part=random
-    python -m experiments.forest_deletions --data_dir=DATA --dataset=adult --part=worst
+    python -m experiments.forest.deletions --data_dir=DATA --dataset=adult --part=random
+    python -m experiments.forest.deletions --data_dir=DATA --dataset=adult --part=worst
 
-Times are processor seconds on one thread. `forest_plot.py` draws the results file.
+Times are processor seconds on one thread. `plot.py` draws the results file.
 """
 
 import pickle
@@ -16,8 +16,8 @@ import numpy as np
 from absl import app, flags
 from sklearn.ensemble import RandomForestClassifier
 
-from experiments import forest_data
-from experiments.forest_data import Workload
+from experiments.forest import workloads
+from experiments.forest.workloads import Workload
 from fedjax_unlearn.forest import DareForestClassifier
 
 RANDOM_DEPTHS = (0, 4, 8, 12, 16)
@@ -98,9 +98,9 @@ def memory(data: Workload) -> dict[str, float]:
 def main(_: list[str]) -> None:
     """Runs one part on one data set."""
     options = flags.FLAGS
-    data = forest_data.load(options.dataset, Path(options.data_dir))
+    data = workloads.load(options.dataset, Path(options.data_dir))
     figures = (random_deletions if options.part == "random" else worst_deletions)(data)
-    forest_data.record(f"{options.dataset}/{options.part}", figures, options.results)
+    workloads.record(f"{options.dataset}/{options.part}", figures, options.results)
 
 
 if __name__ == "__main__":

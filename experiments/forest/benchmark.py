@@ -1,7 +1,7 @@
 """Our forest beside `dare-rf` on Adult, and at ten times Adult's rows. One thread throughout.
 
-    python -m experiments.benchmark_forest --data_dir=DATA --part=rival --peer_python=PYTHON
-    python -m experiments.benchmark_forest --data_dir=DATA --part=scaling
+    python -m experiments.forest.benchmark --data_dir=DATA --part=rival --peer_python=PYTHON
+    python -m experiments.forest.benchmark --data_dir=DATA --part=scaling
 
 DATA holds the folder `adult`. PYTHON is a Python 3.10 with `dare-rf==1.1.4 numpy==1.26.4`. Each
 forest is measured in a new process, by the same function, on the same arrays and deletions.
@@ -20,8 +20,7 @@ from typing import Any
 import numpy as np
 from absl import app, flags
 
-from experiments import forest_data
-from experiments.peers import dare_forest
+from experiments.forest import dare_forest, workloads
 from fedjax_unlearn.forest import DareForestClassifier
 
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -43,7 +42,7 @@ def ratios(above: dict[str, float], below: dict[str, float]) -> dict[str, float]
     return {cost: above[cost] / below[cost] for cost in _COSTS}
 
 
-def rival(data: forest_data.Workload, path: str, python: str, num_deletions: int) -> dict[str, Any]:
+def rival(data: workloads.Workload, path: str, python: str, num_deletions: int) -> dict[str, Any]:
     """`dare-rf` at the paper's setting, and ours at each of `SETTINGS`."""
     np.savez(path, **data._asdict())
     command = [python, dare_forest.__file__, path, str(num_deletions)]
@@ -55,11 +54,11 @@ def rival(data: forest_data.Workload, path: str, python: str, num_deletions: int
     return figures
 
 
-def scaling(data: forest_data.Workload, path: str, num_deletions: int) -> dict[str, Any]:
+def scaling(data: workloads.Workload, path: str, num_deletions: int) -> dict[str, Any]:
     """Processor time on synthetic rows: as many as Adult has, and ten times that."""
     figures = {}
     for times in (1, 10):
-        np.savez(path, **forest_data.enlarged(data, times)._asdict())
+        np.savez(path, **workloads.enlarged(data, times)._asdict())
         figures[f"times_{times}"] = measure_ours(
             "paper_setting", path, num_deletions, time.process_time
         )
@@ -71,14 +70,14 @@ def main(_: list[str]) -> None:
     options = flags.FLAGS
     if options.part == "rival" and not options.peer_python:
         raise app.UsageError("--part=rival needs --peer_python.")
-    data = forest_data.load("adult", Path(options.data_dir))
+    data = workloads.load("adult", Path(options.data_dir))
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/workload.npz"
         if options.part == "rival":
             figures = rival(data, path, options.peer_python, options.num_deletions)
         else:
             figures = scaling(data, path, options.num_deletions)
-    forest_data.record(options.part, figures, options.results)
+    workloads.record(options.part, figures, options.results)
 
 
 if __name__ == "__main__":

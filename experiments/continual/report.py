@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from experiments.continual_methods import Point
-from experiments.continual_tasks import BENCHMARKS
+from experiments.continual.methods import Point
+from experiments.continual.tasks import BENCHMARKS
 
 # The accuracy on each task (columns) after each task (rows).
 Results = dict[Point, np.ndarray]

@@ -22,9 +22,9 @@ import numpy as np
 from absl import app, flags, logging
 from jax.flatten_util import ravel_pytree
 
-from experiments import continual_report
-from experiments.continual_methods import Point, accuracy, remember, train_task
-from experiments.continual_tasks import BENCHMARKS, Examples, init_mlp, load_mnist, make_task
+from experiments.continual import report
+from experiments.continual.methods import Point, accuracy, remember, train_task
+from experiments.continual.tasks import BENCHMARKS, Examples, init_mlp, load_mnist, make_task
 
 STUDIES = ("table", "every_step", "gradients", "learning_rate", "rotation")
 OGD_METHODS = ("ogd-all", "ogd-ave", "ogd-gtl")
@@ -144,7 +144,7 @@ def main(argv: list[str]) -> None:
     workdir, results = Path(options.workdir), Path(options.results)
     for folder in (workdir, results.parent):
         folder.mkdir(parents=True, exist_ok=True)
-    done, seeds = continual_report.read_results(results), [*map(int, options.seeds)]
+    done, seeds = report.read_results(results), [*map(int, options.seeds)]
 
     def score(point: Point) -> float:
         if point not in done:
@@ -164,8 +164,8 @@ def main(argv: list[str]) -> None:
     except TimeoutError:
         print("Out of time. Run the same command again to go on.")
         return
-    print(continual_report.tables(done))
-    continual_report.draw(done, Path(options.figures))
+    print(report.tables(done))
+    report.draw(done, Path(options.figures))
 
 
 if __name__ == "__main__":
