@@ -36,7 +36,7 @@ def summarise(
     labels = labels.fillna("")
     measures = pd.DataFrame([one.measures for one in records], dtype=float)[metrics]
     # The constant key makes one group where no label is left.
-    keys = [pd.Series(0, labels.index), *(labels[name] for name in labels)]
+    keys = [pd.Series(0, labels.index), *labels.to_numpy().T]
     groups = measures.groupby(keys, sort=False)
     statistics = groups.agg(["mean", spread, ("n", "count")])
     heads = [labels.groupby(keys, sort=False).first(), groups.size().rename("n")]
