@@ -78,6 +78,11 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
             y: `[n]` labels of one type.
             row_ids: `[n]` distinct whole numbers or text; by default 0 to n - 1. They never shift.
             clients: `[n]`, whose each row is, for `delete_clients`.
+
+        Examples:
+            >>> forest = DareForestClassifier(2).fit([[1], [9]], ["a", "b"], row_ids=[7, 3])
+            >>> forest.classes_.tolist(), forest.row_ids_.tolist()
+            (['a', 'b'], [3, 7])
         """
         settings, x = Settings.from_params(self.get_params()), inputs.to_matrix(X)
         ids = range(len(x)) if row_ids is None else row_ids
@@ -89,7 +94,13 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def delete(self, row_ids: Any) -> Self:
-        """Deletes the rows with these ids. The work is done when this returns."""
+        """Deletes the rows with these `[k]` ids. The work is done when this returns.
+
+        Examples:
+            >>> forest = DareForestClassifier(2).fit([[1], [2], [9]], list("aab"))
+            >>> forest.delete([1]).row_ids_.tolist()
+            [0, 2]
+        """
         ids = inputs.to_ids(row_ids, "row_ids")
         with self._require_fitted().locked():
             slots = self._fitted.store.slots
@@ -104,7 +115,13 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def delete_clients(self, clients: Any) -> Self:
-        """Deletes all rows of these clients, in one batch."""
+        """Deletes all rows of these `[k]` clients, in one batch.
+
+        Examples:
+            >>> forest = DareForestClassifier(2).fit([[1], [2], [9]], [0, 0, 1], clients=list("pqq"))
+            >>> forest.delete_clients(["q"]).row_ids_.tolist()
+            [0]
+        """
         leavers = dict.fromkeys(inputs.to_ids(clients, "clients"))
         with self._require_fitted().locked():
             owners = self._fitted.store.clients
@@ -123,7 +140,13 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
             return self.delete(ids)
 
     def add(self, X: Any, y: Any, row_ids: Any, clients: Any = None) -> Self:
-        """Adds rows, which may bring new classes and categories. Arguments are as for `fit`."""
+        """Adds rows, which may bring new classes and categories. Arguments are as for `fit`.
+
+        Examples:
+            >>> forest = DareForestClassifier(2).fit([[1], [2], [9]], list("aab"))
+            >>> forest.add([[20]], ["c"], row_ids=[3]).classes_.tolist()
+            ['a', 'b', 'c']
+        """
         with self._require_fitted().locked():
             store, (x, is_category) = self._fitted.store, self._to_inputs(X)
             rows = Batch(
@@ -140,12 +163,18 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """`[n, classes]`: each class's share of a row's leaf, averaged over the trees."""
+        """`[n, classes]`: each class's share of a row's leaf, averaged over the trees.
+
+        Examples:
+            >>> forest = DareForestClassifier(2).fit([[1], [2], [9]], list("aab"))
+            >>> forest.predict_proba([[0], [10]]).tolist()
+            [[1.0, 0.0], [0.0, 1.0]]
+        """
         with self._require_fitted().locked():
             return self._fitted.probabilities(self._to_inputs(X)[0], self._num_threads())
 
     def predict(self, X: Any) -> np.ndarray:
-        """`[n]`, the most probable class of each row."""
+        """`[n]`, the most probable class of each row of `[n, features]`."""
         with self._require_fitted().locked():
             return self.classes_[self.predict_proba(X).argmax(axis=1)]
 
@@ -165,7 +194,13 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
         return hashlib.sha256(self._to_bytes()).hexdigest()
 
     def refit(self) -> Self:
-        """A new forest, fitted from scratch to the rows that this one has now."""
+        """A new forest, fitted from scratch to the rows that this one has now.
+
+        Examples:
+            >>> forest = DareForestClassifier(2).fit([[1], [2], [9]], list("aab"))
+            >>> forest.delete([1]).fingerprint() == forest.refit().fingerprint()
+            True
+        """
         settings, rows, _ = self._require_fitted().snapshot()
         fresh = copy.copy(self)
         fresh._fitted = Fitted(settings, rows, num_threads=self._num_threads())
@@ -178,7 +213,16 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], n_jobs: int | None = -1) -> Self:
-        """Opens a saved forest. Nothing is unpickled."""
+        """Opens a saved forest. Nothing is unpickled.
+
+        Examples:
+            >>> import tempfile
+            >>> forest = DareForestClassifier(2).fit([[1], [2], [9]], list("aab"))
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     forest.save(f"{folder}/forest")
+            ...     DareForestClassifier.load(f"{folder}/forest").predict([[10]]).tolist()
+            ['b']
+        """
         forest = cls(n_jobs=n_jobs)
         forest._fitted, names, forest._roles = files.read(Path(path), forest._num_threads())
         forest.n_features_in_ = len(forest._fitted.store.rows.kinds)

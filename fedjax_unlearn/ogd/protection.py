@@ -31,7 +31,13 @@ class BasisInfo(NamedTuple):
 
 
 def is_basis(node: Any) -> bool:
-    """Whether `node` is the state of `project` or `project_examples`; an `is_leaf` for trees."""
+    """Whether `node` is the state of `project` or `project_examples`; an `is_leaf` for trees.
+
+    Examples:
+        >>> state = stored.project(1).init(jax.numpy.zeros(2))
+        >>> is_basis(state), is_basis((state,))
+        (True, False)
+    """
     return type(node) in _KINDS
 
 
@@ -86,6 +92,12 @@ def protect(state: PyTree, directions: PyTree, *, name: str | None = None) -> Py
 
     Returns:
         `state` with the larger span. `info` tells whether any direction was dropped.
+
+    Examples:
+        >>> tx, ones = stored.project(1), jax.numpy.ones(2)
+        >>> state = protect(tx.init(ones), jax.numpy.eye(1, 2))
+        >>> tx.update(ones, state)[0].tolist()
+        [0.0, 1.0]
     """
 
     def add(kind: Any, node: Any) -> Any:
@@ -124,6 +136,12 @@ def protect_examples(
 
     Returns:
         `state` with the larger span.
+
+    Examples:
+        >>> tx, params = unstored.project_examples(lambda w, x: x @ w, 4), jax.numpy.ones(2)
+        >>> state = protect_examples(tx.init(params), params, jax.numpy.eye(1, 2))
+        >>> tx.update(params, state)[0].tolist()
+        [0.0, 1.0]
     """
 
     def add(kind: Any, node: Any) -> Any:
@@ -138,12 +156,24 @@ def protect_examples(
 
 
 def info(state: PyTree, *, name: str | None = None) -> BasisInfo:
-    """Reports a basis's `rank`, `num_dropped`, `num_nonfinite` and `capacity`."""
+    """Reports a basis's `rank`, `num_dropped`, `num_nonfinite` and `capacity`, all scalars.
+
+    Examples:
+        >>> found = info(stored.project(1).init(jax.numpy.zeros(2)))
+        >>> int(found.rank), found.capacity
+        (0, 1)
+    """
     nodes = jax.tree.leaves(state, is_leaf=is_basis)
     node = _unboxed(nodes[_find(nodes, name)])
     return BasisInfo(node.rank, node.num_dropped, node.num_nonfinite, node.settings.capacity)
 
 
 def clear(state: PyTree, *, name: str | None = None) -> PyTree:
-    """Empties a basis and its counts, and leaves the rest of `state` as it is."""
+    """Empties a basis and its counts, and leaves the rest of `state` as it is.
+
+    Examples:
+        >>> state = protect(stored.project(1).init(jax.numpy.zeros(2)), jax.numpy.eye(1, 2))
+        >>> int(info(state).rank), int(info(clear(state)).rank)
+        (1, 0)
+    """
     return _edit(state, name, lambda kind, node: kind.emptied(node))

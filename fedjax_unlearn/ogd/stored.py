@@ -52,8 +52,8 @@ def project(
     update back into the span. The basis starts empty; fill it with `protect`.
 
     Args:
-        capacity: The most directions to hold. The state takes `capacity` times the
-            parameters, in at least float32.
+        capacity: The most directions to hold. The basis is like the parameters, with
+            leaves `[capacity, ...]` in at least float32.
         when_full: "keep" keeps the old directions and drops new ones. "compress" keeps the
             principal directions of all that were offered (PCA-OGD; Doan et al., 2021).
             `info` counts what was lost either way.

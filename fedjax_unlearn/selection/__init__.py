@@ -1,4 +1,7 @@
-"""Which examples a client trains on: FLRD and its baselines, for `fed_avg(selector=...)`."""
+"""Which examples a client trains on: FLRD and its baselines, for `fed_avg(selector=...)`.
+
+`flrd_published` is the FLRD paper's selector. `flrd` is ours: the paper's setting, another rule.
+"""
 
 from fedjax_unlearn.selection.baselines import oracle, random, small_loss
 from fedjax_unlearn.selection.composition import compose

@@ -11,7 +11,7 @@ from fedjax_unlearn.trees import PyTree
 
 
 def compose(*selectors: Selector) -> Selector:
-    """Keeps an example with the product of the selectors' probabilities.
+    """Keeps an example with the product of the selectors' probabilities, each `[n]`.
 
     Each has its own state, message and reward, and sees all of a client's examples, so their
     order does not matter beyond the keys of their initial states.

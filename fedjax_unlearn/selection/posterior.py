@@ -1,4 +1,4 @@
-"""The default selector: keep an example with the probability that its label is right."""
+"""Our selector, not the FLRD paper's: keep an example with the probability that its label is right."""
 
 import functools
 from collections.abc import Callable
@@ -72,7 +72,10 @@ class ValueTeacher(NamedTuple):
 
 
 def flrd(validation: tuple[PyTree, Any], *, tuning_examples: int = 1000) -> Selector:
-    """Relevant data selection in which each client learns how its own labels go wrong.
+    """Our selector, in which each client learns how its own labels go wrong.
+
+    This is not the method of the FLRD paper (Nagalapatti, Mittal and Narayanam); that one is
+    `flrd_published`. It keeps the paper's setting, and replaces REINFORCE.
 
     Each round the server tunes a copy of the model on its validation set and sends this teacher
     out. A client refines, by a few steps of expectation maximisation, its private matrix
@@ -86,7 +89,7 @@ def flrd(validation: tuple[PyTree, Any], *, tuning_examples: int = 1000) -> Sele
     statistics; a client sends one update instead of two, and gets no reward.
 
     Args:
-        validation: The server's `(inputs, labels)`, with labels that can be trusted.
+        validation: The server's inputs `[n, ...]` and labels `[n]`, which can be trusted.
         tuning_examples: How many examples the teacher trains on in a round, with the client
             optimizer and batch size. A smaller validation set is passed over up to 12 times.
 

@@ -31,7 +31,7 @@ class PublishedState(NamedTuple):
 def flrd_published(
     validation: tuple[PyTree, Any], *, hidden: Sequence[int] = (64, 64), learning_rate: float = 0.01
 ) -> Selector:
-    """FLRD of Nagalapatti, Mittal and Narayanam, "Is Your Data Relevant?".
+    """The FLRD paper's selector (Nagalapatti, Mittal and Narayanam, "Is Your Data Relevant?").
 
     A client draws the subset `b` by its private network `g(x, y)`, and sends one update from `b`
     and one from all its examples. The server aggregates the first, and returns the reward
@@ -41,10 +41,10 @@ def flrd_published(
     The network and its optimizer are not published. They follow DVRL (Yoon, Arik and Pfister,
     "Data Valuation using Reinforcement Learning"): an MLP on the input and the one-hot label,
     Adam, and a penalty when the mean score leaves 0.1 to 0.9. One number a round teaches it
-    little, so prefer `flrd`.
+    little, so prefer `flrd`, which is ours and not in the paper.
 
     Args:
-        validation: The server's `(inputs, labels)`.
+        validation: The server's inputs `[n, ...]` and labels `[n]`.
         hidden: The widths of the network's ReLU layers.
         learning_rate: Adam's.
 

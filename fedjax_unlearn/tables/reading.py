@@ -38,8 +38,19 @@ def read_table(
         names: The columns of a file that is known to have neither a header nor a title.
         delimiter: The delimiter, if it is known: one character, or `::`.
 
+    Returns:
+        `[rows, columns]` cells of text, with each row's line.
+
     Raises:
         InputError: With the file, the line and the cause.
+
+    Examples:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = Path(folder, "shop.csv").write_text("Sales\\n\\ncity;spend\\nBern;1,5\\nOslo;2\\n")
+        ...     table = read_table(folder, member="shop.csv")
+        >>> table.names, table.numbers("spend").tolist(), table.lines.tolist()
+        (('city', 'spend'), [1.5, 2.0], [4, 5])
     """
     source, content = files.read_bytes(Path(path).expanduser(), member)
     records: Iterable[Record]

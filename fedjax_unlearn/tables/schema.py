@@ -49,6 +49,15 @@ class Schema:
 
     Attributes:
         columns: In order of name, so that their order in a file does not change a model.
+
+    Examples:
+        >>> from fedjax_unlearn.tables.named import read_iris
+        >>> table = read_iris(None).train
+        >>> schema = Schema.fit(table, ["petal_width", "species"])
+        >>> schema.encode(table).shape  # One number, and three categories.
+        (150, 4)
+        >>> Schema.from_json(schema.to_json()) == schema, schema.warnings(table)
+        (True, [])
     """
 
     columns: tuple[Feature, ...]

@@ -24,6 +24,16 @@ class Table:
         source: The file, as messages name it.
         lines: `[rows]`, the line of the file on which each row starts, counting from 1.
         notes: How the file was read: its format, and any lines that were not rows.
+
+    Examples:
+        >>> from fedjax_unlearn.tables.named import read_iris
+        >>> table = read_iris(None).train
+        >>> table = table.take([0, 50, 51])
+        >>> table.numbers("Sepal_Length").tolist(), table.place(1)
+        ([5.1, 7.0, 6.4], 'iris, line 51')
+        >>> values, codes = table.categories("species")
+        >>> values, codes.tolist()
+        (['Iris-setosa', 'Iris-versicolor'], [0, 1, 1])
     """
 
     source: str
