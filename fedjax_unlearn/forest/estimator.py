@@ -118,7 +118,7 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
         """Deletes all rows of these `[k]` clients, in one batch.
 
         Examples:
-            >>> forest = DareForestClassifier(2).fit([[1], [2], [9]], [0, 0, 1], clients=list("pqq"))
+            >>> forest = DareForestClassifier(2).fit([[1], [9]], [0, 1], clients=["p", "q"])
             >>> forest.delete_clients(["q"]).row_ids_.tolist()
             [0]
         """

@@ -1,4 +1,4 @@
-"""Our selector, not the FLRD paper's: keep an example with the probability that its label is right."""
+"""Our selector: keep an example with the probability that its label is right."""
 
 import functools
 from collections.abc import Callable

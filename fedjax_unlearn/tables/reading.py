@@ -47,7 +47,7 @@ def read_table(
     Examples:
         >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     _ = Path(folder, "shop.csv").write_text("Sales\\n\\ncity;spend\\nBern;1,5\\nOslo;2\\n")
+        ...     _ = Path(folder, "shop.csv").write_text("May\\n\\ncity;spend\\nBern;1,5\\nOslo;2")
         ...     table = read_table(folder, member="shop.csv")
         >>> table.names, table.numbers("spend").tolist(), table.lines.tolist()
         (('city', 'spend'), [1.5, 2.0], [4, 5])
