@@ -22,9 +22,10 @@ CLEAN = "client,size,city\n007,1.5,Zürich\n7,2.25,Oslo\nNA,,Oslo\n"
 
 def zipped(**members):
     buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+    with zipfile.ZipFile(buffer, "w") as archive:
         for name, content in members.items():
-            archive.writestr(name, content)
+            # Without a date: these bytes go into test ids, on which all workers must agree.
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
 
 
@@ -111,6 +112,19 @@ def test_other_dialects(read, content):
     assert_is_clean(table)
 
 
+@pytest.mark.parametrize(
+    ("cell", "encoding"),
+    [
+        *((cell, "cp1252") for cell in ["é", "ÿ", "Ñ", "€5", "“œ”", "µg/m³"]),
+        *((cell, "utf-8") for cell in ["é", "Ñ", "µg/m³", "北京", "é encoding: latin-1"]),
+        ("a\x81b", "latin-1"),
+        ("北京", "utf-16"),
+    ],
+)
+def test_one_cell_is_enough_to_show_the_encoding(read, cell, encoding):
+    assert read(f"a,b\n{cell},1\n".encode(encoding)).text("a").tolist() == [cell]
+
+
 @pytest.mark.parametrize(("save", "module"), [("to_excel", "openpyxl"), ("to_parquet", "pyarrow")])
 def test_spreadsheets_and_parquet(read, save, module, monkeypatch):
     pytest.importorskip(module)
@@ -154,6 +168,8 @@ def test_headers_are_told_from_rows(read, content, names, num_rows):
         ("a,b\n", "no rows"),
         ("\n \n", "is empty"),
         (b"\x89PNG\0\0", "binary"),
+        (CLEAN.encode("utf-16-le"), "unusual encoding"),
+        (b"\xef\xbb\xbf" + CLEAN.encode("latin-1"), "damaged"),
         (gzip.compress(CLEAN.encode())[:-9], "cannot be unpacked"),
         (zipped(**{"a.csv": CLEAN, "b.csv": CLEAN}), "holds 'a.csv', 'b.csv'"),
         ("," * reading.MAX_COLUMNS + "x\n", "20,001 columns"),
