@@ -49,11 +49,13 @@ def main():
     staged = Path(os.environ["CALLS"]) / f"{time.time_ns()}-{os.getpid()}"
     staged.write_text(json.dumps(call))
     staged.rename(staged.with_suffix(".json"))
-    if flags.get("fail") in ("all", rank):
+    if flags.get("fail") == "all":
         sys.exit("Error: told to fail.")
     saved.parent.mkdir(exist_ok=True)
-    if "RANK" in os.environ:
+    if "RANK" in os.environ or "process_id" in flags:
         meet(saved.parent, rank)
+    if flags.get("fail") == rank:
+        sys.exit("Error: told to fail.")
     resumed = saved.exists()
     train(saved, signals)
     if rank == "0":

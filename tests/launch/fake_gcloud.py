@@ -4,6 +4,7 @@
 `preempt`, `drop` and `no_capacity` each make one such event happen.
 """
 
+import fcntl
 import json
 import os
 import subprocess
@@ -42,8 +43,15 @@ def ssh(cloud, tpu, command):
 
 def main():
     cloud, words = Path(os.environ["CLOUD"]), sys.argv[1:]
-    with (cloud / "log").open("a") as log:
+    with (cloud / "log").open("a", buffering=1) as log:
+        # One request at a time, or `list` would read a TPU that is half made or just deleted.
+        if words[3] != "ssh":
+            fcntl.flock(log, fcntl.LOCK_EX)
         log.write(json.dumps(words) + "\n")
+        serve(cloud, words)
+
+
+def serve(cloud, words):
     assert words[:3] == ["compute", "tpus", "tpu-vm"]
     verb, tpu = words[3], cloud / f"{words[4]}.tpu"
     if verb == "list":

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 
 import pytest
 
@@ -72,6 +73,20 @@ def test_the_processes_of_a_job_share_a_loopback_coordinator_and_split_the_machi
     assert bench.out.count('"resumed"') == 1
 
 
+def test_a_process_has_its_cores_however_long_its_parent_is_held_up(bench, monkeypatch):
+    popen, cores = subprocess.Popen, os.sched_getaffinity(0)
+
+    def held_up(*args, **options):
+        before, process = len(bench.calls()), popen(*args, **options)
+        bench.wait_until(lambda: len(bench.calls()) > before)
+        return process
+
+    monkeypatch.setattr(subprocess, "Popen", held_up)
+    assert bench.launch("job", "--processes=2") == 0
+    assert [len(call["cores"]) for call in bench.calls()] == [max(1, len(cores) // 2)] * 2
+    assert os.sched_getaffinity(0) == cores
+
+
 def test_each_point_of_a_sweep_can_be_a_job_of_several_processes(bench):
     assert bench.launch("local", "--seeds=0,1", "--processes=2", "--parallel=2") == 0
     started = sorted((call["flags"]["seed"], call["rank"]) for call in bench.calls())
@@ -80,9 +95,10 @@ def test_each_point_of_a_sweep_can_be_a_job_of_several_processes(bench):
 
 
 def test_one_failed_process_ends_its_job(bench, monkeypatch):
-    monkeypatch.setattr(processes, "GRACE_SECONDS", 1.0)
+    monkeypatch.setattr(processes, "GRACE_SECONDS", 0.1)
     bench.hold.touch()
     assert bench.launch("job", command=("train", "--fail=1")) == 1
+    assert len(bench.calls()) == 2
     for file in bench.folder.glob("calls/*.json"):
         with pytest.raises(ProcessLookupError):
             os.kill(int(file.stem.partition("-")[2]), 0)
