@@ -38,6 +38,9 @@ def count_titles(sample: Sequence[Record]) -> int:
     width = max(counts, key=lambda reach: (counts[reach], reach))
     for at, ((line, fields), (next_line, next_fields)) in enumerate(itertools.pairwise(sample)):
         filled = sum(bool(field.strip()) for field in fields)
+        # An empty last column makes the rows look narrower than their header.
+        if next_line > line + 1 and reaches[at + 1] > len(fields):
+            continue
         # In doubt it is the header, so that a wrong guess ends in an error and drops no row.
         if reaches[at] >= width and (filled > 1 or width <= 2):
             return at

@@ -150,6 +150,7 @@ def test_spreadsheets_and_parquet(read, save, module, monkeypatch):
         ("0,1,2,label\n0.5,0.1,3,1\n", ("0", "1", "2", "label"), 1),
         (",a,b\n0,1.5,x\n1,2.5,y\n", ("column_1", "a", "b"), 2),
         ("size\n1\n2\n", ("size",), 2),
+        ("As of,May\n\na,b,c\nx,1,\ny,2,\n", ("a", "b", "c"), 2),
     ],
 )
 def test_headers_are_told_from_rows(read, content, names, num_rows):
