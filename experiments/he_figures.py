@@ -19,6 +19,7 @@ from matplotlib.figure import Figure
 from experiments import recording
 from fedjax_unlearn import hashing
 from fedjax_unlearn.cli import process
+from fedjax_unlearn.options import RemovalConfig
 
 _DATA_DIR = flags.DEFINE_string("data_dir", None, "The folder of MovieLens 1M.", required=True)
 _WORKDIR = flags.DEFINE_string("workdir", "runs/he", "Keeps the trained run.")
@@ -47,26 +48,20 @@ class Study:
     """The trained run, and what FedRecovery makes of it."""
 
     def __init__(self) -> None:
-        from fedjax_unlearn import progress
-        from fedjax_unlearn.runs import Run, comparison, departure, loaded, store
+        from fedjax_unlearn.runs import Run
 
-        folder = store.Store(Path(_WORKDIR.value))
-        if not folder.holds_run():
-            Run.create(folder.folder, dataset="movielens-1m", data_dir=_DATA_DIR.value)
-        leavers = hashing.lowest(Run.open(folder.folder).train()["clients"], 20, "leavers", 0)
-        leaving = departure.Departure(
-            loaded.LoadedRun(folder, progress.silent, {}), departure.Target(leavers)
-        )
-        self.comparison = comparison.Comparison(leaving, [*GROUPS, "held_out"])
+        workdir = Path(_WORKDIR.value)
+        if not (workdir / "run.json").exists():
+            Run.create(workdir, dataset="movielens-1m", data_dir=_DATA_DIR.value)
+        leavers = hashing.lowest(Run.open(workdir).train()["clients"], 20, "leavers", 0)
+        self.comparison = recording.comparison(workdir, leavers, [*GROUPS, "held_out"])
         self.later = functools.cache(self._later)
 
     def remove(self, scale: float, **options: Any) -> Any:
         """The outcome of FedRecovery with so many forgetting rounds."""
-        from fedjax_unlearn.runs import plans
+        from fedjax_unlearn import unlearning
 
-        return self.comparison.remove(
-            plans.make_plan("fedrecovery", {"fedrecovery_scale": scale, **options})
-        )
+        return self.comparison.remove(unlearning.fedrecovery(scale), RemovalConfig(**options))
 
     def _later(self, guard: str, rounds: int = ROUNDS, **options: Any) -> Curve:
         return self.comparison.go_on("", guard, self.remove(SCALE, guard=guard, **options), rounds)[

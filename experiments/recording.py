@@ -4,12 +4,15 @@ import concurrent.futures
 import json
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fedjax_unlearn.progress import silent
 from fedjax_unlearn.runs import Run
+from fedjax_unlearn.runs.storage.store import Store
 
 RESULTS = Path(__file__).parent / "results"
 WARM_UP_ROUNDS = 2
@@ -66,3 +69,14 @@ def record(name: str, part: str, figures: Any) -> None:
     parts = json.loads(path.read_text()) if path.exists() else {}
     path.write_text(json.dumps(parts | {part: figures}, indent=1) + "\n")
     print(json.dumps({part: figures}), flush=True)
+
+
+def comparison(workdir: Path, leavers: Sequence[str], curve_groups: Sequence[str] = ()) -> Any:
+    """The `Comparison` of a stored run without these clients."""
+    from fedjax_unlearn.evaluation.comparison import Comparison
+    from fedjax_unlearn.runs.clients import erasures
+    from fedjax_unlearn.runs.session import Session
+
+    run = Session(Store(workdir), silent, {}, {})
+    target = erasures.resolve(run, leavers)
+    return Comparison(target.forget_set, run.state, run.history, target.scoreboard(curve_groups))

@@ -29,14 +29,14 @@ ROWS = {
 
 def main(_: Sequence[str]) -> None:
     process.use_all_cores()
-    from fedjax_unlearn.runs import study
+    from fedjax_unlearn.runs.commands.compare import study
 
     table: dict[str, list[float]] = {title: [] for title in ROWS}
     for seed in _SEEDS.value:
         with tempfile.TemporaryDirectory() as folder:
-            results = study.study(
-                Path(folder), seed=int(seed), methods=["fedrecovery", "residual"]
-            )["results"]
+            results = study(Path(folder), seed=int(seed), methods=["fedrecovery", "residual"])[
+                "results"
+            ]
         found = {(one["method"], one["stage"], one["guard"]): one["metrics"] for one in results}
         for title, (method, stage, guard, measure) in ROWS.items():
             table[title].append(100 * found[method, stage, guard][measure])

@@ -119,6 +119,7 @@ def _spell_out(arguments: Sequence[str]) -> list[str]:
 def _check_flags(name: str, argument_lists: Sequence[Sequence[str]]) -> None:
     """Parses each point's flags as the command will, so that a typo does not wait in a queue."""
     from fedjax_unlearn.cli import cluster, dispatch, options
+    from fedjax_unlearn.options import RemovalConfig, take_options
     from fedjax_unlearn.runs import config
 
     known = name in dispatch.COMMANDS
@@ -137,5 +138,5 @@ def _check_flags(name: str, argument_lists: Sequence[Sequence[str]]) -> None:
         if name not in _START_A_RUN and not values.workdir:
             raise InputError(f"'{name}' needs runs: give it --workdir, or --grid=workdir=A,B.")
         given = options.given(values)
-        for part in (*config.PARTS, config.RemovalConfig, config.AuditConfig):
-            config.take_options(part, given)
+        for part in (*config.PARTS, RemovalConfig, config.AuditConfig):
+            take_options(part, given)

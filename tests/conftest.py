@@ -32,6 +32,18 @@ def real_data():
     return folder
 
 
+@pytest.fixture(scope="module")
+def optimized():
+    """XLA's optimisations on, as users have them: they decide how sums are rounded."""
+    import jax
+
+    for disabled in (False, True):
+        jax.config.update("jax_disable_most_optimizations", disabled)
+        jax.clear_caches()
+        if not disabled:
+            yield
+
+
 @pytest.fixture(scope="session")
 def _trained(tmp_path_factory):
     from tests import samples

@@ -2,8 +2,11 @@
 
 import hashlib
 
+import jax
 import numpy as np
+import optax
 
+from fedjax_unlearn import federated, trees
 from fedjax_unlearn.runs import Run
 
 # One model and one shape for most tests, so that they share their compiled functions.
@@ -58,3 +61,31 @@ def contents(folder):
     """A hash of each file of a run."""
     files = [path for path in folder.rglob("*") if path.is_file() and path.name != "run.lock"]
     return {path.relative_to(folder): hashlib.md5(path.read_bytes()).digest() for path in files}
+
+
+LINE = federated.Model(
+    lambda key: 0.3 * jax.random.normal(key, (7,)),
+    lambda w, x: x @ w[:6] + w[6],
+    federated.squared_error,
+)
+SGD = optax.sgd(0.1)
+
+
+def line_federation(clients, model=LINE, **keywords):
+    """Least squares with full batches, on clients by id or on `{id: (x, y)}`."""
+    if not isinstance(clients, dict):
+        clients = {name: rows_of(name, regression=True) for name in clients}
+    return federated.Federation(
+        model, clients, **{"client_optimizer": SGD, "batch_size": 32} | keywords
+    )
+
+
+def trained(federation, rounds, history="replay"):
+    """The first three arguments of `forget`."""
+    return federation, *federation.train(federation.init(0), rounds, federated.History(history))
+
+
+def distance_ratio(ours, nothing, retrained):
+    """Between the parameters of three states."""
+    ours, nothing, goal = (trees.ravel(one.params) for one in (ours, nothing, retrained))
+    return np.linalg.norm(ours - goal) / np.linalg.norm(nothing - goal)

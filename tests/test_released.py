@@ -30,6 +30,10 @@ def test_names_take_the_same_calls(package):
         if not listed:
             continue
         signature = inspect.signature(found)
+        # A Flax module has a `parent` that the list leaves out.
+        signature = signature.replace(
+            parameters=[p for p in signature.parameters.values() if p.name != "parent"]
+        )
         own = ["self"] * ("self" in signature.parameters)
         arguments = [one for one in listed.split() if not one.startswith("*")]
         for given in (arguments, [one for one in arguments if "=" not in one]):
@@ -60,3 +64,10 @@ def test_results_have_their_keys(tmp_path, monkeypatch, capsys):
     for line, keys in RELEASED["json"].items():
         assert cli.main([*line.split(), "--workdir=w", "--json"]) == 0
         assert set(keys.split()) <= paths(json.loads(capsys.readouterr().out)), line
+
+
+def test_its_example_method_still_runs(run):
+    """`released_method.py` is that commit's example, unchanged."""
+    assert (
+        run.forget(["a"], "tests.released_method:subtract_all")["info"]["rounds_with_leavers"] == 6
+    )

@@ -21,16 +21,12 @@ from absl import app, flags
 
 from experiments import recording
 from experiments.leaderboard.tables import COLUMNS, markdown
-from fedjax_unlearn import data
+from fedjax_unlearn import data, unlearning
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.progress import silent
-from fedjax_unlearn.runs import Run, plans
-from fedjax_unlearn.runs.comparison import Comparison
-from fedjax_unlearn.runs.departure import Departure, Target
-from fedjax_unlearn.runs.loaded import LoadedRun
-from fedjax_unlearn.runs.removals import Outcome
-from fedjax_unlearn.runs.scoreboard import Trained
-from fedjax_unlearn.runs.store import Store
+from fedjax_unlearn.evaluation.scoreboard import Trained
+from fedjax_unlearn.options import RemovalConfig
+from fedjax_unlearn.runs import Run
+from fedjax_unlearn.unlearning import Removal, methods
 
 Figures = dict[str, Any]
 TUNING_SEED, SEEDS = 100, (0, 1, 2)
@@ -93,36 +89,31 @@ _METHODS = flags.DEFINE_list("methods", None, "Measure only these again, and kee
 class Study:
     """One kind of leaver in one run, which is stored once with each kind of history."""
 
-    def __init__(self, runs: dict[str, LoadedRun], leavers: Sequence[str]) -> None:
-        self._comparisons = {
-            history: Comparison(Departure(run, Target(leavers)), curve_groups=())
-            for history, run in runs.items()
-        }
-        self._usual, self._outcomes = self._comparisons["replay"], list[Outcome]()
-        self._num_examples = Departure(runs["replay"], Target(leavers)).retained.layout.sizes.sum()
-        self._retrained = self._usual.remove(plans.make_plan("retrain", {}))
-        self._goal = functools.cache(
-            lambda rounds: self._after(Entry("retrain", rounds), "none", self._retrained)
-        )
+    def __init__(self, runs: dict[str, Path], leavers: Sequence[str]) -> None:
+        self._comparisons = {kind: recording.comparison(run, leavers) for kind, run in runs.items()}
+        self._usual, self._removals = self._comparisons["replay"], list[Removal]()
+        self._retrained = self._usual.remove(unlearning.retrain(), RemovalConfig())
+        self._num_examples = self._retrained.federation.clients.sizes.sum()
+        self._goal = functools.cache(lambda rounds: self._after(self._retrained, rounds))
 
     def measure(self, entry: Entry, settings: Figures, later_rounds: int = 0) -> Figures:
         """An entry's figures, against a retraining that has had as many rounds."""
-        method, repair = entry
-        plan = plans.make_plan(method, {f"{method}_{key}": x for key, x in settings.items()})
-        comparison = self._comparisons["full" if method == "fedrecover" else "replay"]
-        outcome = (
-            self._retrained if method == "retrain" else comparison.remove(plan, self._outcomes)
+        name, repair = entry
+        method = methods.build(name, {f"{name}_{key}": x for key, x in settings.items()})
+        comparison = self._comparisons["full" if name == "fedrecover" else "replay"]
+        removal = (
+            self._retrained
+            if method.exact
+            else comparison.remove(method, RemovalConfig(), self._removals)
         )
-        self._outcomes.append(outcome)
-        started, cost = time.perf_counter(), dict(outcome.details["cost"])
-        model = self._after(entry, plan.guard, outcome)
+        self._removals.append(removal)
+        started, cost = time.perf_counter(), dict(removal.cost)
+        model = self._after(removal, repair)
         cost["seconds"] += time.perf_counter() - started
         cost["example_gradients"] += repair * int(self._num_examples)
         figures = self._usual.measure(model, self._goal(repair)) | cost
         if later_rounds:
-            later = self._usual.measure(
-                self._after(Entry(method, later_rounds), plan.guard, outcome), None
-            )
+            later = self._usual.measure(self._after(removal, later_rounds), None)
             figures |= {f"later_{key}": value for key, value in later.items()}
         return figures
 
@@ -136,11 +127,9 @@ class Study:
         sign, key = (1, "rmse") if "rmse" in goal else (-1, "accuracy")
         return abs(1 - found["gap_closed"]) + 10 * max(sign * (found[key] - goal[key]), 0)
 
-    def _after(self, entry: Entry, guard: str, outcome: Outcome) -> Trained:
-        states = (
-            self._usual.train_on(entry.method, guard, outcome, entry.repair) if entry.repair else ()
-        )
-        return outcome.engine, [outcome.state, *states][-1]
+    def _after(self, removal: Removal, rounds: int) -> Trained:
+        models = self._usual.train_on(removal.guard["kind"], removal, rounds)
+        return [(removal.federation, removal.state), *models][-1]
 
 
 def _studies(name: str, entries: Sequence[Entry], seed: int) -> Iterator[tuple[str, Study]]:
@@ -166,7 +155,7 @@ def _studies(name: str, entries: Sequence[Entry], seed: int) -> Iterator[tuple[s
             clients = Run.create(f"{folder}/{history}", history=history, **options).train()[
                 "clients"
             ]
-            runs[history] = LoadedRun(Store(Path(folder) / history), silent, {})
+            runs[history] = Path(folder) / history
         kinds = {"backdoor": ["0"], "honest": ["1"]}
         if name == "movielens":
             kinds = {"users": clients[min(seed, len(SEEDS)) :: 11]}
@@ -207,8 +196,8 @@ def main(_: Sequence[str]) -> None:
         found = {kind: kept.get(kind, {}) | rows for kind, rows in _run_setting(name).items()}
         recording.record("leaderboard", name, found)
     for name, kinds in _stored().items():
-        for kind, methods in kinds.items():
-            print(f"\n### {name}, {kind}\n\n{markdown(methods, kind)}")
+        for kind, rows in kinds.items():
+            print(f"\n### {name}, {kind}\n\n{markdown(rows, kind)}")
 
 
 if __name__ == "__main__":

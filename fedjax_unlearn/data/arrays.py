@@ -30,8 +30,8 @@ def from_mapping(given: Mapping[Any, Any]) -> Dataset:
         for name, own, labels in zip(given, x, y, strict=True):
             if len(own) != len(labels) or np.shape(own)[1:] != np.shape(x[0])[1:]:
                 raise InputError(
-                    f"Client '{name}' has x of shape {np.shape(own)} and {len(labels)} labels. Give "
-                    f"one label for each row, and rows of shape {np.shape(x[0])[1:]}."
+                    f"Client '{name}' has x of shape {np.shape(own)} and {len(labels)} labels. "
+                    f"Give one label for each row, and rows of shape {np.shape(x[0])[1:]}."
                 )
         client = np.repeat([str(name) for name in given], [len(own) for own in y])
         given = {"x": np.concatenate(x), "y": np.concatenate(y), "client": client}

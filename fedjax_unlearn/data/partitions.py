@@ -1,4 +1,4 @@
-"""Made-up clients, for data that has no ids, and each client's held-out rows."""
+"""Synthetic clients, for data that has no ids, and each client's held-out rows."""
 
 import math
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""A data set as a federation sees it: each client's rows, their fingerprint, and what they are used for."""
+"""A data set as a federation sees it: each client's rows, their fingerprint, and their uses."""
 
 import functools
 import hashlib

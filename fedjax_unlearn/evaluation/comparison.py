@@ -93,7 +93,7 @@ class Comparison:
     def results(
         self, methods: Sequence[Method], options: RemovalConfig, continue_rounds: int, named: bool
     ) -> list[dict[str, Any]]:
-        """Unless they were `named`, methods that cannot run are left out, and controls stop early."""
+        """Unless `named`, methods that cannot run are left out, and controls do not train on."""
         if continue_rounds < 0:
             raise InputError(f"`continue_rounds` is {continue_rounds}; it must be 0 or more.")
         replay = Replay(*self._request)
@@ -118,7 +118,7 @@ class Comparison:
     def remove(
         self, method: Method, options: RemovalConfig, earlier: Iterable[Removal] = ()
     ) -> Removal:
-        """Applies a method. Unless it has a size, `noise` matches the largest earlier correction."""
+        """Applies a method. Unless it has a size, `noise` matches the largest earlier move."""
         options = _own(method, options)
         if method.name == "noise" and options.noise_scale is None and options.epsilon is None:
             norms = [one.info["correction_norm"] for one in earlier if not one.method.exact]

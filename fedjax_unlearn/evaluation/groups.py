@@ -1,8 +1,8 @@
 """The groups of examples that models are scored on.
 
-`retained` and `forgotten` are training examples. `unknown` is clients that never trained. `held_out`
-is the test set or, without one, the retained clients' held-out rows, and `backdoor` is those with
-the trigger, if one was planted.
+`retained` and `forgotten` are training examples. `unknown` is clients that never trained.
+`held_out` is the test set or, without one, the retained clients' held-out rows, and `backdoor` is
+those with the trigger, if one was planted.
 """
 
 import functools
@@ -24,7 +24,7 @@ CURVE_GROUPS = ("forgotten", "unknown", "held_out", "backdoor")
 
 
 class Group(NamedTuple):
-    """Examples as a model takes them and, for ratings, those that RateLoss sums, with their users."""
+    """Examples as a model takes them and, for ratings, those that RateLoss sums, by user."""
 
     inputs: PyTree = None
     labels: np.ndarray = np.empty(0)

@@ -1,7 +1,7 @@
 """Shadow federations for the strong audit.
 
-They judge a method on this data: every shadow trains all its clients from round 0 with a seed of its
-own, and forgets them in one request.
+They judge a method on this data: every shadow trains all its clients from round 0 with a seed of
+its own, and forgets them in one request.
 """
 
 from collections.abc import Callable

@@ -18,11 +18,11 @@ from fedjax_unlearn.federated.schedule import NOBODY
 from fedjax_unlearn.trees import PyTree
 
 
-class Seats(NamedTuple):
-    """What each client of a cohort did. Every leaf is `[seats, ...]`.
+class Slots(NamedTuple):
+    """What each client of a cohort did. Every leaf is `[slots, ...]`.
 
     Attributes:
-        weights: Its weight in the aggregate; zero for an empty seat, a client that kept no
+        weights: Its weight in the aggregate; zero for an empty slot, a client that kept no
             example, or an update that is not finite.
         norms: The norm of its update.
         losses: Its mean training loss.
@@ -46,14 +46,14 @@ class CohortResult(NamedTuple):
 
     totals: Totals
     stats_sum: PyTree
-    seats: Seats
+    seats: Slots
 
 
 @dataclasses.dataclass(frozen=True)
 class CohortTrainer:
     """Runs a `LocalTrainer` over a cohort.
 
-    `judge_fn` gets the broadcast with a client's trained model in it, and fills `Seats.judged`.
+    `judge_fn` gets the broadcast with a client's trained model in it, and fills `Slots.judged`.
     The other fields are arguments of `fed_avg`.
     """
 
@@ -66,25 +66,25 @@ class CohortTrainer:
     judge_fn: Callable[[Broadcast], PyTree] | None = None
 
     def train(self, sent: Broadcast, clients: Clients, cohort: jax.Array) -> CohortResult:
-        """Trains the `[seats]` clients of a cohort, in which `NOBODY` marks an empty seat."""
-        seats = self.deal(sent, clients, cohort)
+        """Trains the `[slots]` clients of a cohort, in which `NOBODY` marks an empty slot."""
+        slots = self.deal(sent, clients, cohort)
         return placement.sum_over_devices(
-            self._train_seats, self.mesh, seats, sent, clients, cohort
+            self._train_slots, self.mesh, slots, sent, clients, cohort
         )
 
     def deal(self, sent: Broadcast, clients: Clients, cohort: jax.Array) -> jax.Array:
-        """`[devices, chunks, width]` seat numbers: who runs where, and beside whom."""
+        """`[devices, chunks, width]` slot numbers: who runs where, and beside whom."""
         width = placement.chunk_width(self.chunk_size, sent.params, len(cohort), self.mesh)
         sizes = jnp.where(cohort == NOBODY, 0, clients.sizes[cohort])
         return placement.deal(sizes, width, self.mesh.size)
 
-    def _train_seats(
-        self, sent: Broadcast, clients: Clients, cohort: jax.Array, seats: jax.Array
+    def _train_slots(
+        self, sent: Broadcast, clients: Clients, cohort: jax.Array, slots: jax.Array
     ) -> CohortResult:
-        """Trains one device's `[chunks, width]` seats. Other devices' seats are left at zero."""
+        """Trains one device's `[chunks, width]` slots. Other devices' slots are left at zero."""
 
         def add_chunk(index: jax.Array, so_far: CohortResult) -> CohortResult:
-            at = seats[index]
+            at = slots[index]
             own = sent._replace(starts=trees.nth(sent.starts, at))
             new = self._train_chunk(own, clients, jnp.where(at == NOBODY, NOBODY, cohort[at]))
             at = jnp.where(at == NOBODY, len(cohort), at)
@@ -94,7 +94,7 @@ class CohortTrainer:
                 jax.tree.map(lambda a, b: a.at[at].set(b, mode="drop"), so_far.seats, new.seats),
             )
 
-        num_chunks = jnp.sum(seats[:, 0] != NOBODY)
+        num_chunks = jnp.sum(slots[:, 0] != NOBODY)
         nothing = self._nothing(sent, clients, len(cohort))
         return jax.lax.fori_loop(0, num_chunks, add_chunk, nothing)
 
@@ -108,9 +108,9 @@ class CohortTrainer:
         sizes = result.num_kept if self.weighting == "examples" else 1
         weights = jnp.where(finite & (result.num_kept > 0), sizes, 0).astype(jnp.float32)
 
-        seats = Seats(weights, norms, result.loss)
+        slots = Slots(weights, norms, result.loss)
         if clients.keep is not None:
-            seats = seats._replace(num_kept=result.num_kept)
+            slots = slots._replace(num_kept=result.num_kept)
         if judge_fn := self.judge_fn:
             judged = placement.side_by_side(
                 lambda update, stats: judge_fn(
@@ -119,14 +119,14 @@ class CohortTrainer:
                 result.update,
                 result.stats,
             )
-            seats = seats._replace(judged=judged)
+            slots = slots._replace(judged=judged)
         if self.keep_updates:
             touched = jax.tree.map(lambda seen: seen.astype(jnp.float32), result.touched)
-            seats = seats._replace(updates=result.update, touched=touched)
+            slots = slots._replace(updates=result.update, touched=touched)
         return CohortResult(
             aggregation.sum_updates(result.update, result.touched, weights),
             jax.tree.map(lambda leaf: aggregation.weighted_sum(leaf, weights), stats),
-            seats,
+            slots,
         )
 
     def _train_locally(self, sent: Broadcast, clients: Clients, chunk: jax.Array) -> LocalResult:
@@ -148,18 +148,18 @@ class CohortTrainer:
             )
         )
 
-    def _nothing(self, sent: Broadcast, clients: Clients, num_seats: int) -> CohortResult:
+    def _nothing(self, sent: Broadcast, clients: Clients, num_slots: int) -> CohortResult:
         """The result of training nobody."""
         totals = aggregation.zero_totals(sent.params, self.local.model.tables)
-        seat = Seats(totals.weight, totals.weight, totals.weight)
+        slot = Slots(totals.weight, totals.weight, totals.weight)
         if clients.keep is not None:
-            seat = seat._replace(num_kept=clients.sizes[0])
+            slot = slot._replace(num_kept=clients.sizes[0])
         if self.judge_fn is not None:
-            seat = seat._replace(judged=jax.eval_shape(self.judge_fn, sent))
+            slot = slot._replace(judged=jax.eval_shape(self.judge_fn, sent))
         if self.keep_updates:
-            seat = seat._replace(updates=totals.updates, touched=totals.row_counts)
+            slot = slot._replace(updates=totals.updates, touched=totals.row_counts)
         return CohortResult(
             totals,
             jax.tree.map(jnp.zeros_like, trees.widen(sent.stats)),
-            jax.tree.map(lambda x: jnp.zeros((num_seats, *x.shape), x.dtype), seat),
+            jax.tree.map(lambda x: jnp.zeros((num_slots, *x.shape), x.dtype), slot),
         )

@@ -14,7 +14,7 @@ from fedjax_unlearn import tasks, trees
 from fedjax_unlearn.errors import InputError, name_some, require_among
 from fedjax_unlearn.federated import placement, records, selector_states, stepping
 from fedjax_unlearn.federated.clients import Clients, lay_out, pack_clients, padded_size
-from fedjax_unlearn.federated.feed import Feed, Seating
+from fedjax_unlearn.federated.feed import Feed, Shipment
 from fedjax_unlearn.federated.history import History
 from fedjax_unlearn.federated.model import Model
 from fedjax_unlearn.federated.records import RoundRecord
@@ -29,6 +29,8 @@ _SLOTS = 8
 # Up to this many numbers in a cohort's updates, fetching them beats compiling a second program.
 _FEW_NUMBERS = 2**23
 _SLOTS_SCORED = 1024
+# How often a history keeps the server optimizer's state, if that is at most so many models large.
+_ROUNDS_PER_CHECKPOINT, _MOST_STATE = 32, 4
 UNGUARDED = optax.identity()
 
 
@@ -77,7 +79,18 @@ class Step(NamedTuple):
 
     def record(self) -> RoundRecord:
         """The round as a history keeps it."""
-        return records.record_round(self.before, self.info, self.federation.clients)
+        before, record = (
+            self.before,
+            records.record_round(self.before, self.info, self.federation.clients),
+        )
+        is_due = (
+            record.round % _ROUNDS_PER_CHECKPOINT == 0 or record.round in self.federation.changes()
+        )
+        if is_due and 0 < optax.tree.size(before.opt_state) <= _MOST_STATE * optax.tree.size(
+            before.params
+        ):
+            return record._replace(opt_state=trees.flatten(before.opt_state))
+        return record
 
 
 class Federation:
@@ -134,6 +147,7 @@ class Federation:
         self.recipe.algorithm(model)  # Checks the keywords.
         self.joined = {str(name): int(round) for name, round in (joined or {}).items()}
         require_among(self.joined, self.ids, "the examples")
+        self._joins = set(self.joined.values())
         self.guards: GuardSchedule | None = None
         self._stream, self._rounds_per_dispatch = stream, rounds_per_dispatch
         self._mesh = mesh = self.recipe.mesh or placement.client_mesh()
@@ -232,7 +246,7 @@ class Federation:
 
     def changes(self) -> Collection[int]:
         """The rounds from which other clients train."""
-        return self.joined.values()
+        return self._joins
 
     def at(self, round: int) -> "Federation | None":
         """The federation as it was in this round, or `None` if nobody had joined."""
@@ -329,8 +343,8 @@ class Federation:
         recipe = self.recipe._replace(server_optimizer=FED_AVG, keep_updates=each)
         parts = []
         for first in range(0, max(len(cohort), 1), width):
-            slots, seating = self._send(start, cohort[first : first + width], width)
-            clients = seating.clients._replace(keep=None if keep is None else keep[seating.rows])
+            slots, shipment = self._send(start, cohort[first : first + width], width)
+            clients = shipment.clients._replace(keep=None if keep is None else keep[shipment.rows])
             own = [*(starts or ())[first : first + width], *[start.params] * width][:width]
             totals, _, done = _train_cohort(
                 recipe,
@@ -359,17 +373,17 @@ class Federation:
         state, data = jax.device_get(self._stacked(state)), self.selector and self.selector.data
         scores, indices = np.zeros(self.clients.sizes.sum(), np.float32), np.arange(len(self.ids))
         for part in np.split(indices, indices[_SLOTS_SCORED::_SLOTS_SCORED]):
-            slots, seating = self._send(state, part, min(_SLOTS_SCORED, len(indices)))
+            slots, shipment = self._send(state, part, min(_SLOTS_SCORED, len(indices)))
             own = state._replace(selectors=trees.nth(state.selectors, slots))
-            found = _scores(self._selecting(), self.model, own, seating.clients, data)
-            scores += seating.spread(found, len(scores))
+            found = _scores(self._selecting(), self.model, own, shipment.clients, data)
+            scores += shipment.spread(found, len(scores))
         return scores
 
-    def _send(self, state: ServerState, cohort: np.ndarray, size: int) -> tuple[Any, Seating]:
+    def _send(self, state: ServerState, cohort: np.ndarray, size: int) -> tuple[Any, Shipment]:
         """Puts a cohort's examples on the devices, in so many slots."""
         slots, feed = trees.grow(np.array(cohort, np.int32) + 1, [size]) - 1, self._feed()
         width = placement.chunk_width(self.recipe.chunk_size, state.params, size, self._mesh)
-        return slots, feed.seat(slots, feed.deal(slots, width), coarse=True)
+        return slots, feed.send(slots, feed.deal(slots, width), coarse=True)
 
     def _selecting(self) -> Recipe:
         """The recipe with the selector, whose data is an argument of the compiled program."""

@@ -16,11 +16,11 @@ from fedjax_unlearn.federated.schedule import NOBODY
 _MOST_RESIDENT_ON_CPU = 1 << 30
 
 
-class Seating(NamedTuple):
-    """One cohort as `Clients` of its own, in which a client's index is its seat.
+class Shipment(NamedTuple):
+    """One cohort as `Clients` of its own, in which a client's index is its slot.
 
     Attributes:
-        cohort: `[seats]`, the index of each seat's client among all clients, or -1.
+        cohort: `[slots]`, the index of each slot's client among all clients, or -1.
         clients: On the devices. Each device holds the inputs of the clients that it will train.
         rows: For each of their rows, the row among all examples, or -1.
     """
@@ -50,7 +50,7 @@ class Feed:
     def __init__(self, clients: Clients, mesh: Mesh, stream: bool | None = None) -> None:
         self.clients, self.mesh = clients, mesh
         self._capacity = 0
-        self._last: Seating | None = None
+        self._last: Shipment | None = None
         self._stream = _should_stream(clients, mesh) if stream is None else stream
 
     @functools.cached_property
@@ -59,11 +59,11 @@ class Feed:
         return None if self._stream else placement.replicate(self.clients.in_memory(), self.mesh)
 
     def deal(self, cohort: np.ndarray, width: int) -> np.ndarray:
-        """`[devices, chunks, width]`, the seats as a round will deal them."""
+        """`[devices, chunks, width]`, the slots as a round will deal them."""
         sizes = np.where(cohort == NOBODY, 0, self.clients.sizes[cohort])
         return np.asarray(_deal(sizes, width, self.mesh.size))
 
-    def seat(self, cohort: np.ndarray, seats: np.ndarray, coarse: bool = False) -> Seating:
+    def send(self, cohort: np.ndarray, slots: np.ndarray, coarse: bool = False) -> Shipment:
         """Sends a cohort to the devices. A host reads only the rows of its own devices.
 
         Each new size of the buffers is a new compile. So they only grow, with room to spare; or
@@ -73,7 +73,7 @@ class Feed:
             return self._last
         source = self.clients
         sizes = np.where(cohort == NOBODY, 0, source.sizes[cohort])
-        shares = [own[own != NOBODY] for own in seats.reshape(len(seats), -1)]
+        shares = [own[own != NOBODY] for own in slots.reshape(len(slots), -1)]
         needed = max(int(sizes[own].sum()) for own in shares)
         if needed >= self._capacity and not coarse:
             everyone = np.count_nonzero(sizes) == np.count_nonzero(source.sizes)
@@ -98,9 +98,9 @@ class Feed:
         inputs = jax.tree.map(shard, source.inputs)
         layout = Clients(None, source.labels[rows.clip(0)], offsets, sizes, source.hashes[cohort])
         clients = placement.replicate(layout, self.mesh)._replace(inputs=Shards(inputs))
-        seating = Seating(cohort, clients, rows)
-        self._last = None if coarse else seating
-        return seating
+        shipment = Shipment(cohort, clients, rows)
+        self._last = None if coarse else shipment
+        return shipment
 
 
 _deal = jax.jit(placement.deal, static_argnums=(1, 2))

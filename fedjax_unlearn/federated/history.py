@@ -6,7 +6,7 @@ again when it leaves. This history is in memory. A stored run's is on disk, behi
 
 import dataclasses
 from collections.abc import Container, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
@@ -84,7 +84,7 @@ class History:
         """The history without any round, for a removal that writes them all again."""
         return dataclasses.replace(self, start=0, _parts=())
 
-    def draft(self) -> "Draft":
+    def draft(self) -> "Draft[Any]":
         """Starts another history, which has these rounds unless others are put in their place."""
         return Draft(self)
 
@@ -97,10 +97,13 @@ class History:
             )
 
 
-class Draft:
+_History = TypeVar("_History", bound=History)
+
+
+class Draft(Generic[_History]):
     """A history in the making."""
 
-    def __init__(self, base: History) -> None:
+    def __init__(self, base: _History) -> None:
         self._base = base
         self._records: dict[int, RoundRecord] = {}
 
@@ -108,7 +111,7 @@ class Draft:
         """Appends a round, or replaces the stored one. Rounds must come in order."""
         self._records[record.round] = record
 
-    def done(self, stop: int, *requests: PastRequest) -> History:
+    def done(self, stop: int, *requests: PastRequest) -> _History:
         """The history after `stop` rounds and these further requests. More rounds may follow."""
         base, parts = self._base, self._flush()
         return dataclasses.replace(

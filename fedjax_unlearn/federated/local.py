@@ -83,7 +83,7 @@ class LocalTrainer:
         """Trains a chunk of `[width]` clients side by side, for as long as the largest needs."""
         sizes = jnp.where(chunk == schedule.NOBODY, 0, clients.sizes[chunk])
         num_kept = sizes if clients.keep is None else clients.num_kept(chunk)
-        words = schedule.client_words(sent.seed, sent.round, clients.hashes[chunk])
+        bits = schedule.client_bits(sent.seed, sent.round, clients.hashes[chunk])
         num_steps = self.local_epochs * schedule.num_batches(sizes, self.batch_size)
         if sent.work is not None:
             num_steps = jnp.ceil(sent.work * num_steps.astype(jnp.float32)).astype(jnp.int32)
@@ -96,14 +96,14 @@ class LocalTrainer:
             sent.params, sent.stats, bases.without_bases(opt_state), touched, jnp.float32(0)
         )
 
-        def client_step(index: jax.Array, carry: _Carry, seat: jax.Array | int) -> _Carry:
+        def client_step(index: jax.Array, carry: _Carry, slot: jax.Array | int) -> _Carry:
             positions, mask = schedule.batch_positions(
-                words[seat], sizes[seat], index, self.batch_size
+                bits[slot], sizes[slot], index, self.batch_size
             )
-            rows = clients.offsets[chunk[seat]] + positions
-            key = schedule.step_key(words[seat], index)
+            rows = clients.offsets[chunk[slot]] + positions
+            key = schedule.step_key(bits[slot], index)
             # Alone in its chunk, a client never has to wait for a larger one.
-            active = None if len(chunk) == 1 else index < num_steps[seat]
+            active = None if len(chunk) == 1 else index < num_steps[slot]
             if clients.keep is not None:
                 mask &= clients.keep[rows]
                 active = mask.any() if active is None else mask.any() & active
@@ -115,7 +115,7 @@ class LocalTrainer:
             return jax.vmap(functools.partial(client_step, index))(carry, jnp.arange(len(chunk)))
 
         if len(chunk) == 1:
-            alone = functools.partial(client_step, seat=0)
+            alone = functools.partial(client_step, slot=0)
             end = jax.tree.map(lambda x: x[None], jax.lax.fori_loop(0, num_steps[0], alone, start))
         else:
             stacked = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(chunk), *x.shape)), start)

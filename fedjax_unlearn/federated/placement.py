@@ -34,20 +34,20 @@ def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
     )
 
 
-def sum_over_devices(fn: Callable[..., PyTree], mesh: Mesh, seats: jax.Array, *args: Any) -> PyTree:
-    """Adds up `fn(*args, a device's seats)` over the devices, for `seats` from `deal`."""
+def sum_over_devices(fn: Callable[..., PyTree], mesh: Mesh, slots: jax.Array, *args: Any) -> PyTree:
+    """Adds up `fn(*args, a device's slots)` over the devices, for `slots` from `deal`."""
     if mesh.size == 1:
-        return fn(*args, seats[0])
+        return fn(*args, slots[0])
 
-    def on_device(args: tuple[Any, ...], seats: jax.Array) -> PyTree:
-        return jax.lax.psum(fn(*args, seats[0]), AXIS)
+    def on_device(args: tuple[Any, ...], slots: jax.Array) -> PyTree:
+        return jax.lax.psum(fn(*args, slots[0]), AXIS)
 
     # With check_vma on, gradients of the replicated parameters would be summed over devices.
     whole, split = PartitionSpec(), PartitionSpec(AXIS)
     specs = jax.tree.map(lambda x: split if _is_split(x) else whole, args, is_leaf=_is_split)
     return jax.shard_map(
         on_device, mesh=mesh, in_specs=(specs, split), out_specs=whole, check_vma=False
-    )(args, seats)
+    )(args, slots)
 
 
 def _is_split(node: PyTree) -> bool:
@@ -66,28 +66,28 @@ def memory_of(device: Any) -> int:
     return (device.memory_stats() or {}).get("bytes_limit", 8 << 30)
 
 
-def chunk_width(chunk_size: int | None, params: PyTree, num_seats: int, mesh: Mesh) -> int:
+def chunk_width(chunk_size: int | None, params: PyTree, num_slots: int, mesh: Mesh) -> int:
     """Unless given: one client at a time on a CPU, which keeps it in cache; else as many as fit."""
     device = mesh.local_devices[0]
     if chunk_size or device.platform == "cpu":
-        return min(chunk_size or 1, num_seats)
+        return min(chunk_size or 1, num_slots)
     client_bytes = _COPIES_PER_CLIENT * 4 * sum(leaf.size for leaf in jax.tree.leaves(params))
-    return max(1, min(-(-num_seats // mesh.size), memory_of(device) // 2 // client_bytes))
+    return max(1, min(-(-num_slots // mesh.size), memory_of(device) // 2 // client_bytes))
 
 
 def deal(sizes: jax.Array, chunk_size: int, num_devices: int) -> jax.Array:
-    """Deals the seats of a cohort into chunks, largest clients first.
+    """Deals the slots of a cohort into chunks, largest clients first.
 
     Neighbours in size share a chunk, so that few steps are padding, and chunks go to the devices
     back and forth, so that all finish together.
 
     Args:
-        sizes: `[seats]`, zero for an empty seat.
+        sizes: `[slots]`, zero for an empty slot.
         chunk_size: Clients trained side by side.
         num_devices: Devices that share the work.
 
     Returns:
-        `[devices, chunks, chunk_size]` seat numbers; `NOBODY` fills each device's last chunks.
+        `[devices, chunks, chunk_size]` slot numbers; `NOBODY` fills each device's last chunks.
     """
     order = jnp.argsort(-sizes, stable=True)
     order = jnp.where(sizes[order] > 0, order, NOBODY)

@@ -42,6 +42,8 @@ class RoundRecord(NamedTuple):
         work: If set, clients did this share of their steps, and were rescaled to `norms`.
         estimated: Whether a removal has moved `params` and estimated `totals` there, so that
             training the cohort again gives only about the same.
+        opt_state: Now and then, the leaves of the server optimizer's state by path, which make the
+            round a checkpoint that a retraining can start from.
     """
 
     round: int
@@ -56,19 +58,20 @@ class RoundRecord(NamedTuple):
     keep: np.ndarray | None = None
     work: float | None = None
     estimated: bool = False
+    opt_state: dict[str, np.ndarray] | None = None
 
 
 def record_round(before: ServerState, info: RoundInfo, clients: Clients) -> RoundRecord:
     """The record of a round that started from `before`. The clients' examples are not read."""
     on_host: Any = jax.device_get((before.params, before.stats, info.cohort, info.seats))
-    params, stats, seated, seats = on_host
-    used = np.flatnonzero(seats.weights > 0)
-    cohort, updates = seated[used], None
-    if seats.touched is not None:
-        rows = {path: np.argwhere(touched[used]) for path, touched in seats.touched.items()}
+    params, stats, filled, slots = on_host
+    used = np.flatnonzero(slots.weights > 0)
+    cohort, updates = filled[used], None
+    if slots.touched is not None:
+        rows = {path: np.argwhere(touched[used]) for path, touched in slots.touched.items()}
         values = {
             path: leaf[used[rows[path][:, 0]], rows[path][:, 1]] if path in rows else leaf[used]
-            for path, leaf in trees.flatten(seats.updates).items()
+            for path, leaf in trees.flatten(slots.updates).items()
         }
         updates = ClientUpdates(values, rows)
     return RoundRecord(
@@ -78,8 +81,8 @@ def record_round(before: ServerState, info: RoundInfo, clients: Clients) -> Roun
         jax.device_get(info.totals),
         id_hashes(clients)[cohort],
         np.asarray(clients.sizes)[cohort],
-        seats.weights[used],
-        seats.norms[used],
+        slots.weights[used],
+        slots.norms[used],
         updates,
         None if info.keep is None else np.asarray(info.keep)[clients.rows_of(cohort)],
     )

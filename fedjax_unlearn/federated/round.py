@@ -12,7 +12,7 @@ from fedjax_unlearn import trees
 from fedjax_unlearn.federated import aggregation, bases, placement, schedule
 from fedjax_unlearn.federated.aggregation import Totals
 from fedjax_unlearn.federated.clients import Clients
-from fedjax_unlearn.federated.cohort import CohortResult, CohortTrainer, Seats
+from fedjax_unlearn.federated.cohort import CohortResult, CohortTrainer, Slots
 from fedjax_unlearn.federated.local import Broadcast, LocalTrainer
 from fedjax_unlearn.federated.model import Model
 from fedjax_unlearn.federated.selector import Selector
@@ -50,20 +50,20 @@ class RoundInfo(NamedTuple):
     """What a round reports.
 
     Attributes:
-        cohort: `[seats]`, the index of each client that trained, or -1 for an empty seat.
-        seats: Each one's weight, update norm and loss.
+        cohort: `[slots]`, the index of each client that trained, or -1 for an empty slot.
+        seats: For each slot, its client's weight, update norm and loss.
         totals: The sums behind the aggregate, before the server optimizer.
         keep: `[rows]`, whether each example of the cohort was trained on; `None` if all were.
     """
 
     cohort: jax.Array
-    seats: Seats
+    seats: Slots
     totals: Totals
     keep: Any = None
 
     @property
     def left_out(self) -> jax.Array:
-        """`[seats]`, true for a client whose update was not finite."""
+        """`[slots]`, true for a client whose update was not finite."""
         unused = (self.cohort != schedule.NOBODY) & (self.seats.weights == 0)
         return unused if self.seats.num_kept is None else unused & (self.seats.num_kept > 0)
 
@@ -201,7 +201,7 @@ def fed_avg(
                 _broadcast(state, data=data), clients, cohort, state.selectors
             )
             state = state._replace(selectors=selectors)
-        totals, stats_sum, seats = result
+        totals, stats_sum, slots = result
 
         mean = aggregation.aggregate(totals, tuple(model.tables))
         params, opt_state = server_step(server, state.params, state.opt_state, mean)
@@ -210,7 +210,7 @@ def fed_avg(
         )
         new = state._replace(params=params, stats=stats, opt_state=opt_state)
         new = trees.select(totals.weight > 0, new, state)
-        return new._replace(round=state.round + 1), RoundInfo(cohort, seats, totals, keep)
+        return new._replace(round=state.round + 1), RoundInfo(cohort, slots, totals, keep)
 
     return Algorithm(init, step, train_cohort, scores)
 

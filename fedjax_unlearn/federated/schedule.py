@@ -13,26 +13,26 @@ import numpy as np
 from fedjax_unlearn.federated.clients import Clients
 
 NOBODY = -1
-"""Marks an empty seat of a cohort."""
+"""Marks an empty slot of a cohort."""
 
 _COHORT, _ORDER, _DROPOUT, _KEEP, _SELECTOR = 1, 2, 3, 4, 5
 _SHUFFLE_ROUNDS = 16
 
 
-def client_words(seed: Any, round: Any, hashes: jax.Array) -> jax.Array:
-    """`[..., 2]` random words for this round, from the `[..., 2]` hashes of clients' ids."""
+def client_bits(seed: Any, round: Any, hashes: jax.Array) -> jax.Array:
+    """`[..., 2]` random bits for this round, from the `[..., 2]` hashes of clients' ids."""
     return jnp.stack([_fold(half, seed, round, hashes[..., half]) for half in (0, 1)], -1)
 
 
 def choose_cohort(
     clients: Clients, seed: jax.Array, round: jax.Array, size: int | None
 ) -> jax.Array:
-    """`[seats]` indices of the clients with examples and the lowest hashes; the rest `NOBODY`."""
+    """`[slots]` indices of the clients with examples and the lowest hashes; the rest `NOBODY`."""
     present = clients.sizes > 0
     if size is None or size >= len(present):
         return jnp.where(present, jnp.arange(len(present)), NOBODY)
-    words = client_words(seed, round, clients.hashes)
-    draw = _fold(_COHORT, words[:, 0], words[:, 1])
+    bits = client_bits(seed, round, clients.hashes)
+    draw = _fold(_COHORT, bits[:, 0], bits[:, 1])
     # Positive floats sort as their bits do, and top_k is far faster on floats than on integers.
     score = jax.lax.bitcast_convert_type((~draw >> 2) + np.uint32(1 << 23), jnp.float32)
     _, cohort = jax.lax.top_k(jnp.where(present, score, 0.0), size)
@@ -45,12 +45,12 @@ def num_batches(size: Any, batch_size: int) -> Any:
 
 
 def batch_positions(
-    words: jax.Array, size: jax.Array, step: jax.Array | int, batch_size: int
+    bits: jax.Array, size: jax.Array, step: jax.Array | int, batch_size: int
 ) -> tuple[jax.Array, jax.Array]:
     """Which of its own examples a client trains on in one step.
 
     Args:
-        words: `[2]`, from `client_words`.
+        bits: `[2]`, from `client_bits`.
         size: The client's number of examples.
         step: Counts the client's steps in this round, over all epochs.
         batch_size: The width of the result.
@@ -61,24 +61,24 @@ def batch_positions(
     epoch, batch = jnp.divmod(step, jnp.maximum(num_batches(size, batch_size), 1))
     positions = batch * batch_size + jnp.arange(batch_size)
     mask = positions < size
-    key = _fold(_ORDER, words[0], words[1], epoch)
+    key = _fold(_ORDER, bits[0], bits[1], epoch)
     return _shuffle(jnp.where(mask, positions, 0), jnp.maximum(size, 1), key), mask
 
 
-def step_key(words: jax.Array, step: jax.Array | int) -> jax.Array:
+def step_key(bits: jax.Array, step: jax.Array | int) -> jax.Array:
     """The key of one local step, for dropout and the like."""
-    data = jnp.stack([_fold(_DROPOUT, words[half], step) for half in (0, 1)])
+    data = jnp.stack([_fold(_DROPOUT, bits[half], step) for half in (0, 1)])
     return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
-def keep_draws(words: jax.Array, positions: jax.Array) -> jax.Array:
+def keep_draws(bits: jax.Array, positions: jax.Array) -> jax.Array:
     """A uniform draw in [0, 1) for each of a client's examples, to compare with its score."""
-    return (_fold(_KEEP, words[0], positions, words[1]) >> 8).astype(jnp.float32) * 2.0**-24
+    return (_fold(_KEEP, bits[0], positions, bits[1]) >> 8).astype(jnp.float32) * 2.0**-24
 
 
 def selector_keys(seed: Any, hashes: jax.Array) -> jax.Array:
     """`[clients]` keys for selectors' initial states, whenever their clients join."""
-    data = _fold(_SELECTOR, client_words(seed, 0, hashes))
+    data = _fold(_SELECTOR, client_bits(seed, 0, hashes))
     return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 

@@ -25,11 +25,11 @@ def estimate_stats(
     nothing to the statistics so far. A leaf that is no running average gets its `initial` value.
     """
     zeros, ones = optax.tree.zeros_like(initial), optax.tree.ones_like(initial)
-    words = schedule.client_words(np.uint32(0), np.int32(0), clients.hashes)
+    bits = schedule.client_bits(np.uint32(0), np.int32(0), clients.hashes)
 
     def add_client(client: jax.Array, sums: PyTree) -> PyTree:
         def add_batch(step: jax.Array, sums: PyTree) -> PyTree:
-            size, own = clients.sizes[client], words[client]
+            size, own = clients.sizes[client], bits[client]
             positions, mask = schedule.batch_positions(own, size, step, batch_size)
             inputs, _ = clients.take(clients.offsets[client] + positions)
             key = schedule.step_key(own, step)

@@ -111,19 +111,19 @@ def _streamed(
         return cohort, feed.deal(cohort, width)
 
     state = placement.replicate(state._replace(selectors=None), feed.mesh)
-    seating = feed.seat(*plan(first))
+    shipment = feed.send(*plan(first))
     for round in range(first, until):
-        now, following = seating, plan(round + 1)
+        now, following = shipment, plan(round + 1)
         state = state._replace(
             selectors=placement.replicate(trees.nth(selectors, now.cohort), feed.mesh)
         )
         state, info, finite = _guarded_step(recipe, state, now.clients, fixed)
-        seating = feed.seat(*following) if round + 1 < until else now
+        shipment = feed.send(*following) if round + 1 < until else now
 
         after, info, finite = jax.device_get((state, info, finite))
-        seated = now.cohort != schedule.NOBODY
+        filled = now.cohort != schedule.NOBODY
         for everyone, own in zip(*map(jax.tree.leaves, (selectors, after.selectors)), strict=True):
-            everyone[now.cohort[seated]] = own[seated]
+            everyone[now.cohort[filled]] = own[filled]
         keep = None if info.keep is None else now.spread(info.keep, len(feed.clients.labels))
         info = info._replace(cohort=now.cohort, keep=keep)
         yield after._replace(selectors=selectors), info, finite

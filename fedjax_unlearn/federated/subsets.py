@@ -27,7 +27,7 @@ class Subsets(NamedTuple):
     Attributes:
         scores: `[rows]`, the probability of keeping each example.
         keep: `[rows]`, whether it was kept.
-        states: `[seats, ...]`, the selectors that gave these scores.
+        states: `[slots, ...]`, the selectors that gave these scores.
     """
 
     scores: jax.Array
@@ -113,18 +113,18 @@ class SubsetTrainer:
         cohort: jax.Array,
         states: PyTree,
         message: PyTree,
-        seats: jax.Array,
+        slots: jax.Array,
     ) -> Subsets:
-        """Measures, fits, scores and draws, from `[seats, ...]` states."""
+        """Measures, fits, scores and draws, from `[slots, ...]` states."""
         selector, num_rows = self.selector, len(clients.labels)
 
         def measure(block: Block, *_: Any) -> PyTree:
             return selector.measure_fn(message, block)
 
-        def score(block: Block, words: jax.Array, state: PyTree) -> tuple[jax.Array, jax.Array]:
+        def score(block: Block, bits: jax.Array, state: PyTree) -> tuple[jax.Array, jax.Array]:
             scores = as_probabilities(selector.score_fn(state, message, block))
             scores = jnp.broadcast_to(scores, block.mask.shape)
-            return scores, (schedule.keep_draws(words, block.positions) < scores).astype(jnp.uint8)
+            return scores, (schedule.keep_draws(bits, block.positions) < scores).astype(jnp.uint8)
 
         def add_chunk(at: jax.Array, chunk: jax.Array, so_far: Any) -> Any:
             (drawn, fitted), measured = so_far
@@ -133,14 +133,14 @@ class SubsetTrainer:
             own = examples.map(
                 lambda client, state: selector.fit_fn(state, message, client), _take(states, at)
             )
-            words = schedule.client_words(sent.seed, sent.round, clients.hashes[chunk])
-            return (examples.write(drawn, score, words, own), _put(fitted, at, own)), measured
+            bits = schedule.client_bits(sent.seed, sent.round, clients.hashes[chunk])
+            return (examples.write(drawn, score, bits, own), _put(fitted, at, own)), measured
 
         like = jax.eval_shape(lambda: measure(_Chunk(clients, cohort, {}).block(cohort[0], 0)))
         measured = jax.tree.map(lambda x: jnp.zeros((num_rows, *x.shape[1:]), x.dtype), like)
         drawn = jnp.zeros(num_rows, jnp.float32), jnp.zeros(num_rows, jnp.uint8)
         start = (drawn, jax.tree.map(jnp.zeros_like, states)), measured
-        ((scores, keep), fitted), _ = _fold_chunks(add_chunk, start, cohort, seats)
+        ((scores, keep), fitted), _ = _fold_chunks(add_chunk, start, cohort, slots)
         return Subsets(scores, keep, fitted)
 
     def _learn(
@@ -151,9 +151,9 @@ class SubsetTrainer:
         subsets: Subsets,
         message: PyTree,
         rewards: PyTree,
-        seats: jax.Array,
+        slots: jax.Array,
     ) -> PyTree:
-        """The `[seats, ...]` states after each has had its reward."""
+        """The `[slots, ...]` states after each has had its reward."""
 
         def add_chunk(at: jax.Array, chunk: jax.Array, so_far: Any) -> Any:
             examples = _Chunk(clients, chunk, {"scores": subsets.scores, "keep": subsets.keep})
@@ -164,15 +164,15 @@ class SubsetTrainer:
             return _put(so_far, at, own)
 
         start = jax.tree.map(jnp.zeros_like, subsets.states)
-        return _fold_chunks(add_chunk, start, cohort, seats)
+        return _fold_chunks(add_chunk, start, cohort, slots)
 
     def _on_devices(
         self, fn: Callable[..., Any], sent: Broadcast, clients: Clients, cohort: Any, *args: Any
     ) -> Any:
-        """Sums `fn` over the devices. Each is given its own seats, and leaves the rest at zero."""
-        seats = self.trainer.deal(sent, clients, cohort)
+        """Sums `fn` over the devices. Each is given its own slots, and leaves the rest at zero."""
+        slots = self.trainer.deal(sent, clients, cohort)
         mesh = self.trainer.mesh
-        return placement.sum_over_devices(fn, mesh, seats, sent, clients, cohort, *args)
+        return placement.sum_over_devices(fn, mesh, slots, sent, clients, cohort, *args)
 
 
 class _Chunk(NamedTuple):
@@ -219,14 +219,14 @@ class _Chunk(NamedTuple):
         return schedule.num_batches(sizes.max(), _BLOCK_SIZE)
 
 
-def _fold_chunks(fn: Callable[..., Any], start: Any, cohort: jax.Array, seats: jax.Array) -> Any:
-    """Folds `fn(seat numbers, clients, so_far)` over one device's `[chunks, width]` seats."""
+def _fold_chunks(fn: Callable[..., Any], start: Any, cohort: jax.Array, slots: jax.Array) -> Any:
+    """Folds `fn(slot numbers, clients, so_far)` over one device's `[chunks, width]` slots."""
 
     def add_chunk(index: jax.Array, so_far: Any) -> Any:
-        at = seats[index]
+        at = slots[index]
         return fn(at, jnp.where(at == NOBODY, NOBODY, cohort[at]), so_far)
 
-    return jax.lax.fori_loop(0, jnp.sum(seats[:, 0] != NOBODY), add_chunk, start)
+    return jax.lax.fori_loop(0, jnp.sum(slots[:, 0] != NOBODY), add_chunk, start)
 
 
 def _take(tree: PyTree, at: jax.Array) -> PyTree:

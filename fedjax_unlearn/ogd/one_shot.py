@@ -113,7 +113,7 @@ def _project_off(
 
 
 def _share_resisting(gram: jax.Array, give: jax.Array, valid: jax.Array) -> jax.Array:
-    """How much of its stiffness a sample shows to other examples, once that is made up for.
+    """How much of its stiffness a sample shows to other examples, once that is synthetic for.
 
     As in ridge regression, an example of leverage h counts `1 - h` times. This finds the mean of
     that, weighted by stiffness, at the stiffness divided by the mean itself.

@@ -40,8 +40,9 @@ class Run:
     Keyword options are the flags of the command with the same name. Every call that reads the data
     also takes `dataset=` or `data_dir=`, for a copy that has moved. Bad input raises `InputError`.
 
-    Objects may stand in for names. `dataset` may be a DataFrame, `{id: (x, y)}`, or the arrays of an
-    `.npz` file by key; `model` a Flax module, a `federated.Model` or a factory; `method` a `Method`.
+    Objects may stand in for names. `dataset` may be a DataFrame, `{id: (x, y)}`, or the arrays of
+    an `.npz` file by key; `model` a Flax module, a `federated.Model` or a factory; `method` a
+    `Method`.
 
     Examples:
         >>> import tempfile, numpy as np
@@ -75,7 +76,7 @@ class Run:
 
     @classmethod
     def open(cls, workdir: PathLike, *, progress: Progress | None = None, **objects: Any) -> "Run":
-        """Opens a stored run. Give it again the `dataset`, `model` or `method` that was an object."""
+        """Opens a stored run. Give again a `dataset`, `model` or `method` that was an object."""
         run = cls(workdir, progress)
         options = run._store.manifest().config.options()
         if unknown := objects.keys() - {"dataset", "model", "method"}:

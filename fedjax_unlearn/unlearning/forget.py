@@ -38,7 +38,8 @@ class Removal(NamedTuple):
         estimated_error: Its own guess at its distance from retraining, over that of doing nothing:
             0 if it is exact, and `None` if it has none.
         info: The method's figures, with the `correction_norm` of its move.
-        cost: `seconds`, `example_gradients`, `bytes_sent` and `bytes_stored`, of all that was tried.
+        cost: `seconds`, `example_gradients`, `bytes_sent` and `bytes_stored`, of all that was
+            tried.
         guard: The `kind` of guard that it adds, with that guard's figures.
         noise: The noise that was added, or `None`.
     """
@@ -179,7 +180,7 @@ class _Attempt:
         self.request = Request(
             retained.model,
             Participants(retained),
-            examples and Participants(examples, in_memory=True),
+            Participants(examples, in_memory=True) if examples else None,
             self._amending(replay.residuals()),
             sampling.request_key("method", state.seed, self._number),
             replay.training,
@@ -216,7 +217,7 @@ class _Attempt:
             )
         kind = "none" if method.exact else request.options.guard or method.guard
         piece, figures = GUARDS[kind](request, before.params, state, change)
-        guard = {"kind": kind} | figures
+        guard: dict[str, Any] = {"kind": kind} | figures
         if piece is not None:
             if rounds := request.options.guard_rounds:
                 guard["until"] = now + rounds
@@ -283,10 +284,10 @@ class _Attempt:
     def _log(self, record: RoundRecord) -> None:
         self._first = 0 if self.method.rebuilds else min(self._first, record.round)
         if self._rewrite and self.request.history.kind != "none":
-            self._draft.put(record)
+            self._draft.put(record if self.method.exact else record._replace(opt_state=None))
 
     def _amending(self, residuals: Iterator[Residual]) -> Iterator[Residual]:
-        """Keeps the rounds without the leavers as a method reads them, so none is replayed twice."""
+        """Keeps the rounds without the leavers as they are read, so none is replayed twice."""
         for residual in residuals:
             self._unread = residual.record.round + 1
             if residual.effect is not None and not (self.method.rebuilds or self.method.rewrites):

@@ -104,7 +104,7 @@ def reset(opt_state: optax.OptState, fresh: optax.OptState) -> optax.OptState:
 def _linear_response(
     tx: optax.GradientTransformation, like: PyTree, pushes: np.ndarray, holding: bool = False
 ) -> np.ndarray | None:
-    """`[steps]`, how far the pushes have moved a parameter; `None` unless that is linear in them."""
+    """`[steps]`, how far the pushes have moved a parameter; `None` if not linear in them."""
     small, large = (
         _probe(tx, like, scale * pushes, (), holding)[0] / scale for scale in (2**-10, 2**20)
     )

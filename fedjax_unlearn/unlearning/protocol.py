@@ -143,8 +143,8 @@ def obstacle(method: Method, replay: Replay, options: RemovalConfig | None = Non
     replays = history.kind == "replay" and method.history != "none" and not method.rebuilds
     if forget_set.trained is None and (needs_rows or replays or forget_set.sources is not None):
         return (
-            f"needs the leavers' rows, and those of {name_some(forget_set.ids)} are missing or have "
-            "changed. Point `dataset` at a copy that has them"
+            f"needs the leavers' rows, and those of {name_some(forget_set.ids)} are missing or "
+            "have changed. Point `dataset` at a copy that has them"
         )
     if method.needs_leavers and forget_set.examples is None:
         return "needs training examples, and those rows were held out"

@@ -92,7 +92,7 @@ class Replay:
         if strangers.any():
             raise InputError(
                 f"Round {record.round + 1} of the history has {strangers.sum()} clients that the "
-                "federation lacks. Pass the federation that trained it, or that of the last removal."
+                "federation lacks. Pass the federation that trained it, or the last removal's."
             )
         if not leaving.any():
             return record, record.totals
@@ -121,7 +121,8 @@ class Replay:
         if self.forget_set.trained is None:
             raise InputError(
                 f"The rows of {name_some(self.forget_set.ids)} are missing or have changed, and "
-                "replay needs them. Point `dataset` at a copy that has them, or use `method=retrain`."
+                "replay needs them. Point `dataset` at a copy that has them, or use "
+                "`method=retrain`."
             )
         self.participants.append(Participants(self.forget_set.trained))
         return self.participants[-1]
@@ -145,9 +146,10 @@ class Replay:
             allowed = np.inf if stored.estimated else NORM_TOLERANCE * expected + 1e-7
             if not abs(norm - expected) <= allowed:
                 raise InputError(
-                    f"Replay gives client '{group.federation.ids[at]}' an update of norm {norm:.6g} "
-                    f"in round {stored.round + 1}, where {expected:.6g} was stored: the model's code "
-                    "or the examples have changed since. Restore them, or use `method=retrain`."
+                    f"Replay gives client '{group.federation.ids[at]}' an update of norm "
+                    f"{norm:.6g} in round {stored.round + 1}, where {expected:.6g} was stored: the "
+                    "model's code or the examples have changed since. Restore them, or use "
+                    "`method=retrain`."
                 )
         return found
 

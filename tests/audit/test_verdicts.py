@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from fedjax_unlearn.audit import verdict
-from fedjax_unlearn.runs import InputError, Run, auditing
+from fedjax_unlearn.federated import Federation
+from fedjax_unlearn.runs import InputError, Run
 from tests import samples
 
 LEAVER = "<script>alert(1)</script>"
@@ -51,7 +52,7 @@ def test_dropping_a_memorised_client_is_not_forgetting(copy, monkeypatch):
         and "http" not in page.split("base64")[0].replace("http-equiv", "")
     )
     assert json.loads((copy.workdir / "report.json").read_text())["verdict"] == "not_forgotten"
-    monkeypatch.setattr(auditing.retraining, "retrain", None)
+    monkeypatch.setattr(Federation, "rounds", None)
     assert copy.audit() == audit  # From the cache.
     copy.purge()
     assert not [*copy.workdir.glob("report.*"), *copy.workdir.glob("references/*")]

@@ -5,9 +5,9 @@ import sys
 import numpy as np
 import pytest
 
+import fedjax_unlearn
 from fedjax_unlearn import cli
 from fedjax_unlearn.cli import dispatch, methods
-from fedjax_unlearn.unlearning import registry
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def command(capsys, tmp_path, monkeypatch):
 def test_the_default_study_shows_removal_and_the_papers_effect(command, tmp_path):
     results = command("run --json")["results"]
     found = {(r["method"], r["stage"], r["guard"]): r["metrics"] for r in results}
-    assert len(found) == len(results) == 12 and (tmp_path / "stages.png").exists()
+    assert len(found) == len(results) == 13 and (tmp_path / "stages.png").exists()
 
     def backdoor(method, stage, guard="none"):
         return found[method, stage, guard]["backdoor_success"]
@@ -48,7 +48,7 @@ def test_the_life_of_a_run(command, run, tmp_path):
     before = command("compare --flagfile=flags --methods=retrain,drop --continue_rounds=1")
     assert "retrain (the goal)" in before
     assert "dry run" in command("forget --flagfile=flags --dry_run")
-    assert command("forget --flagfile=flags --json")["clients"] == ["a", "b"]
+    assert command("forget --flagfile=flags --method=coupled --json")["clients"] == ["a", "b"]
     status = command("train --workdir=run --rounds=7 --json")
     assert (status["round"], status["clients"], status["forgotten"]) == (
         7,
@@ -110,10 +110,22 @@ def test_an_output_never_replaces_what_is_read(command, tmp_path):
 
 
 def test_the_flags_of_methods_are_their_factories_arguments():
-    read = {
-        name: {one.flag: one.default for one in own} for name, own in methods.settings().items()
-    }
-    assert read == {name: registry.default_settings(name) for name in registry.METHODS}
+    assert methods.listed() == methods.inspected(), 'Run "make flags".'
+
+
+def test_a_plug_ins_settings_are_flags_too(command, run, tmp_path):
+    (tmp_path / "flags").write_text("--workdir=run\n--method=examples.own_method:subtract_all\n")
+    assert "The part of the residuals" in command("forget --flagfile=flags --help")
+    line = "forget --flagfile=flags --clients=a --dry_run --json"
+    whole, half = command(line), command(f"{line} --subtract_all_share=0.5")
+    assert half["settings"] == {"subtract_all_share": 0.5}
+    assert half["info"]["correction_norm"] == pytest.approx(
+        whole["info"]["correction_norm"] / 2, rel=1e-4
+    )
+
+
+def test_the_version_is_the_packages(command):
+    assert command("--version").split() == ["fedjax-unlearn", fedjax_unlearn.__version__]
 
 
 @pytest.mark.parametrize("name", dispatch.COMMANDS)
@@ -129,6 +141,7 @@ def test_help_shows_a_commands_own_flags(command, name):
         ("from fedjax_unlearn import cli; cli.main(['run', '--help'])", "jax numpy"),
         ("from fedjax_unlearn import cli; cli.main(['forget', '--help'])", "jax numpy"),
         ("from fedjax_unlearn import cli; cli.main(['train', '--help'])", "jax numpy"),
+        ("import fedjax_unlearn.audit.verdict", "jax"),
         ("import fedjax_unlearn.ogd", "flax orbax pandas sklearn"),
     ],
 )

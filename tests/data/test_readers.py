@@ -133,3 +133,15 @@ def test_public_data_loads_whole(real_data, name, folder, num_rows, num_clients)
 def test_iris_needs_no_download():
     dataset = sources.load("iris")
     assert len(dataset.train.labels) == 150 and dataset.train.labels[0] == "Iris-setosa"
+
+
+def test_mnist_has_its_writers_as_clients(real_data, tmp_path):
+    for path in [*(real_data / "mnist").iterdir(), *(real_data / "qmnist").iterdir()]:
+        (tmp_path / path.name).symlink_to(path)
+    dataset = sources.load("mnist-writers", str(tmp_path))
+    sizes = [len(rows) for rows in dataset.owners.values()]
+    assert (len(sizes), sum(sizes), len(dataset.test.labels)) == (539, 60_000, 10_000)
+    train, test = (tmp_path / f"qmnist-{part}-labels-idx2-int.gz" for part in ("train", "test"))
+    test.replace(train)
+    with pytest.raises(InputError, match="classes differ"):
+        sources.load("mnist-writers", str(tmp_path))

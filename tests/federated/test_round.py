@@ -15,7 +15,7 @@ ROUNDING = 2e-6
 def batches(clients, index, batch_size, epochs, round=0):
     """The positions of each of a client's batches. `test_schedule` checks these."""
     size = clients.sizes[index]
-    words = schedule.client_words(np.uint32(0), np.int32(round), clients.hashes[index])
+    words = schedule.client_bits(np.uint32(0), np.int32(round), clients.hashes[index])
     for step in range(epochs * -(-size // batch_size)):
         positions, mask = jax.jit(schedule.batch_positions, static_argnums=3)(
             words, size, step, batch_size

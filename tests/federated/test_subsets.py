@@ -56,7 +56,7 @@ def test_masked_training_matches_a_float64_reference(line, examples, weighting, 
     updates, counts = [], []
     for index, (x, y) in enumerate(examples.values()):
         w, velocity, own = np.float64(before.params), 0, keep[own_rows(clients, index)]
-        words = schedule.client_words(np.uint32(0), np.int32(0), clients.hashes[index])
+        words = schedule.client_bits(np.uint32(0), np.int32(0), clients.hashes[index])
         for step in range(-(-len(y) // 4)):
             positions, mask = jax.jit(schedule.batch_positions, static_argnums=3)(
                 words, np.int32(len(y)), step, 4
@@ -154,7 +154,7 @@ def test_leaving_a_client_out_changes_no_other_selector_or_draw(line, examples):
 
 
 def test_examples_are_drawn_independently_with_their_scores():
-    words = schedule.client_words(np.uint32(0), np.arange(400), np.uint32([1, 2]))
+    words = schedule.client_bits(np.uint32(0), np.arange(400), np.uint32([1, 2]))
     keep = np.asarray(jax.vmap(schedule.keep_draws, (0, None))(words, np.arange(400))) < 0.25
     # Each mean has a deviation of 0.022, and this is 4.5 of them.
     assert max(np.abs(keep.mean(axis) - 0.25).max() for axis in (0, 1)) < 0.1

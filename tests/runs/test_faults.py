@@ -15,11 +15,13 @@ from tests import samples
 from tests.runs import faults
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["fedjax_unlearn.runs.forgetting", "fedjax_unlearn.runs.training"])
+CONTEXT.set_forkserver_preload(
+    ["fedjax_unlearn.runs.commands.forget", "fedjax_unlearn.runs.commands.train"]
+)
 
 COMMANDS = {
     "train": ["train", "--rounds=10", "--checkpoint_every=2"],
-    "forget": ["forget", "--clients=b", "--guard=direction"],
+    "forget": ["forget", "--clients=b", "--method=coupled", "--guard=direction"],
     "retrain": ["forget", "--clients=b", "--method=retrain"],
     "purge": ["purge", "--drop_guard"],
 }
@@ -51,7 +53,7 @@ def summary(folder):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_sigkill_leaves_a_whole_run_and_the_same_command_finishes(run, tmp_path, name):
     if name == "purge":
-        run.forget(["a"])
+        run.forget(["a"], guard="ogd")
 
     def attempt(point):
         folder, counter = shutil.copytree(run.workdir, tmp_path / str(point)), CONTEXT.RawValue("i")

@@ -28,7 +28,7 @@ def test_format_1_opens_continues_and_forgets(tmp_path):
     for path, leaf in run.export().items():
         np.testing.assert_allclose(leaf, expected[path], atol=1e-5)
     # Replay refuses unless it finds the stored updates again.
-    assert run.forget(["b"])["info"]["correction_norm"] > 0
+    assert run.forget(["b"], "residual")["info"]["correction_norm"] > 0
     assert run.forget(["c"], "retrain")["exact"]
     run.train(7)
     options = {k: v for k, v in status["config"].items() if k not in ("dataset", "rounds")}
@@ -58,5 +58,5 @@ def test_format_1_predicts_trains_and_forgets_as_its_release_did(tmp_path, name)
     )
     run.forget([first], "fedrecovery", fedrecovery_scale=3.0, guard="none")
     assert_predicts("forgotten")
-    entry = run.forget([second])
+    entry = run.forget([second], "residual")
     assert entry["hash_after"] != entry["hash_before"]

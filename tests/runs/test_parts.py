@@ -17,7 +17,7 @@ ROWS = {name: samples.rows_of(name) for name in "abcdef"}
 def test_retraining_without_rows_is_exact_whether_or_not_they_are_erased(tmp_path):
     data = samples.save_clients(tmp_path / "data.npz", "abcdef")
     run = samples.train(tmp_path / "run", data, test_fraction=0.2)
-    entry = run.forget(rows=[0, 3, 4], guard="none")
+    entry = run.forget(rows=[0, 3, 4], method="residual")
     assert (entry["clients"], entry["trimmed"], entry["rows"]) == ([], ["a"], [0, 3, 4])
     run.train(7)
     with pytest.raises(InputError, match="already forgotten"):
@@ -37,7 +37,7 @@ def test_a_class_goes_from_the_model_and_then_from_its_outputs(tmp_path):
     run = samples.train(
         tmp_path / "run", samples.save_clients(tmp_path / "d.npz", "", changed=rows), 30
     )
-    entry = run.forget(classes=[2], guard="none")
+    entry = run.forget(classes=[2], method="residual")
     assert entry["clients"] == ["g"]
     before, after = (entry["metrics"][when] for when in ("before", "after"))
     assert before["forgotten_accuracy"] > 0.6 and after["forgotten_accuracy"] < 0.1

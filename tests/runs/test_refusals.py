@@ -60,7 +60,7 @@ def test_changed_data(run, tmp_path):
         with refused(run.workdir, "client 'c' has changed"):
             action()
     with refused(run.workdir, "'c' are missing or have changed"):
-        run.forget(["c"])
+        run.forget(["c"], "residual")
     assert run.forget(["c"], "retrain")["exact"]
 
 
@@ -83,7 +83,7 @@ def test_a_bad_history_chunk(run, fault):
     content[len(content) // 2] ^= 1
     chunk.write_bytes(content) if fault == "damaged" else chunk.unlink()
     with refused(run.workdir, f"{chunk.name} is {fault}.*retrain"):
-        run.forget(["a"])
+        run.forget(["a"], "residual")
     assert run.forget(["a"], "retrain")["exact"]
 
 

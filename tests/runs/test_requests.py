@@ -1,11 +1,12 @@
 """Requests in sequence, the ledger, and purging."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 
-from fedjax_unlearn.runs import InputError
+from fedjax_unlearn.runs import InputError, Run
 from tests import samples
 
 
@@ -15,10 +16,10 @@ def flat(arrays):
 
 def test_a_dry_run_predicts_the_model_and_changes_nothing(run):
     before = samples.contents(run.workdir)
-    dry = run.forget(["a"], dry_run=True)
+    dry = run.forget(["a"], "residual", dry_run=True)
     assert samples.contents(run.workdir) == before
     assert dry["cost"]["example_gradients"] > 0
-    assert run.forget(["a"])["hash_after"] == dry["hash_after"] != dry["hash_before"]
+    assert run.forget(["a"], "residual")["hash_after"] == dry["hash_after"] != dry["hash_before"]
 
 
 def test_guards_add_up_and_hold_later_corrections_too(run, tmp_path):
@@ -48,9 +49,9 @@ def test_the_guard_holds_the_leavers_outputs_still(run):
 
 def test_full_history_removes_without_the_leavers_rows(run, tmp_path):
     full = samples.train(tmp_path / "full", tmp_path / "data.npz", history="full")
-    run.forget(["a"], guard="direction")
+    run.forget(["a"], "residual", guard="direction")
     samples.save_clients(tmp_path / "data.npz", "bcdef")
-    full.forget(["a"], guard="direction")
+    full.forget(["a"], "residual", guard="direction")
     # The same sums in another order, through fifty projections.
     np.testing.assert_allclose(flat(full.export()), flat(run.export()), atol=1e-4)
 
@@ -66,7 +67,7 @@ def test_only_epsilon_noise_cannot_be_repeated(run):
 
 
 def test_purge_deletes_what_the_receipt_lists(run):
-    run.forget(["a"])
+    run.forget(["a"], guard="ogd")
     listed = {one["kind"]: one["paths"] for one in run.receipt()["requests"][0]["remains"]}
     assert set(listed) == {"model", "guard", "history", "metrics", "snapshots"}
     before, model = samples.contents(run.workdir), run.export()
@@ -81,10 +82,42 @@ def test_purge_deletes_what_the_receipt_lists(run):
 
 
 def test_after_a_purge_only_retraining_reaches_back(run):
-    run.forget(["a"])
+    run.forget(["a"], "residual")
     run.purge()
     run.train(8)
     with pytest.raises(InputError, match=r"purged.*retrain"):
-        run.forget(["b"])
+        run.forget(["b"], "residual")
     run.forget(["b"], "retrain")
-    assert run.forget(["c"])["info"]["correction_norm"] > 0
+    assert run.forget(["c"], "residual")["info"]["correction_norm"] > 0
+
+
+def test_a_guard_expires_and_is_deleted(run, tmp_path):
+    run.forget(["a"], "fedrecovery", fedrecovery_scale=3.0, guard="direction", guard_rounds=2)
+    correction = flat(run.export()) - flat(run.export(at="before:1"))
+    twin = Run.open(shutil.copytree(run.workdir, tmp_path / "twin"))
+    overlaps, kept = [], []
+    for rounds in (7, 8, 9):
+        before = flat(run.export())
+        run.train(rounds)
+        step = flat(run.export()) - before
+        overlaps.append(abs(step @ correction) / np.linalg.norm(step) / np.linalg.norm(correction))
+        kept.append(len(list((run.workdir / "guards").iterdir())))
+    assert max(overlaps[:2]) < 1e-4 < 1e-2 < overlaps[2] and kept == [1, 0, 0]
+    twin.train(9)
+    samples.assert_same_model(run, twin)
+
+
+def test_the_default_says_what_it_chose_and_adds_no_guard(run, caplog):
+    entry = run.forget(["a"], dry_run=True)
+    assert (entry["method"], entry["estimated_error"]) == ("retrain", 0) and "budget" in entry[
+        "why"
+    ]
+    entry = run.forget(["a"], residual_last_rounds=6, ogd_capacity=3)
+    assert (entry["method"], entry["estimated_error"], entry["why"]) == ("residual", None, None)
+    assert entry["guard"] == {"kind": "none"} and "--ogd_capacity has no effect" in caplog.text
+
+
+def test_the_default_retrains_where_nothing_else_can_run(run, tmp_path):
+    samples.save_clients(tmp_path / "data.npz", "bcdef")
+    entry = run.forget(["a"], auto_budget=100.0)
+    assert entry["exact"] and "missing" in entry["why"]

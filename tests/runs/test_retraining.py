@@ -1,9 +1,12 @@
 """Retraining is exact: the same bits as a run that never met the leavers."""
 
 import numpy as np
+import pytest
 
 from fedjax_unlearn.runs import Run
 from tests import samples
+
+pytestmark = pytest.mark.usefixtures("optimized")
 
 
 def test_with_partial_participation_earlier_removals_and_a_class_of_its_own(tmp_path):
@@ -41,7 +44,7 @@ def test_for_a_user_with_an_item_of_its_own(tmp_path):
     pairs = {"user": [2] * 5, "item": [one["item"] for one in unrated]}
     np.testing.assert_allclose(run.predict(pairs), [one["rating"] for one in unrated], rtol=1e-6)
 
-    run.forget([1])
+    run.forget([1], "residual")
     # A user's row starts at zero. Row 0 is padding, and user 1 has row 1.
     assert not run.export()["embeddings/user"][1].any()
     run.train(4)
@@ -62,3 +65,31 @@ def test_a_made_up_partition_stays_as_it_was(tmp_path):
     excluded = samples.train(tmp_path / "ex", data, 8, exclude_clients=["3"], **options)
     run.train(8)
     samples.assert_same_model(run, excluded)
+
+
+def test_it_skips_the_rounds_before_a_late_leaver(tmp_path):
+    samples.save_clients(tmp_path / "data.npz", "abcdef")
+    fresh = samples.train(tmp_path / "fresh", tmp_path / "data.npz", 9)
+    run = samples.train(tmp_path / "late", tmp_path / "data.npz", 6)
+    run.update(samples.save_clients(tmp_path / "more.npz", "abcdefg"))
+    run.train(9)
+    assert run.forget(["g"], "retrain")["info"]["first_round"] == 6
+    samples.assert_same_model(run, fresh)
+    samples.assert_same_model(run.export(at=2), fresh.export(at=2))
+    assert len({(one.workdir / "metrics.jsonl").read_text() for one in (run, fresh)}) == 1
+
+
+def test_as_users_and_items_join(tmp_path):
+    def train(name, *intakes):
+        folder = samples.save_ratings(tmp_path / f"{name}-data", intakes[0])
+        run = Run.create(tmp_path / name, dataset=folder, eval_every=0)
+        run.train(1)
+        run.update(samples.save_ratings(folder, [*intakes[0], *intakes[1]]))
+        run.train(2)
+        return run
+
+    run = train("run", [2, 3, 4], [1])
+    run.forget([4], "retrain")
+    fresh = train("fresh", [2, 3], [1])
+    samples.assert_same_model(run, fresh)
+    samples.assert_same_model(run.export(at=1), fresh.export(at=1))

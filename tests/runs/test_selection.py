@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from fedjax_unlearn import hashing
-from fedjax_unlearn.runs import InputError, checkpoints
-from fedjax_unlearn.runs.store import Store
+from fedjax_unlearn.runs import InputError
+from fedjax_unlearn.runs.storage import checkpoints
+from fedjax_unlearn.runs.storage.store import Store
 from tests import samples
 
 
@@ -36,7 +37,7 @@ def test_selection_resumes_scores_and_forgets(tmp_path, data):
     assert scores[:4].mean() < 0.5 < scores[4:].mean()
 
     # Replay refuses unless the stored subsets give the stored norms.
-    run.forget(["a"], guard="none")
+    run.forget(["a"], "residual", guard="none")
     store = Store(run.workdir)
     owners = checkpoints.load(store, store.manifest().checkpoint)[0]["selectors/hashes"].view("<u8")
     assert hashing.hash_of("a") not in owners and hashing.hash_of("b") in owners

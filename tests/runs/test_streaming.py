@@ -37,8 +37,8 @@ def test_streaming_from_a_memory_map_changes_only_rounding(tmp_path, monkeypatch
 def test_each_device_is_sent_only_its_own_clients():
     clients = federated.pack_clients({i: (np.full((9, 2), i), np.zeros(9)) for i in range(8)})
     feed, cohort = Feed(clients, federated.client_mesh(), stream=True), np.int32([5, 2, 7, 3])
-    seating = feed.seat(cohort, feed.deal(cohort, 1))
-    shards = [np.asarray(one.data) for one in seating.clients.inputs.inputs.addressable_shards]
+    shipment = feed.send(cohort, feed.deal(cohort, 1))
+    shards = [np.asarray(one.data) for one in shipment.clients.inputs.inputs.addressable_shards]
     # Padding repeats row 0, of client 0.
     assert [set(shard.ravel().tolist()) - {0} for shard in shards] == [{5, 3}, {2, 7}]
 

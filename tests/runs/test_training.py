@@ -66,7 +66,7 @@ def test_a_diverging_run_stops_and_keeps_a_finite_model(tmp_path):
 
 def test_earlier_models_can_be_exported(run, tmp_path):
     trained = run.export()
-    run.forget(["a"])
+    run.forget(["a"], "residual")
     samples.assert_same_model(run.export(at="before:1"), trained)
     shorter = samples.train(tmp_path / "shorter", tmp_path / "data.npz", 2)
     samples.assert_same_model(run.export(at=2), shorter)
@@ -79,7 +79,7 @@ def test_own_models_train_forget_and_predict(tmp_path, factory, regression):
     data = samples.save_clients(tmp_path / "data.npz", "abcdef", regression)
     model = f"examples.own_models:{factory}"
     run = samples.train(tmp_path / "run", data, 15, model=model, client_lr=0.03)
-    run.forget(["a"])
+    run.forget(["a"], "residual")
     run.train(20)
     x, y = samples.rows_of("somebody else", regression)
     if regression:

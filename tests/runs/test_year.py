@@ -13,7 +13,12 @@ def test_a_year_of_weekly_requests(tmp_path):
         run.train(week + 2)
         leaver = sorted(joined)[1 + 7 * week % (len(joined) - 1)]  # One founder stays.
         quarter_ends = week % 13 == 0
-        run.forget([leaver], "retrain" if quarter_ends else "residual", ogd_capacity=2)
+        if quarter_ends:
+            run.forget([leaver], "retrain")
+        elif week % 2:
+            run.forget([leaver], "coupled")
+        else:
+            run.forget([leaver], "residual", guard="ogd", ogd_capacity=2)
         del joined[leaver]
         forgotten.append(leaver)
         samples.save_clients(data, joined)

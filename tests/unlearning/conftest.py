@@ -1,9 +1,36 @@
 """A least-squares federation with full batches, whose every round NumPy can work out."""
 
+import functools
+
 import numpy as np
+import optax
 import pytest
 
+from fedjax_unlearn import unlearning
 from tests import samples
+
+sgd = functools.cache(optax.sgd)
+
+
+class Live:
+    """A federation, its state and its history, as requests and rounds move them on."""
+
+    def __init__(self, federation, rounds, history):
+        self.start = np.float64(federation.init(0).params)
+        self.now = samples.trained(federation, rounds, history)
+
+    @property
+    def model(self):
+        return np.float64(self.now[1].params)
+
+    def forget(self, *args, **options):
+        removal = unlearning.forget(*self.now, *args, **options)
+        self.now = removal.federation, removal.state, removal.history
+        return removal
+
+    def train(self, rounds):
+        federation, state, history = self.now
+        self.now = federation, *federation.train(state, rounds, history)
 
 
 class Reference:
@@ -11,19 +38,12 @@ class Reference:
 
     lr = 0.1
 
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self):
         self.rows = {name: samples.rows_of(name, regression=True) for name in "abcde"}
 
-    def run(self, rounds=4, name="run", **options):
-        data = samples.save_clients(self.folder / "data.npz", "", changed=self.rows)
-        options = {"model": "linear", "batch_size": 32, "client_lr": self.lr} | options
-        return samples.train(self.folder / name, data, rounds, **options)
-
-    @staticmethod
-    def model(run, at=None):
-        leaves = run.export(at=at)
-        return np.append(leaves["Dense_0/kernel"], leaves["Dense_0/bias"]).astype(np.float64)
+    def run(self, rounds=4, history="replay", server=(1.0,), **keywords):
+        federation = samples.line_federation(self.rows, server_optimizer=sgd(*server), **keywords)
+        return Live(federation, rounds, history)
 
     def gradient(self, w, client):
         x, y = self.rows[client]
@@ -43,5 +63,5 @@ class Reference:
 
 
 @pytest.fixture
-def reference(tmp_path):
-    return Reference(tmp_path)
+def reference():
+    return Reference()

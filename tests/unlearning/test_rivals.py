@@ -2,28 +2,31 @@
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
-from fedjax_unlearn import federated
-from fedjax_unlearn.runs import InputError
-from fedjax_unlearn.unlearning import ascent, fedosd, fedrecover
+from examples.own_method import subtract_all
+from fedjax_unlearn import evaluation, federated, unlearning
+from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.unlearning.methods import ascent, fedosd, fedrecover
+from tests import samples
 
 # Weights are of order one, and pass through a few rounds of float32 sums.
 ROUNDING = 5e-6
-SUBTRACT = "examples.own_method:subtract_all"
+SUBTRACT = subtract_all()
 
 
 def test_federaser_on_identical_clients_is_retraining(reference):
     reference.rows = dict.fromkeys("abcde", reference.rows["a"])
-    run = reference.run(server_optimizer="momentum", server_lr=0.5)
-    expected = reference.trajectory(reference.model(run, 0), "bcde", 4, 0.5, 0.9)[-1]
-    run.forget("a", "federaser", federaser_interval=1, federaser_work=1.0)
-    np.testing.assert_allclose(reference.model(run), expected, atol=ROUNDING)
+    run = reference.run(server=(0.5, 0.9))
+    expected = reference.trajectory(run.start, "bcde", 4, 0.5, 0.9)[-1]
+    run.forget("a", unlearning.federaser(interval=1, work=1.0))
+    np.testing.assert_allclose(run.model, expected, atol=ROUNDING)
 
 
 def test_federaser_calibrates_and_leaves_a_history_that_replays(reference):
     run = reference.run()
-    old = reference.trajectory(reference.model(run, 0), "abcde", 4)
+    old = reference.trajectory(run.start, "abcde", 4)
 
     def calibrated(w, t, clients):
         new, stored = ([reference.aggregate(at, [c]) for c in clients] for at in (w, old[t]))
@@ -35,26 +38,26 @@ def test_federaser_calibrates_and_leaves_a_history_that_replays(reference):
     middle = old[0] + calibrated(old[0], 0, "bcde")
     run.forget("a", "federaser")
     expected = middle + calibrated(middle, 2, "bcde")
-    np.testing.assert_allclose(reference.model(run), expected, atol=ROUNDING)
+    np.testing.assert_allclose(run.model, expected, atol=ROUNDING)
     run.forget("b", SUBTRACT)
     expected = old[0] + calibrated(old[0], 0, "cde") + calibrated(middle, 2, "cde")
-    np.testing.assert_allclose(reference.model(run), expected, atol=ROUNDING)
+    np.testing.assert_allclose(run.model, expected, atol=ROUNDING)
 
 
 def test_fedrecover_is_retraining_if_every_round_is_corrected_and_near_it_if_not(reference):
-    run = reference.run(12, history="full", client_lr=0.1)
-    quick = {"fedrecover_warmup": 3, "fedrecover_period": 3, "fedrecover_final": 1}
-    study = run.compare("a", ["retrain", "fedrecover"], **quick)
-    trained, retrained, recovered = study["results"]
+    run = reference.run(12, history="full")
+    quick = {"warmup": 3, "period": 3, "final": 1}
+    methods = ["retrain", unlearning.fedrecover(**quick)]
+    trained, retrained, recovered = evaluation.compare(*run.now, "a", methods)
     assert recovered["metrics"]["distance"] < 0.3 * trained["metrics"]["distance"]
     assert recovered["cost"]["example_gradients"] < 0.7 * retrained["cost"]["example_gradients"]
     # With τ at the least stored coordinate, every estimate is abnormal.
-    info = run.forget("a", "fedrecover", dry_run=True, **quick, fedrecover_tolerance=1.0)["info"]
+    info = unlearning.forget(*run.now, "a", unlearning.fedrecover(**quick, tolerance=1.0)).info
     assert info["estimated_updates"] == 0
 
-    expected = reference.trajectory(reference.model(run, 0), "bcde", 12)[-1]
-    run.forget("a", "fedrecover", fedrecover_warmup=0, fedrecover_period=1)
-    np.testing.assert_allclose(reference.model(run), expected, atol=ROUNDING)
+    expected = reference.trajectory(run.start, "bcde", 12)[-1]
+    run.forget("a", unlearning.fedrecover(warmup=0, period=1))
+    np.testing.assert_allclose(run.model, expected, atol=ROUNDING)
 
 
 def test_the_hessian_product_is_that_of_the_compact_form():
@@ -71,18 +74,19 @@ def test_the_hessian_product_is_that_of_the_compact_form():
 
 
 def test_rebuilding_refuses_what_it_cannot_do(reference):
-    with pytest.raises(InputError, match="fedrecover needs --history=full"):
+    with pytest.raises(InputError, match="fedrecover` needs `history=full`"):
         reference.run(0).forget("a", "fedrecover")
-    with pytest.raises(InputError, match=r"federaser.*adam"):
-        reference.run(0, "other", server_optimizer="adam").forget("a", "federaser")
+    with pytest.raises(InputError, match=r"federaser.*server_optimizer"):
+        adaptive = samples.line_federation("abcde", server_optimizer=optax.adam(0.1))
+        unlearning.forget(*samples.trained(adaptive, 0), "a", "federaser")
 
 
 def test_ascent_starts_from_the_retained_clients_mean(reference):
     run = reference.run()
-    last = reference.trajectory(reference.model(run, 0), "abcde", 3)[-1]
-    run.forget("a", "ascent", ascent_stop=1e-9)
+    last = reference.trajectory(run.start, "abcde", 3)[-1]
+    run.forget("a", unlearning.ascent(stop=1e-9))
     expected = last + reference.aggregate(last, "bcde")
-    np.testing.assert_allclose(reference.model(run), expected, atol=ROUNDING)
+    np.testing.assert_allclose(run.model, expected, atol=ROUNDING)
 
 
 def test_ascent_clips_and_stays_in_its_ball(reference):
@@ -101,7 +105,7 @@ def test_ascent_clips_and_stays_in_its_ball(reference):
 
 def test_fedosd_steps_orthogonally_and_later_rounds_do_not_lead_back(reference):
     run = reference.run()
-    w, (x, y) = reference.model(run), reference.rows["a"]
+    w, (x, y) = run.model, reference.rows["a"]
     x = np.c_[x, np.ones(len(y))]
     errors = x @ w - y
     p = np.exp(-(errors**2))
@@ -109,13 +113,13 @@ def test_fedosd_steps_orthogonally_and_later_rounds_do_not_lead_back(reference):
     others = np.array([reference.gradient(w, name) for name in "bcde"]).T
     step = wanted - others @ np.linalg.lstsq(others, wanted)[0]
     step *= np.linalg.norm(wanted) / np.linalg.norm(step)
-    run.forget("a", "fedosd", fedosd_rounds=1)
-    np.testing.assert_allclose(reference.model(run), w + step, atol=ROUNDING)
+    run.forget("a", unlearning.fedosd(rounds=1))
+    np.testing.assert_allclose(run.model, w + step, atol=ROUNDING)
 
-    run.train(5)
+    run.train(1)
     free = reference.aggregate(w + step, "bcde")
     expected = w + step + free - step * (free @ step) / (step @ step)
-    np.testing.assert_allclose(reference.model(run), expected, atol=10 * ROUNDING)
+    np.testing.assert_allclose(run.model, expected, atol=10 * ROUNDING)
 
 
 def test_fedosd_ignores_the_scale_and_repeats_of_the_others():
@@ -128,9 +132,9 @@ def test_fedosd_ignores_the_scale_and_repeats_of_the_others():
 
 def test_hes_penalty_is_his_loss(reference):
     run = reference.run()
-    w = reference.model(run)
+    w = run.model
     run.forget(["a", "b"], "drop", guard="penalty", penalty_delta=0.2)
-    run.train(5)
+    run.train(1)
     ascent = 0.1 * 0.2 * (reference.gradient(w, "a") + reference.gradient(w, "b"))
     expected = w + reference.aggregate(w, "cde") + ascent
-    np.testing.assert_allclose(reference.model(run), expected, atol=ROUNDING)
+    np.testing.assert_allclose(run.model, expected, atol=ROUNDING)

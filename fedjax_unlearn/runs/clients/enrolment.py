@@ -1,4 +1,4 @@
-"""Who takes part: the first clients of a run, later newcomers, and the rows of synthetic clients."""
+"""Who takes part: a run's first clients, later newcomers, and the rows of synthetic clients."""
 
 import contextlib
 import contextvars

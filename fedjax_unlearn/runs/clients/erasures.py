@@ -40,7 +40,7 @@ class Target(NamedTuple):
 
     def scoreboard(self, curve_groups: Sequence[str] = CURVE_GROUPS) -> Scoreboard:
         """Scores models on those who stay and, if the data still has it, on what goes."""
-        forgotten = self.forget_set.trained and self.forgotten
+        forgotten = self.forgotten if self.forget_set.trained else None
         return self.retained.scoreboard_with(forgotten, curve_groups)
 
 

@@ -59,6 +59,7 @@ def audit(run: Session, config: AuditConfig) -> Audit:
         for n, one in enumerate(seeds, 1)
     ]
     timeline = _timeline(run, gone)
+    nothing: Trained
     if manifest.ledger[0]["round"] == manifest.round and "1" in manifest.snapshots:
         nothing = run.load(manifest.snapshots["1"])
     else:

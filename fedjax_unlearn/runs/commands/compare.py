@@ -1,4 +1,4 @@
-"""`compare` on a stored run; and the whole study, which trains one with a data set's presets first."""
+"""`compare` on a stored run; and the whole study, which first trains one with presets."""
 
 import dataclasses
 import logging

@@ -62,8 +62,8 @@ def _consequences(manifest: Manifest, kinds: set[str]) -> list[str]:
     consequences = {
         "history": (
             f"Methods that need rounds 1 to {manifest.round}: fedrecovery, and coupled and "
-            "residual for any client that trained in them. retrain still works, and writes a new history. "
-            "--at cannot name those rounds."
+            "residual for any client that trained in them. retrain still works, and writes a new "
+            "history. --at cannot name those rounds."
         ),
         "snapshots": "--at=before:N for the requests so far.",
         "guard": "Protection of the removals so far: later rounds may bring the leavers back.",

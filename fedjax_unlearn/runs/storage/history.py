@@ -93,17 +93,17 @@ class StoredHistory(History):
         """The size of its files."""
         return sum(self.store.size_of(chunk.file) for chunk in self._parts)
 
-    def draft(self) -> Draft:
+    def draft(self) -> "Draft[StoredHistory]":
         """Its files count only once a committed manifest names them."""
         return _StoredDraft(self)
 
 
-class _StoredDraft(Draft):
+class _StoredDraft(Draft[StoredHistory]):
     """Gathers rounds, and writes a chunk whenever it has enough. Untouched chunks are shared."""
 
     def __init__(self, base: StoredHistory) -> None:
         super().__init__(base)
-        self._stored, self._coming = base, collections.deque(base._parts)
+        self._coming = collections.deque(base._parts)
         self._chunks: list[Chunk] = []
         # The end of the stored chunk that is being replaced, or else the bytes gathered.
         self._open_until = self._num_bytes = 0
@@ -115,7 +115,7 @@ class _StoredDraft(Draft):
             if (chunk := self._coming.popleft()).stop <= record.round:
                 self._chunks.append(chunk)
             else:
-                self._records = {one.round: one for one in self._stored.rounds_of(chunk)}
+                self._records = {one.round: one for one in self._base.rounds_of(chunk)}
                 self._open_until = chunk.stop
         super().put(record)
         self._num_bytes += size_of(record)
@@ -129,14 +129,13 @@ class _StoredDraft(Draft):
 
     def _write(self) -> None:
         # NumPy's files have no bfloat16.
+        wide = ("params", "stats", "opt_state")
         rounds = [
-            trees.flatten(
-                one._replace(params=trees.widen(one.params), stats=trees.widen(one.stats))
-            )
+            trees.flatten(one._replace(**{key: trees.widen(getattr(one, key)) for key in wide}))
             for _, one in sorted(self._records.items())
         ]
         for _, alike in itertools.groupby(rounds, _layout):
-            self._chunks.append(_write_chunk(self._stored.store, list(alike)))
+            self._chunks.append(_write_chunk(self._base.store, list(alike)))
         self._records, self._open_until, self._num_bytes = {}, 0, 0
 
 
@@ -146,7 +145,7 @@ def _layout(leaves: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _write_chunk(store: Store, rounds: Sequence[Mapping[str, Any]]) -> Chunk:
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for name in rounds[0]:
         values = [one[name] for one in rounds]
         if name.startswith(_RAGGED):
@@ -228,4 +227,5 @@ def _record(leaves: Mapping[str, np.ndarray], initial: ServerState) -> RoundReco
         leaves.get("keep"),
         float(leaves["work"]) if "work" in leaves else None,
         bool(leaves.get("estimated")),
+        under("opt_state") or None,
     )

@@ -37,9 +37,8 @@ class Journal:
 
     def __init__(self, store: Store, manifest: Manifest, until: int, afresh: bool = False) -> None:
         self._store, self._config, self._until = store, manifest.config, until
-        self._metrics, self._replaced = (
-            (None, manifest.metrics) if afresh else (manifest.metrics, None)
-        )
+        self._metrics = None if afresh else manifest.metrics
+        self._replaced = manifest.metrics if afresh else None
         self._lines: list[dict[str, Any]] = []
         self._unplotted: list[dict[str, Any]] = []
         self._fresh, self._named = self._metrics is None, set[str]()

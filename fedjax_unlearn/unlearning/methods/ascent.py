@@ -63,10 +63,10 @@ def ascent(
             if last.effect is not None:
                 start = trees.add_scaled(start, -1.0, last.effect)
         keys = jax.random.split(request.key, _NUM_RANDOM_MODELS)
-        words = jax.random.key_data(request.key)
+        bits = jax.random.key_data(request.key)
         distance, untrained = _scales(model, start, request.training.initial, leavers, keys)
         limits = Limits(lr, clip, radius * float(distance), stop * float(untrained), steps)
-        params, done = ascend(model, start, state.stats, leavers, words, limits)
+        params, done = ascend(model, start, state.stats, leavers, bits, limits)
         gradients = int(done) * min(_BATCH_SIZE, int(leavers.sizes.sum()))
         info = {"steps": int(done), "example_gradients": gradients, "messages": 2.0}
         return state._replace(params=params), info
@@ -76,14 +76,14 @@ def ascent(
 
 @jax.jit
 def ascend(
-    model: Model, start: PyTree, stats: PyTree, leavers: Clients, words: jax.Array, limits: Limits
+    model: Model, start: PyTree, stats: PyTree, leavers: Clients, bits: jax.Array, limits: Limits
 ) -> tuple[PyTree, PyTree]:
     """The parameters after the ascent, and the number of gradients that it took."""
     tx = optax.chain(optax.clip_by_global_norm(limits.clip), optax.sgd(-limits.lr, momentum=0.9))
 
     def step(carry: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
         index, params, opt_state, _ = carry
-        loss, grads = jax.value_and_grad(_loss, 1)(model, params, stats, leavers, words, index)
+        loss, grads = jax.value_and_grad(_loss, 1)(model, params, stats, leavers, bits, index)
         updates, opt_state = tx.update(grads, opt_state)
         away = optax.tree.sub(optax.apply_updates(params, updates), start)
         moved = optax.apply_updates(
@@ -106,14 +106,14 @@ def _scales(
     distances = jax.lax.map(
         lambda k: optax.tree.norm(optax.tree.sub(model.init_fn(k), start)), keys
     )
-    words = jax.random.key_data(keys[0])
-    return distances.mean(), _loss(model, initial.params, initial.stats, leavers, words, 0)
+    bits = jax.random.key_data(keys[0])
+    return distances.mean(), _loss(model, initial.params, initial.stats, leavers, bits, 0)
 
 
 def _loss(
-    model: Model, params: PyTree, stats: PyTree, leavers: Clients, words: jax.Array, step: PyTree
+    model: Model, params: PyTree, stats: PyTree, leavers: Clients, bits: jax.Array, step: PyTree
 ) -> jax.Array:
     """The mean loss on one batch of the leavers' pooled examples."""
-    rows, mask = schedule.batch_positions(words, leavers.sizes.sum(), step, _BATCH_SIZE)
+    rows, mask = schedule.batch_positions(bits, leavers.sizes.sum(), step, _BATCH_SIZE)
     inputs, labels = leavers.take(rows)
     return jnp.mean(model.loss_fn(model.bind(stats)(params, inputs), labels), where=mask)

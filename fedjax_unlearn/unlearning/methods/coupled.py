@@ -24,6 +24,7 @@ REPLICATES = 2
 _PROBE = 8
 # A push may be this share of the distance in any direction, and more only along the distance.
 _FREE_PUSH = 0.4
+_APART = 1
 
 
 @factory
@@ -108,8 +109,22 @@ class _Coupling:
             newcomers = sampled[~np.isin(sampled, cohort)][-free:] if self._samples else newcomers
         if exactly:
             everyone = np.concatenate([cohort, newcomers])
-            rounds = [self._retained.train(start, everyone, keep=self._keep, updates=full)]
-            rounds *= REPLICATES + 1
+            apart = (
+                stored.round >= self._request.history.stop - _APART
+                and np.ptp(self._distances, axis=0).any()
+            )
+            starts = (
+                [
+                    self._then(stored, self._tree(trees.ravel(stored.params) - d))
+                    for d in self._distances
+                ]
+                if apart
+                else [start]
+            )
+            rounds = [
+                self._retained.train(one, everyone, keep=self._keep, updates=full) for one in starts
+            ]
+            rounds = [*rounds, _mean(rounds)] if apart else rounds * (REPLICATES + 1)
         else:
             pushes = self._pushes(rest)
             rounds = [_pushed(rest, push) for push in (*pushes, pushes.mean(0))]
@@ -222,6 +237,18 @@ def _pushed(record: RoundRecord, push: np.ndarray) -> RoundRecord:
         trees.unravel(push, totals.updates),
     )
     return record._replace(totals=totals._replace(updates=updates))
+
+
+def _mean(rounds: Sequence[RoundRecord]) -> RoundRecord:
+    """Of the same round from several starts. If one lost a client, the first stands for all."""
+    if len({one.cohort.tobytes() for one in rounds}) > 1:
+        return rounds[0]
+    parts = [(one.totals, one.updates and one.updates.values) for one in rounds]
+    totals, values = jax.tree.map(lambda *leaves: sum(leaves) / len(leaves), *parts)
+    first = rounds[0]
+    return first._replace(
+        totals=totals, updates=first.updates and first.updates._replace(values=values)
+    )
 
 
 def _stacked(server: optax.GradientTransformation, like: PyTree, now: PyTree) -> PyTree:

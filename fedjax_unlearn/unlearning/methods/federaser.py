@@ -14,9 +14,9 @@ def federaser(interval: int = 2, work: float = 0.5) -> Method:
     """Trains again with less work, and rescales each update to the norm that it had before.
 
     Liu et al., "FedEraser: Enabling Efficient Client-Level Data Removal from Federated Learning
-    Models": `Δ_k ← ‖Δ_k,stored‖ · Δ_k,new / ‖Δ_k,new‖`. We rescale each client's whole update, which
-    needs only the norms that every history keeps. Their code rescales the mean update tensor by
-    tensor, reuses the first round as stored, and has Δt = 1.
+    Models": `Δ_k ← ‖Δ_k,stored‖ · Δ_k,new / ‖Δ_k,new‖`. We rescale each client's whole update,
+    which needs only the norms that every history keeps. Their code rescales the mean update tensor
+    by tensor, reuses the first round as stored, and has Δt = 1.
 
     Args:
         interval: Δt: one round in this many is done again.

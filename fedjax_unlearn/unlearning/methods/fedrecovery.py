@@ -22,10 +22,10 @@ def fedrecovery(scale: float = 1.0, project: bool = False) -> Method:
     """Subtracts a weighted mean of the rounds' residuals.
 
     Zhang et al., "FedRecovery: Differentially Private Machine Unlearning for Federated Learning
-    Frameworks": `w ← w − K · Σ_t p_t δ_t`, with `p_t = ‖A_t‖² / Σ_s ‖A_s‖²`. The weights sum to one,
-    so as published it removes about one round's worth of the leavers. K and the projection are from
-    He, "The Study of Orthogonal Gradient Descent in Unlearning Algorithms". The paper's noise is an
-    option of `forget`.
+    Frameworks": `w ← w − K · Σ_t p_t δ_t`, with `p_t = ‖A_t‖² / Σ_s ‖A_s‖²`. The weights sum to
+    one, so as published it removes about one round's worth of the leavers. K and the projection are
+    from He, "The Study of Orthogonal Gradient Descent in Unlearning Algorithms". The paper's noise
+    is an option of `forget`.
 
     Args:
         scale: K, the number of forgetting rounds; 1 as published.

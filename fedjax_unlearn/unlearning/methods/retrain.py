@@ -1,4 +1,4 @@
-"""Exact removal: the run again without the leavers, from the last round that they cannot have changed."""
+"""Exact removal: the run again without the leavers, from the first round that they were in."""
 
 import contextlib
 import itertools
@@ -8,7 +8,7 @@ import numpy as np
 
 from fedjax_unlearn import trees
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.federated import ServerState, aggregation, records
+from fedjax_unlearn.federated import ServerState, records
 from fedjax_unlearn.federated.federation import Step
 from fedjax_unlearn.unlearning.protocol import Method, Request, factory
 
@@ -19,7 +19,8 @@ def retrain() -> Method:
 
     The result has the same bits as a fresh run on data that never held them, on the same devices
     and versions. It discards earlier corrections, noise and guards, and needs neither a history nor
-    the leavers' examples. With a history, it skips the rounds before the first that they were in.
+    the leavers' examples. With a history, it skips the rounds before the first that they were in,
+    as far as the last that holds the server optimizer's state, if that has one.
 
     Examples:
         >>> retrain().exact
@@ -72,27 +73,28 @@ def _shared_start(state: ServerState, request: Request) -> ServerState | None:
     federation, rounds = request.retained.federation, range(untouched_rounds(request))
     if len(rounds) < 2:
         return None
-    hashes, states = records.id_hashes(federation.clients), list[ServerState]()
-    now = request.training.initial
-    cohorts = federation.cohorts(state.seed, rounds)
-    for round, cohort, record in zip(rounds, cohorts, request.history.read(rounds), strict=False):
-        # The server optimizer's state is not stored. It is right if it gives the stored models.
-        has_state = bool(jax.tree.leaves(now.opt_state))
-        if record.round != round or (has_state and not trees.same_bits(now.params, record.params)):
+    hashes, initial = records.id_hashes(federation.clients), request.training.initial
+    previous = found = None
+    cohorts, stored = federation.cohorts(state.seed, rounds), request.history.read(rounds)
+    for round, cohort, record in zip(rounds, cohorts, stored, strict=False):
+        if record.round != round:
             break
-        now = now._replace(params=record.params, stats=record.stats, round=np.int32(round))
-        states = [*states[-1:], now]
+        if previous is not None and (record.opt_state or not jax.tree.leaves(initial.opt_state)):
+            found = previous, record
         if request.replay.leaving(record).any() or not np.array_equal(
             hashes[cohort], record.cohort
         ):
             break
-        if has_state:
-            mean = aggregation.aggregate(record.totals, federation.model.tables)
-            params, opt_state = federation.server_step(now.params, now.opt_state, mean)
-            now = now._replace(params=params, opt_state=opt_state)
-    if len(states) < 2:
+        previous = record
+    if found is None:
         return None
+    before, start = (
+        initial._replace(params=one.params, stats=one.stats, round=np.int32(one.round))
+        for one in found
+    )
     # Other devices or versions would have rounded differently in every round.
-    (step,) = federation.rounds(states[0], int(states[1].round), request.history.kind == "full")
+    (step,) = federation.rounds(before, found[1].round, request.history.kind == "full")
     request.retained.count(step.sizes)
-    return states[1] if trees.same_bits(step.after[:3], states[1][:3]) else None
+    if not trees.same_bits(step.info.totals, found[0].totals):
+        return None
+    return start._replace(opt_state=trees.fill(initial.opt_state, found[1].opt_state or {}))

@@ -1,0 +1,20 @@
+import runpy
+
+import pytest
+
+
+@pytest.fixture
+def example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield lambda name: runpy.run_module(f"examples.{name}")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_removal_in_memory_lands_near_retraining(example):
+    found = example("in_memory")
+    assert found["removal"].method.name == "coupled" and found["distance_ratio"] < 0.2
+
+
+def test_hes_chain_moves_the_leaver_and_spares_the_protected(example):
+    moved = example("he_chain")["moved"]
+    assert moved["b"] < 0.01 * moved["a"]

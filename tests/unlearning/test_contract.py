@@ -1,0 +1,89 @@
+"""What every method promises."""
+
+import copy
+import logging
+
+import jax
+import numpy as np
+import pytest
+
+from fedjax_unlearn import federated, hashing, trees, unlearning
+from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.unlearning import guards, methods
+from fedjax_unlearn.unlearning.methods import METHODS
+from tests import samples
+
+every_method = pytest.mark.parametrize("name", METHODS)
+NAMED = federated.Model(None, lambda p, x: x @ p["w"] + p["b"], federated.squared_error)
+ROWS = {name: tuple(x[:16] for x in samples.rows_of(name, regression=True)) for name in "abcdefg"}
+FROZEN = federated.freeze(NAMED, {"w": np.zeros(6, np.float32), "b": np.float32(0.5)}, "b")
+
+
+@pytest.fixture(scope="module")
+def trained():
+    """With a frozen bias, so that every method is seen to work around frozen parameters."""
+    return samples.trained(samples.line_federation(ROWS, FROZEN), 5, "full")
+
+
+@every_method
+def test_it_changes_no_argument_and_repeats(trained, name):
+    federation, state, history = trained
+    before = copy.deepcopy((jax.device_get(state), list(history)))
+    one, other = (unlearning.forget(*trained, "a", name) for _ in range(2))
+    np.testing.assert_equal((jax.device_get(state), list(history)), before)
+    assert len(federation.ids) == 7 and not history.requests and federation.guards is None
+    assert trees.same_bits(one.state, other.state) and one.state.params["b"] is None
+
+
+@every_method
+def test_requests_and_rounds_follow_each_other(trained, name):
+    now = trained
+    for leaver in "ab":
+        removal = unlearning.forget(*now, leaver, name)
+        now = removal.federation, *removal.federation.train(removal.state, 2, removal.history)
+    federation, state, history = now
+    assert federation.ids == tuple("cdefg") and state.round == history.stop == 9
+    seen = {word for record in history for word in record.cohort.tolist()}
+    assert seen == set(map(hashing.hash_of, "cdefg")) and trees.is_finite(state)
+    assert (removal.estimated_error is None) == (name not in ("auto", "coupled", "retrain"))
+
+
+@every_method
+def test_a_second_request_of_the_same_shapes_compiles_nothing(trained, name, caplog):
+    unlearning.forget(*trained, "a", name)
+    with jax.log_compiles(), caplog.at_level(logging.WARNING, "jax"):
+        unlearning.forget(*trained, "b", name)
+    assert [line for line in caplog.messages if "tracing" in line or "Compiling" in line] == []
+
+
+@every_method
+def test_its_factory_is_public_and_carries_its_settings(name):
+    method = getattr(unlearning, "add_noise" if name == "noise" else name)()
+    assert method.name == name and method.settings == methods.build(name, {}).settings
+
+
+@pytest.mark.parametrize("guard", guards.GUARDS)
+def test_a_guard_changes_later_rounds_until_it_expires(trained, guard):
+    removal = unlearning.forget(*trained, "a", "fedrecovery", guard=guard, guard_rounds=1)
+    free, state = removal.federation.guarded(None), removal.state
+    first, second = (one.after for one in removal.federation.rounds(state, 7))
+    assert trees.same_bits(first, free.train(state, 1)[0]) == (guard == "none")
+    assert trees.same_bits(second, free.train(first, 1)[0])
+
+
+@pytest.mark.parametrize(
+    ("change", "match"),
+    [
+        (lambda f, s, h: (f, s, h, ["z"]), "'z' is not in this federation"),
+        (lambda f, s, h: (f, s, h, []), "Name what to forget"),
+        (lambda f, s, h: (f, s, h, f.ids), "no client"),
+        (lambda f, s, h: (f, s, h, {"a": [99]}), "Client 'a' has .* examples"),
+        (lambda f, s, h: (f, f.init(0), h, "a"), "0 rounds, and the history ends after 5"),
+        (lambda f, s, h: (f.without("b"), s, h, "a", "coupled"), "federation lacks"),
+        (lambda f, s, h: (f, *f.train(s, 1), "a", "coupled"), "rounds 1 to 5.*not kept"),
+        (lambda f, s, h: (f, s, h, "a", unlearning.coupled), "call the factory"),
+    ],
+)
+def test_bad_requests_are_named(trained, change, match):
+    with pytest.raises(InputError, match=match):
+        unlearning.forget(*change(*trained))
