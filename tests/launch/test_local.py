@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 
+import numpy as np
 import pytest
 
 from launch import processes
@@ -105,7 +106,10 @@ def test_one_failed_process_ends_its_job(bench, monkeypatch):
 
 
 def test_real_training_is_gathered_with_its_last_evaluation(bench):
-    command = "train", "--dataset=digits", "--model=linear", "--rounds=2", "--eval_every=1"
+    x = np.random.default_rng(0).normal(size=(40, 2))
+    np.savez("data.npz", x=x, y=np.int32(x[:, 0] > 0), client=np.arange(40) % 2)
+    data = "--dataset=data.npz", "--test_fraction=0.2"
+    command = "train", *data, "--model=linear", "--rounds=2", "--eval_every=1"
     status = bench.launch("local", "--seeds=3", command=command, fake=False)
     assert status == 0, bench.err
     assert bench.results()[0]["config"]["seed"] == 3

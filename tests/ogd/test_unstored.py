@@ -300,8 +300,9 @@ def test_a_sample_is_stiffened_to_resist_as_all_examples_would():
 
     def lost(sampled):
         options = {"ridge": 0.0, "stiffness": 0.002, "sampled": sampled}
-        args = [(jnp.zeros(200), jnp.float32(rows), None, jnp.float32(vector)) for rows in samples]
-        left = np.mean([ogd.project_off(linear, *one, **options) for one in args], 0)
+        params, rows, start = jnp.zeros(200), jnp.float32(samples), jnp.float32(vector)
+        each = lax.map(lambda x: ogd.project_off(linear, params, x, None, start, **options), rows)
+        left = np.mean(np.asarray(each), 0)
         return 1 - left @ vector / (vector @ vector)
 
     # All examples together have the identity as their mean outer product.
