@@ -1,4 +1,4 @@
-"""`python -m launch ACTION`."""
+"""`python -m launch COMMAND`."""
 
 import sys
 
