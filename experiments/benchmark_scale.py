@@ -1,10 +1,8 @@
-"""What history and a removal cost, and how time and memory grow with rounds and clients.
+"""What a history costs, and how time and memory grow with rounds and clients.
 
 python -m experiments.benchmark_scale --data_dir=MNIST
 """
 
-import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,7 +18,7 @@ from fedjax_unlearn.cli import process
 from fedjax_unlearn.runs import Run
 
 _DATA_DIR = flags.DEFINE_string("data_dir", None, "The folder of MNIST.", required=True)
-_PARTS = flags.DEFINE_list("parts", ["history", "rounds", "clients", "removal"], "What to measure.")
+_PARTS = flags.DEFINE_list("parts", ["history", "rounds", "clients"], "What to measure.")
 
 
 _MEASURE = """
@@ -107,44 +105,11 @@ def clients(folder: Path) -> dict[str, Any]:
     }
 
 
-def removal(folder: Path) -> dict[str, Any]:
-    """`forget` beside retraining, after 200 rounds with 10 of 100 non-IID clients each."""
-    options: dict[str, Any] = {"num_clients": 100, "num_unknown": 0, "partition": "dirichlet:0.3"}
-    run = Run.create(
-        folder / "run",
-        dataset="mnist",
-        data_dir=_DATA_DIR.value,
-        clients_per_round=10,
-        eval_every=0,
-        **options,
-    )
-    run.train(200)
-    costs: dict[str, list[Any]] = {"retrain": [], "residual": []}
-    for leaver in "0123":
-        for method, own in costs.items():
-            copy = Run.open(shutil.copytree(run.workdir, folder / "copy"))
-            os.sync()
-            own.append(copy.forget(leaver, method)["cost"])
-            shutil.rmtree(copy.workdir)
-    # The first leaver pays for compiling.
-    means = {
-        key: {
-            method: float(np.mean([cost[key] for cost in own[1:]])) for method, own in costs.items()
-        }
-        for key in ("seconds", "example_gradients")
-    }
-    ratios = {f"times_fewer_{key}": own["retrain"] / own["residual"] for key, own in means.items()}
-    return (
-        means | ratios | {"first_seconds": {name: own[0]["seconds"] for name, own in costs.items()}}
-    )
-
-
 def main(_: Sequence[str]) -> None:
     parts: dict[str, Callable[[Path], Any]] = {
         "history": history,
         "rounds": rounds,
         "clients": clients,
-        "removal": removal,
     }
     with process.configured():
         for part in _PARTS.value:

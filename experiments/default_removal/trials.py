@@ -1,7 +1,7 @@
-"""Federations of non-IID MNIST clients in memory, and how near a removal comes to retraining."""
+"""Federations of non-IID clients in memory, and how near a removal comes to retraining."""
 
 import functools
-from collections.abc import Sequence
+import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,11 @@ from fedjax_unlearn.data import partitions
 from fedjax_unlearn.evaluation import groups
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard
 from fedjax_unlearn.federated import Federation, ServerState
-from fedjax_unlearn.unlearning.forget_set import split
+from fedjax_unlearn.progress import silent
+from fedjax_unlearn.runs import Run
+from fedjax_unlearn.runs.session import Session
+from fedjax_unlearn.runs.storage.store import Store
+from fedjax_unlearn.unlearning.forget_set import Leavers, split
 
 Figures = dict[str, Any]
 
@@ -57,7 +61,23 @@ class Trial(NamedTuple):
         keywords |= OPTIMIZERS[optimizers]
         return cls(Federation(MODEL, examples, batch_size=20, **keywords), mnist.test)
 
-    def measure(self, leavers: Sequence[str], *states: ServerState) -> Figures:
+    @classmethod
+    def on_adult(cls, folder: Path, seed: int, optimizers: str = "fedavg") -> "Trial":
+        """The Adult table as 60 clients, whose classes are Dirichlet with α = 0.3."""
+        with tempfile.TemporaryDirectory() as workdir:
+            options = {"num_clients": 60, "num_unknown": 0, "partition": "dirichlet:0.3"}
+            Run.create(workdir, dataset="adult", data_dir=folder, seed=seed, **options)  # type: ignore[arg-type]
+            members = Session(Store(Path(workdir)), silent, {}, {}).federation
+            clients = members.clients
+        examples = {
+            c: clients.read(clients.rows_of(np.array([n]))) for n, c in enumerate(members.ids)
+        }
+        held_out = members.population.held_out("test", members.ids, members.encoder)
+        return cls(
+            Federation(members.model, examples, batch_size=20, **OPTIMIZERS[optimizers]), held_out
+        )
+
+    def measure(self, leavers: Leavers, *states: ServerState) -> Figures:
         """Of a model, doing nothing and retraining: how near the first is to the last."""
         board = Scoreboard(
             groups.of_forget_set(split(self.federation, leavers), held_out=self.held_out)

@@ -1,0 +1,156 @@
+"""How near `forget` with no options comes to retraining, for one request and for many.
+
+    python -m experiments.default_removal --data_dir=FOLDER
+
+The folder holds `mnist`, `adult` and `bank-marketing`. The defaults were chosen on MNIST with seed
+100. Each part is recorded as it ends, and `--parts=` only prints and plots what is recorded.
+"""
+
+import functools
+import json
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from absl import app, flags
+
+from experiments import recording
+from experiments.default_removal import report
+from experiments.default_removal.trials import Figures, Trial, of_removal, shaken, train
+from fedjax_unlearn import hashing, unlearning
+from fedjax_unlearn.cli import process
+from fedjax_unlearn.federated import Federation
+from fedjax_unlearn.runs import Run
+
+_DATA_DIR = flags.DEFINE_string("data_dir", None, "The folder of data sets.", required=True)
+_PARTS = flags.DEFINE_list("parts", None, "What to measure again; all if not given.")
+_IMAGES = flags.DEFINE_string("images", "docs/images", "The folder for the plots.")
+
+ROUNDS, LATER_ROUNDS = 50, 20
+
+
+def _mnist(*args: Any, **keywords: Any) -> Trial:
+    return Trial.on_mnist(Path(_DATA_DIR.value) / "mnist", *args, **keywords)
+
+
+def _leavers(trial: Trial, count: int, seed: int) -> list[str]:
+    return hashing.lowest(trial.federation.ids, count, "leavers", seed)
+
+
+def _gradients(federation: Federation, seed: int, rounds: int) -> float:
+    """Those of a retraining from round 0."""
+    sizes = federation.clients.sizes
+    return float(sum(sizes[cohort].sum() for cohort in federation.cohorts(seed, range(rounds))))
+
+
+def _single(
+    trial: Trial, seed: int, requests: Sequence[Any], rounds: int = ROUNDS
+) -> Iterator[Figures]:
+    """Each request alone, straight after training and some rounds later."""
+    state, history = trial.federation.train(trial.federation.init(seed), rounds)
+    for leavers in requests:
+        removal = unlearning.forget(trial.federation, state, history, leavers)
+        retained, start = removal.federation, removal.federation.init(seed)
+        states = removal.state, state, train(retained, start, rounds)
+        later = trial.measure(leavers, *(train(retained, one, LATER_ROUNDS) for one in states))
+        floor = trial.measure(leavers, train(retained, shaken(start), rounds), *states[1:])
+        yield (
+            trial.measure(leavers, *states)
+            | of_removal(removal, _gradients(retained, seed, rounds))
+            | {"later": later["distance_ratio"], "floor": floor["distance_ratio"]}
+        )
+
+
+def honest(optimizers: str) -> list[Figures]:
+    """One of 60 MNIST clients: three leavers for each of two seeds."""
+    trials = ((_mnist(seed, 60, 200, optimizers), seed) for seed in (0, 1))
+    return [one for trial, seed in trials for one in _single(trial, seed, _leavers(trial, 3, seed))]
+
+
+def adult(optimizers: str) -> list[Figures]:
+    """One of 60 clients of a table."""
+    trial = Trial.on_adult(Path(_DATA_DIR.value) / "adult", 2, optimizers)
+    return list(_single(trial, 2, _leavers(trial, 3, 2)))
+
+
+def sampled() -> list[Figures]:
+    """One, three and six at once of 200 clients, of which 50 train in each round."""
+    trial = _mnist(3, 200, 100, clients_per_round=50)
+    ids = _leavers(trial, 10, 3)
+    return list(_single(trial, 3, [ids[:1], ids[1:4], ids[4:]], 80))
+
+
+def rows() -> list[Figures]:
+    """Half of a client's examples, under momentum on the server."""
+    trial = _mnist(4, 60, 200, "server_momentum")
+    return list(_single(trial, 4, [{name: slice(0, None, 2)} for name in _leavers(trial, 3, 4)]))
+
+
+def _sequence(
+    trial: Trial, seed: int, count: int, between: int, every: int, ways: dict[str, dict[str, Any]]
+) -> dict[str, list[Figures]]:
+    """Requests with rounds after each, in several ways, measured on all the leavers so far."""
+    retained, leavers = trial.federation, _leavers(trial, count, seed)
+    nothing, history = retained.train(retained.init(seed), ROUNDS)
+    now = dict.fromkeys(ways, (retained, nothing, history))
+    found: dict[str, list[Figures]] = {name: [] for name in ways}
+    for number, leaver in enumerate(leavers, 1):
+        retained = retained.without([leaver])
+        whole = _gradients(retained, seed, int(nothing.round))
+        nothing = train(retained, nothing, between)
+        goal = number % every == 0 and train(retained, retained.init(seed), int(nothing.round))
+        for name, options in ways.items():
+            removal = unlearning.forget(*now[name], [leaver], **options)
+            state, history = removal.federation.train(removal.state, between, removal.history)
+            now[name] = removal.federation, state, history
+            measured = trial.measure(leavers[:number], state, nothing, goal) if goal else {}
+            found[name].append(of_removal(removal, whole) | measured)
+    return found
+
+
+def eight() -> dict[str, list[Figures]]:
+    """Eight of 30 clients, ten rounds apart, with and without a guard."""
+    ways: dict[str, dict[str, Any]] = {"default": {}, "with the ogd guard": {"guard": "ogd"}}
+    return _sequence(_mnist(5, 30, 300), 5, count=8, between=10, every=4, ways=ways)
+
+
+def fifty() -> dict[str, list[Figures]]:
+    """Fifty of 300 clients, of which 100 train in each round, two rounds apart."""
+    trial = _mnist(6, 300, 60, clients_per_round=100)
+    return _sequence(trial, 6, count=50, between=2, every=5, ways={"default": {}})
+
+
+def bank() -> list[Figures]:
+    """Bank marketing, with jobs as clients."""
+    (path,) = (Path(_DATA_DIR.value) / "bank-marketing").glob("*.csv")
+    with tempfile.TemporaryDirectory() as folder:
+        run = Run.create(folder, dataset=path, label_column="y", client_column="job", hidden=[32])
+        run.train(30)
+        *_, goal, ours = run.compare(["retired"], ["retrain", "auto"])["results"]
+    cost = np.divide(*(one["cost"]["example_gradients"] for one in (ours, goal)))
+    kept = {key: ours["metrics"][key] for key in ("gap_closed", "distance_ratio")}
+    return [
+        kept | {"method": ours["ran"], "cost": cost, "estimated_error": ours["estimated_error"]}
+    ]
+
+
+PARTS: dict[str, Callable[[], Any]] = {
+    **{name: functools.partial(honest, name) for name in ("fedavg", "server_adam", "client_adam")},
+    **{f"adult_{name}": functools.partial(adult, name) for name in ("fedavg", "server_adam")},
+    **{part.__name__: part for part in (sampled, rows, eight, fifty, bank)},
+}
+
+
+def main(_: Sequence[str]) -> None:
+    process.use_all_cores()
+    for name in PARTS if _PARTS.value is None else _PARTS.value:
+        recording.record("default_removal", name, PARTS[name]())
+    recorded = json.loads((recording.RESULTS / "default_removal.json").read_text())
+    print(report.markdown(recorded))
+    report.plot(recorded).savefig(Path(_IMAGES.value) / "default-removal.png", dpi=100)
+
+
+if __name__ == "__main__":
+    app.run(main)
