@@ -21,8 +21,9 @@ def auto(budget: float = 1 / 3, tolerance: float = 0.3) -> Method:
 
     It goes by counts and never by the clock, so that every machine chooses alike:
 
-    1. The approximation is `residual` for a model with embedding tables, and otherwise `coupled`,
-       with 3 witnesses if the server's optimizer has a state, 2 if the clients' has, and else 1.
+    1. The approximation is `residual` for a model with embedding tables, and otherwise `coupled`:
+       with 1 witness, or with 3 (2 if those are over the budget) if the server's optimizer has a
+       state.
     2. It retrains if that cannot run, or would take over `budget` of retraining's gradients.
     3. If `estimated_error` is over `tolerance`, it tries three times the witnesses if those are
        within the budget, and retrains if not.
@@ -41,7 +42,7 @@ def auto(budget: float = 1 / 3, tolerance: float = 0.3) -> Method:
     def choose(request: Request, tried: Sequence[Any]) -> tuple[Method, str] | None:
         may_retrain = not request.options.alters_the_model
         if not tried:
-            method, reason = _approximation(request)
+            method, reason = _approximation(request, budget)
             if cause := obstacle(method, request.replay, request.options):
                 return retrain.retrain() if may_retrain else method, f"{method.name} {cause}."
         else:
@@ -62,14 +63,12 @@ def auto(budget: float = 1 / 3, tolerance: float = 0.3) -> Method:
     return Method(_never_called, choose_fn=choose)
 
 
-def _approximation(request: Request) -> tuple[Method, str]:
+def _approximation(request: Request, budget: float) -> tuple[Method, str]:
     if request.model.tables:
         return residual(), "A witness says little of the embedding rows that it does not touch."
-    recipe, state = request.retained.federation.recipe, request.replay.state
-    if jax.tree.leaves(state.opt_state):
-        return coupled(3), ""
-    stateful = jax.tree.leaves(jax.eval_shape(recipe.client_optimizer.init, state.params))
-    return coupled(2 if stateful else 1), ""
+    if not jax.tree.leaves(request.replay.state.opt_state):
+        return coupled(1), ""
+    return coupled(3 if _share_of_retraining(coupled(3), request) <= budget else 2), ""
 
 
 def _share_of_retraining(method: Method, request: Request) -> float:
@@ -85,11 +84,13 @@ def _share_of_retraining(method: Method, request: Request) -> float:
 
     now = request.history.stop
     rounds = now - forget_set.joined
-    # `residual` trains one more round, to measure how embedding rows decay.
-    last = min(rounds, method.settings[f"{method.name}_last_rounds"] + (method.name == "residual"))
     witness = np.average(sizes, weights=sizes if recipe.weighting == "examples" else None)
-    count = 2 * REPLICATES * method.settings.get("coupled_witnesses", 0) or 1
-    cost = rounds * replay + last * whole + (rounds - last) * min(count * witness, whole)
+    last = min(rounds, method.settings[f"{method.name}_last_rounds"])
+    if method.name == "residual":  # One more round measures how embedding rows decay.
+        cost = rounds * (replay + witness) + (last + 1) * whole
+    else:
+        each = min(2 * REPLICATES * method.settings["coupled_witnesses"] * witness, whole)
+        cost = rounds * replay + (rounds - last) * each + last * REPLICATES * whole
     skipped = forget_set.joined and min(forget_set.joined, retrain.untouched_rounds(request))
     return cost / (whole * (now - skipped)) if now > skipped else 1.0
 

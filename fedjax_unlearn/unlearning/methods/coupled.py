@@ -24,11 +24,10 @@ REPLICATES = 2
 _PROBE = 8
 # A push may be this share of the distance in any direction, and more only along the distance.
 _FREE_PUSH = 0.4
-_APART = 1
 
 
 @factory
-def coupled(witnesses: int = 1, last_rounds: int = 2) -> Method:
+def coupled(witnesses: int = 1, last_rounds: int = 1) -> Method:
     """Estimates each round of the retraining from the stored round and a few clients.
 
     Our own. Retraining with the same seed sees the same batches, so its model `ŵ` stays near the
@@ -49,26 +48,26 @@ def coupled(witnesses: int = 1, last_rounds: int = 2) -> Method:
 
     Examples:
         >>> coupled(witnesses=3).settings
-        {'coupled_witnesses': 3, 'coupled_last_rounds': 2}
+        {'coupled_witnesses': 3, 'coupled_last_rounds': 1}
     """
     if witnesses < 1 or last_rounds < 0:
         raise InputError("witnesses must be 1 or more, and last_rounds 0 or more.")
 
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
-        replay, num_rounds = _Coupling(state, request, witnesses), 0
+        coupling, num_rounds = _Coupling(state, request, witnesses), 0
         for stored in request.replay.records():
             rest = request.replay.without_leavers(stored)
             if num_rounds or rest is not stored:
                 # Witnesses train twice in each replicate, so a small cohort is cheaper whole.
                 is_small = len(rest.cohort) <= 2 * REPLICATES * witnesses
                 is_last = stored.round >= request.history.stop - last_rounds
-                request.log_fn(replay.follow(stored, rest, exactly=is_small or is_last))
+                request.log_fn(coupling.follow(stored, rest, exactly=is_small or is_last))
                 num_rounds += 1
             else:
-                replay.share(stored)
+                coupling.share(stored)
         if not num_rounds:
             return state, {"rounds": 0, "estimated_error": 0.0}
-        return replay.result(), {"rounds": num_rounds, "estimated_error": replay.error()}
+        return coupling.result(), {"rounds": num_rounds, "estimated_error": coupling.error()}
 
     return Method(remove, history="joined", resets_rows=True, rewrites=True)
 
@@ -100,31 +99,27 @@ class _Coupling:
     def follow(self, stored: RoundRecord, rest: RoundRecord, exactly: bool) -> RoundRecord:
         """Advances the replicates by a round, and returns that round of the new history."""
         aggregate, clients = self._see(stored, rest), self._retained.clients
-        start = self._then(stored, self._tree(trees.ravel(stored.params) - self._distances.mean(0)))
+        start = self._moved(stored, self._distances.mean(0))
         full = stored.updates is not None
         cohort = records.find(rest, clients)
         newcomers = cohort[:0]
-        if free := len(stored.cohort) - len(rest.cohort):
+        free = len(stored.cohort) - len(rest.cohort)
+        if free and self._request.training.clients_per_round is not None:
             (sampled,) = self._retained.federation.cohorts(start.seed, [stored.round])
-            newcomers = sampled[~np.isin(sampled, cohort)][-free:] if self._samples else newcomers
+            newcomers = sampled[~np.isin(sampled, cohort)][-free:]
         if exactly:
             everyone = np.concatenate([cohort, newcomers])
-            apart = (
-                stored.round >= self._request.history.stop - _APART
-                and np.ptp(self._distances, axis=0).any()
-            )
-            starts = (
-                [
-                    self._then(stored, self._tree(trees.ravel(stored.params) - d))
-                    for d in self._distances
-                ]
-                if apart
-                else [start]
+            # Until a witness has spoken, the replicates are one.
+            distinct = (
+                self._distances if np.ptp(self._distances, axis=0).any() else self._distances[:1]
             )
             rounds = [
-                self._retained.train(one, everyone, keep=self._keep, updates=full) for one in starts
+                self._retained.train(
+                    self._moved(stored, d), everyone, keep=self._keep, updates=full
+                )
+                for d in distinct
             ]
-            rounds = [*rounds, _mean(rounds)] if apart else rounds * (REPLICATES + 1)
+            rounds = [*rounds * (REPLICATES // len(rounds)), _mean(rounds)]
         else:
             pushes = self._pushes(rest)
             rounds = [_pushed(rest, push) for push in (*pushes, pushes.mean(0))]
@@ -154,10 +149,6 @@ class _Coupling:
         noise, change = np.linalg.norm(moves[0] - moves[1]) / 2, np.linalg.norm(moves[2] - moves[3])
         return float(np.nan_to_num(noise / max(change, 1e-30), nan=1.0).clip(max=1e3))
 
-    @property
-    def _samples(self) -> bool:
-        return self._request.training.clients_per_round is not None
-
     def _see(self, stored: RoundRecord, rest: RoundRecord) -> np.ndarray:
         """A stored round's aggregate. It also notes the examples that selectors picked."""
         if rest.keep is not None:
@@ -181,9 +172,7 @@ class _Coupling:
         ends = np.stack([middles - spans * distances / 2, middles + spans * distances / 2], 1)
         starts = [self._tree(end) for own in ends for _ in range(count) for end in own]
         cohort = np.repeat(self._sampler.take(rest, REPLICATES * count), 2)
-        found = self._retained.train(
-            self._then(rest, rest.params), cohort, keep=self._keep, starts=starts
-        )
+        found = self._retained.train(self._moved(rest, 0), cohort, keep=self._keep, starts=starts)
         if len(found.cohort) < len(cohort):  # A probe diverged.
             return np.zeros_like(distances)
         updates = records.as_matrix(found).reshape(REPLICATES, count, 2, -1).mean(1)
@@ -218,7 +207,8 @@ class _Coupling:
     def _aggregate(self, record: RoundRecord) -> np.ndarray:
         return trees.ravel(aggregation.aggregate(record.totals, self._request.model.tables))
 
-    def _then(self, record: RoundRecord, params: PyTree) -> ServerState:
+    def _moved(self, record: RoundRecord, distance: np.ndarray | int) -> ServerState:
+        params = self._tree(trees.ravel(record.params) - distance)
         return self._state._replace(params=params, stats=record.stats, round=record.round)
 
     def _tree(self, vector: np.ndarray) -> PyTree:
