@@ -77,7 +77,9 @@ def zeros(like: PyTree) -> PyTree:
 
 def ravel(tree: PyTree) -> np.ndarray:
     """The leaves as one host vector, in float32 at least."""
-    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(widen(jax.device_get(tree)))])
+    return np.concatenate(
+        [np.ravel(leaf) for leaf in widen([np.asarray(x) for x in jax.tree.leaves(tree)])]
+    )
 
 
 def unravel(vectors: np.ndarray, like: PyTree) -> PyTree:

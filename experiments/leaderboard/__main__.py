@@ -1,4 +1,4 @@
-"""Every method and control beside retraining, over three seeds.
+"""`residual`, its rivals and the controls beside retraining, over three seeds.
 
     python -m experiments.leaderboard --data_dir=FOLDER
 
@@ -100,11 +100,10 @@ class Study:
         """An entry's figures, against a retraining that has had as many rounds."""
         name, repair = entry
         method = methods.build(name, {f"{name}_{key}": x for key, x in settings.items()})
+        options = RemovalConfig(guard="ogd" if name == "residual" else None)
         comparison = self._comparisons["full" if name == "fedrecover" else "replay"]
         removal = (
-            self._retrained
-            if method.exact
-            else comparison.remove(method, RemovalConfig(), self._removals)
+            self._retrained if method.exact else comparison.remove(method, options, self._removals)
         )
         self._removals.append(removal)
         started, cost = time.perf_counter(), dict(removal.cost)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_unlearn import hashing
+from fedjax_unlearn import hashing, trees
 from fedjax_unlearn.audit.metrics import RATE_LOSS_ITEMS
 from fedjax_unlearn.data.encoders import Encoder
 from fedjax_unlearn.data.population import Forgotten, Population
@@ -34,6 +34,18 @@ class Group(NamedTuple):
 
 GroupFn = Callable[[Any, str], Group]
 """Gives a group by its name, as a federation's model takes it. It may be empty."""
+
+
+def thinned(group_fn: GroupFn, name: str, most: int) -> GroupFn:
+    """The same groups, with at most so many evenly spaced examples of one. Ratings stay whole."""
+
+    def thin(federation: Any, wanted: str) -> Group:
+        group = group_fn(federation, wanted)
+        if wanted != name or len(group.labels) <= most or group.rated_rows is not None:
+            return group
+        return Group(*trees.nth(group[:2], np.linspace(0, len(group.labels) - 1, most).astype(int)))
+
+    return thin
 
 
 def of_forget_set(forget_set: ForgetSet, **others: tuple[PyTree, Any] | None) -> GroupFn:

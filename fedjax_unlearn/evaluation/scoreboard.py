@@ -8,7 +8,7 @@ import numpy as np
 
 from fedjax_unlearn.audit import metrics
 from fedjax_unlearn.audit.metrics import Outputs
-from fedjax_unlearn.evaluation.groups import CURVE_GROUPS, GROUPS, GroupFn
+from fedjax_unlearn.evaluation.groups import CURVE_GROUPS, GROUPS, GroupFn, thinned
 from fedjax_unlearn.federated import Federation, History, ServerState
 from fedjax_unlearn.federated.model import evaluate
 
@@ -32,6 +32,10 @@ class Scoreboard:
 
     def __init__(self, group_fn: GroupFn, curve_groups: Collection[str] = CURVE_GROUPS) -> None:
         self._group_fn, self._curve_groups = group_fn, curve_groups
+
+    def sampling(self, name: str, most: int) -> "Scoreboard":
+        """The scoreboard with a sample of a large group."""
+        return Scoreboard(thinned(self._group_fn, name, most), self._curve_groups)
 
     def num_examples(self, federation: Federation, groups: Collection[str]) -> int:
         """How many examples an evaluation of these groups covers."""

@@ -13,7 +13,8 @@ from fedjax_unlearn import trees
 from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.trees import PyTree
 
-_BLOCK = 1024
+# Examples evaluated at once. More would push a convolution's activations out of a CPU's cache.
+_BLOCK = 256
 
 
 class Table(NamedTuple):

@@ -17,6 +17,9 @@ from fedjax_unlearn.unlearning.forget import remove
 
 log = logging.getLogger(__name__)
 
+# Scoring every retained example, twice, could take half as long as the removal.
+_RETAINED_SCORED = 4096
+
 
 def plan(
     names: Sequence[Method | str], options: Mapping[str, Any]
@@ -57,7 +60,10 @@ def forget(
         on_step=(lambda step: None) if dry_run else journal.add,
     )
     _comment(removal, options.keys() - method.settings.keys())
-    entry, board = _entry(run, target, removal), target.scoreboard()
+    entry, board = (
+        _entry(run, target, removal),
+        target.scoreboard().sampling("retained", _RETAINED_SCORED),
+    )
     models = {"before": run.trained, "after": (removal.federation, removal.state)}
     effect = {when: board.metrics(model) for when, model in models.items()}
     if not dry_run:

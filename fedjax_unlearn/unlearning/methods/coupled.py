@@ -205,7 +205,9 @@ class _Coupling:
         self._distances += moves[0] - moves[1:-1]
 
     def _aggregate(self, record: RoundRecord) -> np.ndarray:
-        return trees.ravel(aggregation.aggregate(record.totals, self._request.model.tables))
+        if tables := self._request.model.tables:
+            return trees.ravel(aggregation.aggregate(record.totals, tables))
+        return trees.ravel(record.totals.updates) / (record.totals.weight or np.float32(1))
 
     def _moved(self, record: RoundRecord, distance: np.ndarray | int) -> ServerState:
         params = self._tree(trees.ravel(record.params) - distance)
