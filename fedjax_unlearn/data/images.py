@@ -21,7 +21,13 @@ _MAX_CIFAR_BYTES = 100_000 * _CIFAR_RECORD
 
 
 def read_digits() -> Dataset:
-    """The 1,797 handwritten digits that ship with scikit-learn, as `[n, 8, 8, 1]` in 0 to 1."""
+    """The 1,797 handwritten digits that ship with scikit-learn, as `[n, 8, 8, 1]` in 0 to 1.
+
+    Examples:
+        >>> x, y = read_digits().train
+        >>> x.shape, y.shape
+        ((1797, 8, 8, 1), (1797,))
+    """
     from sklearn.datasets import load_digits  # Slow to import, and most runs do not need it.
 
     digits = load_digits()
@@ -29,7 +35,13 @@ def read_digits() -> Dataset:
 
 
 def read_mnist(folder: Path) -> Dataset:
-    """Reads a folder of four IDX files, gzipped or not, as `[n, height, width, 1]` in 0 to 1."""
+    """Reads a folder of four IDX files, gzipped or not, as `[n, height, width, 1]` in 0 to 1.
+
+    Examples:
+        >>> read_mnist(Path("nowhere"))  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        fedjax_unlearn.errors.InputError: nowhere has no train-images-idx3-ubyte.gz. Point ...
+    """
 
     def read_split(split: str) -> Examples:
         images = _read_idx(folder, f"{split}-images-idx3-ubyte", ndim=3)

@@ -1,6 +1,7 @@
 """A model, its clients by id, and how they train: the one loop over rounds."""
 
 import copy
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -140,7 +141,7 @@ class Federation:
                 "models.as_model makes one of a Flax module."
             )
         if not isinstance(examples, LazyClients):
-            clients = pack_clients(examples)
+            clients = pack_clients({name: _as_arrays(*own) for name, own in examples.items()})
             examples = LazyClients(sorted(map(str, examples)), lambda: (clients, selector))
         self.model, self.ids = model, tuple(examples.ids)
         self.recipe = Recipe(server_optimizer=server_optimizer or FED_AVG, **keywords)
@@ -186,8 +187,11 @@ class Federation:
         if rounds < 0:
             raise InputError(f"rounds is {rounds}; it must be 0 or more.")
         first = int(state.round)
-        history = History(start=first, stop=first) if history is None else history
+        if history is None:
+            history = History("full" if self.recipe.keep_updates else "replay", first, first)
         history.require_round(first)
+        if first == 0:
+            history = dataclasses.replace(history, initial=state)
         draft, left_out = history.draft(), set[str]()
         for step in self.rounds(state, first + rounds, keep_updates=history.kind == "full"):
             state, left_out = step.after, left_out | set(step.left_out)
@@ -227,11 +231,16 @@ class Federation:
                 yield step
 
     def from_scratch(
-        self, seed: int, until: int, on_step: Callable[[Step], object], keep_updates: bool = False
+        self,
+        seed: int,
+        until: int,
+        on_step: Callable[[Step], object],
+        keep_updates: bool = False,
+        initial: ServerState | None = None,
     ) -> ServerState:
-        """The state after so many rounds from round 0."""
+        """The state after so many rounds from `initial`, by default that of `init`."""
         first = next((stage for stage, _ in self.stages(0, until) if stage), self)
-        state = first.init(seed)
+        state = first.init(seed) if initial is None else initial
         for step in self.rounds(state, until, keep_updates):
             on_step(step)
             state = step.after
@@ -277,12 +286,11 @@ class Federation:
             raise InputError("That would leave no client and no model. Keep at least one.")
         owners = np.repeat(np.arange(len(self.clients.sizes)), self.clients.sizes)[chosen]
         members, sizes = np.unique(owners, return_counts=True)
-        ids, whole, selector = [self.ids[at] for at in members], self.clients, self.selector
+        ids, selector = [self.ids[at] for at in members], self.selector
+        clients = lay_out(ids, sizes, *self.clients.read(np.flatnonzero(chosen)))
         part = Federation(
             self.model,
-            LazyClients(
-                ids, lambda: (lay_out(ids, sizes, *whole.read(np.flatnonzero(chosen))), selector)
-            ),
+            LazyClients(ids, lambda: (clients, selector)),
             joined={name: self.joined[name] for name in ids if name in self.joined},
             stream=self._stream,
             rounds_per_dispatch=self._rounds_per_dispatch,
@@ -396,6 +404,11 @@ class Federation:
         layout = self.clients._replace(inputs=self.clients.read(np.zeros(1, int))[0])
         fresh = _init(self._selecting(), self.model, np.uint32(state.seed), layout).selectors
         return state._replace(selectors=selector_states.stack(state.selectors, fresh, layout))
+
+
+def _as_arrays(inputs: PyTree, labels: Any) -> tuple[PyTree, np.ndarray]:
+    """Lists and data frames too."""
+    return jax.tree.map(np.asarray, (inputs, labels), is_leaf=lambda x: isinstance(x, list))
 
 
 def _diverged(round: int, failing: Sequence[str]) -> InputError:

@@ -13,6 +13,7 @@ import numpy as np
 
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated.records import RoundRecord
+from fedjax_unlearn.federated.round import ServerState
 
 KINDS = ("replay", "full", "none")
 
@@ -45,6 +46,7 @@ class History:
         start: The first round that it covers.
         stop: The number of rounds done.
         requests: The removals so far.
+        initial: The state before round 0, from which a retraining starts, if `train` was given it.
 
     Examples:
         >>> history = History("full")  # For the first call of `Federation.train`.
@@ -57,6 +59,7 @@ class History:
     stop: int = 0
     requests: tuple[PastRequest, ...] = ()
     _parts: tuple[Any, ...] = dataclasses.field(default=(), repr=False)
+    initial: ServerState | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:

@@ -19,7 +19,12 @@ _COPIES_PER_CLIENT = 16
 
 
 def client_mesh(devices: Sequence[Any] | None = None) -> Mesh:
-    """A mesh with one axis, for clients, over these devices or all of them."""
+    """A mesh with one axis, for clients, over these devices or all of them.
+
+    Examples:
+        >>> dict(client_mesh(jax.devices()[:1]).shape)
+        {'clients': 1}
+    """
     return Mesh(np.array(jax.devices() if devices is None else devices), (AXIS,))
 
 

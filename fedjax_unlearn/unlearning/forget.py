@@ -240,9 +240,7 @@ class _Attempt:
             else float(np.linalg.norm(trees.ravel(change)))
         )
         error = info.pop("estimated_error", 0.0 if method.exact else None)
-        self.info["example_gradients"] = self.info.get("example_gradients", 0) + guard.get(
-            "examples", 0
-        )
+        request.retained.example_gradients += guard.get("examples", 0)
         stored = (method.history != "none") * request.history.nbytes + size_of(piece)
         history, cost = self._draft.done(now, past), {"bytes_stored": stored}
         return Removal(state, federation, history, method, None, error, info, cost, guard, noise)  # type: ignore[arg-type]
@@ -322,11 +320,8 @@ def _add_noise(params: PyTree, scale: float, key: jax.Array) -> PyTree:
 
 def _reset_unused_rows(retained: Federation, params: PyTree, initial: PyTree) -> PyTree:
     """Gives every table row that no retained example indexes its `initial` value."""
-    now, start, clients = (
-        trees.flatten(jax.device_get(params)),
-        trees.flatten(initial),
-        retained.clients,
-    )
+    now, start = trees.flatten(jax.device_get(params)), trees.flatten(initial)
+    clients = retained.clients
     tables = {}
     for table in retained.model.tables:
         used = np.unique(clients.inputs[table.field][: clients.sizes.sum()])

@@ -27,7 +27,10 @@ class Training:
         lr_decay: Multiplies `round_lr` each round.
     """
 
-    def __init__(self, federation: Federation, state: ServerState) -> None:
+    def __init__(
+        self, federation: Federation, state: ServerState, initial: ServerState | None
+    ) -> None:
+        self._initial = initial
         self._federation, self._state, recipe = federation, state, federation.recipe
         self.batch_size, self.clients_per_round = recipe.batch_size, recipe.clients_per_round
         self.lr_decay = recipe.client_lr_decay
@@ -37,7 +40,7 @@ class Training:
     @functools.cached_property
     def initial(self) -> ServerState:
         """The state before round 0."""
-        return self._federation.init(self._state.seed)
+        return self._initial or self._federation.init(self._state.seed)
 
     @property
     def server_gain(self) -> float:

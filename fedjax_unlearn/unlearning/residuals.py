@@ -57,7 +57,10 @@ class Replay:
     ) -> None:
         history.require_round(int(state.round))
         self.forget_set, self.state, self.history = forget_set, state, history
-        self.training, self._progress = Training(forget_set.retained, state), progress
+        self.training, self._progress = (
+            Training(forget_set.retained, state, history.initial),
+            progress,
+        )
         self._hashes = np.array([hashing.hash_of(name) for name in forget_set.ids], np.uint64)
         self.participants: list[Participants] = []
 

@@ -76,3 +76,11 @@ def test_a_client_that_is_left_out_is_named_and_divergence_raises():
         samples.trained(
             samples.line_federation({c: (x * 1e4, y) for c, (x, y) in rows.items()}), 30
         )
+
+
+def test_lists_count_as_arrays():
+    rows = {name: samples.rows_of(name, regression=True) for name in "abcde"}
+    lists = {name: (x.tolist(), y.tolist()) for name, (x, y) in rows.items()}
+    assert trees.same_bits(
+        *(samples.trained(samples.line_federation(one), 1)[1] for one in (rows, lists))
+    )

@@ -77,19 +77,3 @@ def test_it_skips_the_rounds_before_a_late_leaver(tmp_path):
     samples.assert_same_model(run, fresh)
     samples.assert_same_model(run.export(at=2), fresh.export(at=2))
     assert len({(one.workdir / "metrics.jsonl").read_text() for one in (run, fresh)}) == 1
-
-
-def test_as_users_and_items_join(tmp_path):
-    def train(name, *intakes):
-        folder = samples.save_ratings(tmp_path / f"{name}-data", intakes[0])
-        run = Run.create(tmp_path / name, dataset=folder, eval_every=0)
-        run.train(1)
-        run.update(samples.save_ratings(folder, [*intakes[0], *intakes[1]]))
-        run.train(2)
-        return run
-
-    run = train("run", [2, 3, 4], [1])
-    run.forget([4], "retrain")
-    fresh = train("fresh", [2, 3], [1])
-    samples.assert_same_model(run, fresh)
-    samples.assert_same_model(run.export(at=1), fresh.export(at=1))

@@ -86,3 +86,19 @@ def test_own_models_train_forget_and_predict(tmp_path, factory, regression):
         assert np.mean((run.predict(x) - y) ** 2) < 0.2 * y.var()
     else:
         assert np.mean(run.predict(x).argmax(1) == y) > 0.7
+
+
+def test_a_retraining_grows_its_tables_as_users_and_items_join(tmp_path):
+    def train(name, *intakes):
+        folder = samples.save_ratings(tmp_path / f"{name}-data", intakes[0])
+        run = Run.create(tmp_path / name, dataset=folder, eval_every=0)
+        run.train(1)
+        run.update(samples.save_ratings(folder, [*intakes[0], *intakes[1]]))
+        run.train(2)
+        return run
+
+    run = train("run", [2, 3, 4], [1])
+    run.forget([4], "retrain")
+    fresh = train("fresh", [2, 3], [1])
+    samples.assert_same_model(run, fresh)
+    samples.assert_same_model(run.export(at=1), fresh.export(at=1))

@@ -62,3 +62,17 @@ def test_a_replay_that_misses_the_stored_norm_is_refused(reference, monkeypatch)
     )
     with pytest.raises(InputError, match=r"client 'a'.*round 1.*retrain"):
         run.forget("a", SUBTRACT)
+
+
+def test_hes_variant_spares_the_retained_examples(reference):
+    reference.rows = {c: (x * ([1] * 5 + [c == "a"]), y) for c, (x, y) in reference.rows.items()}
+    run = reference.run()
+    plain, spared = (
+        unlearning.forget(
+            *run.now, "a", unlearning.fedrecovery(3, project), guard="none"
+        ).state.params
+        for project in (False, True)
+    )
+    # Only the leaver has the sixth feature, and the others' examples span all the rest.
+    expected = np.where(np.arange(7) == 5, plain, run.model)
+    np.testing.assert_allclose(spared, expected, atol=ROUNDING)

@@ -54,3 +54,10 @@ def test_it_does_not_start_from_a_round_that_an_approximation_has_changed():
     removal = unlearning.forget(first.federation, first.state, first.history, "g", "retrain")
     assert 0 < removal.info["first_round"] < first.history.requests[0].first_round
     assert trees.same_bits(removal.state, samples.trained(federation("abcde"), 12)[1])
+
+
+def test_it_starts_from_the_parameters_that_training_was_given():
+    everyone, others = federation("abcdefg"), federation("bcdefg")
+    start = everyone.init(0)._replace(params=everyone.init(7).params)
+    removal = unlearning.forget(everyone, *everyone.train(start, 1), "a", "retrain")
+    assert trees.same_bits(removal.state, others.train(start, 1)[0])

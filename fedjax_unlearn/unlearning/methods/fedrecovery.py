@@ -2,14 +2,11 @@
 
 from collections.abc import Iterable
 
-import jax
-import optax
-
 from fedjax_unlearn import ogd, trees
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import Federation, History, ServerState
 from fedjax_unlearn.trees import PyTree
-from fedjax_unlearn.unlearning import sampling, transforms
+from fedjax_unlearn.unlearning import sampling
 from fedjax_unlearn.unlearning.forget_set import Leavers, split
 from fedjax_unlearn.unlearning.protocol import Method, Request, factory, obstacle
 from fedjax_unlearn.unlearning.residuals import Replay, Residual
@@ -41,18 +38,14 @@ def fedrecovery(scale: float = 1.0, project: bool = False) -> Method:
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
         params = state.params
         residual = _weighted(request.residuals, params, scale)
-        tx, num_spared = transforms.correction(residual), 0
-        if project:
-            apply_fn = request.model.bind(state.stats)
-            tx = optax.chain(tx, ogd.project_examples(apply_fn, capacity=_NUM_SPARED))
-        tx_state = tx.init(params)
+        updates, num_spared = trees.add_scaled(trees.zeros(params), -1.0, residual), 0
         if project:
             inputs, labels = sampling.sample_examples(
                 request.retained.clients, _NUM_SPARED, request.key
             )
-            tx_state = ogd.protect_examples(tx_state, params, inputs, labels)
-            num_spared = len(labels)
-        updates, _ = jax.jit(tx.update)(trees.zeros(params), tx_state, params)
+            tx = ogd.project_examples(request.model.bind(state.stats), capacity=_NUM_SPARED)
+            spared = ogd.protect_examples(tx.init(params), params, inputs, labels)
+            updates, num_spared = tx.update(updates, spared, params)[0], len(labels)
         params = trees.add_scaled(params, 1.0, updates)
         return state._replace(params=params), {"example_gradients": num_spared}
 

@@ -41,9 +41,10 @@ def retrain() -> Method:
         with contextlib.suppress(InputError):  # A damaged history only rules the shortcut out.
             start = _shared_start(state, request)
         if start is None:
-            return federation.from_scratch(state.seed, history.stop, on_step, keep_updates), {
-                "first_round": 0
-            }
+            end = federation.from_scratch(
+                state.seed, history.stop, on_step, keep_updates, history.initial
+            )
+            return end, {"first_round": 0}
         for record in history.read(range(start.round)):
             request.log_fn(record)
         for step in federation.rounds(start, history.stop, keep_updates):
