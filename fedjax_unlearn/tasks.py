@@ -80,9 +80,9 @@ def _margin(logits: Any, labels: Any) -> tuple[Any, Any]:
 
 
 def _log_odds(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    logits = logits.astype(np.float64).reshape(*labels.shape, -1)
-    if logits.shape[-1] == 1 and labels.max() > 0:  # One logit for two classes.
-        logits = np.concatenate([0 * logits, logits], -1)
+    logits = logits.astype(np.float64)
+    if logits.ndim == labels.ndim:  # One logit for two classes.
+        logits = np.stack([0 * logits, logits], -1)
     is_true = labels[..., None] == np.arange(logits.shape[-1])
     true, others = (
         np.logaddexp.reduce(np.where(mask, logits, -np.inf), -1) for mask in (is_true, ~is_true)

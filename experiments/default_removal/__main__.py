@@ -2,8 +2,9 @@
 
     python -m experiments.default_removal --data_dir=FOLDER
 
-The folder holds `mnist`, `adult` and `bank-marketing`. The defaults were chosen on MNIST with seed
-100. Each part is recorded as it ends, and `--parts=` only prints and plots what is recorded.
+The folder holds `mnist`, `adult`, `bank-marketing` and `ml-1m`. The defaults were chosen on MNIST
+and Adult with seed 100. Each part is recorded as it ends, and `--parts=` only prints and plots what
+is recorded.
 """
 
 import functools
@@ -19,8 +20,7 @@ from absl import app, flags
 from experiments import recording
 from experiments.default_removal import report
 from experiments.default_removal.trials import Figures, Trial, of_removal, shaken, train
-from fedjax_unlearn import hashing, unlearning
-from fedjax_unlearn.cli import process
+from fedjax_unlearn import data, hashing, unlearning
 from fedjax_unlearn.federated import Federation
 from fedjax_unlearn.runs import Run
 
@@ -71,8 +71,8 @@ def honest(optimizers: str) -> list[Figures]:
 
 def adult(optimizers: str) -> list[Figures]:
     """One of 60 clients of a table."""
-    trial = Trial.on_adult(Path(_DATA_DIR.value) / "adult", 2, optimizers)
-    return list(_single(trial, 2, _leavers(trial, 3, 2)))
+    trial = Trial.on_adult(Path(_DATA_DIR.value) / "adult", 9, optimizers)
+    return list(_single(trial, 9, _leavers(trial, 3, 9)))
 
 
 def sampled() -> list[Figures]:
@@ -122,29 +122,61 @@ def fifty() -> dict[str, list[Figures]]:
     return _sequence(trial, 6, count=50, between=2, every=5, ways={"default": {}})
 
 
+def _stored(leavers: Callable[[list[str]], list[str]], *others: str, **options: Any) -> Figures:
+    """A stored run's default removal, with the main measures of it and of other methods."""
+    with tempfile.TemporaryDirectory() as folder:
+        run = Run.create(folder, eval_every=0, **options)
+        found = run.compare(leavers(run.train()["clients"]), ["retrain", "auto", *others])[
+            "results"
+        ]
+    goal, ours = found[1:3]
+    keys = ("gap_closed", "distance_ratio", "accuracy", "rmse", "backdoor_success")
+    measures = {
+        one["method"]: {k: one["metrics"][k] for k in keys if k in one["metrics"]} for one in found
+    }
+    cost = np.divide(*(one["cost"]["example_gradients"] for one in (ours, goal)))
+    own = {"method": ours["ran"], "cost": cost, "estimated_error": ours["estimated_error"]}
+    return measures.pop("auto") | own | {"others": measures}
+
+
 def bank() -> list[Figures]:
     """Bank marketing, with jobs as clients."""
     (path,) = (Path(_DATA_DIR.value) / "bank-marketing").glob("*.csv")
-    with tempfile.TemporaryDirectory() as folder:
-        run = Run.create(folder, dataset=path, label_column="y", client_column="job", hidden=[32])
-        run.train(30)
-        *_, goal, ours = run.compare(["retired"], ["retrain", "auto"])["results"]
-    cost = np.divide(*(one["cost"]["example_gradients"] for one in (ours, goal)))
-    kept = {key: ours["metrics"][key] for key in ("gap_closed", "distance_ratio")}
+    columns = {"label_column": "y", "client_column": "job"}
+    return [_stored(lambda ids: ["retired"], dataset=path, hidden=[32], rounds=30, **columns)]
+
+
+def backdoor() -> list[Figures]:
+    """One of 30 MNIST clients has planted a backdoor."""
+    mnist = data.read_mnist(Path(_DATA_DIR.value) / "mnist")
+    arrays = dict(
+        zip(
+            ("x", "y", "x_test", "y_test"),
+            (*mnist.train.take(slice(9000)), *mnist.test),
+            strict=True,
+        )
+    )  # type: ignore[misc]
+    options = {"dataset": arrays, "num_clients": 30, "backdoor_clients": ["0"], "rounds": 80}
     return [
-        kept | {"method": ours["ran"], "cost": cost, "estimated_error": ours["estimated_error"]}
+        _stored(lambda ids: ["0"], "residual", partition=partition, seed=seed, **options)
+        for seed, partition in ((7, "iid"), (8, "dirichlet:0.3"))
     ]
+
+
+def movielens() -> list[Figures]:
+    """Twenty of 520 users of MovieLens 1M, as in the study."""
+    source = {"dataset": "movielens-1m", "data_dir": Path(_DATA_DIR.value) / "ml-1m"}
+    return [_stored(lambda ids: hashing.lowest(ids, 20, "leavers", 0), **source)]
 
 
 PARTS: dict[str, Callable[[], Any]] = {
     **{name: functools.partial(honest, name) for name in ("fedavg", "server_adam", "client_adam")},
     **{f"adult_{name}": functools.partial(adult, name) for name in ("fedavg", "server_adam")},
-    **{part.__name__: part for part in (sampled, rows, eight, fifty, bank)},
+    **{part.__name__: part for part in (sampled, rows, eight, fifty, bank, backdoor, movielens)},
 }
 
 
 def main(_: Sequence[str]) -> None:
-    process.use_all_cores()
     for name in PARTS if _PARTS.value is None else _PARTS.value:
         recording.record("default_removal", name, PARTS[name]())
     recorded = json.loads((recording.RESULTS / "default_removal.json").read_text())

@@ -15,6 +15,8 @@ TITLES = {
     "sampled": "MNIST, 50 of 200 a round",
     "rows": "MNIST, half a client",
     "bank": "Bank marketing, 12 jobs",
+    "backdoor": "MNIST, a backdoor",
+    "movielens": "MovieLens, 20 of 520",
 }
 _COLUMNS = {
     "gap_closed": ("Gap closed", "{:.0%}"),
@@ -49,7 +51,7 @@ def plot(recorded: dict[str, Any]) -> Figure:
     """Each removal's own estimate against the truth, and the distance over fifty requests."""
     figure = Figure(figsize=(10.5, 4), layout="constrained")
     errors, drift = figure.subplots(1, 2)
-    for (name, title), marker in zip(TITLES.items(), "os^vDPX*", strict=True):
+    for (name, title), marker in zip(TITLES.items(), "os^vDPX*<", strict=False):
         points = [(one["estimated_error"], one["distance_ratio"]) for one in recorded.get(name, ())]
         errors.scatter(
             *np.reshape(points, (-1, 2)).T, label=title, marker=marker, alpha=0.8, clip_on=False

@@ -272,7 +272,7 @@ class Federation:
 
     def without(self, ids: Iterable[Any]) -> "Federation":
         """The federation that never had these clients."""
-        gone = {str(name) for name in ([ids] if isinstance(ids, str) else ids)}
+        gone = {str(name) for name in ([ids] if isinstance(ids, str | int) else ids)}
         require_among(sorted(gone), self.ids, "this federation")
         return self.where(~self.rows_of(gone)) if gone else self
 

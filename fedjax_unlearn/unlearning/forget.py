@@ -239,7 +239,7 @@ class _Attempt:
             if change is None
             else float(np.linalg.norm(trees.ravel(change)))
         )
-        error = info.pop("estimated_error", 0.0 if method.exact else None)
+        error = info.get("estimated_error", 0.0 if method.exact else None)
         request.retained.example_gradients += guard.get("examples", 0)
         stored = (method.history != "none") * request.history.nbytes + size_of(piece)
         history, cost = self._draft.done(now, past), {"bytes_stored": stored}

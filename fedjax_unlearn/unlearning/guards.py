@@ -133,8 +133,11 @@ def _ogd(request: Request, before: PyTree, state: ServerState, change: PyTree) -
     # 200 directions, as in the OGD paper, or fewer where so many would freeze a small model.
     capacity = request.options.ogd_capacity or max(1, min(200, size // 10))
     apply_fn = _shared_outputs(request.model, state.stats)
-    shape = jax.eval_shape(apply_fn, state.params, leavers.inputs).shape
-    per_example = shape[1] if variant == "all" and len(shape) == 2 else 1
+    per_example = 1
+    if variant == "all":
+        per_example = jax.eval_shape(apply_fn, state.params, leavers.inputs).size // len(
+            leavers.labels
+        )
     if capacity < per_example:
         raise InputError(f"`ogd_variant=all` needs an `ogd_capacity` of {per_example} or more.")
     key = sampling.request_key("guard", state.seed, len(request.history.requests) + 1)

@@ -5,7 +5,7 @@ import optax
 import pytest
 
 from examples.own_models import LinenNet
-from fedjax_unlearn import evaluation, models, selection, trees, unlearning
+from fedjax_unlearn import evaluation, federated, models, selection, trees, unlearning
 from tests import samples
 
 CLIENTS = [f"c{n}" for n in range(30)]
@@ -123,3 +123,22 @@ def test_auto_spends_more_on_a_poor_estimate_and_counts_every_try(long_run):
 def test_auto_keeps_to_approximations_if_noise_is_asked_for(long_run):
     removal = unlearning.forget(*long_run, "c0", unlearning.auto(budget=0), noise_scale=0.1)
     assert removal.method.name == "coupled" and removal.noise["scale"] == 0.1
+
+
+@pytest.mark.parametrize(
+    ("width", "loss_fn", "label_fn"),
+    [
+        (1, lambda z, y: optax.sigmoid_binary_cross_entropy(z[:, 0], y), lambda y: np.int32(y > 0)),
+        (2, lambda z, y: (z[:, 0] - y) ** 2 * np.e ** -z[:, 1] + z[:, 1], lambda y: y),
+    ],
+    ids=["one logit", "a mean and a variance"],
+)
+def test_with_outputs_that_only_its_own_loss_understands(width, loss_fn, label_fn):
+    rows = {name: (x, label_fn(y / 4)) for name, (x, y) in unlike(CLIENTS).items()}
+    model = federated.Model(lambda key: np.zeros((6, width)), lambda w, x: x @ w, loss_fn)
+    now = samples.trained(
+        samples.line_federation(rows, model, client_optimizer=optax.sgd(0.01)), 12
+    )
+    removal = unlearning.forget(*now, "c0", "coupled")
+    assert samples.distance_ratio(removal.state, now[1], retrained(removal.federation, 12)) < 0.3
+    assert 0 < removal.estimated_error < 0.3

@@ -22,6 +22,8 @@ REPLICATES = 2
 # A probe spans at least so many typical updates. A narrower one measures the kinks of ReLU and
 # max pooling, and not curvature.
 _PROBE = 8
+# Updates of more local steps than this are long, and so wide a probe would be biased. It narrows.
+_SHORT_UPDATE = 20
 # A push may be this share of the distance in any direction, and more only along the distance.
 _FREE_PUSH = 0.4
 
@@ -141,11 +143,11 @@ class _Coupling:
         if (leavers := self._request.leavers) is not None:
             model, task, now = self._request.model, leavers.federation.task, trees.ravel(self._like)
             inputs, labels = leavers.clients.read(leavers.clients.rows_of(leavers.indices))
-            outputs = (
-                evaluate(model, self._tree(now - d), self._state.stats, inputs, labels)[0]
-                for d in moves
-            )
-            moves = [task.prediction_fn(one, labels) for one in outputs]
+            stats = self._state.stats
+            moves = [evaluate(model, self._tree(now - d), stats, inputs, labels)[0] for d in moves]
+            # A model with a loss of its own may have any outputs, which then count as they are.
+            if task.has_classes and moves[0].ndim > labels.ndim and moves[0].shape[-1] > 1:
+                moves = [task.prediction_fn(logits, labels) for logits in moves]
         noise, change = np.linalg.norm(moves[0] - moves[1]) / 2, np.linalg.norm(moves[2] - moves[3])
         return float(np.nan_to_num(noise / max(change, 1e-30), nan=1.0).clip(max=1e3))
 
@@ -167,7 +169,12 @@ class _Coupling:
         lengths = np.linalg.norm(distances, axis=1, keepdims=True)
         if not lengths.all():
             return np.zeros_like(distances)
-        spans = np.maximum(1, _PROBE * np.median(rest.norms) / lengths)
+        recipe = self._retained.federation.recipe
+        steps = (
+            recipe.local_epochs * np.average(rest.sizes, weights=rest.weights) / recipe.batch_size
+        )
+        width = _PROBE * np.median(rest.norms) * min(1, _SHORT_UPDATE / float(steps))
+        spans = np.maximum(1, width / lengths)
         middles = trees.ravel(rest.params) - distances / 2
         ends = np.stack([middles - spans * distances / 2, middles + spans * distances / 2], 1)
         starts = [self._tree(end) for own in ends for _ in range(count) for end in own]
