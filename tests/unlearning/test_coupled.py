@@ -142,3 +142,21 @@ def test_with_outputs_that_only_its_own_loss_understands(width, loss_fn, label_f
     removal = unlearning.forget(*now, "c0", "coupled")
     assert samples.distance_ratio(removal.state, now[1], retrained(removal.federation, 12)) < 0.3
     assert 0 < removal.estimated_error < 0.3
+
+
+@pytest.mark.parametrize(("local_epochs", "updates"), [(1, 8), (80, 2)])
+def test_the_probe_narrows_where_updates_are_long(monkeypatch, local_epochs, updates):
+    rows = {name: (x[:16], y[:16]) for name, (x, y) in unlike(CLIENTS).items()}
+    now = samples.trained(
+        samples.line_federation(rows, batch_size=16, local_epochs=local_epochs), 2
+    )
+    train, starts = federated.Federation.train_cohort, []
+
+    def spy(*args, **keywords):
+        starts.extend(keywords.get("starts", ()))
+        return train(*args, **keywords)
+
+    monkeypatch.setattr(federated.Federation, "train_cohort", spy)
+    _, last = unlearning.forget(*now, "c0", unlearning.coupled(last_rounds=0)).history
+    width = np.linalg.norm(starts[0] - starts[1])
+    assert width == pytest.approx(updates * np.median(last.norms), rel=1e-4)
