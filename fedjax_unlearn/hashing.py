@@ -36,5 +36,5 @@ def permutation(size: int, *key: object) -> np.ndarray:
 
 
 def lowest(ids: Iterable[str], count: int, *key: object) -> list[str]:
-    """Samples the `count` ids with the lowest hashes; dropping one id swaps only its own seat."""
+    """Samples the `count` ids with the lowest hashes; dropping one id swaps only its own slot."""
     return sorted(ids, key=lambda name: hash_of(*key, name))[:count]

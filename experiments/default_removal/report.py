@@ -56,10 +56,10 @@ def plot(recorded: dict[str, Any]) -> Figure:
         errors.scatter(
             *np.reshape(points, (-1, 2)).T, label=title, marker=marker, alpha=0.8, clip_on=False
         )
-    errors.axline((0, 0), slope=1, color="0.7", linewidth=1)
-    errors.set(xlabel="estimated_error", ylabel="Distance ratio", xlim=(0, 0.75), ylim=0)
+    errors.axline((0, 0), slope=1, color="0.7", linewidth=1, label="An estimate that is right")
+    errors.set(xlabel="estimated_error", ylabel="Distance ratio", xlim=(0, 0.5), ylim=0)
     errors.set_title("The estimate, and the truth", loc="left")
-    errors.legend(frameon=False, fontsize=8, loc="lower right")
+    errors.legend(frameon=False, fontsize=8, loc="upper right")
 
     requests = list(enumerate(recorded.get("fifty", {}).get("default", ()), 1))
     measured = [(n, one["distance_ratio"]) for n, one in requests if "distance_ratio" in one]
@@ -71,7 +71,7 @@ def plot(recorded: dict[str, Any]) -> Figure:
         xlabel="Requests", ylabel="Distance ratio, on all leavers so far", xlim=0, ylim=(0, 1.1)
     )
     drift.set_title("Fifty of 300 clients leave", loc="left")
-    drift.legend(frameon=False, fontsize=8, loc="center right")
+    drift.legend(frameon=False, fontsize=8, loc="lower right")
     for axes in (errors, drift):
         axes.spines[["top", "right"]].set_visible(False)
     return figure

@@ -96,7 +96,8 @@ def load(
         found = tabular.as_table(dataset)
     elif isinstance(dataset, Mapping):
         found, dataset = arrays.from_mapping(dataset), "a mapping of arrays"
-    elif isinstance(dataset, str):
+    elif isinstance(dataset, str | Path):
+        dataset = str(dataset)
         found = _read_named(dataset, data_dir) if dataset in NAMES else _read_file(Path(dataset))
     else:
         raise InputError(

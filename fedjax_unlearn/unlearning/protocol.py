@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, ParamSpec
 
 import jax
+import numpy as np
 
 from fedjax_unlearn.errors import name_some
 from fedjax_unlearn.federated import Clients, History, Model, ServerState
@@ -116,7 +117,10 @@ def factory(make_fn: Callable[_Settings, Method]) -> Callable[_Settings, Method]
         method, bound = make_fn(*args, **kwargs), inspect.signature(make_fn).bind(*args, **kwargs)
         bound.apply_defaults()
         name = make_fn.__name__ if method.name == "custom" else method.name
-        settings = {f"{name}_{key}": value for key, value in bound.arguments.items()}
+        settings = {
+            f"{name}_{key}": value.item() if isinstance(value, np.generic) else value
+            for key, value in bound.arguments.items()
+        }
         return method._replace(name=name, settings=settings)
 
     return make
@@ -130,6 +134,8 @@ def obstacle(method: Method, replay: Replay, options: RemovalConfig | None = Non
     if method.history != "none":
         joined = forget_set.joined
         first = {"last": max(joined, history.stop - 1), "joined": joined}.get(method.history, 0)
+        if method.rewrites and jax.tree.leaves(replay.state.opt_state):
+            first = 0  # The server optimizer's state is built again from all the aggregates.
         if history.kind == "none" or (method.history == "full" and history.kind != "full"):
             needed = "`history=full`" if method.history == "full" else "history"
             return f"needs {needed}, and this model was trained with `history={history.kind}`"

@@ -44,7 +44,8 @@ def test_a_data_frame_is_read_as_its_file_is(tmp_path):
 
 def test_a_method_is_its_name_with_its_flags(run):
     named = run.forget("a", "fedrecovery", fedrecovery_scale=2.0, dry_run=True)
-    given = run.forget("a", unlearning.fedrecovery(scale=2.0), dry_run=True)
+    given = run.forget("a", unlearning.fedrecovery(scale=np.float32(2)), dry_run=True)
+    assert type(given["settings"]["fedrecovery_scale"]) is float  # The ledger is JSON.
     assert all(named[key] == given[key] for key in ("method", "settings", "hash_after"))
     assert run.compare("a", [subtract_all()])["results"][1]["method"] == "custom"
     assert run.forget("a", subtract_all())["info"]["rounds_with_leavers"] == 6

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from fedjax_unlearn.runs import InputError, Run
+from fedjax_unlearn.runs.commands import forget
 from tests import samples
 
 
@@ -121,3 +122,12 @@ def test_the_default_retrains_where_nothing_else_can_run(run, tmp_path):
     samples.save_clients(tmp_path / "data.npz", "bcdef")
     entry = run.forget(["a"], auto_budget=100.0)
     assert entry["exact"] and "missing" in entry["why"]
+
+
+def test_a_request_scores_a_sample_of_many_retained_examples(run, monkeypatch):
+    monkeypatch.setattr(forget, "_RETAINED_SCORED", 10)
+    x, y = map(np.concatenate, zip(*map(samples.rows_of, "bcdef"), strict=True))
+    rows = np.linspace(0, len(y) - 1, 10).astype(int)
+    expected = -np.log(run.predict(x)[rows, y[rows]]).mean()
+    found = run.forget(["a"], "drop", dry_run=True)["metrics"]["before"]["retained_loss"]
+    assert found == pytest.approx(expected, rel=1e-4)

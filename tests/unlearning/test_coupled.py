@@ -160,3 +160,10 @@ def test_the_probe_narrows_where_updates_are_long(monkeypatch, local_epochs, upd
     _, last = unlearning.forget(*now, "c0", unlearning.coupled(last_rounds=0)).history
     width = np.linalg.norm(starts[0] - starts[1])
     assert width == pytest.approx(updates * np.median(last.norms), rel=1e-4)
+
+
+def test_a_server_optimizers_state_needs_the_whole_history():
+    federation = samples.line_federation(CLIENTS[:7], joined={"c1": 3}, server_optimizer=MOMENTUM)
+    state, late = federation.train(retrained(federation, 3), 2)
+    removal = unlearning.forget(federation, state, late, "c1", unlearning.auto(budget=100))
+    assert removal.method.exact and "needs rounds 1 to 3" in removal.why

@@ -60,10 +60,8 @@ def forget(
         on_step=(lambda step: None) if dry_run else journal.add,
     )
     _comment(removal, options.keys() - method.settings.keys())
-    entry, board = (
-        _entry(run, target, removal),
-        target.scoreboard().sampling("retained", _RETAINED_SCORED),
-    )
+    entry = _entry(run, target, removal)
+    board = target.scoreboard().sampling("retained", _RETAINED_SCORED)
     models = {"before": run.trained, "after": (removal.federation, removal.state)}
     effect = {when: board.metrics(model) for when, model in models.items()}
     if not dry_run:

@@ -51,7 +51,7 @@ def auto(budget: float = 1 / 3, tolerance: float = 0.3) -> Method:
                 return None
             witnesses = last.settings["coupled_witnesses"]
             method = coupled(_MORE_WITNESSES * witnesses)
-            reason = f"With {witnesses} witnesses the estimated error was {error:.2f}."
+            reason = f"With coupled_witnesses={witnesses}, the estimated error was {error:.2f}."
         share = _share_of_retraining(method, request)
         cost = f"{method.name} takes about {share:.0%} of retraining's gradients"
         if share <= budget:
