@@ -149,13 +149,9 @@ def bank() -> list[Figures]:
 def backdoor() -> list[Figures]:
     """One of 30 MNIST clients has planted a backdoor."""
     mnist = data.read_mnist(Path(_DATA_DIR.value) / "mnist")
-    arrays = dict(
-        zip(
-            ("x", "y", "x_test", "y_test"),
-            (*mnist.train.take(slice(9000)), *mnist.test),
-            strict=True,
-        )
-    )  # type: ignore[misc]
+    assert mnist.test is not None
+    x, y = mnist.train.take(slice(9000))
+    arrays = {"x": x, "y": y, "x_test": mnist.test.inputs, "y_test": mnist.test.labels}
     options = {"dataset": arrays, "num_clients": 30, "backdoor_clients": ["0"], "rounds": 80}
     return [
         _stored(lambda ids: ["0"], "residual", partition=partition, seed=seed, **options)

@@ -51,6 +51,7 @@ def plot(recorded: dict[str, Any]) -> Figure:
     """Each removal's own estimate against the truth, and the distance over fifty requests."""
     figure = Figure(figsize=(10.5, 4), layout="constrained")
     errors, drift = figure.subplots(1, 2)
+    # MovieLens comes last and has no marker: `residual` gives no estimate.
     for (name, title), marker in zip(TITLES.items(), "os^vDPX*<", strict=False):
         points = [(one["estimated_error"], one["distance_ratio"]) for one in recorded.get(name, ())]
         errors.scatter(
