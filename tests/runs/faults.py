@@ -1,9 +1,11 @@
 """What the processes of `test_faults` do. They fork from a server that has loaded the code."""
 
 import os
+import re
 import resource
 import signal
 import sys
+import threading
 import time
 
 from fedjax_unlearn import cli
@@ -13,15 +15,20 @@ _CHANGES = ("os.rename", "os.remove", "os.rmdir", "os.mkdir")
 
 def killed_at(point, workdir, args, counter):
     """Runs a command, and is killed just before its change number `point` to the folder."""
+    lock = threading.Lock()  # Orbax writes from several threads.
 
     def count(event, details):
+        # TensorStore spreads a checkpoint over a number of such files that varies from run to run.
+        if event == "os.remove" and re.fullmatch("[0-9a-f]{32}", str(details[0])):
+            return
         writes = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
         # A tree is deleted by names relative to its folders.
         relative = event in ("os.remove", "os.rmdir") and details[1] not in (None, -1)
         if relative or ((writes or event in _CHANGES) and str(workdir) in str(details[0])):
-            if counter.value == point:
-                os.kill(os.getpid(), signal.SIGKILL)
-            counter.value += 1
+            with lock:
+                if counter.value == point:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                counter.value += 1
 
     sys.addaudithook(count)
     sys.exit(cli.main(args))
