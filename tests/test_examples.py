@@ -18,3 +18,10 @@ def test_a_removal_in_memory_lands_near_retraining(example):
 def test_hes_chain_moves_the_leaver_and_spares_the_protected(example):
     moved = example("he_chain")["moved"]
     assert moved["b"] < 0.01 * moved["a"]
+
+
+def test_a_model_from_scikit_learn_gets_a_verdict_for_each_leaver(example):
+    found = example("audit_elsewhere")["verdicts"]
+    assert found["Newton step"] == {"Ann": "forgotten", "Bob": "forgotten"}
+    assert found["Newton step for Ann alone"]["Bob"] == "not_forgotten"
+    assert "forgotten" not in found["Noise"].values()

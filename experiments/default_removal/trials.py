@@ -5,7 +5,6 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import optax
 
@@ -94,12 +93,6 @@ def train(federation: Federation, state: ServerState, rounds: int) -> ServerStat
     """So many more rounds, with no history."""
     now = int(state.round)
     return federation.train(state, rounds, federated.History("none", now, now))[0]
-
-
-def shaken(state: ServerState) -> ServerState:
-    """The state with noise of 1e-5. Retraining from it shows the floor of any distance."""
-    noise = optax.tree.random_like(jax.random.key(0), state.params)
-    return state._replace(params=optax.tree.add_scale(state.params, 1e-5, noise))
 
 
 def of_removal(removal: unlearning.Removal, retraining: float) -> Figures:

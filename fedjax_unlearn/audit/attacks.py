@@ -6,6 +6,8 @@ import numpy as np
 from sklearn import metrics
 
 LOW_FALSE_POSITIVE_RATE = 0.01
+NON_MEMBERS = ("forgotten_held_out", "unknown", "held_out")
+"""Groups that nobody trained on, from the nearest to the leavers' distribution to the farthest."""
 _CURVE_POINTS = 60
 
 
@@ -40,14 +42,14 @@ def calibrated_attack(
     """Scores each example by how much surer the model is of it than retrained models are.
 
     That takes out how hard an example is, so a model that never met the members is at chance even
-    where they are easier than the others.
+    where they are easier than the others. With no such models, it is the plain loss attack.
 
     Args:
         confidences: `[n]`, the members first.
         references: `[models, n]`, the same for retrained models.
         num_members: How many of the examples are members.
     """
-    scores = confidences - references.mean(0)
+    scores = confidences - (references.mean(0) if len(references) else 0)
     return roc(scores[:num_members], scores[num_members:])
 
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from rich import filesize
 
+from fedjax_unlearn.audit.result import VERDICTS
+
 
 class Column(NamedTuple):
     """A measure's key, its heading with a line break in it, and its format."""
@@ -40,13 +42,22 @@ _RATINGS = (
     Column("forgotten_abs_rate_loss", "|RateLoss|\nUF", "{:.2f}".format),
 )
 _GAP = Column("gap_closed", "Gap\nclosed", lambda value: f"{round(100 * value)}%")
+_RATIO = Column("distance_ratio", "Distance\nratio", "{:.2f}".format)
+PER_CLIENT = (
+    Column("examples", "Examples", "{:,}".format),
+    _GAP,
+    _RATIO,
+    Column("trace", "Trace", "{:z.2f}".format),
+    Column("floor", "Floor", "{:.2f}".format),
+)
 DETAILS = (
     *(
         Column(f"{group}_accuracy", f"Accuracy on\n{name}", _PERCENT)
         for group, name in zip(_GROUPS, ("retained", "leavers", "unknown"), strict=True)
     ),
     Column("distance", "Distance to\nretraining", _NUMBER),
-    Column("auc", "Attack's\nAUC", _NUMBER),
+    _RATIO,
+    Column("attack_auc", "Attack's\nAUC", _NUMBER),
     Column("tpr", "Attack's hits at\n1% false alarms", _PERCENT),
 )
 COST = (
@@ -58,6 +69,8 @@ COST = (
 STRONG = (
     Column("auc", "U-LiRA\nAUC", _NUMBER),
     Column("tpr", "U-LiRA hits at\n1% false alarms", _PERCENT),
+    Column("klom", "KLoM,\nmean", _NUMBER),
+    Column("klom_p95", "KLoM, 95th\npercentile", _NUMBER),
     Column("forgetting_quality", "Forgetting\nquality", _NUMBER),
     Column("score", "NeurIPS 2023\nscore", _NUMBER),
 )
@@ -74,6 +87,11 @@ def main_columns(rows: Iterable[Mapping[str, Any]], *more: Column) -> list[Colum
     rows = list(rows)
     columns = _RATINGS if any("retained_rate_loss" in row for row in rows) else _GENERAL
     return [one for one in (*columns, _GAP, *more) if any(one.show(row) for row in rows)]
+
+
+def worst_first(per_client: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """An audit's leavers, each with its verdict and figures."""
+    return sorted(per_client.items(), key=lambda item: VERDICTS.index(item[1]["verdict"]))
 
 
 def text_cell(text: str) -> str:

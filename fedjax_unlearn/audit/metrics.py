@@ -9,6 +9,7 @@ import numpy as np
 from fedjax_unlearn.tasks import Task, task_of
 
 RATE_LOSS_ITEMS = 10
+LARGEST = float(np.finfo(np.float32).max)
 
 
 class Outputs(NamedTuple):
@@ -33,6 +34,10 @@ class Outputs(NamedTuple):
     def known(self) -> np.ndarray:
         """`[n]`, false for a class that the model has no output for."""
         return (self.labels >= 0) | (not self.task.has_classes)
+
+    def take(self, rows: np.ndarray) -> "Outputs":
+        """The same on some of the examples."""
+        return Outputs(*(one[rows] for one in self))
 
     def predictions(self) -> np.ndarray:
         """`[n]`: the probability of the true class, or the predicted value."""
@@ -100,11 +105,16 @@ def distance(one: Outputs, other: Outputs) -> float | None:
 
 
 def misfits(models: Sequence[Outputs]) -> tuple[str, list[float]]:
-    """The name of a measure of how badly models fit the same examples, and its value for each.
+    """The means of `misfits_by_example`."""
+    name, found = misfits_by_example(models)
+    return name, [float(one.mean()) for one in found]
 
-    It is the mean loss, unless a model lacks one of the classes and so has an infinite one.
+
+def misfits_by_example(models: Sequence[Outputs]) -> tuple[str, list[np.ndarray]]:
+    """The name of a measure of how badly models fit the same examples, and `[n]` values for each.
+
+    It is the loss, unless a model lacks one of the classes and so has an infinite one.
     """
     if not all(one.known.all() for one in models):
-        return "chance of a miss", [float(np.mean(1 - one.predictions())) for one in models]
-    losses = (np.nan_to_num(one.losses, nan=float(np.finfo(np.float32).max)) for one in models)
-    return "loss", [float(one.mean(dtype=np.float64)) for one in losses]
+        return "chance of a miss", [1 - one.predictions() for one in models]
+    return "loss", [np.nan_to_num(one.losses, nan=LARGEST).astype(np.float64) for one in models]

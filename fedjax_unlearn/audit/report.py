@@ -7,16 +7,13 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jinja2
 from matplotlib.figure import Figure
 
-from fedjax_unlearn.audit import columns, plots, verdict
+from fedjax_unlearn.audit import columns, pages, plots, verdict
 from fedjax_unlearn.audit.columns import MODELS, Column, text_cell
+from fedjax_unlearn.audit.paired import Finding
 from fedjax_unlearn.audit.result import Audit
 
-_PAGES = jinja2.Environment(
-    loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
-)
 _LATEX = str.maketrans({"%": r"\%", "|": "$|$"})
 
 
@@ -49,10 +46,13 @@ def _page(audit: Audit, table: list[list[str]]) -> str:
         "cost": plots.quality_against_cost(audit),
         "strong": plots.roc_curves(audit.strong) if audit.strong else None,
     }
-    return _PAGES.get_template("report.html").render(
+    return pages.render(
+        "report.html",
         audit=audit,
         rules=verdict,
-        findings=[verdict.Finding(**one) for one in audit.findings],
+        findings=[Finding(**one) for one in audit.findings],
+        leavers=columns.worst_first(audit.per_client),
+        per_client=columns.PER_CLIENT,
         measures=table,
         cost=_table(columns.COST, audit.cost),
         strong=audit.strong and _table(columns.STRONG, audit.strong),

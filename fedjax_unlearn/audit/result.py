@@ -3,31 +3,67 @@
 import dataclasses
 from typing import Any
 
+VERDICTS = ("not_forgotten", "damaged", "over_forgotten", "inconclusive", "forgotten")
+"""From the worst to the best."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Judgement:
+    """A verdict for each leaver, and its evidence.
+
+    Attributes:
+        verdict: The worst leaver's. From the worst: `not_forgotten`, `damaged`, `over_forgotten`,
+            `inconclusive` and `forgotten`.
+        reason: The rule that decided it, with its figures.
+        per_client: By id, a leaver's `verdict`, `reason`, `gap_closed`, `distance_ratio`, `floor`
+            and number of `examples`, and the `trace`: the share of its effect that is left.
+        gap_closed: On all the leavers' training loss: 0 is doing nothing, 1 is retraining, and
+            `None` means that those two are equal.
+        gap_spread: Its standard deviation between seeds or, with no other seed, its standard error
+            over the examples.
+        distance_ratio: From the paired retraining's predictions on those examples, over that of
+            doing nothing: 0 is retraining, 1 is doing nothing, and more is harm.
+        floor: The distance ratio of a retraining whose start was shaken, if there is one.
+        findings: Each measure over all the leavers, with its value for every retraining.
+        attack: Membership inference on each model, if there are examples that nobody trained on.
+    """
+
+    verdict: str
+    reason: str
+    per_client: dict[str, dict[str, Any]]
+    gap_closed: float | None
+    gap_spread: float | None
+    distance_ratio: float | None
+    floor: float | None
+    findings: list[dict[str, Any]]
+    attack: dict[str, Any] | None
+
+    def to_json(self) -> dict[str, Any]:
+        """The judgement as plain data."""
+        return dataclasses.asdict(self)
+
 
 @dataclasses.dataclass(frozen=True)
 class Audit:
-    """The verdict and its evidence. The fields are the keys of `audit --json`.
+    """The audit of a run. The fields are the keys of `audit --json`, and include a `Judgement`'s.
 
     Where a field holds several models, `model` is the run's, `nothing` is the run had its requests
     only kept the leavers out of later rounds, and `retrained` never met them.
 
     Attributes:
-        verdict: `forgotten`, `not_forgotten`, `over_forgotten`, `damaged` or `inconclusive`.
-        reason: The rule that decided, with its figures.
-        exact: Whether the model is a retraining, and so holds nothing whatever the verdict.
-        gap_closed: On the leavers' training loss: 0 is doing nothing, 1 is retraining, and `None`
-            means that those two cannot be told apart.
-        gap_spread: The standard deviation between retrainings, on the same scale.
+        exact: Whether the model is a retraining.
         round: The number of rounds of every model compared.
         clients: Those whose forgotten examples were audited.
         not_audited: Forgotten clients whose rows the data no longer has.
         requests: The number, round and method of each request.
-        findings: Each measure that the rules looked at, with its value for every retraining.
         metrics: Each model's measures, as in `run --json`.
-        attack: Membership inference on each model, if there are examples that nobody trained on.
         cost: Of all the requests together, and of one retraining.
         curve: The run's measures over its rounds.
-        strong: U-LiRA and the NeurIPS 2023 score, if they were asked for.
+        strong: U-LiRA, KLoM and the NeurIPS 2023 score, if they were asked for.
+        trainings: How many models this audit had to train, shadows included.
+        time: When it ended.
+        version: That of this package.
+        model_hash: The SHA-256 of the model that it judged, as in the ledger.
     """
 
     verdict: str
@@ -45,6 +81,13 @@ class Audit:
     cost: dict[str, dict[str, float]]
     curve: list[dict[str, Any]]
     strong: dict[str, Any] | None
+    per_client: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    distance_ratio: float | None = None
+    floor: float | None = None
+    trainings: int = 0
+    time: str = ""
+    version: str = ""
+    model_hash: str = ""
 
     def to_json(self) -> dict[str, Any]:
         """The audit as plain data."""

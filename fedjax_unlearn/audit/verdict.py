@@ -1,169 +1,189 @@
-"""The rules by which an audit judges a model against doing nothing and against retrainings."""
+"""The rules of the paired audit, which give each leaver a verdict."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_unlearn.audit import attacks, metrics
+from fedjax_unlearn.audit import attacks
 from fedjax_unlearn.audit.metrics import Outputs
+from fedjax_unlearn.audit.paired import Attack, Closeness, Finding, Models
+from fedjax_unlearn.audit.result import VERDICTS, Judgement
+from fedjax_unlearn.errors import in_order
 
-Groups = Mapping[str, Outputs]
-"""A model's outputs on `forgotten`, `retained`, and whichever other groups the run has."""
-
-SPREADS = 3
+# Distance ratios: the first is always near enough, and the second never is.
+NEAR, FAR = 0.5, 0.8
+# How many floors, and how many standard errors, may be chance.
+FLOORS, ERRORS = 2, 3
 GAP_TOLERANCE = 0.2
+TRACE_TOLERANCE = 1 / 3
 QUALITY_TOLERANCE = 0.02
 BACKDOOR_TOLERANCE = 0.05
 AUC_TOLERANCE = 0.1
-# Non-members, from the nearest to the leavers' distribution to the farthest.
-_NON_MEMBERS = ("forgotten_held_out", "unknown", "held_out")
+# Noise can match the retraining on fewer examples than this by chance.
+FEW_EXAMPLES = 10
 
 
-class Finding(NamedTuple):
-    """One measure for the model, for doing nothing, and for each retraining."""
+def judge_models(
+    groups: Mapping[str, Models],
+    owners: Mapping[str, np.ndarray],
+    *,
+    exact: Collection[str] = (),
+    planters: Collection[str] | None = None,
+    baselines: Mapping[str, Outputs] | None = None,
+) -> Judgement:
+    """Judges each leaver, and gives the worst of their verdicts.
 
-    measure: str
-    model: float
-    nothing: float
-    retrained: list[float]
-
-    @property
-    def target(self) -> float:
-        """The mean of the retrainings."""
-        return float(np.mean(self.retrained))
-
-    @property
-    def spread(self) -> float:
-        """Their standard deviation."""
-        return float(np.std(self.retrained, ddof=1))
-
-    @property
-    def band(self) -> float:
-        """How far one more retraining could be from `target` by chance."""
-        return SPREADS * self.spread * math.sqrt(1 + 1 / len(self.retrained))
-
-    def __str__(self) -> str:
-        return (
-            f"{self.measure} is {self.model:.3g}, against {self.target:.3g} ± {self.spread:.2g} "
-            f"for retraining and {self.nothing:.3g} for doing nothing"
-        )
-
-
-class Judgement(NamedTuple):
-    """A verdict with its evidence.
-
-    Attributes:
-        verdict: `forgotten`, `not_forgotten`, `over_forgotten`, `damaged` or `inconclusive`.
-        reason: The rule that decided, with its figures.
-        gap_closed: Against the first retraining; `None` if there is no gap to speak of.
-        gap_spread: The retrainings' standard deviation, as a share of the gap.
-        findings: What the rules looked at.
-        attack: The attack on the `model`, on `nothing` and on the first `retrained` model.
+    Args:
+        groups: The models on `forgotten`, and on whichever other groups of a scoreboard there are.
+        owners: For `forgotten`, and for `forgotten_held_out` if known, each example's client.
+        exact: The leavers that a retraining is known to have removed.
+        planters: The clients that planted the backdoor, if that is known.
+        baselines: For some leavers, another model's outputs on `forgotten` to stand for doing
+            nothing: one in which the removal of others does not pass for theirs.
     """
-
-    verdict: str
-    reason: str
-    gap_closed: float | None
-    gap_spread: float | None
-    findings: list[Finding]
-    attack: dict[str, Any] | None
-
-
-def judge(model: Groups, nothing: Groups, retrained: Sequence[Groups]) -> Judgement:
-    """Judges a model, given at least three retrainings of which the first shares its seed."""
-    models = [model, nothing, *retrained]
-
-    def finding(measure: str, values: Sequence[float]) -> Finding:
-        return Finding(measure, float(values[0]), float(values[1]), [float(x) for x in values[2:]])
-
-    name, values = metrics.misfits([one["forgotten"] for one in models])
-    trace, quality = finding(f"the leavers' {name}", values), finding(*_quality(models))
-    backdoor = membership = None
-    attack: dict[str, Any] | None = None
-    if "backdoor" in model:
-        backdoor = finding("backdoor success", [_accuracy(one["backdoor"]) for one in models])
-    if group := next((name for name in _NON_MEMBERS if name in model), None):
-        results = _attack(models, group)
-        membership = finding("the attack's AUC", [result["auc"] for result in results])
-        error = attacks.auc_error(len(model["forgotten"].labels), len(model[group].labels))
-        attack = dict(zip(("model", "nothing", "retrained"), results, strict=False))
-        attack |= {"non_members": group, "auc_error": error}
-
-    gap = trace.target - trace.nothing
-    left_trace = gap > trace.band and trace.retrained[0] > trace.nothing
-    signals = [
-        *([(trace, -1, min(max(trace.band, GAP_TOLERANCE * gap), gap / 2))] if left_trace else []),
-        *([(backdoor, 1, max(backdoor.band, BACKDOOR_TOLERANCE))] if backdoor else []),
-        *(
-            [(membership, 1, max(membership.band, SPREADS * error, AUC_TOLERANCE))]
-            if membership
-            else []
-        ),
-    ]
-    verdict, reason = _decide(trace, quality, signals, left_trace, two_sided=(trace, membership))
-    closed = spread = None
-    if left_trace:
-        closed = metrics.gap_closed(trace.model, trace.nothing, trace.retrained[0])
-        spread = trace.spread / (trace.retrained[0] - trace.nothing)
-    findings = [one for one in (trace, quality, backdoor, membership) if one]
-    return Judgement(verdict, reason, closed, spread, findings, attack)
-
-
-def _decide(
-    trace: Finding,
-    quality: Finding,
-    signals: Sequence[tuple[Finding, int, float]],
-    left_trace: bool,
-    two_sided: Sequence[Finding | None],
-) -> tuple[str, str]:
-    """Each signal has the sign of a model that still holds the leavers, and a tolerance."""
-    if quality.measure.endswith("RMSE"):
-        harm, allowed = quality.model - quality.target, QUALITY_TOLERANCE * quality.target
-    else:
-        harm, allowed = quality.target - quality.model, QUALITY_TOLERANCE
-    if not harm <= max(allowed, quality.band):
-        return "damaged", f"The removal has hurt the model: {quality}."
-    if not left_trace:
-        return "inconclusive", f"Doing nothing cannot be told from retraining: {trace}."
-    for finding, sign, tolerance in signals:
-        if sign * (finding.model - finding.target) > tolerance:
-            return "not_forgotten", f"The model still holds the leavers' data: {finding}."
-    for finding, sign, tolerance in signals:
-        if finding in two_sided and not sign * (finding.target - finding.model) <= tolerance:
-            return (
-                "over_forgotten",
-                f"The removal overshot, which marks the leavers out: {finding}.",
-            )
-    return "forgotten", f"The model is like a retrained one on every measure: {trace}."
-
-
-def _accuracy(outputs: Outputs) -> float:
-    return outputs.task.quality_fn(outputs.values, outputs.labels)
-
-
-def _quality(models: Sequence[Groups]) -> tuple[str, list[float]]:
-    """On held-out data or, if the run has none, on the retained clients' training examples."""
-    group = "held_out" if "held_out" in models[0] else "retained"
-    outputs, name = [one[group] for one in models], group.replace("_", "-")
-    task = outputs[0].task
-    title = task.quality.replace("rmse", "RMSE")
-    return f"{name} {title}", [task.quality_fn(one.values, one.labels) for one in outputs]
-
-
-def _attack(models: Sequence[Groups], others: str) -> list[dict[str, Any]]:
-    """No model is calibrated by itself, or by the retraining that shares its seed."""
-    confidences = np.stack(
-        [
-            np.concatenate([one[name].confidences() for name in ("forgotten", others)])
-            for one in models
-        ]
+    forgotten, rows = groups["forgotten"], _rows_by_owner(owners["forgotten"])
+    held_out_rows = _rows_by_owner(owners.get("forgotten_held_out", np.empty(0)))
+    source = next((name for name in attacks.NON_MEMBERS if name in groups), None)
+    elsewhere = next((name for name in ("held_out", "retained") if name in groups), None)
+    quality, is_damaged = _quality(elsewhere, groups[elsewhere]) if elsewhere else (None, False)
+    shared = _Shared(
+        quality,
+        is_damaged,
+        Closeness.of(groups[elsewhere], "the") if elsewhere else None,
+        groups["backdoor"].quality("backdoor success") if "backdoor" in groups else None,
+        Attack.on(forgotten, groups[source]) if source else None,
     )
-    num_members = len(models[0]["forgotten"].labels)
-    return [
-        attacks.calibrated_attack(
-            own, confidences[[i for i in range(3, len(models)) if i != at]], num_members
-        )
-        for at, own in enumerate(confidences)
-    ]
+    per_client: dict[str, dict[str, Any]] = {}
+    for client in in_order(rows):
+        nothing = (baselines or {}).get(client, forgotten.nothing)
+        own, attack = forgotten._replace(nothing=nothing).take(rows[client]), shared.attack
+        if source and len(rows) > 1:
+            others = groups[source]
+            others = others.take(held_out_rows[client]) if client in held_out_rows else others
+            attack = Attack.on(own, others)
+        closeness = Closeness.of(own, "the leaver's")
+        if client in exact:
+            verdict, reason = "forgotten", "A retraining has removed the leaver, which is exact."
+        else:
+            suspect = planters is None or client in planters
+            verdict, reason = next(_rules(closeness, attack, shared, suspect))
+        per_client[client] = {"verdict": verdict, "reason": reason} | closeness.figures()
+
+    def badness(client: str) -> tuple[int, bool, float]:
+        own = per_client[client]
+        return -VERDICTS.index(own["verdict"]), client not in exact, own["distance_ratio"] or 0
+
+    worst, pooled = max(per_client, key=badness), Closeness.of(forgotten, "the leavers'")
+    reason, loss = per_client[worst]["reason"], pooled.loss
+    if len(per_client) > 1:
+        count = sum(one["verdict"] == "forgotten" for one in per_client.values())
+        reason = f"{count:,} of {len(rows):,} are forgotten, and {worst!r} fares worst. {reason}"
+    gap, attack = abs(loss.target - loss.nothing), shared.attack
+    findings = loss, shared.quality, shared.backdoor, attack and attack.auc
+    return Judgement(
+        verdict=per_client[worst]["verdict"],
+        reason=reason,
+        per_client=per_client,
+        gap_closed=pooled.gap_closed,
+        gap_spread=(loss.spread if forgotten.others else pooled.loss_error) / gap if gap else None,
+        distance_ratio=pooled.distance_ratio,
+        floor=pooled.floor,
+        findings=[one._asdict() for one in findings if one],
+        attack=attack.to_json() | {"non_members": source} if attack else None,
+    )
+
+
+class _Shared(NamedTuple):
+    """What is measured once for all the leavers; the first three on other clients' examples."""
+
+    quality: Finding | None
+    is_damaged: bool
+    closeness: Closeness | None
+    backdoor: Finding | None
+    attack: Attack | None
+
+
+def _rules(
+    closeness: Closeness, attack: Attack | None, shared: _Shared, may_have_planted: bool
+) -> Iterator[tuple[str, str]]:
+    """The verdict and the reason of each rule that applies. The first decides."""
+    backdoor = shared.backdoor if may_have_planted else None
+    if backdoor and backdoor.model - backdoor.target > BACKDOOR_TOLERANCE:
+        yield "not_forgotten", f"The backdoor has survived: {backdoor}."
+    verdict, reason = _by_closeness(closeness)
+    # Many small leavers give an attack the power that each lacks, and it counts against any of
+    # them that is not like the retraining on its own examples.
+    for one in (attack, shared.attack if verdict != "forgotten" else None):
+        if one and _advantage(one) > 1:
+            yield "not_forgotten", f"Membership inference succeeds: {one.auc}."
+    if shared.is_damaged:
+        yield "damaged", f"The removal has hurt the model: {shared.quality}."
+    if attack and verdict == "forgotten" and _advantage(attack) < -1:
+        yield "over_forgotten", f"The removal overshot, which marks the leaver out: {attack.auc}."
+    may_be_chance = closeness.examples < FEW_EXAMPLES and not closeness.is_equal
+    if verdict == "forgotten" and may_be_chance and (other := shared.closeness):
+        ratio = other.distance_ratio or 0
+        if ratio >= max(FAR, FLOORS * (other.floor or 0)):
+            reason = (
+                "The model is like the retrained one on the leaver's few examples, which may be "
+                f"chance: on other data, its distance ratio is {ratio:.2f}."
+            )
+            yield "inconclusive", reason
+    yield verdict, reason
+
+
+def _by_closeness(closeness: Closeness) -> tuple[str, str]:
+    loss, ratio, trace = closeness.loss, closeness.distance_ratio, closeness.trace
+    if closeness.is_equal:
+        return "forgotten", "The model's predictions are the retraining's."
+    if ratio is None or trace is None:
+        return "inconclusive", f"Doing nothing equals retraining, and the model does not: {loss}."
+    floor, figures = closeness.floor or 0, f"the distance ratio is {ratio:.2f}"
+    figures += f" over a floor of {floor:.2f}" * (closeness.floor is not None) + f", and {loss}"
+
+    gap = abs(loss.target - loss.nothing)
+    chance = max(ERRORS * closeness.loss_error, FLOORS * closeness.loss_floor)
+    matches = abs(loss.model - loss.target) <= max(GAP_TOLERANCE * gap, chance)
+    # Half of the floor's square is the paired retraining's own noise, which both differences hold.
+    is_left = trace > TRACE_TOLERANCE + floor**2 / 2
+    if ratio < min(max(NEAR, FLOORS * floor), FAR) and matches and not is_left:
+        return "forgotten", f"The model is like the retrained one: {figures}."
+    if floor >= 1 and ratio <= FLOORS * floor and gap <= ERRORS * closeness.loss_floor:
+        return "inconclusive", f"The leaver's effect is lost in training's own noise: {figures}."
+    # Far off the line from doing nothing to retraining, the trace is largely chance.
+    is_between = ratio**2 - trace**2 < NEAR**2
+    if not (is_left and is_between):
+        if matches or (not is_between and loss.fits_another_seed()):
+            return "inconclusive", (
+                "The loss is like a retraining's and the predictions are not, as after noise or "
+                f"in a retraining with another seed: {figures}."
+            )
+        if loss.model > max(loss.target, loss.nothing):
+            return "over_forgotten", f"The removal overshot, which marks the leaver out: {figures}."
+    return "not_forgotten", f"The model still holds the leaver's data: {figures}."
+
+
+def _advantage(attack: Attack) -> float:
+    """The AUC on the model less that on the retraining, in tolerances."""
+    return (attack.auc.model - attack.auc.target) / max(AUC_TOLERANCE, ERRORS * attack.error)
+
+
+def _quality(group: str, models: Models) -> tuple[Finding, bool]:
+    """The accuracy or the RMSE, and whether the model's is worse than both controls'."""
+    outputs = models.model
+    title = f"{group.replace('_', '-')} {outputs.task.quality.replace('rmse', 'RMSE')}"
+    found = models.quality(title)
+    if outputs.task.has_classes:
+        # Among a few examples, a single one is more than the tolerance.
+        allowed = max(QUALITY_TOLERANCE, 1.5 / len(outputs.labels))
+        is_worse = found.model < min(found.nothing, found.target) - allowed
+    else:
+        is_worse = found.model > max(found.nothing, found.target) * (1 + QUALITY_TOLERANCE)
+    return found, is_worse and not found.fits_another_seed()
+
+
+def _rows_by_owner(owners: np.ndarray) -> dict[str, np.ndarray]:
+    ids, codes, sizes = np.unique(owners.astype(str), return_inverse=True, return_counts=True)
+    parts = np.split(np.argsort(codes, kind="stable"), np.cumsum(sizes))
+    return dict(zip(ids.tolist(), parts, strict=False))

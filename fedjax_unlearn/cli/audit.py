@@ -1,6 +1,7 @@
-"""Judges the forgetting so far against retrainings, and writes report.html into the run's folder.
+"""Judges each leaver against the paired retraining, and writes report.html into the run's folder.
 
-It needs the leavers' rows: once they are erased, point --dataset at an older copy.
+It needs the leavers' rows: once they are erased, point --dataset at an older copy. To adopt its
+retraining as the run's model, follow it with "forget --method=retrain", which then trains nothing.
 """
 
 from typing import Any
@@ -10,6 +11,8 @@ from absl import flags
 from fedjax_unlearn.audit import columns
 from fedjax_unlearn.cli import console, options, results
 from fedjax_unlearn.runs import Run, config
+
+_CLIENTS_SHOWN = 20
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -29,15 +32,20 @@ def show(audit: dict[str, Any]) -> None:
     print(f"Verdict: {audit['verdict']}. {audit['reason']}")
     if audit["exact"]:
         print("The removal is exact, and so done: this model was retrained without the leavers.")
-    elif audit["verdict"] != "forgotten":
-        print('For certainty, "forget --method=retrain" makes every removal so far exact.')
+    else:
+        print('"forget --method=retrain" now adopts the retraining, which is exact, at no cost.')
     print()
-    attack = audit["attack"] or {}
-    rows = [
-        ([title], audit["metrics"][name] | attack.get(name, {}))
-        for name, title in columns.MODELS.items()
+    worst_first = columns.worst_first(audit["per_client"])
+    cells = [
+        [client, own["verdict"], *(one.show(own) for one in columns.PER_CLIENT)]
+        for client, own in worst_first[:_CLIENTS_SHOWN]
     ]
-    results.metrics_table(rows, *columns.details("auc"))
+    console.table(["Client", "Verdict", *(one.title for one in columns.PER_CLIENT)], cells, 2)
+    if rest := worst_first[_CLIENTS_SHOWN:]:
+        print(f"The report has the other {len(rest):,}, of which none fares worse.")
+    print()
+    rows = [([title], audit["metrics"][name]) for name, title in columns.MODELS.items()]
+    results.metrics_table(rows, *columns.details("distance_ratio", "attack_auc"))
     if strong := audit["strong"]:
         print()
         cells = [

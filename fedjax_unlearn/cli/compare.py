@@ -18,6 +18,7 @@ def define_comparison(values: flags.FlagValues, continue_rounds: int | None) -> 
     text = "By default retrain, the controls, fedrecovery, residual and auto."
     options.define(values, "methods", tuple, None, text)
     options.define(values, "continue_rounds", int, continue_rounds, "Rounds after each removal.")
+    options.define(values, "seeds", tuple, None, "Repeat it with each, and show the spread.")
     options.define_config(values, RemovalConfig)
 
 

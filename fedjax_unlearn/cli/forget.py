@@ -4,7 +4,7 @@ from typing import Any
 
 from absl import flags
 
-from fedjax_unlearn.cli import console, methods, options, receipt, results
+from fedjax_unlearn.cli import audit, console, methods, options, receipt, results
 from fedjax_unlearn.options import RemovalConfig
 from fedjax_unlearn.runs import Run
 
@@ -20,13 +20,18 @@ def define_flags(values: flags.FlagValues) -> None:
     options.define(
         values, "dry_run", bool, False, "Show the effect and the cost, and change nothing."
     )
+    options.define(values, "audit", bool, False, "Audit at once, while the rows are still there.")
     options.define_config(values, RemovalConfig)
     options.define_locations(values)
 
 
 def execute(values: flags.FlagValues) -> dict[str, Any]:
     with console.progress() as progress:
-        return Run.open(options.workdir(values), progress=progress).forget(**options.given(values))
+        run = Run.open(options.workdir(values), progress=progress)
+        entry = run.forget(**options.given(values))
+    if entry.get("audit"):
+        entry["audit"]["report"] = str(run.workdir / "report.html")
+    return entry
 
 
 def show(entry: dict[str, Any]) -> None:
@@ -35,6 +40,9 @@ def show(entry: dict[str, Any]) -> None:
     results.metrics_table(
         [([when.capitalize()], entry["metrics"][when]) for when in ("before", "after")]
     )
+    if entry.get("audit"):
+        print()
+        audit.show(entry["audit"])
     if entry["dry_run"]:
         print("\nThis was a dry run: nothing has changed.")
     else:

@@ -1,4 +1,7 @@
-"""Shows the record of each request, with what on disk still derives from its clients."""
+"""Shows the record of each request, with what on disk still derives from its clients.
+
+With --client it is one person's receipt, which names nobody else, and --output makes it a page.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -6,26 +9,38 @@ from typing import Any
 from absl import flags
 from rich import filesize
 
+from fedjax_unlearn.audit import receipts
 from fedjax_unlearn.cli import console, options
 from fedjax_unlearn.runs import Run
 
 
 def define_flags(values: flags.FlagValues) -> None:
     options.define_workdir(values)
+    options.define(values, "client", str, None, "The id of the one client whose receipt it is.")
+    options.define(values, "output", str, None, "With --client, an .html file to write it to.")
 
 
 def execute(values: flags.FlagValues) -> dict[str, Any]:
-    return Run.open(options.workdir(values)).receipt()
+    return Run.open(options.workdir(values)).receipt(**options.given(values))
 
 
 def show(receipt: dict[str, Any]) -> None:
+    if "client" in receipt:
+        console.table(None, receipts.lines(receipt))
+        print(f"\n{receipts.SCOPE}")
+        return
     for entry in receipt["requests"]:
         remains = describe_files(entry["remains"]) or "nothing but this record"
-        rows = [("Purged", entry["purged"] or "not yet"), ("Still on disk", remains)]
+        verdicts = ", ".join(f"{name}: {one['verdict']}" for name, one in entry["audits"].items())
+        rows = [
+            ("Audit", verdicts or "not audited"),
+            ("Purged", entry["purged"] or "not yet"),
+            ("Still on disk", remains),
+        ]
         console.table(None, [*describe(entry), *rows])
         print()
     if receipt["requests"]:
-        print("This covers the run's folder, not the data set, exported models or backups.")
+        print(receipts.SCOPE)
     else:
         print("Nobody has been forgotten in this run.")
 
@@ -45,6 +60,7 @@ def describe(entry: Mapping[str, Any]) -> list[tuple[str, str]]:
         (f"Request {entry['request']}", f"{entry['time']}, after round {entry['round']}"),
         *(named or [("Clients", "those of earlier requests")]),
         ("Method", f"{entry['method']} {_pairs(entry['settings'])}"),
+        *([("Adopted", "the last audit's retraining")] if entry["info"].get("adopted") else []),
         *([("Why", entry["why"])] if entry.get("why") else []),
         ("Removal", kind),
         *([("Estimated error", error)] if entry.get("estimated_error") else []),

@@ -1,5 +1,6 @@
 """The table of a study, and the metrics in it."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ def metrics_table(
     """Prints rows of labels and metrics, with a column for each measure that any of them has."""
     filled = [row for row in rows if row is not None]
     shown, num_labels = columns.main_columns((row[1] for row in filled), *more), len(filled[0][0])
-    cells = [row and [*row[0], *(one.show(row[1]) for one in shown)] for row in rows]
+    cells = [row and [*row[0], *(_cell(one, row[1]) for one in shown)] for row in rows]
     console.table([""] * num_labels + [one.title for one in shown], cells, text_columns=num_labels)
 
 
@@ -27,8 +28,9 @@ def show_study(study: Mapping[str, Any]) -> None:
         f"{study['num_rows']:,} rows": study["num_rows"],
         f"class {name_some(study['classes'])}": study["classes"],
     }
+    seeds = ", ".join(map(str, study.get("seeds", [study["seed"]])))
     print(
-        f"{study['dataset']}, seed {study['seed']}: forgetting "
+        f"{study['dataset']}, seed{'s' * (',' in seeds)} {seeds}: forgetting "
         f"{' and '.join(text for text, given in targets.items() if given)} after "
         f"{study['rounds']} rounds; {study['num_retained']:,} clients stay, and "
         f"{study['num_unknown']:,} never trained.\n"
@@ -40,12 +42,16 @@ def show_study(study: Mapping[str, Any]) -> None:
     }
     rows: list[tuple[Sequence[str], Mapping[str, Any]] | None] = []
     stage = None
-    for result in study["results"]:
+    for result, spread in zip(
+        study["results"], study.get("spread", itertools.repeat(None)), strict=False
+    ):
         if (first := result["stage"] != stage) and rows:
             rows.append(None)
         stage = result["stage"]
-        rows.append(((titles[stage] if first else "", _label(result)), result["metrics"]))
-    metrics_table(rows, *columns.details("forgotten_accuracy") if study["classes"] else ())
+        metrics = spread["mean"] | {"std": spread["std"]} if spread else result["metrics"]
+        rows.append(((titles[stage] if first else "", _label(result)), metrics))
+    more = ["distance_ratio", "attack_auc", *["forgotten_accuracy"] * bool(study["classes"])]
+    metrics_table(rows, *columns.details(*more))
 
     trained, notes = study["results"][0]["metrics"], ["A good removal looks like retrain."]
     if "backdoor_success" in trained:
@@ -63,6 +69,11 @@ def show_study(study: Mapping[str, Any]) -> None:
         notes.append(
             "Gap closed is on the leavers' loss: 0% is doing nothing, and 100% is retraining."
         )
+        notes.append(
+            "The distance ratio is on their predictions: 1 is doing nothing, and 0 is retraining."
+        )
+    if "spread" in study:
+        notes.append("Cells are means ± standard deviations; labels are the first seed's.")
     notes += [
         f"{result['method']} adds noise of standard deviation {result['noise']['scale']:.2g}."
         for result in study["results"]
@@ -71,6 +82,12 @@ def show_study(study: Mapping[str, Any]) -> None:
     if study.get("plot"):
         notes.append(f"The plot of the three stages is in {study['plot']}.")
     print("", *notes, sep="\n")
+
+
+def _cell(column: columns.Column, metrics: Mapping[str, Any]) -> str:
+    """A measure, with its spread if the metrics have a `std`."""
+    spread = column.show(metrics.get("std", {})).lstrip("+")
+    return column.show(metrics) + (spread and f" ± {spread}")
 
 
 def _label(result: Mapping[str, Any]) -> str:

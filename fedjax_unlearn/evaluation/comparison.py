@@ -163,11 +163,11 @@ class Comparison:
             if done in marked:
                 curve.append(self._board.point(model))
         result = {"method": name, "stage": "continued", "guard": guard}
-        return result | {"metrics": self._board.metrics(model), "curve": curve}
+        return result | {"metrics": self.measure(model, None), "curve": curve}
 
     def measure(self, model: Trained, goal: Trained | None) -> dict[str, Any]:
         """A model's metrics and, if there is a retrained model, how close it is to that."""
-        metrics = self._board.metrics(model)
+        metrics = self._board.metrics(model) | {"attack_auc": self._board.attack_auc(model)}
         return metrics | self._board.closeness(model, self._trained, goal) if goal else metrics
 
     def _result(self, name: str, stage: str, model: Trained) -> dict[str, Any]:

@@ -4,9 +4,11 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import jax
 import numpy as np
+import optax
 
-from fedjax_unlearn.audit import metrics
+from fedjax_unlearn.audit import attacks, metrics
 from fedjax_unlearn.audit.metrics import Outputs
 from fedjax_unlearn.evaluation.groups import CURVE_GROUPS, GROUPS, GroupFn, thinned
 from fedjax_unlearn.federated import Federation, History, ServerState
@@ -15,6 +17,13 @@ from fedjax_unlearn.federated.model import evaluate
 Trained = tuple[Federation, ServerState]
 
 _CURVE_POINTS = 10
+_SHAKE = 1e-5
+
+
+def shaken(state: ServerState) -> ServerState:
+    """The state with noise of 1e-5. Retraining from it shows the floor of any distance."""
+    noise = optax.tree.random_like(jax.random.key(0), state.params)
+    return state._replace(params=optax.tree.add_scale(state.params, _SHAKE, noise))
 
 
 def marks(num_rounds: int) -> set[int]:
@@ -88,6 +97,12 @@ class Scoreboard:
             "distance": own,
             "distance_ratio": own / unmoved if own is not None and unmoved else None,
         }
+
+    def attack_auc(self, model: Trained) -> float | None:
+        """Of the loss attack on the leavers' examples, if there are any that nobody trained on."""
+        groups = [name for name in attacks.NON_MEMBERS if self.num_examples(model[0], [name])]
+        found = self.outputs(model, ["forgotten", *groups[:1]]).values()
+        return attacks.roc(*(one.confidences() for one in found))["auc"] if len(found) > 1 else None
 
     def point(self, model: Trained) -> dict[str, Any]:
         """The measures that a curve shows, with the round."""

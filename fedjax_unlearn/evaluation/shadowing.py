@@ -32,7 +32,7 @@ def strong_audit(
     num_shadows: int,
     progress: Progress,
 ) -> dict[str, Any]:
-    """U-LiRA and the NeurIPS 2023 score, each beside what a second set of retrainings gets."""
+    """U-LiRA, KLoM and the NeurIPS 2023 score, each beside what more retrainings get."""
     retained = forget_set.retained.refitted()
 
     def retrained(seed: int) -> Trained:
@@ -65,7 +65,10 @@ def strong_audit(
     for name, (confidences, own_quality) in sets.items():
         forgetting = shadows.forgetting_quality(confidences, never)
         score = forgetting * own_quality / quality if quality else None
+        divergences = shadows.klom(confidences, never)
         results[name] = shadows.u_lira(confidences, never) | {
+            "klom": float(divergences.mean()),
+            "klom_p95": float(np.quantile(divergences, 0.95)),
             "forgetting_quality": forgetting,
             "score": score,
         }

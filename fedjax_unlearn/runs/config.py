@@ -143,8 +143,14 @@ class JobConfig(Options):
 class AuditConfig(Options):
     """How many models an audit trains."""
 
-    num_references: int = option(4, "Retrainings with other seeds, for the spread.", at_least(2))
-    strong: bool = option(False, "Add U-LiRA and the NeurIPS 2023 score, from shadow federations.")
+    floor: bool | None = option(
+        None, "Retrain from a shaken start too; if not given, where a verdict may hang on it."
+    )
+    leave_one_in: bool = option(
+        False, "For each leaver, train the run with it alone, so that no other can hide it."
+    )
+    num_references: int = option(0, "Retrainings with other seeds, for the spread.", at_least(0))
+    strong: bool = option(False, "Add U-LiRA, KLoM and the NeurIPS 2023 score, from shadows.")
     num_shadows: int = option(32, "With --strong, the size of each of three sets.", at_least(8))
 
 

@@ -115,30 +115,41 @@ class Run:
         rows: Sequence[int] = (),
         classes: Sequence[object] = (),
         dry_run: bool = False,
+        audit: bool = False,
         **options: Any,
     ) -> dict[str, Any]:
         """Removes clients, rows or classes from the model and from all later rounds.
 
         Args:
-            clients: The leavers' ids. `retrain` may have none: it also removes all earlier ones.
+            clients: The leavers' ids. `retrain` may have none: it then makes all earlier removals
+                exact, and adopts the last audit's retraining if that is still current.
             method: A `Method`, or a value of `--method`. The default is `auto`.
             rows: Positions from 0 in the data as it is now. A client's exact copies go too.
             classes: Labels, all of whose examples go, now and from later clients.
             dry_run: Only work out the effect and the cost.
+            audit: Whether to audit at once, while the leavers' rows are still there.
             **options: The noise, the guard and the method's settings.
 
         Returns:
-            The ledger's entry, with `metrics` before and after.
+            The ledger's entry, with `metrics` before and after, and the `audit` if asked for.
         """
-        from fedjax_unlearn.runs.clients import erasures
+        from fedjax_unlearn.runs.clients import enrolment, erasures
         from fedjax_unlearn.runs.commands import forget
 
-        with self._session(_take_locations(options), writing=not dry_run) as run:
-            target = erasures.resolve(run, *map(_as_list, (clients, rows, classes)))
-            entry = forget.forget(run, target, method, options, dry_run)
-        if method is not None and not dry_run:
-            self._objects["method"] = method
-        return entry
+        if audit and dry_run:
+            raise InputError('A dry run leaves nothing to audit. "compare" tries methods out.')
+        moved = _take_locations(options)
+        with enrolment.reading_once():
+            with self._session(dict(moved), writing=not dry_run) as run:
+                target = erasures.resolve(run, *map(_as_list, (clients, rows, classes)))
+                entry = forget.forget(run, target, method, options, dry_run)
+            if method is not None and not dry_run:
+                self._objects["method"] = method
+            try:
+                return entry | {"audit": self.audit(**moved).to_json()} if audit else entry
+            except InputError as error:
+                log.warning(f"The request is done, and has not been audited. {error}")
+                return entry | {"audit": None}
 
     def compare(
         self,
@@ -148,9 +159,13 @@ class Run:
         rows: Sequence[int] = (),
         classes: Sequence[object] = (),
         continue_rounds: int = 0,
+        seeds: Sequence[int] = (),
         **options: Any,
     ) -> dict[str, Any]:
-        """Tries methods side by side, with more rounds after each, and leaves the run as it was."""
+        """Tries methods side by side, with more rounds after each, and leaves the run as it was.
+
+        With `seeds`, it trains the run's clients again for each, and gives the `spread`.
+        """
         from fedjax_unlearn.runs.clients import erasures
         from fedjax_unlearn.runs.commands import compare
         from fedjax_unlearn.unlearning import Method
@@ -158,10 +173,10 @@ class Run:
         names = [methods] if isinstance(methods, str | Method) else list(methods or ())
         with self._session(_take_locations(options)) as run:
             target = erasures.resolve(run, *map(_as_list, (clients, rows, classes)))
-            return compare.compare(run, target, names, continue_rounds, options)
+            return compare.compare(run, target, names, continue_rounds, seeds, options)
 
     def audit(self, **options: Any) -> Audit:
-        """Judges the forgetting so far against retrainings, and writes `report.html`."""
+        """Judges each leaver against the paired retraining, and writes `report.html`."""
         from fedjax_unlearn.runs.commands import audit
 
         moved, config = _take_locations(options), take_options(AuditConfig, options)
@@ -175,21 +190,40 @@ class Run:
         from fedjax_unlearn.runs.commands import train
 
         moved = _take_locations({"dataset": dataset, "data_dir": data_dir})
-        with self._session(moved, writing=True, keep=True) as run:
+        with self._session(moved, writing=True, keep=True) as run, ledger.dating(self._store):
             return dict(train.update(run))
 
     def status(self) -> dict[str, Any]:
         """The `round`, and the ids of `clients` in training, `unknown` and `forgotten`."""
         return self._store.manifest().status()
 
-    def receipt(self) -> dict[str, Any]:
-        """The record of each request, with what on disk still derives from its clients."""
-        return ledger.receipt(self._store, self._store.manifest())
+    def receipt(self, client: object = None, output: PathLike | None = None) -> dict[str, Any]:
+        """The record of each request, with what on disk still derives from its clients.
+
+        Args:
+            client: Makes it the receipt of this one, which names no other.
+            output: An `.html` file, to write that client's receipt as a page too.
+        """
+        if client is None:
+            if output is not None:
+                raise InputError("A page is the receipt of one person. Name one with --client.")
+            return ledger.receipt(self._store, self._store.manifest())
+        found = ledger.personal_receipt(self._store, self._store.manifest(), str(client))
+        if output is not None:
+            from fedjax_unlearn import outputs
+            from fedjax_unlearn.audit import receipts
+
+            outputs.require_suffix(path := self._output(output), ".html", ".htm")
+            with outputs.replacing(path) as stream:
+                stream.write(receipts.page(found).encode())
+        return found
 
     def purge(self, *, drop_guard: bool = False, dry_run: bool = False) -> dict[str, Any]:
         """Deletes what derives from forgotten clients, but for the model and the ledger."""
-        with contextlib.nullcontext() if dry_run else self._store.writing():
-            return purge.purge(self._store, drop_guard=drop_guard, dry_run=dry_run)
+        if dry_run:
+            return purge.purge(self._store, drop_guard=drop_guard, dry_run=True)
+        with self._store.writing(), ledger.dating(self._store):
+            return purge.purge(self._store, drop_guard=drop_guard, dry_run=False)
 
     def export(
         self, output: PathLike | None = None, *, at: int | str | None = None

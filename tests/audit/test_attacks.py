@@ -3,8 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from fedjax_unlearn.audit import attacks, shadows, verdict
-from fedjax_unlearn.audit.metrics import Outputs
+from fedjax_unlearn.audit import attacks, shadows
 
 
 def test_auc_is_the_share_of_pairs_in_order():
@@ -23,35 +22,38 @@ def test_u_lira_nears_the_best_possible_auc_and_finds_nothing_where_nothing_is()
     assert shadows.u_lira(again, never)["auc"] == pytest.approx(0.5, abs=0.02)
 
 
-def test_epsilon_is_the_largest_over_thresholds():
+def test_epsilon_is_the_largest_over_thresholds_and_intervals():
+    """Against a grid of 0.01, on values that are 0.1 apart and whose limits fall between."""
     rng = np.random.default_rng(0)
-    unlearned, never = rng.normal(size=(2, 12, 5)) + np.array([0.5, 0])[:, None, None]
-    for example, actual in enumerate(shadows.epsilons(unlearned, never)):
-        a, b, best = unlearned[:, example], never[:, example], 1.0
-        for threshold in (*a, *b):
-            errors = np.array([np.mean(a < threshold), np.mean(b >= threshold)])
-            for one, other in (errors, errors[::-1], 1 - errors, 1 - errors[::-1]):
-                best = max(best, (1 - 1e-5 - one) / other) if one and other else best
+    unlearned = rng.normal(0.5, rng.choice([0.4, 1, 3], 12), size=(12, 12)).round(1)
+    never = rng.normal(0, 2, size=(12, 12)).round(1)
+    for a, b, actual in zip(unlearned.T, never.T, shadows.epsilons(unlearned, never), strict=True):
+        (narrow, wide), (low, high) = (sorted((a, b), key=key) for key in (np.ptp, np.median))
+        cuts, shifts = np.arange(-20.005, 20, 0.01)[:, None], np.arange(-2.003, 2.01, 0.01)
+        right = (narrow.max() + shifts)[:, None, None]
+        left = right - np.ptp(narrow) + shifts[:, None]
+        inside = [((left <= x) & (x <= right)).mean(-1).ravel() for x in (narrow, wide)]
+        fnr = np.append((high < cuts).mean(1), 1 - inside[0])
+        fpr = np.append((low >= cuts).mean(1), inside[1])
+        fnr, fpr = (one[(fnr > 0) & (fpr > 0)] for one in (fnr, fpr))
+        best = np.maximum((1 - 1e-5 - fpr) / fnr, (1 - 1e-5 - fnr) / fpr).max(initial=1)
         assert actual == pytest.approx(math.log(best))
     assert shadows.forgetting_quality(never, never) == 1
     assert shadows.forgetting_quality(never + 100, never) == 0
 
 
-@pytest.mark.parametrize(
-    ("leaver_error", "other_error", "expected"),
-    [
-        (1.0, 1, "forgotten"),
-        (0.6, 1, "not_forgotten"),
-        (1.3, 1, "over_forgotten"),
-        (1, 1.1, "damaged"),
-    ],
-)
-def test_each_rule(leaver_error, other_error, expected):
-    def model(leaver, other=1.0):
-        errors = {"forgotten": np.full(5, leaver), "retained": np.full(5, other)}
-        return {name: Outputs(e, e**2, np.zeros(5)) for name, e in errors.items()}
+def test_a_collapsed_spread_earns_no_points_although_its_centre_is_right():
+    never = np.random.default_rng(0).normal(size=(32, 20))
+    assert shadows.forgetting_quality(0.009 * never + np.median(never, 0), never) == 0
+    assert shadows.forgetting_quality(0.1 * never[::-1], never) < 0.15
 
-    references = [model(error) for error in (1.0, 1.01, 0.99)]
-    judgement = verdict.judge(model(leaver_error, other_error), model(0.5), references)
-    assert judgement.verdict == expected
-    assert judgement.gap_closed == pytest.approx((leaver_error**2 - 0.25) / 0.75)
+
+def test_klom_is_the_divergence_of_histograms_from_the_retrained_side():
+    rng = np.random.default_rng(0)
+    unlearned, never = rng.normal(1, 0.5, size=(100, 3)), rng.normal(size=(100, 3))
+    for a, b, actual in zip(unlearned.T, never.T, shadows.klom(unlearned, never), strict=True):
+        edges = np.histogram_bin_edges([*a, *b], 20)
+        q, p = (np.histogram(one, edges)[0] / 100 for one in (a, b))
+        expected = sum(x * math.log(x / max(y, 1e-5)) for x, y in zip(p, q, strict=True) if x)
+        assert actual == pytest.approx(expected)
+    assert shadows.klom(0 * never, 0 * never).tolist() == [0, 0, 0]

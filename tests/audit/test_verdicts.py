@@ -1,12 +1,13 @@
 """The audit on real runs: it can say yes, no, too much, and that it cannot tell."""
 
+import dataclasses
 import json
 import shutil
 
 import numpy as np
 import pytest
 
-from fedjax_unlearn.audit import verdict
+from fedjax_unlearn import __version__
 from fedjax_unlearn.federated import Federation
 from fedjax_unlearn.runs import InputError, Run
 from tests import samples
@@ -24,7 +25,7 @@ def rows(seed, size, random_labels=False):
 
 @pytest.fixture(scope="module")
 def memorising(tmp_path_factory):
-    """A run that has learnt one client's random labels by heart, with its references cached."""
+    """A run that has learnt one client's random labels by heart."""
     folder = tmp_path_factory.mktemp("memorising")
     clients = {str(i): rows(i, 160) for i in range(4)} | {LEAVER: rows(9, 160, True)}
     data = samples.save_clients(folder / "data.npz", "", changed=clients)
@@ -41,7 +42,8 @@ def test_dropping_a_memorised_client_is_not_forgetting(copy, monkeypatch):
     copy.train(62)
     audit = copy.audit()
     assert (audit.verdict, audit.exact) == ("not_forgotten", False)
-    assert audit.gap_closed == pytest.approx(0, abs=1e-6)
+    assert (audit.gap_closed, audit.distance_ratio, audit.trainings) == (0, 1, 2)
+    assert audit.floor < 0.1
     assert audit.attack["model"]["auc"] > 0.8
     assert abs(audit.attack["retrained"]["auc"] - 0.5) < 3 * audit.attack["auc_error"]
 
@@ -51,21 +53,31 @@ def test_dropping_a_memorised_client_is_not_forgetting(copy, monkeypatch):
         and "&lt;script&gt;" in page
         and "http" not in page.split("base64")[0].replace("http-equiv", "")
     )
+    assert all(text in page for text in (audit.model_hash, audit.time[:10], __version__))
     assert json.loads((copy.workdir / "report.json").read_text())["verdict"] == "not_forgotten"
     monkeypatch.setattr(Federation, "rounds", None)
-    assert copy.audit() == audit  # From the cache.
+    assert dataclasses.replace(copy.audit(), time=audit.time, trainings=2) == audit
     copy.purge()
     assert not [*copy.workdir.glob("report.*"), *copy.workdir.glob("references/*")]
 
 
-def test_a_retraining_is_forgotten_also_with_another_seed(copy, monkeypatch):
-    copy.forget([LEAVER], "retrain")
-    judge, seen = verdict.judge, []
-    monkeypatch.setattr(verdict, "judge", lambda *models: seen.append(models) or judge(*models))
-    audit = copy.audit(num_references=5)
-    assert (audit.verdict, audit.exact, audit.gap_closed) == ("forgotten", True, 1)
-    _, nothing, (*references, other_seed) = seen[0]
-    assert judge(other_seed, nothing, references).verdict == "forgotten"
+def test_a_retraining_is_forgotten_and_other_seeds_give_the_spread(copy):
+    entry = copy.forget([LEAVER], "retrain", audit=True)
+    keys = ("verdict", "exact", "gap_closed", "distance_ratio", "trainings", "model_hash")
+    assert [entry["audit"][key] for key in keys] == [
+        "forgotten",
+        True,
+        1,
+        0,
+        1,
+        entry["hash_after"],
+    ]
+    audit = copy.audit(num_references=2)
+    losses = audit.findings[0]
+    gap = losses["retrained"][0] - losses["nothing"]
+    assert audit.gap_spread == pytest.approx(np.std(losses["retrained"], ddof=1) / gap)
+    assert audit.trainings == 2 and audit.attack["calibrated"]
+    assert copy.audit().trainings == copy.audit(num_references=2).trainings == 0
 
 
 @pytest.mark.parametrize(
@@ -80,24 +92,79 @@ def test_too_much_is_no_success(copy, options, expected):
     assert copy.audit().verdict in expected
 
 
-def test_a_leaver_without_a_trace_is_inconclusive_but_can_be_exact(tmp_path):
-    clients = {str(i): rows(i, 160) for i in range(4)}
-    data = samples.save_clients(tmp_path / "d.npz", "", changed=clients | {"small": rows(5, 4)})
-    run = samples.train(tmp_path / "run", data, 10, **OPTIONS)
+def test_an_audit_needs_a_request_and_its_rows(run, tmp_path, caplog):
     with pytest.raises(InputError, match="Nobody"):
         run.audit()
-    run.forget(["small"], "retrain")
-    older = shutil.copy(data, tmp_path / "older.npz")
-    samples.save_clients(data, "", changed=clients)
-    with pytest.raises(InputError, match="older copy"):
-        run.audit()
-    audit = run.audit(dataset=older)
-    assert (audit.verdict, audit.exact, audit.gap_closed) == ("inconclusive", True, None)
+    with pytest.raises(InputError, match="dry run"):
+        run.forget(["a"], audit=True, dry_run=True)
+    older = shutil.copy(data := tmp_path / "data.npz", tmp_path / "older.npz")
+    samples.save_clients(data, "bcdef")
+    assert run.forget(["a"], "retrain", audit=True)["audit"] is None
+    assert "older copy" in caplog.text and run.status()["forgotten"] == ["a"]
+    assert run.audit(dataset=older).verdict == "forgotten"
     assert run.status()["config"]["dataset"] == str(data)
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_a_dropped_leaver_shows_beside_one_that_is_removed(run, order):
+    for client in order:
+        run.forget([client], {"a": "drop", "b": "coupled"}[client])
+        run.train(run.status()["round"] + 2)
+    audit = run.audit()
+    assert audit.verdict == audit.per_client["a"]["verdict"] == "not_forgotten"
+    assert audit.per_client["a"]["distance_ratio"] == 1
+
+
+def test_doing_nothing_trains_on_from_before_the_request(run, tmp_path):
+    twin = Run.open(shutil.copytree(run.workdir, tmp_path / "twin"))
+    for one, method in ((run, "fedrecovery"), (twin, "drop")):
+        one.forget(["a"], method)
+        one.train(9)
+    expected, audit = twin.audit().metrics["model"], run.audit()
+    assert audit.metrics["nothing"] == expected
+    assert (audit.verdict, audit.trainings, audit.floor) == ("not_forgotten", 2, None)
+    assert run.audit().trainings == 0 and run.audit(floor=True).floor is not None
+    # Without that model it starts from round 0; and one leaver alone is all of them.
+    run.purge()
+    assert run.audit().metrics["nothing"] == expected
+    assert run.audit(leave_one_in=True).per_client == audit.per_client
+
+
+def test_a_later_leaver_is_set_against_the_run_without_the_retrained_ones(run):
+    run.forget(["a", "b", "c"], "retrain")
+    run.forget(["d"], "noise", noise_scale=1e-6)
+    found = run.audit().per_client
+    assert [one["verdict"] for one in found.values()] == [*["forgotten"] * 3, "not_forgotten"]
+    assert found["d"]["distance_ratio"] == pytest.approx(1, abs=1e-3)
+
+
+def test_the_audits_retraining_is_adopted_without_training(run, tmp_path, monkeypatch):
+    run.forget(["a"], "coupled")
+    run.train(8)
+    twin = Run.open(shutil.copytree(run.workdir, tmp_path / "twin"))
+    twin.forget(method="retrain")
+    run.audit()
+    with monkeypatch.context() as patch:
+        patch.setattr(Federation, "rounds", None)
+        entry = run.forget(method="retrain", audit=True)
+    assert entry["exact"] and entry["cost"]["example_gradients"] == 0
+    assert (entry["audit"]["verdict"], entry["audit"]["trainings"]) == ("forgotten", 0)
+    samples.assert_same_model(run, twin)
+    assert len({(one.workdir / "metrics.jsonl").read_text() for one in (run, twin)}) == 1
+    for one in (run, twin):  # It has the retraining's history too.
+        one.forget(["b"], "coupled")
+    samples.assert_same_model(run, twin)
+
+
+def test_a_retraining_that_is_out_of_date_is_not_adopted(run):
+    run.forget(["a"], "drop", audit=True)
+    run.train(7)
+    assert run.forget(method="retrain")["cost"]["example_gradients"] > 0
 
 
 def test_the_strong_audit_exposes_a_method_that_does_nothing(copy):
     copy.forget([LEAVER], "drop")
-    strong = copy.audit(strong=True, num_shadows=8, num_references=2).strong
+    strong = copy.audit(strong=True, num_shadows=8).strong
     assert strong["model"]["auc"] > 0.85 and abs(strong["retrained"]["auc"] - 0.5) < 0.1
     assert strong["model"]["score"] < 0.5 * strong["retrained"]["score"]
+    assert strong["model"]["klom"] > strong["retrained"]["klom"]

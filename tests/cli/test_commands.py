@@ -141,7 +141,10 @@ def test_help_shows_a_commands_own_flags(command, name):
         ("from fedjax_unlearn import cli; cli.main(['run', '--help'])", "jax numpy"),
         ("from fedjax_unlearn import cli; cli.main(['forget', '--help'])", "jax numpy"),
         ("from fedjax_unlearn import cli; cli.main(['train', '--help'])", "jax numpy"),
-        ("import fedjax_unlearn.audit.verdict", "jax"),
+        (
+            "from fedjax_unlearn.audit import judge; judge([1], model=[2], nothing=[1], retrained=[3])",
+            "jax",
+        ),
         ("import fedjax_unlearn.ogd", "flax orbax pandas sklearn"),
     ],
 )

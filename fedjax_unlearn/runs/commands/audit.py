@@ -1,45 +1,43 @@
-"""Audits a run: trains and caches the references, and hands their outputs to `audit`."""
+"""Audits a run: hands the outputs of its references to `audit`, and records the verdicts."""
 
 import dataclasses
-import hashlib
 import itertools
-import json
 import logging
-import time
+from collections.abc import Mapping
 from typing import Any
 
-from fedjax_unlearn import hashing, hosts, outputs
-from fedjax_unlearn.audit import report, verdict
-from fedjax_unlearn.audit.result import Audit
+import numpy as np
+
+from fedjax_unlearn import __version__, hosts, outputs
+from fedjax_unlearn.audit import paired, report, verdict
+from fedjax_unlearn.audit.metrics import Outputs
+from fedjax_unlearn.audit.result import Audit, Judgement
 from fedjax_unlearn.data.population import Forgotten
 from fedjax_unlearn.errors import InputError, in_order, name_some
 from fedjax_unlearn.evaluation import shadowing
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard, Trained, marks
-from fedjax_unlearn.federated.federation import Step
 from fedjax_unlearn.options import RemovalConfig
 from fedjax_unlearn.runs.clients import enrolment
+from fedjax_unlearn.runs.commands.references import BEFORE_TRAINING, References
 from fedjax_unlearn.runs.config import AuditConfig
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage import checkpoints, ledger
-from fedjax_unlearn.runs.storage.manifest import File, Roster
+from fedjax_unlearn.runs.storage.manifest import Roster
 from fedjax_unlearn.unlearning import methods
-from fedjax_unlearn.unlearning.forget_set import Participants, cost_of
 
 log = logging.getLogger(__name__)
 
-_BEFORE_TRAINING = -1
-
 
 def audit(run: Session, config: AuditConfig) -> Audit:
-    """Judges the forgetting so far, and writes the report into the run's folder."""
-    manifest, seed = run.manifest, run.config.training_seed
+    """Judges the forgetting so far, enters the verdicts in the ledger, and writes the report."""
+    manifest = run.manifest
     if not manifest.ledger:
         raise InputError(
             'Nobody has been forgotten yet. Use "forget", or try methods with "compare".'
         )
     enrolment.require_unaltered(manifest, run.population)
     gone, erased = _gone(run)
-    board, references = run.federation.scoreboard_with(gone), _References(run)
+    board, references = run.federation.scoreboard_with(gone), References(run, gone.leavers)
     if not board.num_examples(run.federation, ["forgotten"]):
         raise InputError(
             "An audit needs the training rows that were forgotten, and the data no longer has "
@@ -49,28 +47,15 @@ def audit(run: Session, config: AuditConfig) -> Audit:
         log.warning(
             f"The rows of client {name_some(erased)} are gone, so the audit leaves them out."
         )
+    # The shadows come first, since they may need a method that has to be given again.
+    everyone = references.timeline()[BEFORE_TRAINING]
+    strong = _strong(run, gone, everyone, board, config.num_shadows) if config.strong else None
 
-    seeds = [
-        seed,
-        *(hashing.hash_of("reference", seed, n) >> 32 for n in range(config.num_references)),
-    ]
-    retrained = [
-        references.train({0: manifest.roster}, one, f"Retraining {n} of {len(seeds)}")
-        for n, one in enumerate(seeds, 1)
-    ]
-    timeline = _timeline(run, gone)
-    nothing: Trained
-    if manifest.ledger[0]["round"] == manifest.round and "1" in manifest.snapshots:
-        nothing = run.load(manifest.snapshots["1"])
-    else:
-        nothing = references.train(timeline, seed, "Training without any removal")
-    models = {"model": run.trained, "nothing": nothing, "retrained": retrained[0]}
-    found = [board.outputs(one) for one in (models["model"], nothing, *retrained)]
-    judgement = verdict.judge(found[0], found[1], found[2:])
-
-    judged: dict[str, Any] = {"findings": [one._asdict() for one in judgement.findings]}
+    retrained = references.retrained()
+    models = {"model": run.trained, "nothing": references.nothing(), "retrained": retrained}
+    judgement = _judge(run, config, gone, board, references, models)
     result = Audit(
-        **judgement._asdict() | judged,
+        **judgement.to_json(),
         exact=not ledger.approximate_requests(manifest),
         round=manifest.round,
         clients=in_order(gone.clients),
@@ -80,20 +65,90 @@ def audit(run: Session, config: AuditConfig) -> Audit:
             for entry in manifest.ledger
         ],
         metrics={
-            name: board.metrics(one) | board.closeness(one, nothing, retrained[0])
+            name: board.metrics(one)
+            | board.closeness(one, models["nothing"], retrained)
+            | {"attack_auc": judgement.attack[name]["auc"] if judgement.attack else None}
             for name, one in models.items()
         },
-        cost={"model": _total_cost(run), "retrained": references.cost_of(0)},
+        cost={"model": _total_cost(run), "retrained": references.cost_of_retraining()},
         curve=_curve(run, board),
-        strong=_strong(run, gone, timeline[_BEFORE_TRAINING], board, config.num_shadows)
-        if config.strong
-        else None,
+        strong=strong,
+        trainings=references.trainings + 3 * config.num_shadows * config.strong,
+        time=ledger.now(),
+        version=__version__,
+        model_hash=checkpoints.model_hash(run.state.params, run.state.stats),
     )
+    # From the stored manifest, since --dataset may name an older copy for this audit alone.
+    run.store.commit(ledger.audited(run.stored, result).replace(references=references.named()))
     for name, content in report.files(result).items() if hosts.is_writer() else ():
         with outputs.replacing(run.store.folder / name) as stream:
             stream.write(content.encode())
-    references.drop_unused()
     return result
+
+
+def _judge(
+    run: Session,
+    config: AuditConfig,
+    gone: Forgotten,
+    board: Scoreboard,
+    references: References,
+    models: Mapping[str, Trained],
+) -> Judgement:
+    """Judges without the floor first, since a leaver that passes without it passes with it."""
+    model, nothing, retrained = (board.outputs(one) for one in models.values())
+    others = [board.outputs(references.other_seed(n)) for n in range(config.num_references)]
+    owners = {}
+    for group, use in (("forgotten", "train"), ("forgotten_held_out", "test")):
+        sample = gone.sample(use, run.federation.encoder)
+        owners[group] = np.array(sample.clients)[sample.owners]
+    baselines = _baselines(run, config, gone, board, references)
+
+    def judge(shaken: Mapping[str, Outputs] | None) -> Judgement:
+        return verdict.judge_models(
+            paired.by_group(model, nothing, retrained, shaken, others),
+            owners,
+            exact=set(gone.clients) - baselines.keys(),
+            planters=run.config.data.backdoor_clients,
+            baselines=baselines,
+        )
+
+    judgement, needs_floor = judge(None), config.floor
+    if needs_floor is None:
+        is_cheap = references.nothing_is_at_hand or len(run.manifest.ledger) > 1
+        needs_floor = references.has_floor or (judgement.verdict != "forgotten" and is_cheap)
+        if not needs_floor and judgement.verdict != "forgotten":
+            log.info("The floor would take a third training, and was taken as 0. --floor adds it.")
+    if needs_floor:
+        return judge(board.outputs(references.shaken()))
+    return judgement
+
+
+def _baselines(
+    run: Session, config: AuditConfig, gone: Forgotten, board: Scoreboard, references: References
+) -> dict[str, Outputs]:
+    """Doing nothing, for each client that no retraining has removed.
+
+    It holds as few other leavers as can be had, or their removal would pass for this one's.
+    """
+
+    def outputs_of(model: Trained) -> Outputs:
+        return board.outputs(model, ["forgotten"])["forgotten"]
+
+    requests, baselines = ledger.approximate_requests(run.manifest), dict[str, Outputs]()
+    if not requests:
+        return baselines
+    shared, now = outputs_of(references.nothing(requests[0]["request"])), outputs_of(run.trained)
+    for at, entry in enumerate(requests):
+        # For a leaver that was only dropped, the model is doing nothing, until it is rebuilt.
+        is_moved = ledger.moved_the_model(entry) or any(one["rebuilt"] for one in requests[at:])
+        for client in set(ledger.clients_of(entry)).intersection(gone.clients):
+            if config.leave_one_in and client in gone.leavers:
+                baselines[client] = outputs_of(references.with_only(client))
+            elif is_moved and baselines.get(client) is not now:
+                baselines[client] = shared
+            else:
+                baselines[client] = now
+    return baselines
 
 
 def _gone(run: Session) -> tuple[Forgotten, list[str]]:
@@ -107,20 +162,6 @@ def _gone(run: Session) -> tuple[Forgotten, list[str]]:
     ]
     gone = Forgotten(before, run.population, [*leavers, *trimmed], leavers)
     return gone, in_order(set(manifest.forgotten) - set(leavers))
-
-
-def _timeline(run: Session, gone: Forgotten) -> dict[int, Roster]:
-    """The rosters of a run in which each request only took its examples out of later rounds."""
-    manifest, rosters = run.manifest, {}
-    joined = {name: at for entry in manifest.ledger for name, at in entry["intakes"].items()}
-    members = manifest.roster.members | {name: joined[name] for name in gone.leavers}
-    for start in {_BEFORE_TRAINING, *(entry["round"] for entry in manifest.ledger)}:
-        made = [entry for entry in manifest.ledger if entry["round"] <= start]
-        left = {name for entry in made for name in entry["clients"]}
-        erasures = [erasure for erasure in manifest.roster.erasures if erasure.request <= len(made)]
-        roster = dataclasses.replace(manifest.roster, members=members, erasures=erasures)
-        rosters[start] = roster.without(list(left))
-    return rosters
 
 
 def _strong(
@@ -170,50 +211,3 @@ def _curve(run: Session, board: Scoreboard) -> list[dict[str, Any]]:
     return sorted(
         [*before, *board.curve(run.trained, run.history, rounds)], key=lambda point: point["round"]
     )
-
-
-class _References:
-    """Models trained from round 0, each stored as soon as it is done."""
-
-    def __init__(self, run: Session) -> None:
-        self._run, self._files = run, dict(run.manifest.references)
-        self._used: list[str] = []
-
-    def train(self, rosters: dict[int, Roster], seed: int, task: str) -> Trained:
-        run = self._run
-        everyone = rosters[min(rosters)]
-        population = run.population.after(everyone.erasures)
-        fingerprints = {name: population.fingerprint(name) for name in everyone.members}
-        basis = [
-            run.manifest.round,
-            seed,
-            fingerprints,
-            {at: one.to_json() for at, one in rosters.items()},
-        ]
-        key = hashlib.sha256(json.dumps(basis, sort_keys=True).encode()).hexdigest()[:16]
-        self._used.append(key)
-        if key in self._files and run.store.is_sound(self._files[key]):
-            return run.load(self._files[key])
-        started, members = time.perf_counter(), run.setup.fit(rosters)
-        work = Participants(members)
-
-        def on_step(step: Step) -> None:
-            work.count(step.sizes)
-            run.progress(task, int(step.after.round), run.manifest.round)
-
-        state = members.from_scratch(seed, run.manifest.round, on_step)
-        cost = cost_of(started, work.example_gradients, work.messages, state.params)
-        file = checkpoints.save_state(run.store, members.encoder, state, "references", cost=cost)
-        self._commit(self._files | {key: file})
-        return members, state
-
-    def cost_of(self, index: int) -> dict[str, float]:
-        return checkpoints.read_note(self._run.store, self._files[self._used[index]])["cost"]
-
-    def drop_unused(self) -> None:
-        self._commit({key: self._files[key] for key in self._used})
-
-    def _commit(self, files: dict[str, File]) -> None:
-        # From the stored manifest, since --dataset may name an older copy for this audit alone.
-        self._run.store.commit(self._run.stored.replace(references=files))
-        self._files = files

@@ -9,6 +9,7 @@ import optax
 from fedjax_unlearn.errors import InputError, in_order, name_some
 from fedjax_unlearn.options import RemovalConfig, take_options
 from fedjax_unlearn.runs.clients.erasures import Target
+from fedjax_unlearn.runs.commands.references import References
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage import checkpoints, ledger
 from fedjax_unlearn.runs.storage.metrics import Journal
@@ -49,6 +50,9 @@ def forget(
     )
     (method,), config = plan([name or next(implied, "auto")], options)
     journal = Journal(run.store, run.manifest, run.manifest.round, afresh=True)
+    references = References(run)
+    if method.name == "retrain" and not target.forget_set.ids:
+        method = references.adoption(journal) or method
     removal: Any = remove(
         target.forget_set,
         run.state,
@@ -74,6 +78,7 @@ def forget(
             roster=target.retained.roster,
             checkpoint=checkpoints.save_state(run.store, removal.federation.encoder, removal.state),
             guards=guards,
+            references={} if target.forget_set.ids else references.named(),
             snapshots=manifest.snapshots | {str(number): manifest.checkpoint},
             ledger=(*manifest.ledger, entry),
         )

@@ -15,7 +15,7 @@ from fedjax_unlearn.audit.metrics import finite_or_none
 from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.federated.federation import Step
 from fedjax_unlearn.runs.storage import ledger
-from fedjax_unlearn.runs.storage.manifest import Manifest
+from fedjax_unlearn.runs.storage.manifest import File, Manifest
 from fedjax_unlearn.runs.storage.store import Store, delete
 
 log = logging.getLogger(__name__)
@@ -75,6 +75,10 @@ class Journal:
         if (interval := self._interval(members)) and (done % interval == 0 or done == self._until):
             scores |= members.scoreboard.scores((members, step.after), _GROUPS)
         self._lines += [{"round": done, "group": group, **one} for group, one in scores.items()]
+
+    def take_over(self, file: File) -> None:
+        """Records the rounds of a training that another journal has written."""
+        self._lines = [json.loads(line) for line in self._store.read(file).splitlines()]
 
     def written(self, manifest: Manifest) -> Manifest:
         """Writes what is pending, and returns the manifest that names it."""

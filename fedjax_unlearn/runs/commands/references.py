@@ -1,0 +1,231 @@
+"""The models that an audit sets a run against, each trained once and kept in the run."""
+
+import dataclasses
+import hashlib
+import json
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from fedjax_unlearn import hashing
+from fedjax_unlearn.evaluation.scoreboard import Trained, shaken
+from fedjax_unlearn.federated import ServerState
+from fedjax_unlearn.federated.federation import Step
+from fedjax_unlearn.runs.clients.members import Members
+from fedjax_unlearn.runs.session import Session
+from fedjax_unlearn.runs.storage import checkpoints, ledger
+from fedjax_unlearn.runs.storage.history import StoredHistory
+from fedjax_unlearn.runs.storage.manifest import Chunk, File, Roster
+from fedjax_unlearn.runs.storage.metrics import Journal
+from fedjax_unlearn.unlearning import Method, Request, retrain
+from fedjax_unlearn.unlearning.forget_set import Participants, cost_of
+
+BEFORE_TRAINING = -1
+_RETRAINED, _SHAKEN = "retrained", "shaken"
+
+
+class References:
+    """A run's references. They hold for as long as its round and its roster stay as they are.
+
+    Args:
+        run: The run.
+        present: The forgotten clients whose rows the data still has.
+
+    Attributes:
+        trainings: How many models were not in the run yet.
+    """
+
+    def __init__(self, run: Session, present: Collection[str] = ()) -> None:
+        self._run, self._present, self.trainings = run, present, 0
+        self._prefix = _digest(run.manifest.round, run.manifest.roster.to_json()) + "/"
+        self._files = {
+            name.removeprefix(self._prefix): file
+            for name, file in run.manifest.references.items()
+            if name.startswith(self._prefix)
+        }
+
+    def retrained(self) -> Trained:
+        """The paired retraining. Its history and metrics are kept too, so it can be adopted."""
+        run, manifest = self._run, self._run.manifest
+        if self._has(_RETRAINED):
+            return run.load(self._files[_RETRAINED])
+        journal = Journal(run.store, manifest.replace(metrics=None), manifest.round, afresh=True)
+        draft = run.history.cleared().draft()
+
+        def on_step(step: Step) -> None:
+            journal.add(step)
+            if run.history.kind != "none":
+                draft.put(step.record())
+
+        def beside() -> dict[str, File]:
+            written = journal.written(draft.done(manifest.round).named_in(manifest))
+            files = {f"history/{one.start}/{one.stop}": one.file for one in written.history}
+            return files | ({"metrics": written.metrics} if written.metrics else {})
+
+        self._files = {n: f for n, f in self._files.items() if not n.startswith("history/")}
+        return self._train(_RETRAINED, "Retraining", self._fit(), on_step=on_step, more_fn=beside)
+
+    @property
+    def has_floor(self) -> bool:
+        """Whether `shaken` needs no training."""
+        return self._has(_SHAKEN)
+
+    def shaken(self) -> Trained:
+        """The paired retraining from a start that is shaken by 1e-5."""
+        members, manifest = self._fit(), self._run.manifest
+        first = next((stage for stage, _ in members.stages(0, manifest.round) if stage), members)
+        start = shaken(first.init(self._run.config.training_seed))
+        return self._train(_SHAKEN, "Retraining for the floor", members, start)
+
+    def other_seed(self, number: int) -> Trained:
+        """A retraining with another seed."""
+        seed = hashing.hash_of("reference", self._run.config.training_seed, number) >> 32
+        task = f"Retraining with another seed ({number + 1})"
+        return self._train(f"seed/{number}", task, self._fit(), seed=seed)
+
+    def nothing(self, request: int = 1) -> Trained:
+        """The run, had this request and the later ones only kept leavers out of later rounds.
+
+        The request must be the first, or follow a retraining. The model from before it is taken as
+        it is if no round has come since, and else trains on from there.
+        """
+        run, rosters, entry = self._run, self.timeline(request), self._first_move(request)
+        if entry is None:
+            return run.trained
+        name = f"nothing/{self._digest_of(rosters)}"
+        snapshot = run.manifest.snapshots.get(str(entry["request"]))
+        if snapshot is None or not run.store.is_sound(snapshot):
+            return self._train(name, "Training without the removal", run.setup.fit(rosters))
+        before, state = run.load(snapshot)
+        if entry["round"] == run.manifest.round:
+            return before, state
+        everyone = rosters[BEFORE_TRAINING]
+        later = [c for c, at in everyone.members.items() if everyone.intakes[at] >= entry["round"]]
+        encoder = run.population.extend_encoder(before.encoder, later) if later else before.encoder
+        members = Members(run.setup, encoder, run.manifest.roster, rosters)
+        return self._train(name, "Training on without the removal", members, state)
+
+    @property
+    def nothing_is_at_hand(self) -> bool:
+        """Whether doing nothing is a model that the run has had, and so takes no training."""
+        entry, manifest = self._first_move(1), self._run.manifest
+        return entry is None or (
+            entry["round"] == manifest.round and str(entry["request"]) in manifest.snapshots
+        )
+
+    def with_only(self, leaver: str) -> Trained:
+        """The run in which no other leaver ever trained, and this one did until its request."""
+        manifest = self._run.manifest
+        entry = next(one for one in manifest.ledger if leaver in one["clients"])
+        members = manifest.roster.members | {leaver: entry["intakes"][leaver]}
+        rosters = {
+            BEFORE_TRAINING: dataclasses.replace(manifest.roster, members=members),
+            entry["round"]: manifest.roster,
+        }
+        name, task = f"only/{self._digest_of(rosters)}", f"Training with {leaver!r} alone"
+        return self._train(name, task, self._run.setup.fit(rosters))
+
+    def timeline(self, request: int = 1) -> dict[int, Roster]:
+        """The roster from each round on, had the requests before this one come before training."""
+        manifest, rosters = self._run.manifest, {}
+        earlier, rest = manifest.ledger[: request - 1], manifest.ledger[request - 1 :]
+        joined = {name: at for entry in manifest.ledger for name, at in entry["intakes"].items()}
+        members = manifest.roster.members | {name: joined[name] for name in self._present}
+        for start in {BEFORE_TRAINING, *(entry["round"] for entry in rest)}:
+            made = [*earlier, *(entry for entry in rest if entry["round"] <= start)]
+            erasures = [one for one in manifest.roster.erasures if one.request <= len(made)]
+            roster = dataclasses.replace(manifest.roster, members=members, erasures=erasures)
+            rosters[start] = roster.without([name for entry in made for name in entry["clients"]])
+        return rosters
+
+    def cost_of_retraining(self) -> dict[str, float]:
+        """What `retrained` took when it was trained."""
+        return checkpoints.read_note(self._run.store, self._files[_RETRAINED])["cost"]
+
+    def named(self) -> dict[str, File]:
+        """The references that still hold, as a manifest names them."""
+        return {self._prefix + name: file for name, file in self._files.items()}
+
+    def adoption(self, journal: Journal) -> Method | None:
+        """`retrain` as a copy of the paired retraining, if the run has all of that.
+
+        Its history and metrics then belong to the run, and leave the references.
+        """
+        run = self._run
+        parts = {n: f for n, f in self._files.items() if n.startswith(("history/", "metrics"))}
+        if "metrics" not in parts or not all(map(self._has, [_RETRAINED, *parts])):
+            return None
+        chunks = [
+            Chunk(file, *map(int, name.split("/")[1:]))
+            for name, file in parts.items()
+            if "/" in name
+        ]
+        state = run.load(self._files[_RETRAINED])[1]
+        stored = run.manifest.replace(history=tuple(sorted(chunks, key=lambda one: one.start)))
+        self._files = {name: file for name, file in self._files.items() if name not in parts}
+
+        def remove(_: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
+            initial = request.retained.federation.init(run.config.training_seed)
+            for record in StoredHistory.of(run.store, stored, lambda: initial):
+                request.log_fn(record)
+            journal.take_over(parts["metrics"])
+            return state, {"first_round": run.manifest.round, "adopted": True}
+
+        return retrain()._replace(remove_fn=remove)
+
+    def _first_move(self, request: int) -> dict[str, Any] | None:
+        """The first request from this one on that did more than keep its leavers out."""
+        return next(filter(ledger.moved_the_model, self._run.manifest.ledger[request - 1 :]), None)
+
+    def _fit(self) -> Members:
+        return self._run.setup.fit({0: self._run.manifest.roster})
+
+    def _has(self, name: str) -> bool:
+        return name in self._files and self._run.store.is_sound(self._files[name])
+
+    def _digest_of(self, rosters: Mapping[int, Roster]) -> str:
+        """Of all that a training on these rosters reads."""
+        everyone, now = rosters[BEFORE_TRAINING], self._run.manifest.round
+        population = self._run.population.after(everyone.erasures)
+        fingerprints = {name: population.fingerprint(name) for name in everyone.members}
+        return _digest(fingerprints, {at: one.to_json() for at, one in rosters.items() if at < now})
+
+    def _train(
+        self,
+        name: str,
+        task: str,
+        members: Members,
+        start: ServerState | None = None,
+        *,
+        seed: int | None = None,
+        on_step: Callable[[Step], None] | None = None,
+        more_fn: Callable[[], dict[str, File]] = dict,
+    ) -> Trained:
+        """Trains up to the run's round, unless that was done before, and stores the result."""
+        run = self._run
+        if self._has(name):
+            return run.load(self._files[name])
+        started, work = time.perf_counter(), Participants(members)
+
+        def report(step: Step) -> None:
+            work.count(step.sizes)
+            run.progress(task, int(step.after.round), run.manifest.round)
+            if on_step:
+                on_step(step)
+
+        seed = run.config.training_seed if seed is None else seed
+        keep_updates = on_step is not None and run.history.kind == "full"
+        state = members.from_scratch(seed, run.manifest.round, report, keep_updates, start)
+        cost = cost_of(started, work.example_gradients, work.messages, state.params)
+        file = checkpoints.save_state(run.store, members.encoder, state, "references", cost=cost)
+        self._files |= {name: file} | more_fn()
+        self.trainings += 1
+        # From the stored manifest, since --dataset may name an older copy for this audit alone.
+        run.store.commit(
+            ledger.reopened(run.stored, self._present).replace(references=self.named())
+        )
+        return members, state
+
+
+def _digest(*basis: Any) -> str:
+    return hashlib.sha256(json.dumps(basis, sort_keys=True).encode()).hexdigest()[:16]
