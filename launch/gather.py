@@ -20,6 +20,7 @@ _HEADLINE = (
     "rmse",
     "backdoor_success",
     "gap_closed",
+    "distance_ratio",
 )
 
 

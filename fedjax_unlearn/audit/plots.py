@@ -64,14 +64,17 @@ def timeline(audit: Audit) -> Figure:
     """The run's measures over its rounds, beside where the references are at the end."""
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     for axes, measure in zip(figure.subplots(1, 2), _measures(audit.metrics["model"]), strict=True):
-        points = [(point["round"], point[measure]) for point in audit.curve if measure in point]
-        if points:
-            axes.plot(
-                *zip(*points, strict=True),
-                ".-",
-                color=_MODEL_COLOURS["model"],
-                label=MODELS["model"],
-            )
+        lines = (False, ".-", MODELS["model"]), (True, "--", "As estimated without the leavers")
+        for is_estimated, style, label in lines:
+            points = [
+                (point["round"], point[measure])
+                for point in audit.curve
+                if measure in point and point.get("estimated", False) == is_estimated
+            ]
+            if points:
+                axes.plot(
+                    *zip(*points, strict=True), style, color=_MODEL_COLOURS["model"], label=label
+                )
         for name, marker in (("nothing", "x"), ("retrained", "+")):
             if (value := audit.metrics[name].get(measure)) is not None:
                 axes.plot(

@@ -21,12 +21,12 @@ def lines(receipt: Mapping[str, Any]) -> list[tuple[str, str]]:
     requests = [
         (
             "Request",
-            f"{date(one['time'])}: {'all' if one['whole'] else 'some'} of their data was removed "
+            f"{date(one['time'])}: to forget {'all' if one['whole'] else 'some'} of their data, "
             f"by the method {one['method']} (request {one['request']}, after round {one['round']})",
         )
         for one in receipt["requests"]
     ]
-    removal = "approximate: the model was corrected, and may still hold some of their data"
+    removal = "approximate: the model was not retrained, and may still hold some of their data"
     if receipt["exact_since"]:
         removal = f"exact since {date(receipt['exact_since'])}: the model was retrained without it"
     remains = "\n".join(f"{one['kind']}: {one['what']}" for one in receipt["remains"])

@@ -1,6 +1,5 @@
 """Scores several models on the same groups of examples."""
 
-import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -112,10 +111,14 @@ class Scoreboard:
     def curve(
         self, model: Trained, history: History, rounds: Sequence[int] | None = None
     ) -> list[dict[str, Any]]:
-        """The measures at those of these rounds that the history holds, and now."""
+        """The measures at those of these rounds that the history holds, and now.
+
+        A point is marked `estimated` where a removal has put its estimate in a round's place.
+        """
         federation, now = model
-        states = (
-            now._replace(params=one.params, stats=one.stats, round=one.round)
-            for one in history.read(marks(history.stop) if rounds is None else set(rounds))
-        )
-        return [self.point((federation, state)) for state in itertools.chain(states, [now])]
+        points = []
+        for one in history.read(marks(history.stop) if rounds is None else set(rounds)):
+            state = now._replace(params=one.params, stats=one.stats, round=one.round)
+            points.append(self.point((federation, state)))
+            points[-1] |= {"estimated": True} if one.estimated else {}
+        return [*points, self.point(model)]

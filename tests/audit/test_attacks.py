@@ -35,6 +35,9 @@ def test_epsilon_is_the_largest_over_thresholds_and_intervals():
         inside = [((left <= x) & (x <= right)).mean(-1).ravel() for x in (narrow, wide)]
         fnr = np.append((high < cuts).mean(1), 1 - inside[0])
         fpr = np.append((low >= cuts).mean(1), inside[1])
+        if (fnr + fpr == 0).any():
+            assert actual == math.inf
+            continue
         fnr, fpr = (one[(fnr > 0) & (fpr > 0)] for one in (fnr, fpr))
         best = np.maximum((1 - 1e-5 - fpr) / fnr, (1 - 1e-5 - fnr) / fpr).max(initial=1)
         assert actual == pytest.approx(math.log(best))

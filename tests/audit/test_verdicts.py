@@ -113,6 +113,7 @@ def test_a_dropped_leaver_shows_beside_one_that_is_removed(run, order):
     audit = run.audit()
     assert audit.verdict == audit.per_client["a"]["verdict"] == "not_forgotten"
     assert audit.per_client["a"]["distance_ratio"] == 1
+    assert audit.curve[0]["estimated"] and "estimated" not in audit.curve[-1]
 
 
 def test_doing_nothing_trains_on_from_before_the_request(run, tmp_path):
@@ -122,7 +123,7 @@ def test_doing_nothing_trains_on_from_before_the_request(run, tmp_path):
         one.train(9)
     expected, audit = twin.audit().metrics["model"], run.audit()
     assert audit.metrics["nothing"] == expected
-    assert (audit.verdict, audit.trainings, audit.floor) == ("not_forgotten", 2, None)
+    assert (audit.verdict, audit.trainings, audit.floor) == ("damaged", 2, None)
     assert run.audit().trainings == 0 and run.audit(floor=True).floor is not None
     # Without that model it starts from round 0; and one leaver alone is all of them.
     run.purge()

@@ -69,6 +69,26 @@ def test_the_life_of_a_run(command, run, tmp_path):
     assert "approximate" in receipt and "history" not in receipt
 
 
+def test_a_request_is_audited_at_once_and_gets_a_receipt(command, run, tmp_path):
+    assert "Verdict: not_forgotten" in command(
+        "forget --workdir=run --clients=a --method=drop --audit"
+    )
+    assert "not forgotten" in command("receipt --workdir=run --client=a --output=a.html")
+    assert "not forgotten" in (tmp_path / "a.html").read_text()
+    assert "Adopted" in command("forget --workdir=run --method=retrain")
+
+
+def test_seeds_repeat_a_comparison_and_give_its_spread(command, run):
+    line = "compare --workdir=run --clients=a --methods=retrain,drop"
+    found = command(f"{line} --seeds=0,1 --json")
+    drops = [one["results"][-1]["metrics"] for one in found["studies"]]
+    assert drops[0] == command(f"{line} --json")["results"][-1]["metrics"] != drops[1]
+    losses, spread = [one["forgotten_loss"] for one in drops], found["spread"][-1]
+    assert spread["std"]["forgotten_loss"] == pytest.approx(np.std(losses, ddof=1))
+    assert spread["mean"]["distance_ratio"] == 1 and "attack_auc" in spread["mean"]
+    assert "±" in command(f"{line} --seeds=0,1")
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -142,7 +162,7 @@ def test_help_shows_a_commands_own_flags(command, name):
         ("from fedjax_unlearn import cli; cli.main(['forget', '--help'])", "jax numpy"),
         ("from fedjax_unlearn import cli; cli.main(['train', '--help'])", "jax numpy"),
         (
-            "from fedjax_unlearn.audit import judge; judge([1], model=[2], nothing=[1], retrained=[3])",
+            "from fedjax_unlearn.audit import *; judge([1], model=[2], nothing=[1], retrained=[3])",
             "jax",
         ),
         ("import fedjax_unlearn.ogd", "flax orbax pandas sklearn"),
