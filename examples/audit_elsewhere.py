@@ -3,7 +3,8 @@
 import copy
 
 import numpy as np
-from sklearn import datasets, linear_model
+from sklearn import datasets
+from sklearn.linear_model import LogisticRegression
 
 from fedjax_unlearn import audit
 
@@ -13,25 +14,24 @@ owner = np.array(["Ann"] * 40 + ["Bob"] * 15 + ["others"] * 1242 + ["test"] * 50
 trains, stays, test = owner != "test", owner == "others", owner == "test"
 leaves = trains & ~stays
 
-Model = linear_model.LogisticRegression
-before = Model(fit_intercept=False, tol=1e-8, max_iter=1000).fit(x[trains], y[trains])
+before = LogisticRegression(fit_intercept=False, tol=1e-8, max_iter=1000).fit(x[trains], y[trains])
 retrained = copy.deepcopy(before).fit(x[stays], y[stays])
 
 
-def moved(step: np.ndarray) -> Model:
+def moved(step: np.ndarray) -> LogisticRegression:
     model = copy.deepcopy(before)
     model.coef_ += step
     return model
 
 
-def newton_step(gone: np.ndarray) -> Model:
+def newton_step(gone: np.ndarray) -> LogisticRegression:
     """The removal of Guo et al., "Certified Data Removal from Machine Learning Models"."""
     p, rest = before.predict_proba(x)[:, 1], trains & ~gone
     hessian = x[rest].T * (p * (1 - p))[rest] @ x[rest] + np.eye(x.shape[1])
     return moved(np.linalg.solve(hessian, x[gone].T @ (p - y)[gone]))
 
 
-def outputs(model: Model, rows: np.ndarray) -> dict[str, np.ndarray]:
+def outputs(model: LogisticRegression, rows: np.ndarray) -> dict[str, np.ndarray]:
     models = {"model": model, "nothing": before, "retrained": retrained}
     return {"labels": y[rows]} | {key: one.predict_proba(x[rows]) for key, one in models.items()}
 

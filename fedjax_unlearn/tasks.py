@@ -50,6 +50,8 @@ def task_of(labels: Any) -> Task:
 def cross_entropy(logits: Any, labels: Any) -> Any:
     """`[n]` losses for `[n, classes]` logits and `[n]` integer labels.
 
+    A label beyond the logits gives NaN, so that compiled code cannot pass over it.
+
     Examples:
         >>> round(float(cross_entropy(np.zeros((1, 2), np.float32), np.array([1]))[0]), 3)
         0.693
@@ -58,7 +60,8 @@ def cross_entropy(logits: Any, labels: Any) -> Any:
     import optax
 
     one_hot = jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype)
-    return optax.softmax_cross_entropy(logits, one_hot)
+    is_sound = (labels < logits.shape[-1])[..., None]
+    return optax.softmax_cross_entropy(logits, jax.numpy.where(is_sound, one_hot, np.nan))
 
 
 def squared_error(values: Any, labels: Any) -> Any:

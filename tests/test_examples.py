@@ -25,3 +25,8 @@ def test_a_model_from_scikit_learn_gets_a_verdict_for_each_leaver(example):
     assert found["Newton step"] == {"Ann": "forgotten", "Bob": "forgotten"}
     assert found["Newton step for Ann alone"]["Bob"] == "not_forgotten"
     assert "forgotten" not in found["Noise"].values()
+
+
+def test_ogd_keeps_one_task_while_nnx_learns_another(example):
+    found = example("keep_a_task")["found"]
+    assert found["protected"][0] > found["plain"][0] + 0.3 and found["protected"][1] > 0.6

@@ -168,6 +168,7 @@ def movielens() -> list[Figures]:
 
 PARTS: dict[str, Callable[[], Any]] = {
     **{name: functools.partial(honest, name) for name in ("fedavg", "server_adam", "client_adam")},
+    "scheduled": functools.partial(honest, "scheduled"),
     **{f"adult_{name}": functools.partial(adult, name) for name in ("fedavg", "server_adam")},
     **{part.__name__: part for part in (sampled, rows, eight, fifty, bank, backdoor, movielens)},
 }

@@ -10,6 +10,7 @@ TITLES = {
     "fedavg": "MNIST, FedAvg",
     "server_adam": "MNIST, Adam on the server",
     "client_adam": "MNIST, Adam on the clients",
+    "scheduled": "MNIST, clipped, on a cosine schedule",
     "adult_fedavg": "Adult, FedAvg",
     "adult_server_adam": "Adult, Adam on the server",
     "sampled": "MNIST, 50 of 200 a round",
@@ -52,7 +53,7 @@ def plot(recorded: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(10.5, 4), layout="constrained")
     errors, drift = figure.subplots(1, 2)
     # MovieLens comes last and has no marker: `residual` gives no estimate.
-    for (name, title), marker in zip(TITLES.items(), "os^vDPX*<", strict=False):
+    for (name, title), marker in zip(TITLES.items(), "os^>vDPX*<", strict=False):
         points = [(one["estimated_error"], one["distance_ratio"]) for one in recorded.get(name, ())]
         errors.scatter(
             *np.reshape(points, (-1, 2)).T, label=title, marker=marker, alpha=0.8, clip_on=False

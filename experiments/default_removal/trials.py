@@ -12,7 +12,7 @@ from fedjax_unlearn import data, federated, models, unlearning
 from fedjax_unlearn.data import partitions
 from fedjax_unlearn.evaluation import groups
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard
-from fedjax_unlearn.federated import Federation, ServerState
+from fedjax_unlearn.federated import Federation, ServerState, rates
 from fedjax_unlearn.progress import silent
 from fedjax_unlearn.runs import Run
 from fedjax_unlearn.runs.session import Session
@@ -30,6 +30,11 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
     "server_adam": {"client_optimizer": _SGD, "server_optimizer": optax.adam(0.003)},
     "client_adam": {"client_optimizer": optax.adam(0.001)},
     "server_momentum": {"client_optimizer": _SGD, "server_optimizer": optax.sgd(0.5, 0.8)},
+    "scheduled": {
+        "client_optimizer": optax.sgd(0.1),
+        "client_lr_schedule": rates.over_rounds("cosine", 5, 70),
+        "clip_norm": 0.3,
+    },
 }
 _read_mnist = functools.cache(data.read_mnist)
 

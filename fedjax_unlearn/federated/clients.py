@@ -51,9 +51,10 @@ class Clients(NamedTuple):
         """Like `take`, on the host."""
         return jax.tree.map(lambda x: x[rows], (self.inputs, self.labels))
 
-    def rows_of(self, cohort: np.ndarray) -> np.ndarray:
-        """The rows that these clients own, one client after another. It runs on the host."""
-        offsets, sizes = np.asarray(self.offsets)[cohort], np.asarray(self.sizes)[cohort]
+    def rows_of(self, cohort: np.ndarray, sizes: np.ndarray | None = None) -> np.ndarray:
+        """On the host, the rows of these clients in turn; or of each, the first so many."""
+        offsets = np.asarray(self.offsets)[cohort]
+        sizes = np.asarray(self.sizes)[cohort] if sizes is None else sizes
         return np.repeat(offsets - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
 
     def in_memory(self) -> "Clients":

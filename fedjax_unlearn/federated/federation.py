@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Self
@@ -11,15 +12,21 @@ import jax
 import numpy as np
 import optax
 
-from fedjax_unlearn import tasks, trees
+from fedjax_unlearn import accounting, tasks, trees
 from fedjax_unlearn.errors import InputError, name_some, require_among
-from fedjax_unlearn.federated import placement, records, selector_states, stepping
+from fedjax_unlearn.federated import checks, placement, privacy, records, selector_states, stepping
 from fedjax_unlearn.federated.clients import Clients, lay_out, pack_clients, padded_size
 from fedjax_unlearn.federated.feed import Feed, Shipment
 from fedjax_unlearn.federated.history import History
 from fedjax_unlearn.federated.model import Model
 from fedjax_unlearn.federated.records import RoundRecord
-from fedjax_unlearn.federated.round import FED_AVG, RoundInfo, ServerState, server_step
+from fedjax_unlearn.federated.round import (
+    FED_AVG,
+    RoundInfo,
+    ServerState,
+    default_weighting,
+    server_step,
+)
 from fedjax_unlearn.federated.schedule import NOBODY
 from fedjax_unlearn.federated.selector import Selector
 from fedjax_unlearn.federated.stepping import Fixed, Recipe
@@ -54,10 +61,13 @@ class LazyClients(NamedTuple):
     Attributes:
         ids: In text order.
         load_fn: `() -> (clients, selector)`.
+        arrivals_fn: `() -> [examples]`, the round from which each trains; or `None` if every
+            client joined with all that it has.
     """
 
     ids: Sequence[str]
     load_fn: Callable[[], tuple[Clients, Selector | None]]
+    arrivals_fn: Callable[[], np.ndarray | None] = lambda: None
 
 
 class Step(NamedTuple):
@@ -105,7 +115,8 @@ class Federation:
         examples: `{id: (inputs, labels)}`, with `[n, ...]` arrays. Ids count as text.
         server_optimizer: As for `fed_avg`.
         selector: As for `fed_avg`.
-        joined: `{id: round}`, for clients that train only from that round on.
+        joined: `{id: round}`, for clients that train only from that round on. For one that gains
+            examples, give `[n]` rounds, one for each, and put its later examples last.
         stream: Whether to send the devices one cohort at a time. By default, if the data is large.
         rounds_per_dispatch: Rounds in one compiled call. Chosen for you by default.
         **keywords: The other keywords of `fed_avg`. `client_optimizer` and `batch_size` are needed.
@@ -130,7 +141,7 @@ class Federation:
         *,
         server_optimizer: optax.GradientTransformation | None = None,
         selector: Selector | None = None,
-        joined: Mapping[Any, int] | None = None,
+        joined: Mapping[Any, Any] | None = None,
         stream: bool | None = None,
         rounds_per_dispatch: int | None = None,
         **keywords: Any,
@@ -140,15 +151,23 @@ class Federation:
                 f"The model is a {type(model).__name__}, not a federated.Model. "
                 "models.as_model makes one of a Flax module."
             )
-        if not isinstance(examples, LazyClients):
+        rounds = {str(name): np.asarray(own, int) for name, own in (joined or {}).items()}
+        if is_given := not isinstance(examples, LazyClients):
             clients = pack_clients({name: _as_arrays(*own) for name, own in examples.items()})
-            examples = LazyClients(sorted(map(str, examples)), lambda: (clients, selector))
+            arrivals = _arrivals(ids := sorted(map(str, examples)), clients.sizes, rounds)
+            examples = LazyClients(ids, lambda: (clients, selector), lambda: arrivals)
         self.model, self.ids = model, tuple(examples.ids)
+        if keywords.get("weighting") is None:
+            keywords["weighting"] = default_weighting(keywords.get("noise_multiplier", 0))
         self.recipe = Recipe(server_optimizer=server_optimizer or FED_AVG, **keywords)
-        self.recipe.algorithm(model)  # Checks the keywords.
-        self.joined = {str(name): int(round) for name, round in (joined or {}).items()}
-        require_among(self.joined, self.ids, "the examples")
-        self._joins = set(self.joined.values())
+        algorithm = self.recipe._replace(selector=selector).algorithm(model)  # Checks the keywords.
+        if is_given:
+            like = jax.eval_shape(algorithm.init, np.uint32(0))
+            checks.check_labels(model, like.params, like.stats, clients)
+        require_among(rounds, self.ids, "the examples")
+        self.joined = {name: int(own.min()) for name, own in rounds.items()}
+        self._joins = {int(one) for own in rounds.values() for one in np.unique(own)}
+        self._arrivals = functools.cache(examples.arrivals_fn)
         self.guards: GuardSchedule | None = None
         self._stream, self._rounds_per_dispatch = stream, rounds_per_dispatch
         self._mesh = mesh = self.recipe.mesh or placement.client_mesh()
@@ -170,6 +189,23 @@ class Federation:
     def task(self) -> tasks.Task:
         """What the labels are."""
         return tasks.task_of(self.clients.labels)
+
+    def sizes_at(self, round: int) -> np.ndarray:
+        """`[clients]`, how many examples each had by this round. They are its first ones."""
+        sizes, arrivals = self.clients.sizes, self._arrivals()
+        if arrivals is None:
+            return sizes
+        owners = np.repeat(np.arange(len(sizes)), sizes)
+        return np.bincount(owners[arrivals <= round], minlength=len(sizes)).astype(sizes.dtype)
+
+    def epsilon(self, rounds: int, delta: float) -> float:
+        """The ε that its first so many rounds spend, for each client; infinite without noise."""
+        if not self.recipe.noise_multiplier:
+            return math.inf
+        joined = np.sort([self.joined.get(name, 0) for name in self.ids])
+        counts = np.searchsorted(joined, np.arange(rounds), "right").tolist()
+        cohort, noise = self.recipe.clients_per_round, self.recipe.noise_multiplier
+        return accounting.epsilon(counts, cohort, noise, delta)
 
     def init(self, seed: int) -> ServerState:
         """The state before round 0."""
@@ -219,6 +255,15 @@ class Federation:
             )
             data = stage.selector and stage.selector.data
             fixed = Fixed(stage.model, guard.state if guard else optax.EmptyState(), data)
+            sizes = stage.clients.sizes[: len(stage.ids)]
+            checks.check_batches(state.stats, sizes, recipe.batch_size)
+            if recipe.noise_multiplier:
+                if not sizes.all():
+                    raise InputError(
+                        f"Client '{stage.ids[sizes.argmin()]}' has no example to train on. Private "
+                        "training counts on drawing from every client, so leave it out."
+                    )
+                fixed = fixed._replace(secret=privacy.new_secret())
             for after, info, finite in stepping.dispatch(
                 recipe, stage._stacked(state), stage._feed(), fixed, stop, self._rounds_per_dispatch
             ):
@@ -254,11 +299,13 @@ class Federation:
             start = stop
 
     def changes(self) -> Collection[int]:
-        """The rounds from which other clients train."""
+        """The rounds from which other clients or examples train."""
         return self._joins
 
     def at(self, round: int) -> "Federation | None":
         """The federation as it was in this round, or `None` if nobody had joined."""
+        if (arrivals := self._arrivals()) is not None and arrivals.max() > round:
+            return self.where(arrivals <= round) if arrivals.min() <= round else None
         late = [name for name, joined in self.joined.items() if joined > round]
         return None if len(late) == len(self.ids) else self.without(late)
 
@@ -288,10 +335,14 @@ class Federation:
         members, sizes = np.unique(owners, return_counts=True)
         ids, selector = [self.ids[at] for at in members], self.selector
         clients = lay_out(ids, sizes, *self.clients.read(np.flatnonzero(chosen)))
+        joined: dict[str, Any] = {name: self.joined[name] for name in ids if name in self.joined}
+        if (arrivals := self._arrivals()) is not None:
+            arrivals = arrivals[chosen]
+            joined = dict(zip(ids, np.split(arrivals, np.cumsum(sizes)[:-1]), strict=True))
         part = Federation(
             self.model,
-            LazyClients(ids, lambda: (clients, selector)),
-            joined={name: self.joined[name] for name in ids if name in self.joined},
+            LazyClients(ids, lambda: (clients, selector), lambda: arrivals),
+            joined=joined,
             stream=self._stream,
             rounds_per_dispatch=self._rounds_per_dispatch,
             **self.recipe._asdict(),
@@ -309,7 +360,7 @@ class Federation:
         joined = [self.joined.get(name, 0) for name in self.ids]
         joined_at = trees.grow(np.array(joined), self.clients.sizes.shape)
         for round in rounds:
-            layout = Clients(None, None, None, self.clients.sizes * (joined_at <= round), None)
+            layout = Clients(None, None, None, self.sizes_at(round) * (joined_at <= round), None)
             cohort = stepping.choose_cohort(
                 layout._replace(hashes=self.clients.hashes),
                 np.uint32(seed),
@@ -349,10 +400,12 @@ class Federation:
         each = updates or few or starts is not None
         width = max(_SLOTS, self._mesh.size) if each else max(32, padded_size(len(cohort)))
         recipe = self.recipe._replace(server_optimizer=FED_AVG, keep_updates=each)
-        parts = []
+        parts, then = [], self.clients._replace(sizes=self.sizes_at(int(start.round)))
         for first in range(0, max(len(cohort), 1), width):
             slots, shipment = self._send(start, cohort[first : first + width], width)
             clients = shipment.clients._replace(keep=None if keep is None else keep[shipment.rows])
+            if then.sizes is not self.clients.sizes:
+                clients = clients._replace(sizes=np.where(slots == NOBODY, 0, then.sizes[slots]))
             own = [*(starts or ())[first : first + width], *[start.params] * width][:width]
             totals, _, done = _train_cohort(
                 recipe,
@@ -367,7 +420,7 @@ class Federation:
             )
             done = done if updates else done._replace(updates=None, touched=None)
             info = RoundInfo(slots, done, totals, keep)  # type: ignore[arg-type]
-            parts.append(records.record_round(start, info, self.clients))
+            parts.append(records.record_round(start, info, then))
         return records.join(parts)
 
     def server_step(
@@ -409,6 +462,24 @@ class Federation:
 def _as_arrays(inputs: PyTree, labels: Any) -> tuple[PyTree, np.ndarray]:
     """Lists and data frames too."""
     return jax.tree.map(np.asarray, (inputs, labels), is_leaf=lambda x: isinstance(x, list))
+
+
+def _arrivals(
+    ids: Sequence[str], sizes: np.ndarray, joined: Mapping[str, np.ndarray]
+) -> np.ndarray | None:
+    """`[examples]`, the round from which each trains, if any client gains some."""
+    if not any(own.ndim for own in joined.values()):
+        return None
+    parts = []
+    for name, size in zip(ids, sizes, strict=False):
+        own = joined.get(name, np.zeros((), int))
+        if own.ndim and (own.shape != (size,) or (np.diff(own) < 0).any()):
+            raise InputError(
+                f"joined['{name}'] must be one round, or a round for each of its {size} examples, "
+                "with the later ones last."
+            )
+        parts.append(np.broadcast_to(own, size))
+    return np.concatenate(parts)
 
 
 def _diverged(round: int, failing: Sequence[str]) -> InputError:

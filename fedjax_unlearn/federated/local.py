@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -66,13 +67,13 @@ class _Carry(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class LocalTrainer:
-    """Trains clients from the server's model. The fields are arguments of `fed_avg`."""
+    """Trains clients from the server's model. The fields follow from those of `fed_avg`."""
 
     model: Model
     optimizer: optax.GradientTransformationExtraArgs
     batch_size: int
     local_epochs: int
-    lr_decay: float
+    round_factor_fn: Callable[[jax.Array], Any]
     table_lr: float | None
 
     def init_optimizer(self, params: PyTree) -> optax.OptState:
@@ -154,7 +155,7 @@ class LocalTrainer:
         dense = self._dense(carry.params)
         opt_state = bases.with_bases(fresh_opt_state, carry.opt_state, sent.bases)
         updates, opt_state = self.optimizer.update(self._dense(grads), opt_state, dense)
-        decay = 1.0 if self.lr_decay == 1 else self.lr_decay ** sent.round.astype(jnp.float32)
+        decay = self.round_factor_fn(sent.round)
         updates = jax.tree.map(lambda u: u * jnp.asarray(decay, u.dtype), updates)
         new = optax.apply_updates(dense, updates), stats, bases.without_bases(opt_state)
         if active is not None:

@@ -102,7 +102,7 @@ def subsets(record: RoundRecord, clients: Clients) -> np.ndarray | None:
     if record.keep is None:
         return None
     keep = np.zeros(len(clients.labels), bool)
-    keep[clients.rows_of(find(record, clients))] = record.keep
+    keep[clients.rows_of(find(record, clients), record.sizes)] = record.keep
     return keep
 
 

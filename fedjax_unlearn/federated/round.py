@@ -1,5 +1,6 @@
 """One round of FedAvg, as a pure function of state and data."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import optax
 from jax.sharding import Mesh
 
 from fedjax_unlearn import trees
-from fedjax_unlearn.federated import aggregation, bases, placement, schedule
+from fedjax_unlearn.federated import aggregation, bases, checks, placement, privacy, rates, schedule
 from fedjax_unlearn.federated.aggregation import Totals
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.cohort import CohortResult, CohortTrainer, Slots
@@ -73,8 +74,9 @@ class Algorithm(NamedTuple):
 
     Attributes:
         init: `(seed, clients=None) -> state`. A selector's states need the clients.
-        step: `(state, clients, data=None) -> (state, info)`, one round. `data` stands in for
-            `selector.data`, which is otherwise a constant of the compiled program.
+        step: `(state, clients, data=None, secret=None) -> (state, info)`, one round. `data` stands
+            in for `selector.data`, which is otherwise a constant of the compiled program. A private
+            round needs a `secret`: two random `uint32` that nobody learns.
         train_cohort: `(state, clients, cohort, work=None, starts=None) -> result`, the clients'
             half of a round for a cohort of your choice, with that share of their usual steps, and
             from `[slots, ...]` parameters of their own. It honours `clients.keep` and calls no
@@ -97,7 +99,7 @@ def fed_avg(
     batch_size: int,
     local_epochs: int = 1,
     clients_per_round: int | None = None,
-    weighting: str = "examples",
+    weighting: str | None = None,
     client_lr_decay: float = 1.0,
     table_lr: float | None = None,
     chunk_size: int | None = None,
@@ -105,6 +107,9 @@ def fed_avg(
     keep_updates: bool = False,
     selector: Selector | None = None,
     update_transform: optax.GradientTransformation | None = None,
+    client_lr_schedule: optax.Schedule | None = None,
+    clip_norm: float | None = None,
+    noise_multiplier: float = 0.0,
 ) -> Algorithm:
     """Federated averaging, with any optax optimizer on the clients and on the server.
 
@@ -120,7 +125,8 @@ def fed_avg(
         batch_size: A batch's loss is the mean over its real examples; the last may be partial.
         local_epochs: Passes over a client's examples in one round.
         clients_per_round: The size of a cohort. By default everyone takes part.
-        weighting: Whether clients count by their `examples` or are `uniform`.
+        weighting: Whether clients count by their `examples` or are `uniform`. The default is
+            the first, except with noise.
         client_lr_decay: Local steps of round t are scaled by this to the power t.
         table_lr: If given, plain SGD at this rate trains the model's tables on the rows of each
             batch alone, and `client_optimizer` trains the rest. This is much faster.
@@ -130,7 +136,12 @@ def fed_avg(
         selector: Picks the examples that each client trains on, among those that `clients.keep`
             allows. The others are masked out of their batches, and an empty batch is no step.
         update_transform: Applied to each client's update before it is aggregated, with a fresh
-            state. `optax.clip_by_global_norm` bounds what one client can do.
+            state.
+        client_lr_schedule: `round -> factor` for that round's local steps, such as
+            `optax.cosine_decay_schedule(1.0, rounds)`. The server's goes in its optimizer.
+        clip_norm: The largest norm of an update, after any `update_transform`.
+        noise_multiplier: Above 0, this is DP-FedAvg, with noise of so many `clip_norm` on the sum.
+            `info` is from before the noise, and is not private.
 
     Examples:
         >>> from fedjax_unlearn import federated
@@ -141,6 +152,7 @@ def fed_avg(
         >>> state.params.tolist()
         [1.0]
     """
+    weighting = weighting or default_weighting(noise_multiplier)
     if weighting not in WEIGHTINGS:
         raise ValueError(f"weighting is {weighting!r}; use one of {WEIGHTINGS}.")
     counts = {"batch_size": batch_size, "local_epochs": local_epochs}
@@ -150,10 +162,18 @@ def fed_avg(
             raise ValueError(f"{name} is {count}; it must be at least 1.")
     if len({table.field for table in model.tables}) < len(model.tables):
         raise ValueError("Two tables are indexed by one field; give each a field of its own.")
+    if not (clip_norm is None or 0 < clip_norm < math.inf) or not 0 <= noise_multiplier < math.inf:
+        raise ValueError("clip_norm must be above 0, noise_multiplier 0 or more, and both finite.")
+    if noise_multiplier:
+        privacy.require_accountable(model, clip_norm, weighting, selector)
+    if clip_norm is not None:
+        clip = optax.clip_by_global_norm(clip_norm)
+        update_transform = optax.chain(update_transform or optax.identity(), clip)
 
     server = FED_AVG if server_optimizer is None else server_optimizer
     optimizer = optax.with_extra_args_support(client_optimizer)
-    local = LocalTrainer(model, optimizer, batch_size, local_epochs, client_lr_decay, table_lr)
+    rate = rates.round_factor(client_lr_decay, client_lr_schedule)
+    local = LocalTrainer(model, optimizer, batch_size, local_epochs, rate, table_lr)
     mesh = placement.client_mesh() if mesh is None else mesh
     trainer = CohortTrainer(local, weighting, chunk_size, mesh, keep_updates, update_transform)
     subsets = None if selector is None else SubsetTrainer(selector, trainer)
@@ -167,7 +187,10 @@ def fed_avg(
         params, stats = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), (params, stats))
         if missing := {table.path for table in model.tables} - set(trees.flatten(params)):
             raise ValueError(f"The model's parameters have no table at {sorted(missing)}.")
-        client_bases = bases.only_bases(local.init_optimizer(params))
+        checks.check_client_optimizer(client_state := local.init_optimizer(params))
+        if clients is not None:
+            checks.check_labels(model, params, stats, clients)
+        client_bases = bases.only_bases(client_state)
         state = ServerState(params, stats, server.init(params), client_bases, seed, jnp.int32(0))
         if subsets is None or clients is None:
             return state
@@ -190,10 +213,15 @@ def fed_avg(
         return subsets.scores(_broadcast(state, data=data), _checked(clients), state.selectors)
 
     def step(
-        state: ServerState, clients: Clients, data: PyTree = None
+        state: ServerState, clients: Clients, data: PyTree = None, secret: Any = None
     ) -> tuple[ServerState, RoundInfo]:
         clients = _checked(clients)
-        cohort = schedule.choose_cohort(clients, state.seed, state.round, clients_per_round)
+        if not noise_multiplier:
+            cohort = schedule.choose_cohort(clients, state.seed, state.round, clients_per_round)
+        elif secret is None:
+            raise ValueError("A private round needs `secret`: two random uint32, not the seed.")
+        else:
+            cohort = privacy.choose_cohort(clients, secret, state.round, clients_per_round)
         if subsets is None:
             result, keep = train_cohort(state, clients, cohort), clients.keep
         else:
@@ -203,16 +231,25 @@ def fed_avg(
             state = state._replace(selectors=selectors)
         totals, stats_sum, slots = result
 
-        mean = aggregation.aggregate(totals, tuple(model.tables))
+        if noise_multiplier and clip_norm:
+            spread = noise_multiplier * clip_norm
+            mean = privacy.noisy_mean(totals.updates, cohort, spread, secret, state.round)
+        else:
+            mean = aggregation.aggregate(totals, tuple(model.tables))
         params, opt_state = server_step(server, state.params, state.opt_state, mean)
         stats = jax.tree.map(
             lambda total, old: (total / totals.weight).astype(old.dtype), stats_sum, state.stats
         )
         new = state._replace(params=params, stats=stats, opt_state=opt_state)
-        new = trees.select(totals.weight > 0, new, state)
+        new = new if noise_multiplier else trees.select(totals.weight > 0, new, state)
         return new._replace(round=state.round + 1), RoundInfo(cohort, slots, totals, keep)
 
     return Algorithm(init, step, train_cohort, scores)
+
+
+def default_weighting(noise_multiplier: float) -> str:
+    """Private training cannot weigh a client by its size."""
+    return "uniform" if noise_multiplier else "examples"
 
 
 def server_step(

@@ -11,7 +11,7 @@ import optax
 from jax.sharding import Mesh
 
 from fedjax_unlearn import trees
-from fedjax_unlearn.federated import placement, schedule
+from fedjax_unlearn.federated import placement, privacy, schedule
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.feed import Feed
 from fedjax_unlearn.federated.model import Model
@@ -40,6 +40,9 @@ class Recipe(NamedTuple):
     update_transform: optax.GradientTransformation | None = None
     keep_updates: bool = False
     selector: Selector | None = None
+    client_lr_schedule: optax.Schedule | None = None
+    clip_norm: float | None = None
+    noise_multiplier: float = 0.0
 
     def algorithm(self, model: Model) -> Algorithm:
         """The round. Call it inside a compiled function, to which `model` is an argument."""
@@ -52,6 +55,7 @@ class Fixed(NamedTuple):
     model: Model
     guard_state: optax.OptState
     selector_data: PyTree
+    secret: Any = None
 
 
 def dispatch(
@@ -103,10 +107,13 @@ def _streamed(
 ) -> Iterator[Any]:
     """The host gathers the next cohort while the devices train this one. It keeps the selectors."""
     layout = jax.device_put(Clients(None, None, None, feed.clients.sizes, feed.clients.hashes))
-    seed, first, selectors = state.seed, int(state.round), jax.tree.map(np.array, state.selectors)
+    first, selectors = int(state.round), jax.tree.map(np.array, state.selectors)
+    choose_fn, seed = choose_cohort, state.seed
+    if recipe.noise_multiplier:
+        choose_fn, seed = _choose_in_secret, np.asarray(fixed.secret)
 
     def plan(round: int) -> tuple[np.ndarray, np.ndarray]:
-        cohort = np.asarray(choose_cohort(layout, seed, np.int32(round), recipe.clients_per_round))
+        cohort = np.asarray(choose_fn(layout, seed, np.int32(round), recipe.clients_per_round))
         width = placement.chunk_width(recipe.chunk_size, state.params, len(cohort), feed.mesh)
         return cohort, feed.deal(cohort, width)
 
@@ -137,6 +144,7 @@ def _rounds_per_dispatch(recipe: Recipe, state: ServerState, feed: Feed) -> int:
 
 
 choose_cohort = jax.jit(schedule.choose_cohort, static_argnums=3)
+_choose_in_secret = jax.jit(privacy.choose_cohort, static_argnums=3)
 
 
 @functools.partial(jax.jit, static_argnames="recipe")
@@ -144,7 +152,8 @@ def _guarded_step(
     recipe: Recipe, state: ServerState, clients: Clients, fixed: Fixed
 ) -> tuple[ServerState, RoundInfo, jax.Array]:
     guarded = state._replace(opt_state=(state.opt_state, fixed.guard_state))
-    state, info = recipe.algorithm(fixed.model).step(guarded, clients, fixed.selector_data)
+    step_fn = recipe.algorithm(fixed.model).step
+    state, info = step_fn(guarded, clients, fixed.selector_data, fixed.secret)
     state = state._replace(opt_state=state.opt_state[0])  # type: ignore[index]
     return state, info, trees.is_finite(state)
 

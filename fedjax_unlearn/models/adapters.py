@@ -1,4 +1,4 @@
-"""Wraps Flax Linen and NNX modules as a `Model`, with padding kept out of BatchNorm."""
+"""Wraps Flax Linen and NNX modules as a `Model`, and a `Model` in another scale or precision."""
 
 import inspect
 from collections.abc import Callable
@@ -7,11 +7,14 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 
 from fedjax_unlearn import tasks
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import Model
+from fedjax_unlearn.models import batch_norm
 from fedjax_unlearn.models.spec import ModelSpec
 from fedjax_unlearn.trees import PyTree
 
@@ -25,28 +28,63 @@ _MODE_ARGUMENTS = {
 }
 
 
-def as_model(module: nn.Module | nnx.Module | Model, spec: ModelSpec) -> Model:
+def as_model(
+    module: nn.Module | nnx.Module | Model, spec: ModelSpec, input_dtype: DTypeLike = jnp.float32
+) -> Model:
     """Makes a `Model` of a Linen or NNX module, with the task's usual loss.
 
-    The module is called on `[n, *input_shape]` inputs. If it has an argument named `train`,
-    `training`, `is_training`, `deterministic` or `use_running_average`, that is set to the mode.
-    An NNX module starts from the parameters that it holds, whatever the seed.
+    The module is called on `[n, *input_shape]` inputs of `input_dtype`. If it has an argument named
+    `train`, `training`, `is_training`, `deterministic` or `use_running_average`, that is set to the
+    mode. For two classes it may give one logit, the second class's. An NNX module starts from the
+    parameters that it holds, whatever the seed.
 
     Examples:
         >>> model = as_model(nn.Dense(3), ModelSpec((5,), 3, "classification"))
         >>> model.apply_fn(model.init_fn(jax.random.key(0)), jnp.ones((2, 5))).shape
         (2, 3)
     """
+    loss_fn, sample = tasks.TASKS[spec.task].loss_fn, np.zeros((2, *spec.input_shape), input_dtype)
     if isinstance(module, Model):
-        return module
-    loss_fn = tasks.TASKS[spec.task].loss_fn
-    if isinstance(module, nn.Module):
-        return _from_linen(module, spec, loss_fn)
-    if isinstance(module, nnx.Module):
-        return _from_nnx(module, loss_fn)
-    raise InputError(
-        f"The model is a {type(module).__name__}; it must be a Linen module, an NNX module or a "
-        "federated.Model."
+        model = module
+    elif isinstance(module, nn.Module):
+        model = _from_linen(module, sample, loss_fn)
+    elif isinstance(module, nnx.Module):
+        model = _from_nnx(module, sample, loss_fn)
+    else:
+        raise InputError(
+            f"The model is a {type(module).__name__}; it must be a Linen module, an NNX module or "
+            "a federated.Model."
+        )
+    return model if model is module else with_two_logits(model, spec, sample)
+
+
+def with_two_logits(model: Model, spec: ModelSpec, sample: np.ndarray) -> Model:
+    """Gives the first of two classes a logit of 0, if the model has only one output."""
+
+    def trace(key: jax.Array) -> jax.Array:
+        stats = model.init_stats_fn(key) if model.init_stats_fn else None
+        return model.bind(stats)(model.init_fn(key), jnp.asarray(sample))
+
+    if (spec.task, spec.num_outputs) != ("classification", 2):
+        return model
+    shape = getattr(jax.eval_shape(trace, jax.random.key(0)), "shape", None)
+    if shape not in (sample.shape[:1], (len(sample), 1)):
+        return model
+
+    def both(logit: jax.Array) -> jax.Array:
+        return jnp.pad(logit.reshape(-1, 1), ((0, 0), (1, 0)))
+
+    def train_fn(*args: Any) -> tuple[jax.Array, PyTree]:
+        outputs, stats = model.training_outputs(*args)
+        return both(outputs), stats
+
+    def own_loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
+        return model.loss_fn((logits[:, 1] - logits[:, 0]).reshape(-1, *shape[1:]), labels)
+
+    return model._replace(
+        apply_fn=lambda *args: both(model.apply_fn(*args)),
+        loss_fn=model.loss_fn if model.loss_fn is tasks.cross_entropy else own_loss,
+        train_fn=train_fn,
     )
 
 
@@ -86,10 +124,9 @@ def computing_in(dtype: str, model: Model) -> Model:
     return model._replace(train_fn=train_fn)
 
 
-def _from_linen(module: nn.Module, spec: ModelSpec, loss_fn: Callable[..., jax.Array]) -> Model:
+def _from_linen(module: nn.Module, sample: np.ndarray, loss_fn: Callable[..., jax.Array]) -> Model:
     def init_variables(key: jax.Array) -> dict[str, PyTree]:
-        inputs = jnp.zeros((2, *spec.input_shape), jnp.float32)
-        return dict(module.init(key, inputs, **_mode(module, train=False)))
+        return dict(module.init(key, jnp.zeros_like(sample), **_mode(module, train=False)))
 
     collections = sorted(set(jax.eval_shape(init_variables, jax.random.key(0))) - {"params"})
 
@@ -104,12 +141,7 @@ def _from_linen(module: nn.Module, spec: ModelSpec, loss_fn: Callable[..., jax.A
     def train_fn(
         params: PyTree, stats: PyTree, inputs: jax.Array, mask: jax.Array, key: jax.Array
     ) -> tuple[jax.Array, PyTree]:
-        def add_mask(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-            if isinstance(context.module, nn.BatchNorm) and context.method_name == "__call__":
-                kwargs = _with_mask(mask, args[0] if args else kwargs["x"], kwargs)
-            return call(*args, **kwargs)
-
-        with nn.intercept_methods(add_mask):
+        with nn.intercept_methods(batch_norm.linen_interceptor(mask)):
             outputs, new_stats = module.apply(
                 {"params": params, **(stats or {})},
                 inputs,
@@ -129,8 +161,13 @@ def _from_linen(module: nn.Module, spec: ModelSpec, loss_fn: Callable[..., jax.A
     )
 
 
-def _from_nnx(module: nnx.Module, loss_fn: Callable[..., jax.Array]) -> Model:
-    parts: Any = nnx.split(module, nnx.Param, nnx.BatchStat, ...)
+def _from_nnx(module: nnx.Module, sample: np.ndarray, loss_fn: Callable[..., jax.Array]) -> Model:
+    changing = _changed_by_training(module, sample)
+
+    def is_stat(path: Any, variable: Any) -> bool:
+        return isinstance(variable, nnx.BatchStat) or path in changing
+
+    parts: Any = nnx.split(module, nnx.Param, is_stat, ...)
     graph, initial_params, initial_stats, rest = parts
     has_stats = bool(jax.tree.leaves(initial_stats))
 
@@ -159,9 +196,9 @@ def _from_nnx(module: nnx.Module, loss_fn: Callable[..., jax.Array]) -> Model:
         copy.train()
         for _, node in nnx.iter_graph(copy):
             if isinstance(node, nnx.BatchNorm):
-                object.__setattr__(node, "__class__", _masked_subclass(type(node), mask))
+                object.__setattr__(node, "__class__", batch_norm.nnx_subclass(type(node), mask))
         outputs = copy(inputs, **_mode(module, train=True))
-        return outputs, nnx.to_pure_dict(nnx.state(copy, nnx.BatchStat)) if has_stats else None
+        return outputs, nnx.to_pure_dict(nnx.state(copy, is_stat)) if has_stats else None
 
     return Model(
         init_fn=lambda key: nnx.to_pure_dict(initial_params),
@@ -172,22 +209,25 @@ def _from_nnx(module: nnx.Module, loss_fn: Callable[..., jax.Array]) -> Model:
     )
 
 
-def _masked_subclass(base: Any, mask: jax.Array) -> type:
-    """NNX has no interceptors, so a copy's BatchNorm layers are given a class that masks."""
+def _changed_by_training(module: nnx.Module, sample: np.ndarray) -> set[Any]:
+    """The paths of variables of the user's own types to which a call in training assigns."""
+    is_own, changed = nnx.Not(nnx.Any(nnx.Param, nnx.BatchStat, nnx.RngState)), set[Any]()
 
-    def call(self: Any, x: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
-        return base.__call__(self, x, *args, **_with_mask(mask, x, kwargs))
+    def values(one: nnx.Module) -> dict[Any, Any]:
+        flat = nnx.to_flat_state(nnx.state(one, nnx.All(nnx.Variable, is_own)))
+        return {path: leaf for path, box in flat for leaf in jax.tree.leaves(box)}
 
-    return type(base.__name__, (base,), {"__call__": call})
+    def call(state: PyTree) -> None:
+        copy = nnx.merge(graph, state, copy=True)
+        copy.train()
+        before = values(copy)
+        copy(jnp.asarray(sample), **_mode(module, train=True))
+        changed.update(path for path, x in values(copy).items() if before.get(path, x) is not x)
 
-
-def _with_mask(mask: jax.Array, x: jax.Array, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Adds the batch's mask to the arguments of a BatchNorm, whose first axis is the batch."""
-    if len(x) % len(mask):
-        raise InputError(f"BatchNorm got shape {x.shape}; its first axis must be the batch.")
-    mask = jnp.repeat(mask, len(x) // len(mask)).reshape((-1,) + (1,) * (x.ndim - 1))
-    own = kwargs.get("mask")
-    return kwargs | {"mask": jnp.broadcast_to(mask if own is None else mask & own, x.shape)}
+    if values(module):
+        graph, state = nnx.split(module)
+        jax.eval_shape(call, state)
+    return changed
 
 
 def _mode(module: Any, train: bool) -> dict[str, Any]:

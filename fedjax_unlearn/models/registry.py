@@ -7,6 +7,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from fedjax_unlearn import factories
@@ -42,7 +43,7 @@ def build_model(
     The same arguments give the same object, so that compiled functions are used again.
     """
     if isinstance(name, str) and name in NETWORKS:
-        return _checked(adapters.as_model(NETWORKS[name](spec, hidden), spec), spec)
+        return _checked(NETWORKS[name](spec, hidden), spec)
     if isinstance(name, str) and ":" not in name:
         raise InputError(
             f"--model={name} does not fit this data. Use {', '.join(NETWORKS)} or "
@@ -50,7 +51,7 @@ def build_model(
         )
     factory = factories.load_factory(name) if isinstance(name, str) else name
     try:
-        return _checked(adapters.as_model(factory(spec), spec), spec)
+        return _checked(factory(spec), spec)
     except Exception as error:
         raise InputError(f"The model {name} fails on {spec}: {error!r}") from error
 
@@ -61,12 +62,14 @@ def as_factory(model: Any) -> Callable[[ModelSpec], Any]:
     return model if is_factory else lambda spec: model
 
 
-def _checked(model: Model, spec: ModelSpec) -> Model:
+def _checked(module: Any, spec: ModelSpec, dtype: str = "float32") -> Model:
     """Traces the model once, so that wrong shapes fail here and do not broadcast in silence."""
     size, classifies = 7, spec.task == "classification"
+    sample = np.zeros((size, *spec.input_shape), dtype)
+    model = adapters.with_two_logits(adapters.as_model(module, spec, dtype), spec, sample)
 
     def trace(key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        params, inputs = model.init_fn(key), jnp.zeros((size, *spec.input_shape), jnp.float32)
+        params, inputs = model.init_fn(key), jnp.asarray(sample)
         stats = model.init_stats_fn(key) if model.init_stats_fn else None
         outputs, _ = model.training_outputs(params, stats, inputs, jnp.ones(size, bool), key)
         labels = jnp.zeros(size, jnp.int32 if classifies else jnp.float32)

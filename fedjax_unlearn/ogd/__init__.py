@@ -7,6 +7,7 @@ and `protect_examples` add to the span, wherever it sits in an optimizer's state
 
 from fedjax_unlearn.ogd.gradients import VARIANTS, output_gradients
 from fedjax_unlearn.ogd.one_shot import project_off
+from fedjax_unlearn.ogd.packing import pack, unpack
 from fedjax_unlearn.ogd.protection import clear, info, is_basis, protect, protect_examples
 from fedjax_unlearn.ogd.stored import project
 from fedjax_unlearn.ogd.unstored import project_examples
@@ -17,9 +18,11 @@ __all__ = [
     "info",
     "is_basis",
     "output_gradients",
+    "pack",
     "project",
     "project_examples",
     "project_off",
     "protect",
     "protect_examples",
+    "unpack",
 ]

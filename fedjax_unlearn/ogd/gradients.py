@@ -131,22 +131,67 @@ def outputs_to_protect(
     )
 
 
+def at_positions(apply_fn: ApplyFn, params: PyTree, examples: PyTree) -> jax.Array:
+    """The model's outputs at one position of each input, or zero where that is masked."""
+    inputs, position, is_real = examples
+    outputs = apply_fn(params, inputs)
+    outputs = outputs if position is None else outputs[jnp.arange(len(is_real)), position]
+    return jnp.where(is_real.reshape((-1,) + (1,) * (outputs.ndim - 1)), outputs, 0)
+
+
+def unmasked(
+    apply_fn: ApplyFn, params: PyTree, inputs: PyTree, labels: Any, mask: Any
+) -> tuple[ApplyFn, PyTree, PyTree, Any]:
+    """The same arguments, in which each position that a mask keeps is an example of its own."""
+    apply_fn, size = as_partial(apply_fn), leading_size(inputs, "inputs")
+    shape: Any = getattr(_apply_to_one.eval_shape(apply_fn, params, inputs), "shape", ())
+    if mask is None and len(shape) != 3:
+        return apply_fn, params, inputs, labels
+    mask = np.ones((size, shape[1]), bool) if mask is None else mask
+    xp: Any = jnp if isinstance(mask, jax.core.Tracer) else np
+    mask = xp.asarray(mask) != 0
+    if mask.shape != (size, *shape[1:2])[: max(mask.ndim, 1)]:
+        raise ValueError(
+            f"The mask has shape {mask.shape}, and the outputs {(size, *shape[1:])}. It must be "
+            "[n], or [n, length] for outputs along a sequence."
+        )
+    if len(shape) == 3:
+        mask = xp.broadcast_to(mask.reshape(size, -1), (size, shape[1]))
+    # A traced mask cannot shorten an array, so what it leaves out becomes a zero direction.
+    at = np.nonzero(mask if xp is np else np.ones(mask.shape))
+    if labels is not None:
+        if np.shape(labels) != mask.shape:
+            raise ValueError(f"The labels have shape {np.shape(labels)}; expected {mask.shape}.")
+        labels = jnp.where(mask[at], jnp.asarray(labels)[at], 0)
+    examples = jax.tree.map(lambda x: x[at[0]], inputs), at[1] if at[1:] else None, mask[at]
+    return jax.tree_util.Partial(at_positions, apply_fn), params, examples, labels
+
+
 _gradients = jax.jit(ProtectedOutputs.gradients)
 
 
 def output_gradients(
-    apply_fn: ApplyFn, params: PyTree, inputs: PyTree, labels: Any = None, variant: str = "gtl"
+    apply_fn: ApplyFn,
+    params: PyTree,
+    inputs: PyTree,
+    labels: Any = None,
+    variant: str = "gtl",
+    *,
+    mask: Any = None,
 ) -> PyTree:
     """Differentiates a model's outputs on each example, for `protect`.
 
     Args:
         apply_fn: `(params, inputs) -> [n, classes]` or `[n]`. With one value per example,
-            every variant is that value.
+            every variant is that value. Or `[n, length, classes]`, where each position counts as
+            an example, and the labels are `[n, length]`.
         params: Where to take the gradients.
         inputs: An array or a pytree, with leaves `[n, ...]`.
         labels: `[n]` class indices. Only "gtl" and "margin" read them.
         variant: "all" for every logit, "ave" for their mean, "gtl" for the true class's, or
             "margin" for the true class's minus the log-sum-exp of the others.
+        mask: `[n]` or `[n, length]`, false for padding, which gives no direction. With the second
+            shape, `[n, length]` outputs are values along a sequence.
 
     Returns:
         A tree like `params` with leaves `[n, ...]`, or `[n * classes, ...]` for "all", example
@@ -157,4 +202,5 @@ def output_gradients(
         >>> output_gradients(lambda w, x: x @ w, jnp.eye(2), inputs, jnp.array([1])).tolist()
         [[[0.0, 1.0], [0.0, 2.0]]]
     """
-    return _gradients(outputs_to_protect(apply_fn, params, inputs, labels, variant), params)
+    examples = unmasked(apply_fn, params, inputs, labels, mask)
+    return _gradients(outputs_to_protect(*examples, variant), params)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from fedjax_unlearn.ogd import stored, unstored
-from fedjax_unlearn.ogd.gradients import ApplyFn, outputs_to_protect
+from fedjax_unlearn.ogd.gradients import ApplyFn, outputs_to_protect, unmasked
 from fedjax_unlearn.ogd.layout import PyTree, leading_size, locate, select
 
 # The module that handles each kind of state.
@@ -66,9 +66,15 @@ def _map_own_arrays(fn: Callable[[Any], Any], node: Any, box: Any) -> Any:
     return node._replace(**jax.tree.map(fn, own, is_leaf=lambda x: jax.tree.structure(x) == box))
 
 
-def _unboxed(node: Any) -> Any:
+def unboxed(node: Any) -> Any:
     """The basis with plain arrays; `nnx.Optimizer` puts each in a box."""
     return _map_own_arrays(lambda x: jax.tree.leaves(x)[0], node, jax.tree.structure(node.rank))
+
+
+def boxed_like(old: Any, new: Any) -> Any:
+    """Undoes `unboxed`."""
+    box = jax.tree.structure(old.rank)
+    return _map_own_arrays(lambda x: jax.tree.unflatten(box, [x]), new, box)
 
 
 def _edit(state: PyTree, name: str | None, edit_fn: Callable[[Any, Any], Any]) -> PyTree:
@@ -76,8 +82,7 @@ def _edit(state: PyTree, name: str | None, edit_fn: Callable[[Any, Any], Any]) -
     nodes, structure = jax.tree.flatten(state, is_leaf=is_basis)
     position = _find(nodes, name)
     old = nodes[position]
-    new, box = edit_fn(_KINDS[type(old)], _unboxed(old)), jax.tree.structure(old.rank)
-    nodes[position] = _map_own_arrays(lambda x: jax.tree.unflatten(box, [x]), new, box)
+    nodes[position] = boxed_like(old, edit_fn(_KINDS[type(old)], unboxed(old)))
     return jax.tree.unflatten(structure, nodes)
 
 
@@ -116,6 +121,7 @@ def protect_examples(
     labels: Any = None,
     variant: str = "gtl",
     *,
+    mask: Any = None,
     apply_fn: ApplyFn | None = None,
     name: str | None = None,
 ) -> PyTree:
@@ -130,6 +136,7 @@ def protect_examples(
         inputs: An array or a pytree, with leaves `[n, ...]`.
         labels: `[n]` class indices, if the variant needs them.
         variant: One of `VARIANTS`.
+        mask: `[n]` or, along a sequence, `[n, length]`; see `output_gradients`.
         apply_fn: The model for these examples, by default that of `project_examples`. Bind
             arrays to it with `jax.tree_util.Partial`, and new values need no new compile.
         name: Which basis, if there are several.
@@ -149,7 +156,7 @@ def protect_examples(
         if model_fn is None:
             raise ValueError("`ogd.project` does not know the model. Pass `apply_fn=`.")
         covered = locate(kind.layout(node), params, "parameters")
-        outputs = outputs_to_protect(model_fn, params, inputs, labels, variant)
+        outputs = outputs_to_protect(*unmasked(model_fn, params, inputs, labels, mask), variant)
         return kind.add_outputs(node, outputs, params) if covered and len(outputs) else node
 
     return _edit(state, name, add)
@@ -164,7 +171,7 @@ def info(state: PyTree, *, name: str | None = None) -> BasisInfo:
         (0, 1)
     """
     nodes = jax.tree.leaves(state, is_leaf=is_basis)
-    node = _unboxed(nodes[_find(nodes, name)])
+    node = unboxed(nodes[_find(nodes, name)])
     return BasisInfo(node.rank, node.num_dropped, node.num_nonfinite, node.settings.capacity)
 
 

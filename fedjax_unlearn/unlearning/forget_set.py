@@ -93,7 +93,7 @@ class Participants:
 
     def train(self, state: ServerState, cohort: np.ndarray, **keywords: Any) -> RoundRecord:
         """`Federation.train_cohort`, with its cost counted."""
-        self.count(self.clients.sizes[cohort], keywords.get("work"))
+        self.count(self.federation.sizes_at(int(state.round))[cohort], keywords.get("work"))
         return self.federation.train_cohort(state, cohort, **keywords)
 
     def count(self, sizes: np.ndarray, work: float | None = None) -> None:

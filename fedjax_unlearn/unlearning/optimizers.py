@@ -24,7 +24,7 @@ class Training:
     Attributes:
         batch_size: Examples in a local step.
         clients_per_round: The size of a cohort, or `None` for everyone.
-        lr_decay: Multiplies `round_lr` each round.
+        lr_decay: Multiplies `round_lr` each round; `pace` has the schedules too.
     """
 
     def __init__(
@@ -74,6 +74,31 @@ class Training:
         """How far a client's first step goes for a unit of gradient."""
         return float(_probe(*self._client, np.ones(1), holding=True)[0][0, 0])
 
+    def client_pace(self, round: int) -> float:
+        """What the decay and the schedule make of a local step in this round."""
+        schedule_fn = self._federation.recipe.client_lr_schedule
+        return self.lr_decay**round * (float(schedule_fn(round)) if schedule_fn else 1.0)
+
+    def pace(self, round: int) -> float:
+        """This round's learning rate over `round_lr`, with the server's schedule too."""
+        return self.client_pace(round) * float(self._server_paces[round])
+
+    @functools.cached_property
+    def _server_paces(self) -> np.ndarray:
+        count = int(self._state.round) + 1
+        nodes = jax.tree.leaves(self._state.opt_state, is_leaf=_is_count)
+        if not any(map(_is_count, nodes)) or not self.server_is_linear:
+            return np.ones(count)
+        server = self._federation.recipe.server_optimizer
+        steps = _probe(server, self._like, np.zeros(count), range(count), holding=True)[1]
+        return steps / steps[0]
+
+    @property
+    def server_remembers(self) -> bool:
+        """Whether the server optimizer's state holds anything but a schedule's count."""
+        nodes = jax.tree.leaves(self._state.opt_state, is_leaf=_is_count)
+        return not all(map(_is_count, nodes))
+
     def gains(self, num_rounds: int, resets: Collection[int]) -> np.ndarray:
         """`[rounds]`, how far a unit of each round's aggregate has moved the model by the end."""
         if not self.server_is_linear:
@@ -97,11 +122,15 @@ def reset(opt_state: optax.OptState, fresh: optax.OptState) -> optax.OptState:
     """A fresh state, but for what owes nothing to the updates: a schedule's count, an OGD basis."""
 
     def stays(node: PyTree) -> bool:
-        return ogd.is_basis(node) or isinstance(node, optax.ScaleByScheduleState)
+        return ogd.is_basis(node) or _is_count(node)
 
     return jax.tree.map(
         lambda old, new: old if stays(old) else new, opt_state, fresh, is_leaf=stays
     )
+
+
+def _is_count(node: PyTree) -> bool:
+    return isinstance(node, optax.ScaleByScheduleState)
 
 
 def _linear_response(

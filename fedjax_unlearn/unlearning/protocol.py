@@ -131,6 +131,8 @@ def obstacle(method: Method, replay: Replay, options: RemovalConfig | None = Non
     forget_set, history, options = replay.forget_set, replay.history, options or RemovalConfig()
     if method.exact:
         return "is exact, and takes no noise or guard" if options.alters_the_model else None
+    if method.rebuilds and forget_set.retained.recipe.noise_multiplier:
+        return "would train the model again without the noise of private training"
     if method.history != "none":
         joined = forget_set.joined
         first = {"last": max(joined, history.stop - 1), "joined": joined}.get(method.history, 0)

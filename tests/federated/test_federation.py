@@ -3,7 +3,7 @@ import numpy as np
 import optax
 import pytest
 
-from fedjax_unlearn import federated, trees
+from fedjax_unlearn import federated, trees, unlearning
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import records
 from tests import samples
@@ -84,3 +84,36 @@ def test_lists_count_as_arrays():
     assert trees.same_bits(
         *(samples.trained(samples.line_federation(one), 1)[1] for one in (rows, lists))
     )
+
+
+def test_a_schedule_scales_the_local_steps_of_each_round():
+    plain = samples.line_federation("abc")
+    halving = samples.line_federation("abc", client_lr_schedule=lambda round: 0.5**round)
+    for step in halving.rounds(halving.init(0), 3):
+        (whole,) = plain.rounds(step.before, int(step.after.round))
+        share = 0.5 ** int(step.before.round)
+        np.testing.assert_allclose(step.info.seats.norms, share * whole.info.seats.norms, rtol=1e-4)
+    inside = optax.sgd(optax.linear_schedule(0.1, 0, 10))
+    with pytest.warns(UserWarning, match="client_lr_schedule"):
+        samples.line_federation("abc", client_optimizer=inside)
+
+
+def test_a_client_that_gains_examples_is_replayed_with_those_of_the_time():
+    examples = {name: samples.rows_of(name, regression=True) for name in "abcde"}
+    rounds = np.where(np.arange(len(examples["a"][1])) < 10, 0, 2)
+    growing = samples.line_federation(examples, joined={"a": rounds}, batch_size=4)
+    early = samples.line_federation(
+        examples | {"a": trees.nth(examples["a"], slice(10))}, batch_size=4
+    )
+    state, history = early.train(early.init(0), 2)
+    state, history = samples.line_federation(examples, batch_size=4).train(state, 2, history)
+    assert trees.same_bits(samples.trained(growing, 4)[1], state)
+    for leavers in (["a"], {"a": [0, 12]}):
+        ours, exact = (
+            unlearning.forget(growing, state, history, leavers, method)
+            for method in (unlearning.coupled(witnesses=2), "retrain")
+        )
+        np.testing.assert_allclose(ours.state.params, exact.state.params, atol=1e-5)
+    assert [one.sizes.min() for one in ours.history][:2] == [9, 9]
+    with pytest.raises(InputError, match="later ones last"):
+        samples.line_federation(examples, joined={"a": rounds[::-1]})

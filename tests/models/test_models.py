@@ -1,11 +1,14 @@
 import chex
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax import nnx
 
 from examples import own_models
-from fedjax_unlearn import federated, models
+from fedjax_unlearn import federated, models, trees
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import statistics
 from fedjax_unlearn.models import networks, recommender, registry
@@ -89,3 +92,67 @@ def test_the_banded_product_is_a_convolution_and_a_pooling(shape, padding):
     expected = nn.max_pool(nn.Conv(4, (5, 5), padding=padding).apply(variables, x), (2, 2), (2, 2))
     actual = jax.jit(networks.PooledConv(4, padding).apply)(variables, x)
     np.testing.assert_allclose(actual, expected, atol=2e-5)
+
+
+class Normalised(nnx.Module):
+    def __init__(self):
+        self.norm, self.seen = nnx.BatchNorm(4, rngs=nnx.Rngs(0)), nnx.Variable(jnp.zeros(4))
+        self.constant = nnx.Variable(jnp.eye(4, 3))
+
+    def __call__(self, x, train):
+        self.seen[...] += train * x[0]
+        return self.norm(x) @ self.constant[...]
+
+
+class LinenNormalised(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        return nn.BatchNorm(use_running_average=not train)(x)[:, :3]
+
+
+@pytest.mark.parametrize("make", [Normalised, LinenNormalised])
+def test_a_short_batch_gives_the_variance_that_a_full_one_would(make):
+    model, key = models.as_model(make(), SPEC), jax.random.key(0)
+    params, stats = model.init_fn(key), model.init_stats_fn(key)
+    x = np.float32(np.random.default_rng(0).normal(0, 9, size=(6, 4)))
+    for size in (1, 2, 6):
+        leaves = trees.flatten(model.train_fn(params, stats, x, np.arange(6) < size, key)[1])
+        (found,) = (leaf for path, leaf in leaves.items() if path.endswith("var"))
+        expected = 0.99 + 0.01 * x[:size].var(0, ddof=1) * 5 / 6 if size > 1 else 1
+        np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+def test_the_nnx_variables_that_training_changes_are_statistics():
+    model = models.as_model(Normalised(), SPEC)
+    examples = {name: (np.full((1, 4), name, "f4"), [0]) for name in (1, 3)}
+    federation = federated.Federation(model, examples, client_optimizer=optax.sgd(0), batch_size=2)
+    with pytest.warns(UserWarning, match=r"100% of the examples are alone.*BatchNorm"):
+        state, _ = federation.train(federation.init(0), 2)
+    assert state.stats["seen"].tolist() == [4] * 4 and "constant" not in state.stats
+
+
+def plain_logit(spec):
+    loss_fn = optax.sigmoid_binary_cross_entropy
+    return federated.Model(lambda key: jnp.ones(4), lambda w, x: x @ w, loss_fn)
+
+
+@pytest.mark.parametrize(
+    "factory", [lambda spec: nn.Dense(1, kernel_init=nn.initializers.ones), plain_logit]
+)
+def test_one_logit_serves_two_classes(factory):
+    model = registry.build_model(factory, SPEC._replace(num_outputs=2))
+    x, y = np.eye(2, 4, dtype="f4"), np.array([0, 1])
+    logits = model.apply_fn(model.init_fn(jax.random.key(0)), x)
+    assert logits.tolist() == [[0, 1], [0, 1]]
+    np.testing.assert_allclose(model.loss_fn(logits, y), np.log1p(np.exp([1, -1])), rtol=1e-6)
+
+
+def test_a_label_with_no_output_is_refused_or_left_out():
+    model = models.as_model(nn.Dense(3), SPEC)
+    examples = {"a": (np.ones((2, 4)), np.array([0, 2])), "b": (np.ones((2, 4)), np.array([1, 3]))}
+    keywords = {"client_optimizer": optax.sgd(0.1), "batch_size": 2}
+    with pytest.raises(InputError, match=r"label is 3.*0 to 2"):
+        federated.Federation(model, examples, **keywords)
+    algorithm = federated.fed_avg(model, **keywords)
+    _, info = jax.jit(algorithm.step)(algorithm.init(0), federated.pack_clients(examples))
+    assert info.left_out.tolist() == [False, True]

@@ -285,7 +285,8 @@ def test_nnx_optimizer_applies_it(case):
     nnx.update(layer, PARAMS)
     params = nnx.state(layer, nnx.Param)
     optimizer = nnx.Optimizer(layer, case.make(nnx.as_pure(params)), wrt=nnx.Param)
-    optimizer.opt_state = case.arm(optimizer.opt_state, params)
+    packed = ogd.pack(case.arm(optimizer.opt_state, params))
+    optimizer.opt_state = ogd.unpack(packed, optimizer.opt_state, params)
     grads = jax.tree.unflatten(jax.tree.structure(params), jax.tree.leaves(GRADS))
     nnx.jit(lambda optimizer, layer: optimizer.update(layer, grads))(optimizer, layer)
     actual = {"bias": layer.bias[...], "kernel": layer.kernel[...]}
@@ -299,6 +300,12 @@ def test_orbax_restores_its_state(case, tmp_path):
         checkpointer.save(tmp_path / "state", state)
         checkpointer.wait_until_finished()
         restored = checkpointer.restore(tmp_path / "state", target)
+        checkpointer.save(tmp_path / "packed", ogd.pack(state))
+        checkpointer.wait_until_finished()
+        packed = checkpointer.restore(tmp_path / "packed")
+    chex.assert_trees_all_equal(ogd.unpack(packed, tx.init(PARAMS), PARAMS), state)
+    with pytest.raises(ValueError, match="another optimizer"):
+        ogd.unpack(packed, tx.init(PARAMS)[1], PARAMS)
     chex.assert_trees_all_equal(
         tx.update(GRADS, restored, PARAMS)[0], tx.update(GRADS, state, PARAMS)[0]
     )

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from fedjax_unlearn.federated import ServerState
@@ -24,7 +23,8 @@ def auto(budget: float = 1 / 3, tolerance: float = 0.3) -> Method:
     1. The approximation is `residual` for a model with embedding tables, and otherwise `coupled`:
        with 1 witness, or with 3 (2 if those are over the budget) if the server's optimizer has a
        state.
-    2. It retrains if that cannot run, or would take over `budget` of retraining's gradients.
+    2. It retrains if that cannot run, or would take over `budget` of retraining's gradients; and
+       after private training, whose ε covers no approximation.
     3. If `estimated_error` is over `tolerance`, it tries three times the witnesses if those are
        within the budget, and retrains if not.
 
@@ -42,6 +42,8 @@ def auto(budget: float = 1 / 3, tolerance: float = 0.3) -> Method:
     def choose(request: Request, tried: Sequence[Any]) -> tuple[Method, str] | None:
         may_retrain = not request.options.alters_the_model
         if not tried:
+            if may_retrain and request.retained.federation.recipe.noise_multiplier:
+                return retrain.retrain(), "An approximation would read data that ε does not cover."
             method, reason = _approximation(request, budget)
             if cause := obstacle(method, request.replay, request.options):
                 return retrain.retrain() if may_retrain else method, f"{method.name} {cause}."
@@ -66,7 +68,7 @@ def auto(budget: float = 1 / 3, tolerance: float = 0.3) -> Method:
 def _approximation(request: Request, budget: float) -> tuple[Method, str]:
     if request.model.tables:
         return residual(), "A witness says little of the embedding rows that it does not touch."
-    if not jax.tree.leaves(request.replay.state.opt_state):
+    if not request.training.server_remembers:
         return coupled(1), ""
     return coupled(3 if _share_of_retraining(coupled(3), request) <= budget else 2), ""
 

@@ -157,7 +157,7 @@ class _Coupling:
             # A client that takes a leaver's slot trains on the subset that it last drew.
             clients = self._retained.clients
             self._keep = np.ones(len(clients.labels), bool) if self._keep is None else self._keep
-            self._keep[clients.rows_of(records.find(rest, clients))] = rest.keep
+            self._keep[clients.rows_of(records.find(rest, clients), rest.sizes)] = rest.keep
         aggregate = self._aggregate(stored)
         self._squares += aggregate**2
         self._num_seen += 1

@@ -122,7 +122,7 @@ def residual(
                 if summary.effect is not None:
                     change = trees.add_scaled(change, 1 / parts, summary.effect)
                 waited += 1 / parts
-                duration += request.training.lr_decay**summary.last.round / parts
+                duration += request.training.pace(summary.last.round) / parts
                 if waited * steps >= span or parts > 1:
                     step(summary)
         if summary is None:
@@ -144,7 +144,7 @@ def _summarize(residuals: Iterable[Residual], request: Request) -> Iterator[_Sum
         if summary is None:
             zeros = dict.fromkeys(record.totals.row_counts, np.zeros(1))
             summary = _Summary(record.round, None, trees.zeros(record.params), 0.0, zeros, record)
-        decay, rates = request.training.lr_decay**record.round, _row_rates(record, request.model)
+        decay, rates = request.training.pace(record.round), _row_rates(record, request.model)
         summary = _Summary(
             summary.first,
             effect,
@@ -168,14 +168,14 @@ def _row_rates(record: RoundRecord, model: Model) -> dict[str, np.ndarray]:
 def _push_back(change: PyTree, last: RoundRecord, state: ServerState, request: Request) -> PyTree:
     """How much of a change a round would undo in the end, at the undecayed rate."""
     training = request.training
-    gain = training.server_gain / max(training.lr_decay**last.round, 1e-30)
+    gain = training.server_gain / max(training.client_pace(last.round), 1e-30)
     return jax.tree.map(lambda x: gain * x, _aggregate_gain(change, last, state, request))
 
 
 def _measure_rate(summary: _Summary, state: ServerState, request: Request) -> float:
     """A round's learning rate under an adaptive optimizer: its push back over the curvature."""
     model, last = request.model, summary.last
-    probe = trees.add_scaled(trees.zeros(last.params), 1 / summary.duration, summary.total)
+    probe = trees.add_scaled(trees.zeros(last.params), 1 / (summary.duration or 1), summary.total)
     force = trees.ravel(probe) @ trees.ravel(_push_back(probe, last, state, request))
     inputs, labels = sampling.sample_examples(
         request.retained.clients, _EXAMPLES_FOR_RATE, request.key

@@ -18,7 +18,8 @@ def retrain() -> Method:
     """Trains again without the leavers, and without anyone forgotten before.
 
     The result has the same bits as a fresh run on data that never held them, on the same devices
-    and versions. It discards earlier corrections, noise and guards, and needs neither a history nor
+    and versions, but for the noise and the cohorts of private training, which are drawn afresh.
+    It discards earlier corrections, noise and guards, and needs neither a history nor
     the leavers' examples. With a history, it skips the rounds before the first that they were in,
     as far as the last that holds the server optimizer's state, if that has one.
 
@@ -62,6 +63,7 @@ def untouched_rounds(request: Request) -> int:
         history.kind == "none"
         or history.start
         or retained.selector
+        or retained.recipe.noise_multiplier
         or retained.refitted() is not retained
     ):
         return 0

@@ -1,0 +1,63 @@
+"""Has Flax's BatchNorm layers treat a padded batch as the short batch that it is.
+
+Padding stays out of the moments. The variance of a few examples is too small, and that of one is
+zero, so the running variance is corrected to what a full batch would be expected to give.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from fedjax_unlearn.errors import InputError
+
+
+def linen_interceptor(mask: jax.Array) -> Callable[..., Any]:
+    """For `nn.intercept_methods`, with the batch's `[n]` mask."""
+
+    def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        layer: Any = context.module
+        if not isinstance(context.module, nn.BatchNorm) or context.method_name != "__call__":
+            return call(*args, **kwargs)
+        x, old = args[0] if args else kwargs["x"], layer.get_variable("batch_stats", "var")
+        outputs = call(*args, **_with_mask(mask, x, kwargs))
+        if (new := layer.get_variable("batch_stats", "var")) is not old and old is not None:
+            layer.put_variable("batch_stats", "var", _variance(old, new, layer.momentum, mask, x))
+        return outputs
+
+    return intercept
+
+
+def nnx_subclass(base: Any, mask: jax.Array) -> type:
+    """NNX has no interceptors, so a copy's BatchNorm layers are given this class."""
+
+    def call(self: Any, x: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
+        old = self.var.get_value()
+        outputs = base.__call__(self, x, *args, **_with_mask(mask, x, kwargs))
+        if (new := self.var.get_value()) is not old:
+            self.var[...] = _variance(old, new, self.momentum, mask, x)
+        return outputs
+
+    return type(base.__name__, (base,), {"__call__": call})
+
+
+def _with_mask(mask: jax.Array, x: jax.Array, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Adds the batch's mask to the arguments of a BatchNorm, whose first axis is the batch."""
+    if len(x) % len(mask):
+        raise InputError(f"BatchNorm got shape {x.shape}; its first axis must be the batch.")
+    mask = jnp.repeat(mask, len(x) // len(mask)).reshape((-1,) + (1,) * (x.ndim - 1))
+    own = kwargs.get("mask")
+    return kwargs | {"mask": jnp.broadcast_to(mask if own is None else mask & own, x.shape)}
+
+
+def _variance(
+    old: jax.Array, new: jax.Array, momentum: float, mask: jax.Array, x: jax.Array
+) -> jax.Array:
+    """The running variance, with Bessel's correction from the real values to a full batch's."""
+    full = x.size // old.size
+    count = (mask.sum() * (full // len(mask))).astype(jnp.float32)
+    gain = (count / jnp.maximum(count - 1, 1) * (full - 1) / full).astype(new.dtype)
+    corrected = momentum * old + gain * (new - momentum * old)
+    return jnp.where(count <= 1, old, jnp.where(mask.all(), new, corrected))
