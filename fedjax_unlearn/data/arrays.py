@@ -1,44 +1,82 @@
-"""A user's own arrays, as an `.npz` file. They are used as given, and nothing is unpickled."""
+"""A user's own arrays, as an `.npz` file or a folder of them. Nothing is unpickled."""
 
+import logging
 import mmap
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn import npz
+from fedjax_unlearn import limits, npz
 from fedjax_unlearn.data.dataset import Dataset, Examples, group_rows
 from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn.tables.table import FIRST_READING, READING
+
+log = logging.getLogger(__name__)
 
 MAP_FROM_BYTES = 1 << 28
 
-_KEYS = ("x", "y", "client", "x_val", "y_val", "x_test", "y_test")
+# An array is in memory as it was read, and as float32.
+_COPIES = 2
+_SPLITS = {"": ("train",), "_val": ("val", "valid", "validation"), "_test": ("test",)}
+_PARTS = {"x": ("x", "images", "features", "data", "inputs"), "y": ("y", "labels", "targets")}
 
 
-def read_npz(path: Path) -> Dataset:
+def _usual_names(part: str, suffix: str) -> list[str]:
+    """Ours first, and then such as Keras's `x_train` and MedMNIST's `train_images`."""
+    pairs = [(word, split) for word in _PARTS[part] for split in _SPLITS[suffix]]
+    plain = [] if suffix else _PARTS[part]
+    return [*plain, *(name for a, b in pairs for name in (f"{a}_{b}", f"{b}_{a}"))]
+
+
+_NAMES = {part + suffix: _usual_names(part, suffix) for part in _PARTS for suffix in _SPLITS} | {
+    "client": ["client", "clients", "client_id", "client_ids", "client_train", "train_clients"]
+}
+
+
+def read_npz(path: Path, reading: int = READING) -> Dataset:
     """Reads `x`, `y` and `client`, and `x_val`, `y_val`, `x_test` and `y_test` if present."""
-    return _dataset(path, _load(path, _KEYS))
+    return as_dataset(path, _load(path, lambda names: _keys(path, names, reading)))
 
 
-def from_mapping(given: Mapping[Any, Any]) -> Dataset:
+def read_npz_folder(paths: Sequence[Path], ids: Sequence[str]) -> Dataset:
+    """Reads one file for each client. Their test and validation rows are pooled."""
+    files = [read_npz(path) for path in paths]
+    found = {}
+    for suffix, use in (("", "train"), ("_test", "test"), ("_val", "validation")):
+        own = zip(ids, (getattr(file, use) for file in files), strict=True)
+        if parts := [(name, *examples) for name, examples in own if examples]:
+            found |= {key + suffix: array for key, array in stacked(parts).items()}
+    return as_dataset(paths[0].parent, found)
+
+
+def from_mapping(given: Mapping[Any, Any], reading: int = READING) -> Dataset:
     """Takes the arrays of such a file by key, or `{id: (x, y)}`."""
     if given and all(isinstance(one, tuple) and len(one) == 2 for one in given.values()):
-        x, y = zip(*given.values(), strict=True)
-        for name, own, labels in zip(given, x, y, strict=True):
-            if len(own) != len(labels) or np.shape(own)[1:] != np.shape(x[0])[1:]:
-                raise InputError(
-                    f"Client '{name}' has x of shape {np.shape(own)} and {len(labels)} labels. "
-                    f"Give one label for each row, and rows of shape {np.shape(x[0])[1:]}."
-                )
-        client = np.repeat([str(name) for name in given], [len(own) for own in y])
-        given = {"x": np.concatenate(x), "y": np.concatenate(y), "client": client}
-    return _dataset("The data set", {key: np.asarray(one) for key, one in given.items()})
+        given = stacked([(name, *own) for name, own in given.items()])
+    keys = _keys("The data set", list(given), reading)
+    return as_dataset("The data set", {key: np.asarray(given[name]) for key, name in keys.items()})
 
 
-def _dataset(path: Path | str, arrays: dict[str, np.ndarray]) -> Dataset:
+def stacked(clients: Sequence[tuple[Any, Any, Any]]) -> dict[str, np.ndarray]:
+    """`x`, `y` and `client`, from each client's id, inputs and labels."""
+    ids, x, y = zip(*clients, strict=True)
+    for name, own, labels in clients:
+        fits = np.ndim(own) and np.shape(labels)[:1] == np.shape(own)[:1]
+        if not fits or any(np.shape(a)[1:] != np.shape(b[0])[1:] for a, b in ((own, x), (labels, y))):
+            raise InputError(
+                f"Client '{name}' has x of shape {np.shape(own)} and y of shape {np.shape(labels)}. "
+                f"Give one label for each row, and rows of shape {np.shape(x[0])[1:]}."
+            )
+    client = np.repeat([str(name) for name in ids], [len(own) for own in y])
+    return {"x": np.concatenate(x), "y": np.concatenate(y), "client": client}
+
+
+def as_dataset(path: Path | str, arrays: dict[str, np.ndarray]) -> Dataset:
+    """Checks arrays under our own keys. Integer inputs stay integers."""
     train = _examples(path, arrays, "")
     held_out = {}
     for suffix in ("_test", "_val"):
@@ -54,27 +92,65 @@ def _dataset(path: Path | str, arrays: dict[str, np.ndarray]) -> Dataset:
 
 
 def read_npz_inputs(path: Path) -> np.ndarray:
-    """Reads `x` alone, to predict on."""
-    return _floats(path, _load(path, ["x"]), "x")
+    """Reads `x` alone, to predict on. Of a file that has only splits, it is the test split."""
+
+    def keys(names: Sequence[str]) -> dict[str, str]:
+        found = _find(names)
+        name = "x" if "x" in names else found.get("x_test") or found.get("x")
+        if name is None:
+            raise InputError(f"{path} has no array 'x'; it holds {name_some(names)}.")
+        if name != "x":
+            log.info(f"Read '{name}' from {path}.")
+        return {"x": name}
+
+    return _numbers(path, _load(path, keys), "x")
 
 
-def _load(path: Path, keys: Sequence[str]) -> dict[str, np.ndarray]:
+def _find(names: Sequence[Any]) -> dict[str, str]:
+    """For each of our keys, the first of its usual names that is there, in any letter case."""
+    spellings = {str(name).lower(): name for name in names} | {name: name for name in names}
+    found = {key: [spellings[one] for one in own if one in spellings] for key, own in _NAMES.items()}
+    return {key: own[0] for key, own in found.items() if own}
+
+
+def _keys(path: Path | str, names: Sequence[Any], reading: int) -> dict[str, str]:
+    keys = _find(names) if reading > FIRST_READING else {k: k for k in _NAMES if k in names}
+    if "x" not in keys:
+        raise InputError(f"{path} has no array 'x'; it holds {name_some(names)}.")
+    if unused := [name for name in names if name not in keys.values()]:
+        log.info(f"{path}: the array {name_some(unused)} is not used.")
+    return keys
+
+
+def _load(path: Path, keys_fn: Callable[[Sequence[str]], dict[str, str]]) -> dict[str, np.ndarray]:
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     try:
         with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as archive:
-            if "x" not in archive:
-                raise InputError(f"{path} has no array 'x'; it holds {name_some(archive.files)}.")
-            return {key: _read_array(path, archive, key) for key in keys if key in archive}
+            keys = keys_fn(archive.files)
+            _require_room(path, archive.zip, keys.values())
+            return {key: _read_array(path, archive, name, key == "x") for key, name in keys.items()}
     except InputError:
         raise
-    except (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+    except (
+        *(OSError, EOFError, RuntimeError, ValueError, MemoryError),
+        *(zipfile.BadZipFile, zlib.error),
+    ) as error:
         raise InputError(f"{path} cannot be read ({error}). Save it with numpy.savez.") from error
 
 
-def _read_array(path: Path, archive: np.lib.npyio.NpzFile, key: str) -> np.ndarray:
+def _require_room(path: Path, archive: Any, names: Collection[str]) -> None:
+    """Goes by the sizes that the archive declares. `zipfile` never unpacks more than those."""
+    members = [one for one in archive.infolist() if one.filename.removesuffix(".npy") in names]
+    size = sum(one.file_size for one in members if one.compress_type != zipfile.ZIP_STORED)
+    limits.require_modest_expansion(path, path.stat().st_size, size)
+    remedy = "Save it with numpy.savez, uncompressed: then x is read from the disk as it is needed."
+    limits.require_memory(_COPIES * size, str(path), remedy)
+
+
+def _read_array(path: Path, archive: np.lib.npyio.NpzFile, key: str, may_map: bool) -> np.ndarray:
     try:
-        mapped = _map(path, archive.zip, key) if key == "x" else None
+        mapped = _map(path, archive.zip, key) if may_map else None
         return archive[key] if mapped is None else mapped
     except ValueError as error:
         raise InputError(
@@ -84,7 +160,7 @@ def _read_array(path: Path, archive: np.lib.npyio.NpzFile, key: str) -> np.ndarr
 
 
 def _map(path: Path, archive: Any, key: str) -> np.ndarray | None:
-    """A large float32 array that `numpy.savez` has stored, mapped and not read into memory."""
+    """A large array of float32 or integers that `numpy.savez` has stored, mapped and not read into memory."""
     member = archive.NameToInfo.get(f"{key}.npy")
     if not member or member.file_size < MAP_FROM_BYTES:
         return None
@@ -93,8 +169,9 @@ def _map(path: Path, archive: Any, key: str) -> np.ndarray | None:
             pass
     with path.open("rb") as file:
         array = npz.view(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), member)
-    is_usable = array is not None and array.dtype == np.float32 and array.flags.c_contiguous
-    return array if is_usable else None
+    if array is None or not array.flags.c_contiguous:
+        return None
+    return array if array.dtype == np.float32 or array.dtype.kind in "iu" else None
 
 
 def _examples(path: Path | str, arrays: dict[str, np.ndarray], suffix: str) -> Examples:
@@ -102,23 +179,33 @@ def _examples(path: Path | str, arrays: dict[str, np.ndarray], suffix: str) -> E
     for key in (x_key, y_key):
         if key not in arrays:
             raise InputError(f"{path} has no array '{key}'; it needs both {x_key} and {y_key}.")
-    inputs = _floats(path, arrays, x_key)
-    labels = _column(path, arrays[y_key], y_key, len(inputs))
+    inputs, labels = _numbers(path, arrays, x_key), arrays[y_key]
+    if _is_one_hot(labels):
+        labels = labels.argmax(1)
+    labels = _column(path, labels, y_key, len(inputs))
     if labels.dtype.kind in "biu":
         return Examples(inputs, labels.astype(np.int64))
     if labels.dtype.kind != "f":
         raise InputError(
             f"{path}: {y_key} is {labels.dtype}; use integers for classes or floats for regression."
         )
-    return Examples(inputs, _floats(path, arrays, y_key).ravel())
+    return Examples(inputs, _numbers(path, arrays, y_key).ravel())
 
 
-def _floats(path: Path | str, arrays: dict[str, np.ndarray], key: str) -> np.ndarray:
+def _is_one_hot(labels: np.ndarray) -> bool:
+    if labels.ndim != 2 or labels.shape[1] < 2 or labels.dtype.kind not in "biuf":
+        return False
+    return bool(np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all())
+
+
+def _numbers(path: Path | str, arrays: dict[str, np.ndarray], key: str) -> np.ndarray:
     array = arrays[key]
     if array.dtype.kind not in "biuf" or array.ndim == 0 or array.size == 0:
         raise InputError(
             f"{path}: {key} must hold rows of numbers; it is {array.dtype}, shape {array.shape}."
         )
+    if array.dtype.kind in "iu":
+        return array
     with np.errstate(over="ignore"):
         array = array.astype(np.float32, copy=False)
     flat = array.reshape(len(array), -1)

@@ -2,35 +2,43 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedjax_unlearn import hashing
+from fedjax_unlearn.data import identity
 from fedjax_unlearn.tables import Table
+from fedjax_unlearn.tables.table import FIRST_READING, READING
 
 
 class Cells(NamedTuple):
-    """The inputs of a table: its feature columns, and those that are categories in any case."""
+    """The inputs of a table: its feature columns, and those that are categories in any case.
+
+    With a `label`, an encoder reads the labels from that column, for the task that it was fitted to.
+    """
 
     table: Table
     names: tuple[str, ...] = ()
     category_columns: tuple[str, ...] = ()
+    label: str | None = None
 
 
 class Rows:
-    """Some rows of an array, which are read only when they are indexed."""
+    """Some rows of an array, which are read, and converted, only when they are indexed."""
 
-    def __init__(self, array: np.ndarray, rows: np.ndarray) -> None:
-        self._array, self._rows = array, rows
-        self.shape, self.dtype = (len(rows), *array.shape[1:]), array.dtype
+    def __init__(
+        self, array: Any, rows: np.ndarray, convert_fn: Callable[[Any], np.ndarray] = np.asarray
+    ) -> None:
+        self._array, self._rows, self._convert_fn = array, rows, convert_fn
+        self.shape, self.dtype = (len(rows), *array.shape[1:]), self[:0].dtype
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: np.ndarray | slice) -> np.ndarray:
-        return np.asarray(self._array[self._rows[index]])
+        return self._convert_fn(self._array[self._rows[index]])
 
 
 class Examples(NamedTuple):
@@ -82,6 +90,7 @@ class Dataset:
         catalogue: The side tables, for ratings.
         settled: Options that were not given, as the data has decided them. A run stores these,
             so that erasing rows cannot change them.
+        reading: The number of the rules that it is read, split and encoded by.
     """
 
     train: Examples
@@ -90,22 +99,30 @@ class Dataset:
     validation: Examples | None = None
     catalogue: Catalogue | None = None
     settled: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    reading: int = READING
 
     @functools.cached_property
     def row_hashes(self) -> np.ndarray:
         """`[n]` 64-bit hashes of what each training row holds, wherever it stands in the file."""
         inputs, labels = self.train
-        hashes = _hash_values(labels)
+        if isinstance(inputs, Cells) and self.reading > FIRST_READING:
+            return _sum_of_columns(inputs, identity.of_column)
+        hashes = identity.of_values(labels)
         if isinstance(inputs, Cells):
-            for name in inputs.names:
-                hashes = hashes + _hash_column(inputs.table, name)
-            return hashing.mix(hashes)
+            return _sum_of_columns(inputs, identity.of_column_as_first_read, hashes)
         if self.catalogue is None:
-            return hashing.mix(hashes + _hash_rows(inputs))
+            return hashing.mix(hashes + identity.of_rows(inputs))
         for field, table in (("user", self.catalogue.users), ("item", self.catalogue.items)):
             entries = np.array([hashing.hash_of(*entry) for entry in table.items()], np.uint64)
             hashes = hashing.mix(hashes + entries[inputs[field]])
         return hashes
+
+    @functools.cached_property
+    def draw_hashes(self) -> np.ndarray:
+        """`[n]` hashes that key random choices of rows, however a table spells their cells."""
+        if isinstance(inputs := self.train.inputs, Cells) and self.reading > FIRST_READING:
+            return _sum_of_columns(inputs, identity.of_column_loosely)
+        return self.row_hashes
 
 
 def group_rows(codes: np.ndarray, ids: list[str]) -> dict[str, np.ndarray]:
@@ -115,26 +132,8 @@ def group_rows(codes: np.ndarray, ids: list[str]) -> dict[str, np.ndarray]:
     return {name: rows for name, rows in zip(ids, groups, strict=True) if len(rows)}
 
 
-def _hash_values(values: np.ndarray) -> np.ndarray:
-    if values.dtype.kind in "iuf":
-        return hashing.mix(values.astype(np.float64).view(np.uint64))
-    texts, codes = np.unique(values, return_inverse=True)
-    return np.array([hashing.hash_of(text) for text in texts], np.uint64)[codes]
-
-
-def _hash_column(table: Table, name: str) -> np.ndarray:
-    """Numbers count by their float32 value, so a table that is saved again keeps its hashes."""
-    numbers, words = table.parse(name)
-    with np.errstate(over="ignore"):
-        hashes = _hash_values(np.where(np.isnan(numbers), np.nan, numbers).astype(np.float32) + 0)
-    hashes[words] = _hash_values(table.text(name)[words].astype(str))
-    return hashing.mix(hashes ^ np.uint64(hashing.hash_of(" ".join(name.lower().split()))))
-
-
-def _hash_rows(inputs: np.ndarray) -> np.ndarray:
-    """A random linear hash of each row's float32 bits, taken in blocks that stay in cache."""
-    bits = np.ascontiguousarray(inputs, np.float32).reshape(len(inputs), -1).view(np.uint32)
-    factors = hashing.random_words(bits.shape[1], "row", inputs.shape[1:]) | np.uint64(1)
-    step = max(1, 2**16 // bits.shape[1])
-    blocks = (bits[at : at + step].astype(np.uint64) @ factors for at in range(0, len(bits), step))
-    return np.concatenate(list(blocks))
+def _sum_of_columns(
+    cells: Cells, hash_fn: Callable[[Table, str], np.ndarray], start: Any = 0
+) -> np.ndarray:
+    names = filter(None, (*cells.names, cells.label))
+    return hashing.mix(sum((hash_fn(cells.table, name) for name in names), start))

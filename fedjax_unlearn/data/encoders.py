@@ -6,29 +6,49 @@ Fitting is training too, so an encoder sees the training rows of retained client
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fedjax_unlearn.data import vocabularies
+from fedjax_unlearn.data import labels, scaling, vocabularies
 from fedjax_unlearn.data.dataset import Catalogue, Cells, Dataset, Examples, Rows
 from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.tables import Schema
+from fedjax_unlearn.tables.table import FIRST_READING
 from fedjax_unlearn.tasks import task_of
 
 UNSEEN_CLASS = -1
 
 
+class Fitting(NamedTuple):
+    """What an encoder is fitted for.
+
+    Attributes:
+        task: The task of a table, unless its labels are to decide.
+        is_built_in: Whether the model is one of ours. Any other gets arrays as they are.
+        is_strict: Whether a cell that fits no type is an error. When a leaver's rows have gone it
+            is too late to correct one, and the column is read as well as it can be.
+    """
+
+    task: str | None = None
+    is_built_in: bool = True
+    is_strict: bool = True
+
+
 @dataclasses.dataclass(frozen=True)
 class ArrayEncoder:
-    """Passes arrays on as they are, encodes a table, and numbers the classes in sorted order.
+    """Scales arrays or encodes a table, and numbers the classes in sorted order.
 
     Attributes:
         input_shape: The shape of one example.
         classes: The label behind each output, or `None` for regression.
         schema: A table's fitted columns.
-        mean: A regression model's outputs are `mean + scale * network`. Arrays are not scaled.
+        mean: A regression model's outputs are `mean + scale * network`.
         scale: See `mean`.
+        dtype: Of the inputs.
+        shift: Inputs become `(x - shift) / divisor`, unless these are empty.
+        divisor: One number, or one for each feature.
+        convention: How a table's labels such as `1,250` were read.
     """
 
     input_shape: tuple[int, ...]
@@ -36,31 +56,47 @@ class ArrayEncoder:
     schema: Schema | None = None
     mean: float = 0.0
     scale: float = 1.0
+    dtype: str = "float32"
+    shift: tuple[float, ...] = ()
+    divisor: tuple[float, ...] = ()
+    convention: str = ""
 
-    def extended(self, dataset: Dataset, rows: np.ndarray) -> "ArrayEncoder":
-        """The encoder for more clients, which is this one: a model's outputs cannot grow."""
-        labels = dataset.train.labels[rows]
-        if self.classes is not None and len(new := np.setdiff1d(labels, self.classes)):
+    @property
+    def task(self) -> str:
+        """`classification` or `regression`."""
+        return "regression" if self.classes is None else "classification"
+
+    def extended(self, dataset: Dataset, rows: np.ndarray, is_strict: bool = True) -> "ArrayEncoder":
+        """The encoder for more rows, which is this one: a model's outputs cannot grow."""
+        if not is_strict:
+            return self
+        examples = dataset.train.take(rows if self.schema else rows[:1])
+        self.encode_inputs(examples.inputs)  # A word among numbers is refused now, not later.
+        found = self._labels(examples) if self.schema else dataset.train.labels[rows]
+        if self.classes is not None and len(new := np.setdiff1d(found, self.classes)):
             raise InputError(
-                f"The new clients bring classes that the model has no output for: "
+                f"The new rows bring classes that the model has no output for: "
                 f"{name_some(new)}. Leave those rows out, or start a new run."
             )
-        if self.schema is not None:  # A word in a column of numbers is refused now, not later.
-            self.encode(dataset.train.take(rows))
         return self
 
     def encode(self, examples: Examples, catalogue: Catalogue | None = None) -> Examples:
-        """The examples as the model takes them. A class that it lacks is `UNSEEN_CLASS`."""
-        inputs = self.encode_inputs(examples.inputs)
+        """The examples as the model takes them, even those of a leaver that it was not fitted to.
+
+        A class that it lacks is `UNSEEN_CLASS`, and a word in a column of numbers is missing.
+        """
+        if isinstance(cells := examples.inputs, Cells):
+            examples = examples._replace(inputs=cells._replace(table=cells.table.lenient()))
+        inputs, found = self.encode_inputs(examples.inputs), self._labels(examples)
         if self.classes is None:
-            return Examples(inputs, examples.labels.astype(np.float32))
+            return Examples(inputs, np.where(np.isnan(found), self.mean, found).astype(np.float32))
         index = {label: at for at, label in enumerate(self.classes)}
-        labels, codes = np.unique(examples.labels, return_inverse=True)
-        outputs = np.array([index.get(label, UNSEEN_CLASS) for label in labels.tolist()], np.int32)
+        names, codes = np.unique(found, return_inverse=True)
+        outputs = np.array([index.get(label, UNSEEN_CLASS) for label in names.tolist()], np.int32)
         return Examples(inputs, outputs[codes])
 
     def encode_inputs(self, inputs: np.ndarray | Rows | Cells) -> Any:
-        """`[n, *input_shape]` float32."""
+        """`[n, *input_shape]` of the `dtype`."""
         if isinstance(inputs, Cells) and self.schema is not None:
             return self.schema.encode(inputs.table)
         if self.schema is not None:
@@ -73,7 +109,24 @@ class ArrayEncoder:
                 f"Rows of x have shape {inputs.shape[1:]}, and the model was trained on "
                 f"{self.input_shape}."
             )
-        return inputs
+        if isinstance(inputs, Rows):
+            is_ready = inputs.dtype == self.dtype and not self.divisor
+            return inputs if is_ready else Rows(inputs, np.arange(len(inputs)), self._convert)
+        return self._convert(inputs)
+
+    def _convert(self, inputs: np.ndarray) -> np.ndarray:
+        converted = inputs.astype(self.dtype, copy=False)
+        if self.dtype == "int32" and not np.array_equal(converted, inputs):
+            raise InputError("This model was trained on whole numbers of 32 bits, and x has others.")
+        if not self.divisor:
+            return converted
+        return (converted - np.float32(self.shift)) / np.float32(self.divisor)
+
+    def _labels(self, examples: Examples) -> np.ndarray:
+        if not isinstance(cells := examples.inputs, Cells) or cells.label is None:
+            return examples.labels
+        read_fn = labels.values if self.classes is None else labels.class_names
+        return read_fn(cells.table, cells.label, self.convention)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +145,7 @@ class RatingsEncoder:
     mean: float
     scale: float
 
-    def extended(self, dataset: Dataset, rows: np.ndarray) -> "RatingsEncoder":
+    def extended(self, dataset: Dataset, rows: np.ndarray, is_strict: bool = True) -> "RatingsEncoder":
         """Appends the values that these ratings bring, in text order. Earlier ids stay."""
         known, num_genres = dict(self.vocabularies), self.num_genres
         for side, fields in vocabularies.fields_of(dataset.catalogue).items():
@@ -127,24 +180,59 @@ class RatingsEncoder:
 Encoder: TypeAlias = ArrayEncoder | RatingsEncoder
 
 
-def fit_encoder(dataset: Dataset, rows: np.ndarray, later_labels: np.ndarray) -> Encoder:
+def fit_encoder(
+    dataset: Dataset,
+    rows: np.ndarray,
+    later: np.ndarray | None = None,
+    typed_by: np.ndarray | None = None,
+    fitting: Fitting = Fitting(),  # noqa: B008
+) -> Encoder:
     """Fits an encoder to these training rows.
 
-    `later_labels` are classes that the model needs outputs for, though these rows may lack them.
+    Args:
+        dataset: The data.
+        rows: The rows that scales, categories and vocabularies are fitted to.
+        later: Rows whose classes the model needs outputs for too.
+        typed_by: `rows` with their clients' held-out rows, which the types must suit as well.
+        fitting: What it is for.
     """
-    inputs, labels = dataset.train.inputs, dataset.train.labels[rows]
+    inputs, own = dataset.train.inputs, dataset.train.labels[rows]
+    everyone = rows if later is None else np.union1d(rows, later)
     if dataset.catalogue is not None:
-        mean, spread = _moments(labels)
+        mean, spread = _moments(own)
         return RatingsEncoder((), 1, mean, 2.0 ** round(math.log2(spread))).extended(dataset, rows)
-    classes = np.union1d(labels, later_labels).tolist() if task_of(labels).has_classes else None
-    if not isinstance(inputs, Cells):
-        return ArrayEncoder(inputs.shape[1:], classes and tuple(classes))
-    schema = Schema.fit(inputs.table.take(rows), inputs.names, inputs.category_columns)
-    if classes is None:
-        return ArrayEncoder((schema.width,), None, schema, *_moments(labels))
-    if all(label.removeprefix("-").isdecimal() for label in classes):
-        classes.sort(key=int)
-    return ArrayEncoder((schema.width,), tuple(classes), schema)
+    if isinstance(inputs, Cells):
+        is_first = dataset.reading == FIRST_READING
+        return _fit_table(dataset, rows, everyone, rows if is_first or typed_by is None else typed_by, fitting)
+    has_classes = task_of(own).has_classes
+    classes = tuple(np.unique(dataset.train.labels[everyone]).tolist()) if has_classes else None
+    encoder = ArrayEncoder(inputs.shape[1:], classes)
+    if dataset.reading == FIRST_READING:
+        return encoder
+    if not fitting.is_built_in:
+        fits = inputs.dtype.kind in "iu" and np.abs(inputs[rows], dtype=float).max() < 2**31
+        return dataclasses.replace(encoder, dtype="int32") if fits else encoder
+    shift, divisor = scaling.fit_inputs(Rows(inputs, rows))
+    encoder = dataclasses.replace(encoder, shift=shift, divisor=divisor)
+    if has_classes or not scaling.needs_scaling(*(moments := _moments(own))):
+        return encoder
+    return dataclasses.replace(encoder, mean=moments[0], scale=moments[1])
+
+
+def changes(before: Encoder, after: Encoder) -> list[str]:
+    """What an encoder that was fitted again reads differently, apart from its scales."""
+    if not isinstance(before, ArrayEncoder) or not isinstance(after, ArrayEncoder):
+        return []
+    found = []
+    if before.task != after.task:
+        found.append(f"the task is {after.task}, and no longer {before.task}")
+    elif gone := [one for one in before.classes or () if one not in (after.classes or ())]:
+        found.append(f"the model has no output for class {name_some(gone)}")
+    if before.convention and after.convention and before.convention[0] != after.convention[0]:
+        found.append(f"the labels' decimal mark is {after.convention[0]!r}")
+    if before.schema and after.schema:
+        found += after.schema.changes_from(before.schema)
+    return found
 
 
 def encoder_to_json(encoder: Encoder) -> dict[str, Any]:
@@ -156,17 +244,50 @@ def encoder_to_json(encoder: Encoder) -> dict[str, Any]:
 
 def encoder_from_json(stored: Mapping[str, Any]) -> Encoder:
     """Undoes `encoder_to_json`."""
-    scaling = stored["mean"], stored["scale"]
     if stored["kind"] == "ratings":
         pairs = ((field, tuple(values)) for field, values in stored["vocabularies"].items())
-        return RatingsEncoder(tuple(sorted(pairs)), stored["num_genres"], *scaling)
-    classes = stored["classes"] and tuple(stored["classes"])
-    schema = stored["schema"] and Schema.from_json(stored["schema"])
-    return ArrayEncoder(tuple(stored["input_shape"]), classes, schema, *scaling)
+        return RatingsEncoder(tuple(sorted(pairs)), stored["num_genres"], stored["mean"], stored["scale"])
+    fields: dict[str, Any] = {
+        key: tuple(one) if isinstance(one, list) else one
+        for key, one in stored.items()
+        if key not in ("kind", "schema")
+    }
+    return ArrayEncoder(schema=stored["schema"] and Schema.from_json(stored["schema"]), **fields)
 
 
-def _moments(labels: np.ndarray) -> tuple[float, float]:
+def _fit_table(
+    dataset: Dataset, rows: np.ndarray, everyone: np.ndarray, typed_by: np.ndarray, fitting: Fitting
+) -> ArrayEncoder:
+    cells, known = dataset.train
+    cells = cells if fitting.is_strict else cells._replace(table=cells.table.lenient())
+    (table, names, category_columns, label), examples = cells, Examples(cells, known)
+    typing = table.take(typed_by)
+    schema = Schema.fit(table.take(rows), names, category_columns, typing)
+    encoder = ArrayEncoder((schema.width,), (), schema)
+    if label is None:
+        has_classes = task_of(known).has_classes
+    else:
+        is_category = label in map(table.find, category_columns)
+        task = fitting.task or ("classification" if is_category else labels.guess_task(typing, label))
+        has_classes = task == "classification"
+        encoder = dataclasses.replace(encoder, convention=typing.convention(label))
+        if not (is_category and has_classes):
+            typing.labels(label)  # Refuses a typo among numbers.
+        if not has_classes:
+            labels.values(typing, label)
+    if not has_classes:
+        encoder = dataclasses.replace(encoder, classes=None)
+        found = encoder._labels(examples.take(rows))
+        mean, scale = _moments(found[~np.isnan(found)])
+        return dataclasses.replace(encoder, mean=mean, scale=scale)
+    classes = np.unique(encoder._labels(examples.take(everyone))).tolist()
+    if all(one.removeprefix("-").isdecimal() for one in classes):
+        classes.sort(key=int)
+    return dataclasses.replace(encoder, classes=tuple(classes))
+
+
+def _moments(found: np.ndarray) -> tuple[float, float]:
     """The mean, and the spread or else 1. Exact sums do not depend on the order of the rows."""
-    values = labels.astype(np.float64)
+    values = found.astype(np.float64)
     mean = math.fsum(values.tolist()) / len(values)
     return mean, math.sqrt(math.fsum(((values - mean) ** 2).tolist()) / len(values)) or 1.0

@@ -20,11 +20,25 @@ class Split(NamedTuple):
 
 
 def split_rows(
-    rows: np.ndarray, words: np.ndarray, test_fraction: float, validation_fraction: float
+    rows: np.ndarray,
+    words: np.ndarray,
+    test_fraction: float,
+    validation_fraction: float,
+    draw: float | None = None,
 ) -> Split:
-    """Holds out the rows with the lowest and the highest words. One is always left to train on."""
-    num_test = max(0, min(round(test_fraction * len(rows)), len(rows) - 1))
-    num_validation = max(0, min(round(validation_fraction * len(rows)), len(rows) - 1 - num_test))
+    """Holds out the rows with the lowest and the highest words.
+
+    Counts are rounded up or down by a uniform `draw`, so that small clients give the right share
+    between them. Without one they are rounded to the nearest, and a row is left to train on.
+    """
+    if draw is None:
+        num_test = max(0, min(round(test_fraction * len(rows)), len(rows) - 1))
+        most = len(rows) - 1 - num_test
+        num_validation = max(0, min(round(validation_fraction * len(rows)), most))
+    else:
+        num_test = math.floor(test_fraction * len(rows) + draw)
+        both = math.floor((test_fraction + validation_fraction) * len(rows) + draw)
+        num_validation = both - num_test
     parts = np.split(np.argsort(words, kind="stable"), [num_test, len(rows) - num_validation])
     test, train, validation = (rows[np.sort(part)] for part in parts)
     return Split(train, test, validation)

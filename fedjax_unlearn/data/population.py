@@ -1,6 +1,6 @@
 """A data set as a federation sees it: each client's rows, their fingerprint, and their uses."""
 
-import functools
+import copy
 import hashlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedjax_unlearn import hashing
-from fedjax_unlearn.data import encoders, noise, partitions
+from fedjax_unlearn.data import encoders, labels, noise, partitions
 from fedjax_unlearn.data.backdoor import Backdoor
-from fedjax_unlearn.data.dataset import Dataset, Examples, Rows
+from fedjax_unlearn.data.dataset import Cells, Dataset, Examples, Rows
 from fedjax_unlearn.data.encoders import Encoder
 from fedjax_unlearn.errors import in_order
 from fedjax_unlearn.federated import Clients
 from fedjax_unlearn.federated.clients import lay_out
+from fedjax_unlearn.tables.table import FIRST_READING
 
 
 class Sample(NamedTuple):
@@ -66,6 +67,8 @@ class Population:
     """A data set, and which of its rows each client owns, less those that requests have erased.
 
     An erasure has the `classes` that go and, under `rows`, each client's hashes of rows that go.
+    `growth` has, for each client that was given more rows, pairs of an intake and how many rows the
+    client had before it.
     """
 
     def __init__(
@@ -74,23 +77,54 @@ class Population:
         owners: Mapping[str, np.ndarray],
         splits: Splits,
         erasures: Sequence[Any] = (),
+        growth: Mapping[str, Sequence[Sequence[int]]] | None = None,
     ) -> None:
         self.dataset, self.splits, self._all_rows = dataset, splits, owners
-        self._erased_classes = [label for erasure in erasures for label in erasure.classes]
-        self.owners = self._without(owners, erasures) if erasures else owners
         self.backdoor = Backdoor(splits.backdoor_label, splits.backdoor_fraction)
         self.noise = None if splits.label_noise is None else noise.parse_noise(splits.label_noise)
+        self._erase(erasures)
+        # For each row that came after its client, the intake that brought it; otherwise 0.
+        self._intakes = np.zeros(len(dataset.train.labels), np.int32)
+        for name, steps in (growth or {}).items():
+            for intake, count in steps if name in self.owners else ():
+                last = self.owners[name][:count].max(initial=-1)
+                self._intakes[owners[name][owners[name] > last]] = intake
+        self._grown = set(growth or ())
 
     def after(self, erasures: Sequence[Any]) -> "Population":
         """The same data under these erasures, in place of this one's."""
-        return Population(self.dataset, self._all_rows, self.splits, erasures)
+        other = copy.copy(self)
+        other._erase(erasures)
+        return other
+
+    def as_of(self, intake: int) -> "Population":
+        """The same data without the rows that later intakes added to its clients."""
+        other = copy.copy(self)
+        other.owners = dict(self.owners) | {
+            name: self.owners[name][self._intakes[self.owners[name]] <= intake]
+            for name in self._grown & self.owners.keys()
+        }
+        return other
+
+    def growth(self, client: str) -> list[list[int]]:
+        """A client's entry in `growth`, under this population's erasures."""
+        intakes = self._intakes[self.rows(client, "all")]
+        return [[at, int(np.sum(intakes < at))] for at in np.unique(intakes).tolist() if at]
 
     def fingerprint(self, client: str) -> str | None:
         """A hash of the client's rows in their order, or `None` if the data has none."""
         if client not in self.owners:
             return None
-        words = self.dataset.row_hashes[self.owners[client]].astype("<u8")
-        return hashlib.sha256(words.tobytes()).hexdigest()[:32]
+        return hashlib.sha256(self._hashes(client).tobytes()).hexdigest()[:32]
+
+    def rows_before_growth(self, client: str, fingerprint: str) -> int | None:
+        """If the client has the rows of this fingerprint and then more, how many the first are."""
+        digest = hashlib.sha256()
+        for count, word in enumerate(self._hashes(client)[:-1], 1):
+            digest.update(word.tobytes())
+            if digest.hexdigest().startswith(fingerprint):
+                return count
+        return None
 
     def altered(self, fingerprints: Mapping[str, str], but: Collection[str] = ()) -> list[str]:
         """The clients whose rows are missing, or no longer have these fingerprints."""
@@ -104,7 +138,10 @@ class Population:
         fractions = self.splits.test_fraction, self.splits.validation_fraction
         if use == "all" or not any(fractions):
             return rows if use in ("all", "train") else rows[:0]
-        return getattr(partitions.split_rows(rows, self._words(rows, "held out"), *fractions), use)
+        # Rows that come later are split among themselves, so that no earlier one changes sides.
+        starts = [count for _, count in self.growth(client) if count] if client in self._grown else []
+        parts = [self._split(client, own, at > 0) for at, own in enumerate(np.split(rows, starts))]
+        return np.concatenate([getattr(part, use) for part in parts])
 
     def sample(
         self, clients: Iterable[str], use: str, encoder: Encoder, *, as_trained: bool = False
@@ -117,10 +154,10 @@ class Population:
         ids = sorted(clients)
         own = [self.rows(client, use) for client in ids]
         rows = np.concatenate([np.empty(0, np.int64), *own])
-        inputs, labels = self.dataset.train
+        inputs, known = self.dataset.train
         plants = (use == "train" or as_trained) and (self.noise or self.splits.backdoor_clients)
         if isinstance(inputs, np.ndarray) and use in ("train", "all") and not plants:
-            examples = encoder.encode(Examples(Rows(inputs, rows), labels[rows]))
+            examples = encoder.encode(Examples(Rows(inputs, rows), known[rows]))
         else:
             examples = encoder.encode(self.dataset.train.take(rows), self.dataset.catalogue)
         owners = np.repeat(np.arange(len(ids)), [len(one) for one in own])
@@ -133,24 +170,58 @@ class Population:
         """The data's own `test` or `validation` set or, without one, these clients' such rows."""
         if (examples := getattr(self.dataset, use)) is None:
             return self.sample(clients, use, encoder).examples
-        return encoder.encode(examples.take(~self._is_erased(examples.labels)))
+        return encoder.encode(examples.take(~self._is_erased(examples)))
 
-    def fit_encoder(self, founders: Iterable[str], members: Iterable[str]) -> Encoder:
-        """Fits an encoder to the first clients to train, with outputs for all members' classes."""
-        labels = self.dataset.train.labels[self._training_rows(members)]
-        return encoders.fit_encoder(self.dataset, self._training_rows(founders), labels)
+    def rows_of(self, clients: Iterable[str], use: str) -> np.ndarray:
+        """`rows`, for one client after another in text order."""
+        return np.concatenate([np.empty(0, np.int64), *(self.rows(c, use) for c in sorted(clients))])
 
-    def extend_encoder(self, encoder: Encoder, newcomers: Iterable[str]) -> Encoder:
-        """The encoder after these clients have joined."""
-        return encoder.extended(self.dataset, self._training_rows(newcomers))
+    def fit_encoder(
+        self, founders: Collection[str], later: np.ndarray, fitting: encoders.Fitting
+    ) -> Encoder:
+        """Fits an encoder to the first clients to train, with outputs for later rows' classes."""
+        rows, typed_by = (self.rows_of(founders, use) for use in ("train", "all"))
+        return encoders.fit_encoder(self.dataset, rows, later, typed_by, fitting)
 
-    def _training_rows(self, clients: Iterable[str]) -> np.ndarray:
-        return np.concatenate(list(map(functools.partial(self.rows, use="train"), clients)))
+    def added_by(self, intake: int, members: Mapping[str, int], use: str) -> np.ndarray:
+        """The rows that an intake brought: its newcomers', and those added to earlier members."""
+        joining = self.rows_of((name for name, at in members.items() if at == intake), use)
+        more = self.rows_of(self._grown & members.keys(), use)
+        first = joining[self._intakes[joining] == 0]
+        return np.concatenate([first, more[self._intakes[more] == intake]]) if intake else first
 
-    def _words(self, rows: np.ndarray, purpose: str) -> np.ndarray:
-        """Random words keyed by what the rows hold, so that erasing one changes no other's."""
-        key = np.uint64(hashing.hash_of(purpose, self.splits.seed))
-        return hashing.mix(self.dataset.row_hashes[rows] ^ key)
+    def class_names(self, examples: Examples) -> np.ndarray:
+        """`[n]`, the labels as a request names them."""
+        if isinstance(cells := examples.inputs, Cells) and cells.label is not None:
+            return labels.class_names(cells.table.lenient(), cells.label)
+        return examples.labels.astype(str)
+
+    def _erase(self, erasures: Sequence[Any]) -> None:
+        self._erased_classes = [label for erasure in erasures for label in erasure.classes]
+        self.owners = self._without(self._all_rows, erasures) if erasures else self._all_rows
+
+    def _hashes(self, client: str) -> np.ndarray:
+        return self.dataset.row_hashes[self.rows(client, "all")].astype("<u8")
+
+    def _split(self, client: str, rows: np.ndarray, came_later: bool) -> partitions.Split:
+        fractions = self.splits.test_fraction, self.splits.validation_fraction
+        words, draw = self._words(client, rows, "held out"), None
+        if self.dataset.reading > FIRST_READING:
+            key = words.min() if came_later else ""
+            draw = (hashing.hash_of("rounding", self.splits.seed, client, key) + 0.5) / 2**64
+        return partitions.split_rows(rows, words, *fractions, draw)
+
+    def _words(self, client: str, rows: np.ndarray, purpose: str) -> np.ndarray:
+        """Random words keyed by what the rows hold, so that erasing one changes no other's.
+
+        Equal rows draw apart, by their client and by which copy each is.
+        """
+        hashes, key = self.dataset.draw_hashes[rows], (purpose, self.splits.seed)
+        if self.dataset.reading == FIRST_READING:
+            return hashing.mix(hashes ^ np.uint64(hashing.hash_of(*key)))
+        order, copies = np.argsort(hashes, kind="stable"), np.empty(len(rows), np.uint64)
+        copies[order] = np.arange(len(rows)) - np.searchsorted(hashes[order], hashes[order])
+        return hashing.mix(hashing.mix(hashes ^ np.uint64(hashing.hash_of(*key, client))) + copies)
 
     def _plant(self, sample: Sample, encoder: Encoder) -> None:
         planters, classes = (
@@ -166,20 +237,20 @@ class Population:
                 planted, changed = self.noise.plant(planted, seed, client, classes and len(classes))
                 sample.clean[own] = ~changed
             if client in planters:
-                planted = self.backdoor.plant(planted, self._words(sample.rows[own], "backdoor"))
+                planted = self.backdoor.plant(planted, self._words(client, sample.rows[own], "backdoor"))
             sample.examples.labels[own] = planted.labels
             if isinstance(planted.inputs, np.ndarray):
                 sample.examples.inputs[own] = planted.inputs
 
-    def _is_erased(self, labels: np.ndarray) -> np.ndarray:
+    def _is_erased(self, examples: Examples) -> np.ndarray:
         if not self._erased_classes:
-            return np.zeros(len(labels), bool)
-        return np.isin(labels.astype(str), self._erased_classes)
+            return np.zeros(len(examples.labels), bool)
+        return np.isin(self.class_names(examples), self._erased_classes)
 
     def _without(
         self, owners: Mapping[str, np.ndarray], erasures: Sequence[Any]
     ) -> dict[str, np.ndarray]:
-        stays = ~self._is_erased(self.dataset.train.labels)
+        stays = ~self._is_erased(self.dataset.train)
         left = {name: rows[stays[rows]] for name, rows in owners.items()}
         for name, hashes in (pair for erasure in erasures for pair in erasure.rows.items()):
             if name in left:

@@ -1,6 +1,7 @@
 """Ratings, with one client per user: MovieLens (Harper and Konstan, GroupLens), or any table."""
 
 import logging
+import re
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,16 +11,23 @@ import numpy as np
 from fedjax_unlearn.data.dataset import Catalogue, Dataset, Examples, Item, group_rows
 from fedjax_unlearn.data.tabular import Columns
 from fedjax_unlearn.errors import InputError, name_some
-from fedjax_unlearn.tables import Table, read_table
+from fedjax_unlearn.tables import Table, files, read_table
+from fedjax_unlearn.tables.table import READING
 
 log = logging.getLogger(__name__)
 
+# They are compared without letter case, spaces and punctuation, in this order.
 _USUAL_NAMES = {
-    "client_column": ("user", "userId", "user_id"),
-    "item_column": ("item", "itemId", "item_id", "movie", "movieId", "movie_id"),
-    "label_column": ("rating",),
+    "client_column": ("user", "userid", "customerid", "reviewerid"),
+    "item_column": (
+        *("item", "itemid", "movie", "movieid"),
+        *(noun + end for noun in ("book", "product", "artist", "song", "track") for end in ("", "id")),
+        *("isbn", "asin", "animeid"),
+    ),
+    "label_column": ("rating", "bookrating", "stars"),
 }
 _NOT_FEATURES = ("time", "timestamp", "date", "zip")
+_ITEM_FILES = ("movies.csv", "items.csv", "books.csv", "products.csv")
 _RATING = ("user", "item", "rating", "time")
 _FEATURES = ("gender", "age", "job")
 _GENRES_100K = (
@@ -28,62 +36,66 @@ _GENRES_100K = (
 )
 
 
-def movielens_layout(path: Path) -> str | None:
-    """The name of the ratings file, if this folder or zip is laid out as MovieLens is."""
-    if path.is_dir():
-        names = {one.name for one in path.iterdir()}
-    elif zipfile.is_zipfile(path):
-        try:
-            with zipfile.ZipFile(path) as archive:
-                names = {one.rpartition("/")[2] for one in archive.namelist()}
-        except (zipfile.BadZipFile, ValueError, NotImplementedError):
-            return None
-    else:
-        return None
-    if "movies.csv" not in names and not path.is_dir():
-        names.discard("ratings.csv")  # One zipped table, whose columns flags may name.
-    return next((name for name in ("ratings.dat", "u.data", "ratings.csv") if name in names), None)
+def ratings_file(path: Path) -> str | None:
+    """The name of the file of ratings, if this is a folder or a zip that has one."""
+    names = _names_in(path)
+    if not path.is_dir() and len([one for one in names if _is_table(one)]) < 2:
+        names -= {"ratings.csv"}  # One zipped table, whose columns flags may name.
+        return next((name for name in ("ratings.dat", "u.data") if name in names), None)
+    usual = [name for name in ("ratings.dat", "u.data", "ratings.csv") if name in names]
+    others = [name for name in names if _is_table(name) and "rating" in name.lower()]
+    return usual[0] if usual else others[0] if len(others) == 1 else None
 
 
-def read_movielens(path: Path) -> Dataset:
-    """Reads MovieLens 1M, 100K or the newer CSV layout, from a folder or a zip."""
+def read_movielens(path: Path, columns: Columns | None = None, reading: int = READING) -> Dataset:
+    """Reads a folder or a zip of ratings: MovieLens in any of its layouts, or one like it."""
+    layout, present, used = ratings_file(path), _names_in(path), set()
 
-    def read(member: str, names: Sequence[str], delimiter: str) -> Table:
-        return read_table(path, member=member, names=names, delimiter=delimiter)
+    def read(member: str, names: Sequence[str] | None = None, delimiter: str | None = None) -> Table:
+        used.add(member)
+        return read_table(path, member=member, names=names, delimiter=delimiter, reading=reading)
 
-    layout = movielens_layout(path)
-    if layout == "ratings.dat":
-        users = read("users.dat", ("user", *_FEATURES, "zip"), "::")
-        items = read("movies.dat", ("item", "title", "genres"), "::")
-        ratings = read(layout, _RATING, "::")
-        catalogue = Catalogue(_users(users, "user", _FEATURES), _items(items, "item"))
-    elif layout == "u.data":
-        users = read("u.user", ("user", "age", "gender", "job", "zip"), "|")
-        genres = _GENRES_100K.split()
-        items = read("u.item", ("item", "title", "release", "video", "url", *genres), "|")
-        ratings = read(layout, _RATING, "\t")
-        marks = np.stack([items.numbers(genre) == 1 for genre in genres], 1)
-        listed = [tuple(np.array(genres)[row].tolist()) for row in marks]
-        by_id = dict(zip(items.text("item"), map(Item, items.text("title"), listed), strict=True))
-        catalogue = Catalogue(_users(users, "user", _FEATURES), by_id)
-    elif layout == "ratings.csv":
-        ratings, items = read_table(path, member=layout), read_table(path, member="movies.csv")
-        user = find_column(ratings, "client_column")
-        by_id = _items(items, find_column(items, "item_column"))
-        catalogue = Catalogue(_users(ratings, user, ()), by_id)
-    else:
+    def read_dat(member: str, *layouts: Sequence[str]) -> Table | None:
+        """A file without a header, if it is there and its rows have one of these lengths."""
+        line = files.read_bytes(path, member)[1].lstrip().partition(b"\n")[0] if member in present else b""
+        names = next((one for one in layouts if len(one) == line.count(b"::") + 1), None)
+        return read(member, names, "::") if names else None
+
+    columns, users, items = columns or Columns(), None, None
+    if layout is None:
         raise InputError(
             f"{path} has no ratings.dat, u.data or ratings.csv. Point at a folder or zip of "
             "MovieLens, or at one file."
         )
-    return _dataset(ratings, catalogue, Columns())
+    if layout == "u.data":
+        ratings, genres = read(layout, _RATING, "\t"), _GENRES_100K.split()
+        users = _users(read("u.user", ("user", "age", "gender", "job", "zip"), "|"), "user", _FEATURES)
+        films = read("u.item", ("item", "title", "release", "video", "url", *genres), "|")
+        marks = np.stack([films.numbers(genre) == 1 for genre in genres], 1)
+        listed = [tuple(np.array(genres)[row].tolist()) for row in marks]
+        items = dict(zip(films.text("item"), map(Item, films.text("title"), listed), strict=True))
+    else:
+        ratings = read_dat(layout, _RATING, _RATING[:3]) or read(layout)
+        if people := read_dat("users.dat", ("user", *_FEATURES, "zip")):
+            users = _users(people, "user", _FEATURES)
+        if films := read_dat("movies.dat", ("item", "title", "genres"), ("item", "title")):
+            items = _items(films, "item")
+        elif name := next((one for one in _ITEM_FILES if one in present), None):
+            items = _listed_items(read(name), ratings, columns)
+    user, item = (find_column(ratings, flag, getattr(columns, flag)) for flag in [*_USUAL_NAMES][:2])
+    if layout != "u.data" and (unused := sorted(filter(_is_table, present - used))):
+        log.info(f"{path}: {name_some(unused)} is not used.")
+    catalogue = Catalogue(users or _users(ratings, user, ()), items or _items(ratings, item))
+    return _dataset(ratings, catalogue, columns)
 
 
 def holds_ratings(table: Table, columns: Columns) -> bool:
-    """Whether a table is one of ratings, by `--item_column` or by its columns' usual names."""
+    """Whether a table is one of feedback, by `--item_column` or by its columns' usual names."""
     if columns.item_column is not None or columns.label_column is not None:
         return columns.item_column is not None
-    return all(any(name in table for name in names) for names in _USUAL_NAMES.values())
+    found = [getattr(columns, flag) or _usual_column(table, flag) for flag in _USUAL_NAMES]
+    # With more columns and no rating, it is more likely a table whose --label_column is missing.
+    return all(found[:2]) and bool(found[2] or len(table.names) <= 4)
 
 
 def from_table(table: Table, columns: Columns) -> Dataset:
@@ -113,8 +125,43 @@ def from_table(table: Table, columns: Columns) -> Dataset:
 
 def find_column(table: Table, flag: str, given: str | None = None) -> str:
     """The column of users, items or ratings: the one given, or else the one with a usual name."""
-    usual = _USUAL_NAMES[flag]
-    return table.find(given or next((name for name in usual if name in table), usual[0]), flag)
+    name = given or _usual_column(table, flag)
+    if name is None and flag == "label_column":
+        raise InputError(
+            f"{table.source} has users and items, and no rating: its columns are "
+            f"{name_some(table.names, 30)}. The recommender predicts a number for each pair, and "
+            "cannot learn from plays or clicks alone. If a column holds a rating or a count, name "
+            "it in --label_column, and the items' in --item_column. Otherwise add a column "
+            "'rating', with 1 in these rows and 0 in rows of items that a user passed over."
+        )
+    return table.find(name or _USUAL_NAMES[flag][0], flag)
+
+
+def _usual_column(table: Table, flag: str) -> str | None:
+    plain = {re.sub(r"[\W_]", "", name.lower()): name for name in reversed(table.names)}
+    return next((plain[name] for name in _USUAL_NAMES[flag] if name in plain), None)
+
+
+def _names_in(path: Path) -> set[str]:
+    """The files of a folder, or of a zip at any depth."""
+    if path.is_dir():
+        return {one.name for one in path.iterdir()}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {one.rpartition("/")[2] for one in archive.namelist()}
+    except (zipfile.BadZipFile, ValueError, NotImplementedError, OSError):
+        return set()
+
+
+def _is_table(name: str) -> bool:
+    return not name.startswith((".", "~$")) and Path(name).suffix.lower() in files.TABLE_ENDINGS
+
+
+def _listed_items(table: Table, ratings: Table, columns: Columns) -> dict[str, Item]:
+    """A table of items, which may call their ids what the ratings do, or just `id`."""
+    theirs = find_column(ratings, "item_column", columns.item_column)
+    key = theirs if theirs in table else _usual_column(table, "item_column") or "id"
+    return _items(table, table.find(key))
 
 
 def _dataset(

@@ -1,5 +1,6 @@
 """From the value of `--dataset` to a `Dataset`: the named sets, and users' own files."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from fedjax_unlearn.data import arrays, downloads, images, ratings, tabular
+from fedjax_unlearn.data import arrays, downloads, images, leaf, ratings, tabular
 from fedjax_unlearn.data.dataset import Dataset
 from fedjax_unlearn.data.tabular import Columns
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.tables import Table, named, read_table
+from fedjax_unlearn.tables import Table, folders, named, read_table
+from fedjax_unlearn.tables.table import FIRST_READING, READING
 
 
 class Source(NamedTuple):
@@ -81,6 +83,7 @@ def load(
     data_dir: str | None = None,
     columns: Columns | None = None,
     as_ratings: bool = False,
+    reading: int = READING,
 ) -> Dataset:
     """Reads a file, or a named data set: from `data_dir` as it is, or else from the cache.
 
@@ -89,16 +92,37 @@ def load(
         data_dir: The folder of a named data set.
         columns: What a table's columns mean.
         as_ratings: Whether a table is one of ratings, whatever its columns are called.
+        reading: The rules to read by.
     """
-    columns = columns or Columns()
+    found = _load(dataset, data_dir, columns or Columns(), as_ratings, reading)
+    return dataclasses.replace(found, reading=reading)
+
+
+def load_inputs(path: Path, reading: int = READING) -> np.ndarray | Table:
+    """What to predict for: the `x` of an `.npz` file or of LEAF's JSON, or a table."""
+    if path.suffix.lower() == ".npz":
+        return arrays.read_npz_inputs(path)
+    if path.is_file() and reading > FIRST_READING and leaf.files_of(path)[0]:
+        return leaf.read_leaf(path).train.inputs
+    return read_table(path, reading=reading)
+
+
+def _load(
+    dataset: Any, data_dir: str | None, columns: Columns, as_ratings: bool, reading: int
+) -> Dataset:
     found: Any
     if isinstance(dataset, pd.DataFrame):
-        found = tabular.as_table(dataset)
+        found = tabular.as_table(dataset, reading)
     elif isinstance(dataset, Mapping):
-        found, dataset = arrays.from_mapping(dataset), "a mapping of arrays"
+        found, dataset = arrays.from_mapping(dataset, reading), "a mapping of arrays"
     elif isinstance(dataset, str | Path):
         dataset = str(dataset)
-        found = _read_named(dataset, data_dir) if dataset in NAMES else _read_file(Path(dataset))
+        if dataset in NAMES:
+            found = _read_named(dataset, data_dir)
+        elif ratings.ratings_file(Path(dataset)) and _means_ratings(columns, as_ratings):
+            return ratings.read_movielens(Path(dataset), columns, reading)
+        else:
+            found = _read_file(Path(dataset), reading)
     else:
         raise InputError(
             f"The data set is a {type(dataset).__name__}. Give a path, a DataFrame, "
@@ -106,7 +130,8 @@ def load(
         )
     if isinstance(found, named.TrainTest):
         label = columns.label_column or found.label_column
-        return tabular.from_table(found.train, columns._replace(label_column=label), found.test)
+        train, test = (one and dataclasses.replace(one, reading=reading) for one in found[:2])
+        return tabular.from_table(train, columns._replace(label_column=label), test)  # type: ignore[arg-type]
     if isinstance(found, Table):
         if as_ratings or ratings.holds_ratings(found, columns):
             return ratings.from_table(found, columns)
@@ -116,9 +141,9 @@ def load(
     return found
 
 
-def load_inputs(path: Path) -> np.ndarray | Table:
-    """What to predict for: the `x` of an `.npz` file, or a table."""
-    return arrays.read_npz_inputs(path) if path.suffix.lower() == ".npz" else read_table(path)
+def _means_ratings(columns: Columns, as_ratings: bool) -> bool:
+    """A label without an item is for a plain table, whatever its file is called."""
+    return as_ratings or bool(columns.item_column) or not columns.label_column
 
 
 def _read_named(name: str, data_dir: str | None) -> Dataset | named.TrainTest:
@@ -134,14 +159,18 @@ def _read_named(name: str, data_dir: str | None) -> Dataset | named.TrainTest:
     return source.read_fn(next(filter(Path.is_file, archives), folder))
 
 
-def _read_file(path: Path) -> Dataset | Table:
+def _read_file(path: Path, reading: int) -> Dataset | Table:
     if not path.exists():
         raise InputError(
             f"There is no file {path}. Give --dataset the path of your data, or one of: "
             f"{', '.join(NAMES)}."
         )
     if path.suffix.lower() == ".npz":
-        return arrays.read_npz(path)
-    if path.is_dir() or ratings.movielens_layout(path):
-        return ratings.read_movielens(path)
-    return read_table(path)
+        return arrays.read_npz(path, reading)
+    if path.is_dir() and folders.tables_in(path) and not leaf.files_of(path / "train")[0]:
+        return folders.read_folder(path)
+    if path.is_dir() and (paths := folders.files_in(path, {".npz"})):
+        return arrays.read_npz_folder(paths, tabular.client_ids(paths))
+    if reading > FIRST_READING and leaf.files_of(path)[0]:
+        return leaf.read_leaf(path)
+    return folders.read_folder(path) if path.is_dir() else read_table(path, reading=reading)

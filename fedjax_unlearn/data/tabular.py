@@ -1,17 +1,19 @@
 """A table as a data set. Its cells stay text until an encoder is fitted to the retained rows."""
 
+import collections
+from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from fedjax_unlearn.data import labels
 from fedjax_unlearn.data.dataset import Cells, Dataset, Examples, group_rows
 from fedjax_unlearn.errors import InputError, name_some
-from fedjax_unlearn.tables import Table, headers
+from fedjax_unlearn.tables import Table, folders, headers, margins
 from fedjax_unlearn.tables.cells import Collector
-
-# Whole numbers with more values than this are quantities, unless `--task` says otherwise.
-MAX_NUMBERED_CLASSES = 30
+from fedjax_unlearn.tables.table import FIRST_READING, READING
 
 
 class Columns(NamedTuple):
@@ -27,7 +29,10 @@ class Columns(NamedTuple):
 
 
 def from_table(table: Table, columns: Columns, test: Table | None = None) -> Dataset:
-    """The label column as labels, the client column as owners, and the rest as features."""
+    """The label column as labels, the client column as owners, and the rest as features.
+
+    In a folder of tables with no client column, each file is a client.
+    """
     if columns.label_column is None:
         raise InputError(
             f"Say which column of {table.source} to predict with --label_column, and which holds "
@@ -39,20 +44,39 @@ def from_table(table: Table, columns: Columns, test: Table | None = None) -> Dat
         raise InputError(f"'{label}' cannot be both the --label_column and the --client_column.")
     ignored = [table.find(name, "ignore_columns") for name in columns.ignore_columns]
     names = tuple(table.names_without(label, client, *ignored))
-    task = columns.task or _guess_task(table, label)
+    is_first = table.reading == FIRST_READING
+    task = columns.task or labels.guess_task(table.lenient(), label)
 
     def examples(rows: Table) -> Examples:
-        return Examples(Cells(rows, names, columns.category_columns), _labels(rows, label, task))
+        cells = Cells(rows, names, columns.category_columns, None if is_first else label)
+        return Examples(cells, (_labels_as_first_read if is_first else _labels)(rows, label, task))
 
     owners = None
     if client:
         ids, codes = table.ids(client)
         owners = group_rows(codes, ids)
+    elif table.origins is not None:
+        owners = group_rows(table.origins, client_ids(table.files))
     held_out = None if test is None else examples(test)
     return Dataset(examples(table), owners, held_out, settled={"task": task})
 
 
-def as_table(frame: pd.DataFrame) -> Table:
+def client_ids(paths: Sequence[Path | str]) -> list[str]:
+    """The ids of clients that have one file each: the files' names, without their endings."""
+    ids = [folders.stem(path) for path in paths]
+    if twice := [name for name, count in collections.Counter(ids).items() if count > 1]:
+        raise InputError(
+            f"{Path(paths[0]).parent} has several files for client {name_some(twice)}. Keep one."
+        )
+    if splits := [name for name in ids if name.lower() in ("train", "test", "val", "validation")]:
+        raise InputError(
+            f"Each file in {Path(paths[0]).parent} would be a client, and {name_some(splits)} looks "
+            "like a split of the data. Name one file as --dataset."
+        )
+    return ids
+
+
+def as_table(frame: pd.DataFrame, reading: int = READING) -> Table:
     """A DataFrame's cells as text, so that it is read as its CSV file would be."""
     if frame.empty:
         raise InputError("The DataFrame is empty.")
@@ -61,19 +85,17 @@ def as_table(frame: pd.DataFrame) -> Table:
     for name, (_, column) in zip(names, frame.items(), strict=True):
         (collector := Collector()).extend(column.astype("string").fillna("").tolist())
         columns[name] = collector.finish()
-    return Table("the DataFrame", np.arange(len(frame)), ("in memory",), columns, "", "row")
-
-
-def _guess_task(table: Table, label: str) -> str:
-    labels = table.labels(label)
-    if labels.dtype.kind == "i" and len(np.unique(labels)) > MAX_NUMBERED_CLASSES:
-        return "regression"
-    return "regression" if labels.dtype.kind == "f" else "classification"
+    lines = np.arange(len(frame))
+    table = Table("the DataFrame", lines, ("in memory",), columns, "", "row", reading=reading)
+    return table if reading == FIRST_READING else margins.trimmed(table)
 
 
 def _labels(table: Table, label: str, task: str) -> np.ndarray:
-    """Floats for regression. Classes are text, in which `1.0` and `1` are both `1`."""
-    labels = table.labels(label)
-    if task == "regression":
-        return table.numbers(label, "Regression needs numbers; or use --task=classification.")
-    return labels.astype(str)
+    """Only a missing label is refused here. The others are judged when an encoder is fitted."""
+    table.labels(label, as_text=True)
+    return (labels.values if task == "regression" else labels.class_names)(table.lenient(), label)
+
+
+def _labels_as_first_read(table: Table, label: str, task: str) -> np.ndarray:
+    found = table.labels(label)
+    return labels.values(table, label) if task == "regression" else found.astype(str)

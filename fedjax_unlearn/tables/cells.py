@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedjax_unlearn.tables import spelling
+from fedjax_unlearn.tables import dates, spelling
 
 
 class Vocabulary:
@@ -27,6 +27,23 @@ class Vocabulary:
     def has_commas(self) -> bool:
         """Whether any cell has a comma in it."""
         return "," in "".join(self.texts)
+
+    @functools.cached_property
+    def commas(self) -> np.ndarray:
+        """Which cells do."""
+        return np.array(["," in text for text in self.texts] if self.has_commas else False, bool)
+
+    @functools.cached_property
+    def days(self) -> np.ndarray:
+        """`[2, cells]`, each as a date with the day first and with the month first, or NaN."""
+        days, is_text = np.full((2, len(self.texts)), np.nan), np.isnan(self.numbers("."))
+        days[:, is_text] = dates.to_days(self.texts[is_text])
+        return days
+
+    @property
+    def unclear(self) -> np.ndarray:
+        """Which cells are one number with a decimal point, and another with a comma."""
+        return np.abs(self.numbers(".") - self.numbers(",")) > 0
 
     def numbers(self, mark: str) -> np.ndarray:
         """Each cell's value under this decimal mark, or NaN."""

@@ -10,13 +10,16 @@ from pathlib import Path, PurePosixPath
 
 import charset_normalizer
 
+from fedjax_unlearn import limits
 from fedjax_unlearn.errors import InputError, name_some
 
 MAX_BYTES = 2**31
-_TABLE_ENDINGS = {".csv", ".tsv", ".tab", ".dat", ".data", ".parquet", ".xlsx"}
+TABLE_ENDINGS = {".csv", ".tsv", ".tab", ".dat", ".data", ".parquet", ".xlsx"}
 # What Windows calls Latin-1 has letters where the standard has control codes.
 _ENCODINGS = {"utf_8": "UTF-8", "utf_16": "UTF-16", "cp1252": "Latin-1", "latin_1": "Latin-1"}
 _BLOCK = 2**24
+# A table is in memory as its bytes, as text, as UTF-8 and as columns.
+_COPIES = 4
 
 
 def read_bytes(path: Path, member: str | None = None) -> tuple[str, bytes]:
@@ -33,20 +36,31 @@ def read_bytes(path: Path, member: str | None = None) -> tuple[str, bytes]:
     if not path.exists():
         raise InputError(f"There is no file {path}.")
     source = str(path)
-    _require_small(source, path.stat().st_size)
+    require_small(source, size := path.stat().st_size, size)
     content = path.read_bytes()
     with _unpacking(source):
         if content.startswith(b"PK\x03\x04") and not is_workbook(source, content):
             with zipfile.ZipFile(io.BytesIO(content)) as archive:
                 entry = _choose(source, archive, member)
-                _require_small(source, entry.file_size)
+                require_small(source, size, entry.file_size)
                 # `zipfile` stops at the size that the entry declares, true or not.
                 source, content = f"{source}/{entry.filename}", archive.read(entry)
         elif member is not None:
             raise InputError(f"{path} is neither a folder nor a zip file that holds {member}.")
         if content.startswith(b"\x1f\x8b"):
-            content = _gunzip(source, content)
+            content = _gunzip(source, size, content)
     return source, content
+
+
+def require_small(source: str, packed: int, unpacked: int) -> None:
+    """Refuses a file of so many bytes, if it is over a limit."""
+    remedy = "Keep fewer rows or columns."
+    if unpacked > MAX_BYTES:
+        raise InputError(
+            f"{source} holds more than the limit of {MAX_BYTES:,} bytes, unpacked. {remedy}"
+        )
+    limits.require_modest_expansion(source, packed, unpacked)
+    limits.require_memory(_COPIES * unpacked, source, remedy)
 
 
 def is_workbook(source: str, content: bytes) -> bool:
@@ -56,7 +70,7 @@ def is_workbook(source: str, content: bytes) -> bool:
     with _unpacking(source), zipfile.ZipFile(io.BytesIO(content)) as archive:
         if "xl/workbook.xml" not in archive.namelist():
             return False
-        _require_small(source, sum(entry.file_size for entry in archive.infolist()))
+        require_small(source, len(content), sum(entry.file_size for entry in archive.infolist()))
     return True
 
 
@@ -92,7 +106,7 @@ def _choose(source: str, archive: zipfile.ZipFile, member: str | None) -> zipfil
     # macOS adds a hidden twin of each file.
     files = [one for one in paths if not one.is_dir() and not paths[one].name.startswith(".")]
     if member is None:
-        found = [one for one in files if paths[one].suffix.lower() in _TABLE_ENDINGS] or files
+        found = [one for one in files if paths[one].suffix.lower() in TABLE_ENDINGS] or files
     else:
         found = [one for one in files if paths[one].name == member]
     if len(found) != 1:
@@ -104,17 +118,9 @@ def _choose(source: str, archive: zipfile.ZipFile, member: str | None) -> zipfil
     return found[0]
 
 
-def _gunzip(source: str, content: bytes) -> bytes:
+def _gunzip(source: str, packed: int, content: bytes) -> bytes:
     """Measures before it keeps anything, so that an oversized file cannot fill the memory."""
     with gzip.GzipFile(fileobj=io.BytesIO(content)) as stream:
         while stream.read(_BLOCK):
-            _require_small(source, stream.tell())
+            require_small(source, packed, stream.tell())
     return gzip.decompress(content)
-
-
-def _require_small(source: str, size: int) -> None:
-    if size > MAX_BYTES:
-        raise InputError(
-            f"{source} holds more than the limit of {MAX_BYTES:,} bytes, unpacked. "
-            "Keep fewer rows or columns."
-        )

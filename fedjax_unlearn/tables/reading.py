@@ -8,15 +8,19 @@ from pathlib import Path
 import numpy as np
 
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.tables import delimited, files, headers, sheets
+from fedjax_unlearn.tables import delimited, files, headers, margins, sheets
 from fedjax_unlearn.tables.cells import Collector
 from fedjax_unlearn.tables.delimited import Record
-from fedjax_unlearn.tables.table import Table
+from fedjax_unlearn.tables.table import FIRST_READING, READING, Table
 
 MAX_COLUMNS = 20_000
 _SAMPLE_RECORDS = 100
 # Short-lived blocks stay in cache, and out of the garbage collector's older generations.
 _BLOCK_RECORDS = 256
+
+
+class NoRowsError(InputError):
+    """A file is empty, or has only a header."""
 
 
 def read_table(
@@ -25,18 +29,20 @@ def read_table(
     member: str | None = None,
     names: Sequence[str] | None = None,
     delimiter: str | None = None,
+    reading: int = READING,
 ) -> Table:
     """Reads delimited text, xlsx or Parquet, plain or in a gzip or zip. Content decides the format.
 
-    Empty rows and titles above the header are passed over, and `Table.notes` says so. Any other
-    line that does not fit the header is an error. Without a header, the columns are called
-    `column_1`, `column_2` and so on.
+    Empty rows, titles above the header, units under it and totals at the foot are passed over, and
+    `Table.notes` says so. Any other line that does not fit the header is an error. Without a
+    header, the columns are called `column_1`, `column_2` and so on.
 
     Args:
         path: The file or, with `member`, a folder or a zip.
         member: The name of the file to read in that folder or, at any depth, in that zip.
         names: The columns of a file that is known to have neither a header nor a title.
         delimiter: The delimiter, if it is known: one character, or `::`.
+        reading: The rules to read by. Those of 1 are for runs and forests that started with them.
 
     Returns:
         `[rows, columns]` cells of text, with each row's line.
@@ -62,16 +68,16 @@ def read_table(
         form, delimiter, line_word = f"sheet '{sheet}'", "", "row"
     else:
         encoding, content = files.to_utf8(source, content)
-        delimiter = delimiter or delimited.find_delimiter(content)
+        delimiter = delimiter or delimited.find_delimiter(content, reading > FIRST_READING)
         records = delimited.read_records(source, content, delimiter)
-        form, line_word = f"{encoding}, {delimited.DELIMITERS.get(delimiter, delimiter)}", "line"
+        form, line_word = f"{encoding}, {delimited.NAMES.get(delimiter, delimiter)}", "line"
 
     notes, where = [form], f"{source}, {line_word}"
     empty: list[int] = []
     rows = _filled(records, empty)
     sample = list(itertools.islice(rows, _SAMPLE_RECORDS))
     if not sample:
-        raise InputError(f"{source} is empty.")
+        raise NoRowsError(f"{source} is empty.")
     if (width := max(len(fields) for _, fields in sample)) > MAX_COLUMNS:
         raise InputError(f"{source} has {width:,} columns, and the limit is {MAX_COLUMNS:,}.")
     first_line = sample[0][0]
@@ -80,7 +86,7 @@ def read_table(
     tidy = headers.name_columns(f"{where} {first_line}", names)
     lines, collectors = _collect(itertools.chain(sample, rows), len(names), where)
     if not len(lines):
-        raise InputError(f"{source} has a header and no rows.")
+        raise NoRowsError(f"{source} has a header and no rows.")
     if gaps := sum(lines[0] < line < lines[-1] for line in empty):
         notes.append(f"{gaps:,} empty {'row' if gaps == 1 else 'rows'} passed over")
 
@@ -90,13 +96,14 @@ def read_table(
         # Spreadsheets leave delimiters around the table.
         if written.strip() or any(vocabulary.texts):
             columns[name] = vocabulary, codes
-    return Table(source, lines, tuple(notes), columns, delimiter, line_word)
+    table = Table(source, lines, tuple(notes), columns, delimiter, line_word, reading=reading)
+    return table if reading == FIRST_READING else margins.trimmed(table)
 
 
 def _filled(records: Iterable[Record], empty: list[int]) -> Iterator[Record]:
     """Yields the records that hold something, and notes the lines of the others."""
     for record in records:
-        if "".join(record[1]).strip():
+        if (fields := record[1]) and (fields[0].strip() or any(map(str.strip, fields))):
             yield record
         else:
             empty.append(record[0])

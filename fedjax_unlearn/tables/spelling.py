@@ -12,6 +12,7 @@ MISSING = frozenset(
     | {"nan", "-nan", "null", "(null)", "none", "\\n"}
 )
 _NOT_PLAIN = re.compile(r"[^0-9.eE+-]")
+_CODE = re.compile(r"[A-Za-z]{1,3}[-.]?[0-9]+([.-][0-9]+)?[A-Z]?|[0-9]{2,}[A-Z]{1,2}")
 _SPACES = " \u00a0\u202f\u2009"
 
 
@@ -36,6 +37,16 @@ def is_missing(text: str) -> bool:
 def is_number(text: str) -> bool:
     """Whether this is a finite number under either decimal mark."""
     return any(not math.isnan(to_number(text.strip(), mark)) for mark in ".,")
+
+
+def is_code(text: str) -> bool:
+    """Whether this is digits with a letter or two, such as `V57`, `E909.1` or `85123A`."""
+    return bool(_CODE.fullmatch(text))
+
+
+def is_padded(text: str) -> bool:
+    """Whether this starts with a zero that a number would not need, as `0150` does."""
+    return text[:1] == "0" and text[1:2].isdigit()
 
 
 def to_number(text: str, mark: str) -> float:

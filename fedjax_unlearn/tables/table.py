@@ -7,9 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from fedjax_unlearn.errors import InputError, name_some
-from fedjax_unlearn.tables import headers
+from fedjax_unlearn.tables import dates, headers, spelling
 from fedjax_unlearn.tables.cells import Collector, Vocabulary
 
+FIRST_READING, READING = 1, 2
+"""Rules for reading data, by number. A stored run or forest keeps those that it started with."""
+
+# A column is one of dates if this share of its filled cells are.
+_MOSTLY_DATES = 0.9
 # A column may hold this many different numbers and still be a list of categories.
 _FEW_NUMBERS = 20
 # Spellings of a missing value that are also common names of classes.
@@ -24,6 +29,9 @@ class Table:
         source: The file, as messages name it.
         lines: `[rows]`, the line of the file on which each row starts, counting from 1.
         notes: How the file was read: its format, and any lines that were not rows.
+        reading: The number of the rules that it is read by.
+        files: For a folder, the files that it was joined from.
+        origins: Then `[rows]`, each row's position among those.
 
     Examples:
         >>> from fedjax_unlearn.tables.named import read_iris
@@ -42,6 +50,11 @@ class Table:
     _columns: Mapping[str, tuple[Vocabulary, np.ndarray]]
     _delimiter: str = ""
     _line_word: str = "line"
+    _: dataclasses.KW_ONLY
+    reading: int = READING
+    files: tuple[str, ...] = ()
+    origins: np.ndarray | None = None
+    _is_strict: bool = True
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -56,6 +69,11 @@ class Table:
     def names(self) -> tuple[str, ...]:
         """The columns, in the file's order and spelling."""
         return tuple(self._columns)
+
+    @property
+    def delimiter(self) -> str:
+        """What stood between the cells, or nothing for a sheet."""
+        return self._delimiter
 
     def find(self, name: str, flag: str | None = None) -> str:
         """The file's spelling of a column. The error for a wrong name mentions `--flag`."""
@@ -73,12 +91,30 @@ class Table:
 
     def place(self, row: int) -> str:
         """Where a row stands, for a message."""
-        return f"{self.source}, {self._line_word} {self.lines[row]}"
+        source = self.source if self.origins is None else self.files[self.origins[row]]
+        return f"{source}, {self.line(row)}"
+
+    def line(self, row: int) -> str:
+        """The same without the file."""
+        return f"{self._line_word} {self.lines[row]}"
 
     def take(self, rows: np.ndarray | Sequence[int] | slice) -> "Table":
-        """The table of these rows alone."""
+        """The table of these rows alone. It is read as a file that never held the others is."""
         columns = {name: (texts, codes[rows]) for name, (texts, codes) in self._columns.items()}
-        return dataclasses.replace(self, lines=self.lines[rows], _columns=columns)
+        origins = None if self.origins is None else self.origins[rows]
+        return dataclasses.replace(self, lines=self.lines[rows], _columns=columns, origins=origins)
+
+    def noting(self, *notes: str) -> "Table":
+        """The table with more notes."""
+        return dataclasses.replace(self, notes=(*self.notes, *notes))
+
+    def lenient(self) -> "Table":
+        """The table in which a cell that cannot be read is missing, and is no error."""
+        return dataclasses.replace(self, _is_strict=False)
+
+    def cells(self, name: str) -> tuple[Vocabulary, np.ndarray]:
+        """The distinct cells of a column of the whole file, and `[rows]` positions among them."""
+        return self._columns[self.find(name)]
 
     def rewrite(self, name: str, rewrite_fn: Callable[[str], str]) -> "Table":
         """The table with a function applied to each cell of one column."""
@@ -106,28 +142,94 @@ class Table:
         vocabulary, codes = self._columns[self.find(name)]
         return _sorted(vocabulary.texts, codes, ~vocabulary.missing)
 
-    def numbers(self, name: str, remedy: str = "Correct it, or leave it empty.") -> np.ndarray:
+    def numbers(
+        self,
+        name: str,
+        remedy: str = "Correct it, or leave it empty.",
+        convention: str | None = None,
+    ) -> np.ndarray:
         """`[rows]` float64, with NaN for a missing value. Any other text is an error."""
-        numbers, is_text = self.parse(name)
+        numbers, is_text = self.parse(name, convention)
         self._refuse(is_text, name, f"is not a number. {remedy}")
         return numbers
 
-    def parse(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+    def parse(self, name: str, convention: str | None = None) -> tuple[np.ndarray, np.ndarray]:
         """`[rows]` numbers, and which cells are neither a number nor missing."""
         vocabulary, codes = self._columns[self.find(name)]
-        numbers = vocabulary.numbers(self._decimal_mark(name))
+        numbers = vocabulary.numbers(self.decimal_mark(name, convention))
         return numbers[codes], (np.isnan(numbers) & ~vocabulary.missing)[codes]
+
+    def days(self, name: str, order: str = "") -> np.ndarray:
+        """`[rows]` float64 days since 1970, or NaN. `order` serves unless the cells show one."""
+        vocabulary, codes = self.cells(name)
+        order = self._order_shown(name, codes) or order or self._order_shown(name, slice(None))
+        if not order:
+            why = "may have the day or the month first. Write dates as 2024-12-31."
+            self._refuse((np.abs(np.subtract(*vocabulary.days)) > 0)[codes], name, why)
+        days = vocabulary.days[int(order == dates.ORDERS[1])][codes]
+        if np.isnan(days).all():
+            self._refuse(~vocabulary.missing[codes], name, "is not a date. Write it as 2024-12-31.")
+        return days
+
+    def date_order(self, name: str) -> str | None:
+        """For dates, one of `dates.ORDERS`, or empty if none matters. `None` for other columns."""
+        if not self._holds_dates(name) or self.has_unclear_dates(name):
+            return None
+        return self._order_shown(name, self.cells(name)[1])
+
+    def has_unclear_dates(self, name: str) -> bool:
+        """Whether a column holds dates such as `01/02/2024`, and none that shows their order."""
+        vocabulary, codes = self.cells(name)
+        if not self._holds_dates(name) or self._order_shown(name, codes):
+            return False
+        return bool((np.abs(np.subtract(*vocabulary.days)) > 0)[codes].any())
+
+    def convention(self, name: str) -> str:
+        """The decimal mark and the delimiter, if a cell such as `1,250` depends on them."""
+        vocabulary, codes = self.cells(name)
+        if self.reading == FIRST_READING or not self._has_commas:
+            return ""
+        return self.decimal_mark(name) + self._delimiter if vocabulary.unclear[codes].any() else ""
+
+    def decimal_mark(self, name: str, convention: str | None = None) -> str:
+        """Reads `1,234` as the column's other cells suggest, or else the other columns.
+
+        A fitted `convention` comes between the two, in a file with the same delimiter.
+        """
+        (vocabulary, codes), is_first = self.cells(name), self.reading == FIRST_READING
+        follows = convention and convention[1:] == self._delimiter
+        if not self._has_commas and not follows:
+            return "."
+        counts = np.bincount(codes, minlength=len(vocabulary.texts))
+        lean = vocabulary.lean(counts)
+        if lean or not (unclear := vocabulary.unclear[codes]).any():
+            return "," if lean > 0 else "."
+        if convention and follows:
+            return convention[0]
+        lean = 0 if is_first else self._lean
+        # Other rows of the file may be a leaver's, so they have no say in what is fitted.
+        if not lean and (is_first or convention is not None):
+            lean = vocabulary.lean() or sum(one.lean() for one, _ in self._columns.values())
+        if not lean and (vocabulary.commas & (is_first | (counts > 0))).any():
+            if self._delimiter == ";":
+                return ","
+            why = "has a decimal comma or a thousands separator, and nothing shows which."
+            self._refuse(unclear, name, f"{why} Save the numbers with neither.")
+        return "," if lean > 0 else "."
 
     def share_of_numbers(self, name: str) -> float:
         """The share of a column's filled cells that are numbers, or 1 if none is filled.
 
-        Where numbers prevail so clearly that the other cells must be typos, this raises.
+        Where numbers prevail so clearly that the other cells must be typos, this raises. Several
+        codes such as `V57` are no typos.
         """
         numbers, is_text = self.parse(name)
         found = numbers[~np.isnan(numbers)]
         num_texts = int(is_text.sum())
-        if 0 < num_texts < len(found) and (
-            num_texts <= max(2, len(found) // 10) or len(np.unique(found)) > _FEW_NUMBERS
+        if (
+            0 < num_texts < len(found)
+            and (num_texts <= max(2, len(found) // 10) or len(np.unique(found)) > _FEW_NUMBERS)
+            and not _are_codes(self.text(name)[is_text])
         ):
             self.numbers(
                 name,
@@ -159,36 +261,42 @@ class Table:
 
     @functools.cached_property
     def _has_commas(self) -> bool:
-        return any(vocabulary.has_commas for vocabulary, _ in self._columns.values())
+        columns = [one for one in self._columns.values() if one[0].has_commas]
+        if self.reading == FIRST_READING:
+            return bool(columns)
+        return any(vocabulary.commas[codes].any() for vocabulary, codes in columns)
 
     @functools.cached_property
     def _lean(self) -> int:
-        return sum(vocabulary.lean() for vocabulary, _ in self._columns.values())
+        return sum(
+            vocabulary.lean(np.bincount(codes, minlength=len(vocabulary.texts)) > 0)
+            for vocabulary, codes in self._columns.values()
+        )
+
+    def _holds_dates(self, name: str) -> bool:
+        vocabulary, codes = self.cells(name)
+        count = np.sum(~np.isnan(vocabulary.days).all(0)[codes])
+        return bool(count > 0 and count >= _MOSTLY_DATES * np.sum(~vocabulary.missing[codes]))
+
+    def _order_shown(self, name: str, codes: np.ndarray | slice) -> str:
+        """The order under which more of these cells are dates, or empty."""
+        day_first, month_first = np.sum(~np.isnan(self.cells(name)[0].days[:, codes]), 1)
+        return "" if day_first == month_first else dates.ORDERS[int(month_first > day_first)]
 
     def _refuse(self, wrong: np.ndarray, name: str, why: str) -> None:
         """Points at the first of these rows, if there is one."""
-        if wrong.any():
+        if self._is_strict and wrong.any():
             row, others = int(wrong.argmax()), int(wrong.sum()) - 1
             cell = self.text(name)[row]
             shown = repr(cell[:60]) if cell else "an empty cell"
             more = f" ({others:,} more like it)" if others else ""
             raise InputError(f"{self.place(row)}, column '{self.find(name)}'{more}: {shown} {why}")
 
-    def _decimal_mark(self, name: str) -> str:
-        """Reads `1,234` as the column's other cells suggest, or else the file's other columns."""
-        vocabulary, codes = self._columns[self.find(name)]
-        if not self._has_commas:
-            return "."
-        lean = vocabulary.lean(np.bincount(codes, minlength=len(vocabulary.texts)))
-        unclear = np.abs(vocabulary.numbers(".") - vocabulary.numbers(",")) > 0
-        if not lean and unclear[codes].any():
-            lean = vocabulary.lean() or self._lean
-            if not lean and vocabulary.has_commas and self._delimiter == ";":
-                return ","
-            if not lean and vocabulary.has_commas:
-                why = "has a decimal comma or a thousands separator, and nothing shows which."
-                self._refuse(unclear[codes], name, f"{why} Save the numbers with neither.")
-        return "," if lean > 0 else "."
+
+def _are_codes(cells: np.ndarray) -> bool:
+    """One such cell, or two alike, could be a slip of the finger."""
+    distinct = set(cells.tolist())
+    return (len(cells) > 2 or len(distinct) > 1) and all(map(spelling.is_code, distinct))
 
 
 def _sorted(texts: np.ndarray, codes: np.ndarray, kept: np.ndarray) -> tuple[list[str], np.ndarray]:

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.tables import Schema, schema
+from fedjax_unlearn.tables import Schema, features, schema
 
 
 def column_of(*cells, delimiter=","):
@@ -125,7 +125,7 @@ def test_it_says_what_was_read(read):
 
 
 def test_limits_on_categories_and_inputs(read, monkeypatch):
-    table = read(column_of(*(f"v{at}" for at in range(schema.MAX_CATEGORIES + 1))))
+    table = read(column_of(*(f"v{at}" for at in range(features.MAX_CATEGORIES + 1))))
     with pytest.raises(InputError, match=r"10,001 different values.*--ignore_columns"):
         Schema.fit(table, ["a"])
     monkeypatch.setattr(schema, "MAX_ENCODED_CELLS", 1000)

@@ -1,0 +1,157 @@
+"""One fitted column: how its type and scale are found, and how it becomes a model's inputs."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.tables import headers, spelling
+from fedjax_unlearn.tables.table import FIRST_READING, Table
+
+MAX_CATEGORIES = 10_000
+# A column has heavy tails if a value lies this many typical deviations from its median. A normal
+# sample of a billion reaches 9.
+_HEAVY = 15
+_DAYS_IN_A_YEAR = 365.2425
+
+
+class Feature(NamedTuple):
+    """One fitted column.
+
+    Attributes:
+        name: Its name in lower case, without stray spaces.
+        categories: Its values in sorted order, or `None` for numbers and dates.
+        has_gaps: Whether a value was missing.
+        mean: The mean of its numbers.
+        scale: Their standard deviation, or 1 if they are all the same.
+        median: See `spread`.
+        spread: For heavy tails, numbers are first `asinh((x - median) / spread)`. Otherwise 0.
+        calendar: `date`, `time` for dates with a time of day, or empty.
+        convention: How cells such as `1,250` or `01/02/2024` were read, if there were any.
+    """
+
+    name: str
+    categories: tuple[str, ...] | None
+    has_gaps: bool
+    mean: float = 0.0
+    scale: float = 1.0
+    median: float = 0.0
+    spread: float = 0.0
+    calendar: str = ""
+    convention: str = ""
+
+    @property
+    def width(self) -> int:
+        """How many inputs it gives a model."""
+        own = {"": 1, "date": 10, "time": 12}[self.calendar]
+        return (own if self.categories is None else len(self.categories)) + self.has_gaps
+
+    @property
+    def kind(self) -> str:
+        """What it holds, in words."""
+        if self.categories is not None:
+            return "categories" if self.categories else "empty"
+        return "dates" if self.calendar else "numbers"
+
+    def values(self, table: Table) -> np.ndarray:
+        """`[rows]` numbers or days, with NaN for a missing one, from any table with the column."""
+        if self.calendar:
+            return table.days(self.name, self.convention)
+        return table.numbers(self.name, convention=self.convention)
+
+    def positions(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
+        """`[rows]` positions among the categories, or -1; and which cells are missing."""
+        values, codes = table.categories(self.name)
+        known = {value: at for at, value in enumerate(self.categories or ())}
+        if table.reading > FIRST_READING and (unseen := set(values) - known.keys()):
+            known |= _respelt(unseen, known)
+        return np.array([*(known.get(value, -1) for value in values), -1])[codes], codes < 0
+
+    def encode(self, table: Table, inputs: np.ndarray) -> None:
+        """Fills `[rows, width]` zeros with the column's inputs."""
+        if self.categories is not None:
+            positions, gaps = self.positions(table)
+            inputs[positions >= 0, positions[positions >= 0]] = 1
+        else:
+            values = self.values(table)
+            gaps, numbers = np.isnan(values), _compressed(values, self.median, self.spread)
+            scaled = np.where(gaps, 0, numbers / self.scale - self.mean / self.scale)
+            inputs[:, 0] = scaled.clip(*np.finfo(np.float32).max * np.array([-1, 1]))
+            if self.calendar:
+                cycles = _cycles(values[~gaps])[:, : self.width - self.has_gaps - 1]
+                inputs[~gaps, 1 : 1 + cycles.shape[1]] = cycles
+        if self.has_gaps:
+            inputs[:, -1] = gaps
+
+
+def fit_feature(table: Table, name: str, is_category: bool, typed_by: Table) -> Feature:
+    """Fits a column to the rows of `table`. Those of `typed_by`, which has them, give its type."""
+    key, is_first = headers.key(name), table.reading == FIRST_READING
+    if not is_first and not (table.categories(name)[1] >= 0).any():
+        return Feature(key, (), False)  # A model can learn nothing of it, whatever comes later.
+    if not (is_category or is_first) and (order := typed_by.date_order(name)) is not None:
+        days = table.lenient().days(name, order)
+        found = days[~np.isnan(days)]
+        calendar = "time" if (found % 1).any() else "date"
+        return Feature(key, None, len(found) < len(days), *moments(found), 0, 0, calendar, order)
+    if is_category or typed_by.share_of_numbers(name) < 1:
+        values, codes = table.categories(name)
+        if len(values) > MAX_CATEGORIES:
+            raise InputError(
+                f"{table.source}: column '{name}' has {len(values):,} different values, and the "
+                f"limit for categories is {MAX_CATEGORIES:,}. If it is a name, an id or free "
+                "text, leave it out with --ignore_columns."
+            )
+        return Feature(key, tuple(values), bool((codes < 0).any()))
+    convention = typed_by.convention(name)
+    numbers = table.numbers(name, convention=convention)
+    found = numbers[~np.isnan(numbers)]
+    tails = (0.0, 0.0) if is_first else _tails(found)
+    scaling = moments(_compressed(found, *tails))
+    return Feature(key, None, len(found) < len(numbers), *scaling, *tails, "", convention)
+
+
+def moments(values: np.ndarray) -> tuple[float, float]:
+    """The mean, and the standard deviation or else 1, whatever the order of the values."""
+    first = float(values[0]) if len(values) else 0.0
+    if (values == first).all():
+        return first, 1.0
+    # Exact sums do not depend on the order, and in this unit none overflows.
+    unit = math.ldexp(0.5, math.frexp(np.abs(values).max())[1])
+    centre = math.fsum((values / unit).tolist()) / len(values)
+    spread = math.sqrt(math.fsum(((values / unit - centre) ** 2).tolist()) / len(values))
+    return centre * unit, spread * unit or 1.0
+
+
+def _tails(values: np.ndarray) -> tuple[float, float]:
+    """A `Feature`'s `median` and `spread`. Most values may be the median, as zeros often are."""
+    if not len(values):
+        return 0.0, 0.0
+    median = float(np.quantile(values, 0.5, method="lower"))
+    deviations = np.abs(values[values != median] / 2 - median / 2)
+    typical = float(np.quantile(deviations, 0.5, method="lower")) if len(deviations) else 0.0
+    return (median, 4 * typical) if typical and deviations.max() / _HEAVY > typical else (0.0, 0.0)
+
+
+def _compressed(values: np.ndarray, median: float, spread: float) -> np.ndarray:
+    if not spread:
+        return values
+    with np.errstate(over="ignore"):
+        return np.arcsinh((values / spread - median / spread).clip(-1e300, 1e300))
+
+
+def _cycles(days: np.ndarray) -> np.ndarray:
+    """`[n, 11]`: the weekday one-hot, and then the times of year and of day, each on a circle."""
+    year, day = 2 * np.pi * days / _DAYS_IN_A_YEAR, 2 * np.pi * (days % 1)
+    weekday = np.floor(days)[:, None] % 7 == np.arange(7)
+    return np.column_stack([weekday, np.sin(year), np.cos(year), np.sin(day), np.cos(day)])
+
+
+def _respelt(unseen: set[str], known: dict[str, int]) -> dict[str, int]:
+    """The unseen categories that are one known category as a spreadsheet rewrites it: `1.50`."""
+    by_number: dict[float, list[int]] = {}
+    numbers = {one: x for one in unseen if not math.isnan(x := spelling.to_number(one, "."))}
+    for category, at in known.items() if numbers else ():
+        by_number.setdefault(spelling.to_number(category, "."), []).append(at)
+    return {one: own[0] for one, x in numbers.items() if len(own := by_number.get(x, [])) == 1}

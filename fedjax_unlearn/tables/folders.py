@@ -1,0 +1,92 @@
+"""A folder of tables with the same columns, as one table."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn.tables import files, headers
+from fedjax_unlearn.tables.cells import Collector
+from fedjax_unlearn.tables.reading import NoRowsError, read_table
+from fedjax_unlearn.tables.table import Table
+
+_ABOUT = ("readme", "license", "licence", "citation", "changelog")
+
+
+def files_in(folder: Path, endings: Collection[str]) -> list[Path]:
+    """The files with one of these endings, gzipped or not. Hidden and lock files are left out."""
+    return [
+        path
+        for path in sorted(folder.iterdir())
+        if path.is_file()
+        and not path.name.lower().startswith((".", "~$", *_ABOUT))
+        and Path(path.name.lower().removesuffix(".gz")).suffix in endings
+    ]
+
+
+def tables_in(folder: Path) -> list[Path]:
+    """The files of a folder that are tables. A `.txt` file is one only if no other is."""
+    return files_in(folder, files.TABLE_ENDINGS) or files_in(folder, {".txt"})
+
+
+def stem(path: Path | str) -> str:
+    """A file's name without its ending.
+
+    Examples:
+        >>> stem("sites/st. mary.csv.gz")
+        'st. mary'
+    """
+    return Path(Path(path).name.removesuffix(".gz")).stem
+
+
+def read_folder(folder: Path) -> Table:
+    """The rows of a folder's tables, in the order of their names. Columns are matched by name."""
+    tables, paths = [], tables_in(folder)
+    others = [one for one in sorted(folder.glob("[!.]*")) if one not in paths]
+    for path in paths:
+        try:
+            tables.append(read_table(path).lenient())
+        except NoRowsError:
+            others.append(path)
+    if not tables:
+        raise InputError(
+            f"{folder} holds no table with rows. Give it one file for each client, or name a file."
+        )
+    first = tables[0]
+    for table in tables[1:]:
+        if odd := set(map(headers.key, table.names)) ^ set(map(headers.key, first.names)):
+            raise InputError(
+                f"{table.source} and {first.source} differ in the column {name_some(sorted(odd))}. "
+                "The tables of a folder need the same columns; move any other table out of it."
+            )
+    notes = [f"{len(tables):,} files", *dict.fromkeys(x for one in tables for x in one.notes)][:8]
+    if others:
+        notes.append(f"{name_some((one.name for one in others), 3)} passed over")
+    return Table(
+        str(folder),
+        np.concatenate([table.lines for table in tables]),
+        tuple(notes),
+        {name: _joined(tables, name).finish() for name in first.names},
+        # Every decimal mark is a point by now.
+        ",",
+        files=tuple(table.source for table in tables),
+        origins=np.repeat(np.arange(len(tables)), [len(table) for table in tables]),
+    )
+
+
+def _joined(tables: Sequence[Table], name: str) -> Collector:
+    """One column of all the tables. Each file has a decimal mark of its own."""
+    collector = Collector()
+    for table in tables:
+        cells = table.text(name)
+        if table.decimal_mark(name) == ",":
+            numbers = table.parse(name)[0]
+            if len(found := np.flatnonzero(~np.isnan(numbers) & _has_marks(cells))):
+                cells[found] = [np.format_float_positional(x, trim="-") for x in numbers[found]]
+        collector.extend(cells)
+    return collector
+
+
+def _has_marks(cells: np.ndarray) -> np.ndarray:
+    return np.array(["," in cell or "." in cell for cell in cells])
