@@ -1,6 +1,10 @@
 """The one exception that means "this is the input's fault, and nothing was changed"."""
 
+import re
 from collections.abc import Iterable
+
+# Control characters, and those that reverse the direction of the text after them.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class InputError(ValueError):
@@ -17,6 +21,16 @@ def name_some(names: Iterable[object], limit: int = 8) -> str:
     quoted = [repr(str(name)) for name in names]
     rest = len(quoted) - limit
     return ", ".join(quoted[:limit]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def printable(text: str, but: str = "") -> str:
+    r"""Text for a terminal, with any character that would command it written as its escape.
+
+    Examples:
+        >>> print(printable("shop\x1b[2J"))
+        shop\x1b[2J
+    """
+    return _UNPRINTABLE.sub(lambda x: x[0] if x[0] in but else ascii(x[0])[1:-1], text)
 
 
 def in_order(ids: Iterable[str]) -> list[str]:

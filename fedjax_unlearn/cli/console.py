@@ -5,6 +5,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from rich import box
 from rich import progress as bars
@@ -13,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fedjax_unlearn import hosts
+from fedjax_unlearn.errors import printable
 from fedjax_unlearn.progress import Progress, silent
 
 _SECONDS_BETWEEN_LINES = 30
@@ -23,7 +25,7 @@ class _Stderr(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr)
+        print(prefix + printable(record.getMessage(), but="\n"), file=sys.stderr)
 
 
 @contextlib.contextmanager
@@ -42,9 +44,18 @@ def logging_to_stderr() -> Iterator[None]:
         logger.propagate = propagate
 
 
+def harmless(result: Any) -> Any:
+    """A result to show, with every text in it made `printable`."""
+    if isinstance(result, dict):
+        return {harmless(key): harmless(one) for key, one in result.items()}
+    if isinstance(result, list | tuple):
+        return [harmless(one) for one in result]
+    return printable(result) if isinstance(result, str) else result
+
+
 def error(message: str) -> None:
     """Reports why a command failed."""
-    print(f"Error: {message}", file=sys.stderr)
+    print(f"Error: {printable(message)}", file=sys.stderr)
 
 
 @contextlib.contextmanager

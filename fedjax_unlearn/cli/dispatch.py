@@ -7,6 +7,7 @@ has `define_late_flags(values, args)`, which gets them unparsed.
 `dispatch` serves the launcher too, so what only `fedjax-unlearn` needs is imported when used.
 """
 
+import collections
 import importlib
 import inspect
 import json
@@ -20,7 +21,8 @@ from typing import Any, NamedTuple
 from absl import flags
 
 from fedjax_unlearn import __version__, hosts
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.cli import options
+from fedjax_unlearn.errors import InputError, printable
 from fedjax_unlearn.interrupts import Interrupted
 
 COMMANDS = {
@@ -29,7 +31,7 @@ COMMANDS = {
     "forget": "Remove clients from a run.",
     "audit": "Judge the forgetting so far, and write a report.",
     "compare": "Try removal methods side by side, and leave the run as it was.",
-    "update": "Let the new clients of a newer copy of the data join.",
+    "update": "Take the new clients and rows of a newer copy of the data.",
     "status": "Show a run's round and clients.",
     "export": "Write a run's parameters to an .npz file.",
     "predict": "Write a run's predictions for a file of inputs.",
@@ -106,6 +108,13 @@ def dispatch(program: Program, args: Sequence[str]) -> int:
         return _fail(str(error))
     except OSError as error:
         return _fail(f"{error}. Stored work is unharmed; fix the cause and repeat the command.")
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return _fail(
+            f"The memory has run out ({str(error)[:200]}). Stored work is unharmed. Use a smaller "
+            "model, --batch_size or --chunk_size, or fewer rows."
+        )
     except KeyboardInterrupt as stop:
         if hosts.is_writer():
             _fail(f"Interrupted. {stop}".strip())
@@ -141,6 +150,11 @@ def _run(program: Program, name: str, command: ModuleType, args: list[str]) -> i
         raise InputError(f"{str(error).rstrip('. ?')}. {hint}") from None
     if extra:
         raise InputError(f"'{extra[0]}' is not a flag. {hint}")
+    # A flag that overrides one in a --flagfile is meant to.
+    typed = collections.Counter(arg.partition("=")[0].lstrip("-") for arg in {*args} if "=" in arg)
+    for flag in (one for one, count in typed.items() if count > 1 and one in values):
+        if not isinstance(values[flag], flags.MultiFlag | options.NamesFlag):
+            print(f"Warning: --{flag} is given more than once; the last counts.", file=sys.stderr)
     return program.execute_fn(name, command, values)
 
 
@@ -163,12 +177,12 @@ def _execute(name: str, command: ModuleType, values: flags.FlagValues) -> int:
         if values.json:
             print(json.dumps(result, indent=2, allow_nan=False))
         else:
-            command.show(result)
+            command.show(console.harmless(result))
     return 0
 
 
 def _fail(message: str) -> int:
-    print(f"Error: {message}", file=sys.stderr)
+    print("Error:", printable(message, but="\n"), file=sys.stderr)
     return 1
 
 

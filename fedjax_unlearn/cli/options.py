@@ -9,6 +9,7 @@ from absl import flags
 
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.options import value_type
+from fedjax_unlearn.runs.config import Names
 
 CLUSTER_FLAGS = ("coordinator_address", "num_processes", "process_id", "heartbeat_seconds")
 
@@ -20,13 +21,28 @@ _DEFINE: dict[type, Callable[..., Any]] = {
     tuple: flags.DEFINE_list,
 }
 TYPES = {kind.__name__: kind for kind in _DEFINE}
+# Lists of these add up when a flag is repeated: none of them may be dropped in silence.
+_NAMED = ("clients", "rows", "classes", "columns")
+
+
+class NamesFlag(flags.Flag[Any]):
+    """A list with commas that may be repeated."""
+
+    def parse(self, argument: Any) -> None:
+        earlier = self.value.written if isinstance(self.value, Names) else {}
+        super().parse(argument)
+        self.value = Names({**earlier, argument.strip(): self.value or []})
 
 
 def define(values: flags.FlagValues, name: str, kind: type, default: Any, text: str) -> None:
     """Defines one flag; `tuple` means a list with commas."""
     if isinstance(default, tuple):
         default = [str(one) for one in default]
-    _DEFINE[kind](name, default, text, flag_values=values)
+    if kind is tuple and name.endswith(_NAMED):
+        flag = NamesFlag(flags.ListParser(), flags.CsvListSerializer(","), name, default, text)
+        flags.DEFINE_flag(flag, values)
+    else:
+        _DEFINE[kind](name, default, text, flag_values=values)
 
 
 def define_workdir(values: flags.FlagValues) -> None:

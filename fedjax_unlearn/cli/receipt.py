@@ -63,6 +63,7 @@ def describe(entry: Mapping[str, Any]) -> list[tuple[str, str]]:
         *([("Adopted", "the last audit's retraining")] if entry["info"].get("adopted") else []),
         *([("Why", entry["why"])] if entry.get("why") else []),
         ("Removal", kind),
+        *([("Fitted again", "; ".join(entry["refitted"]))] if entry.get("refitted") else []),
         *([("Estimated error", error)] if entry.get("estimated_error") else []),
         ("Noise", _pairs(entry["noise"]) if entry["noise"] else "none"),
         ("Guard", f"{guard.pop('kind')} {_pairs(guard)}"),

@@ -10,8 +10,8 @@ from absl import flags
 
 from fedjax_unlearn.audit.columns import Column
 from fedjax_unlearn.cli import console, options, status
-from fedjax_unlearn.runs import Run, config
-from fedjax_unlearn.runs.storage.store import Store
+from fedjax_unlearn.runs import config
+from fedjax_unlearn.runs.run import start_or_resume
 
 _GROUPS = {
     "retained": "Training rows",
@@ -22,7 +22,9 @@ _GROUPS = {
 _MEASURES = (
     Column("loss", "Loss", "{:.3f}".format),
     Column("accuracy", "Accuracy", "{:.1%}".format),
+    Column("trivial_accuracy", "Always the\ncommonest class", "{:.1%}".format),
     Column("rmse", "RMSE", "{:.3f}".format),
+    Column("trivial_rmse", "Always\nthe mean", "{:.3f}".format),
 )
 
 
@@ -37,9 +39,7 @@ def execute(values: flags.FlagValues) -> dict[str, Any]:
 
     workdir, given = options.workdir(values), options.given(values)
     with console.progress() as progress, enrolment.reading_once():
-        if Store(workdir).holds_run():
-            return Run.open(workdir, progress=progress).train(**given)
-        return Run.create(workdir, progress=progress, **given).train()
+        return start_or_resume(workdir, progress, given)[1]
 
 
 def show(result: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Takes a newer copy of the data, whose new clients join from the next round on."""
+"""Takes a newer copy of the data, whose new clients and rows count from the next round on."""
 
 from typing import Any
 
@@ -23,3 +23,5 @@ def show(result: dict[str, Any]) -> None:
     print(
         f"New from round {result['round'] + 1}: {joined}. Clients now: {len(result['clients']):,}."
     )
+    if result["grown"]:
+        print(f"With more rows: {name_some(result['grown'])}.")

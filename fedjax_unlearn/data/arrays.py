@@ -45,10 +45,10 @@ def read_npz(path: Path, reading: int = READING) -> Dataset:
 def read_npz_folder(paths: Sequence[Path], ids: Sequence[str]) -> Dataset:
     """Reads one file for each client. Their test and validation rows are pooled."""
     files = [read_npz(path) for path in paths]
-    found = {}
+    found: dict[str, np.ndarray] = {}
     for suffix, use in (("", "train"), ("_test", "test"), ("_val", "validation")):
         own = zip(ids, (getattr(file, use) for file in files), strict=True)
-        if parts := [(name, *examples) for name, examples in own if examples]:
+        if parts := [(name, one.inputs, one.labels) for name, one in own if one]:
             found |= {key + suffix: array for key, array in stacked(parts).items()}
     return as_dataset(paths[0].parent, found)
 
@@ -66,9 +66,11 @@ def stacked(clients: Sequence[tuple[Any, Any, Any]]) -> dict[str, np.ndarray]:
     ids, x, y = zip(*clients, strict=True)
     for name, own, labels in clients:
         fits = np.ndim(own) and np.shape(labels)[:1] == np.shape(own)[:1]
-        if not fits or any(np.shape(a)[1:] != np.shape(b[0])[1:] for a, b in ((own, x), (labels, y))):
+        if not fits or any(
+            np.shape(a)[1:] != np.shape(b[0])[1:] for a, b in ((own, x), (labels, y))
+        ):
             raise InputError(
-                f"Client '{name}' has x of shape {np.shape(own)} and y of shape {np.shape(labels)}. "
+                f"Client '{name}' has x of shape {np.shape(own)} and y of {np.shape(labels)}. "
                 f"Give one label for each row, and rows of shape {np.shape(x[0])[1:]}."
             )
     client = np.repeat([str(name) for name in ids], [len(own) for own in y])
@@ -109,7 +111,9 @@ def read_npz_inputs(path: Path) -> np.ndarray:
 def _find(names: Sequence[Any]) -> dict[str, str]:
     """For each of our keys, the first of its usual names that is there, in any letter case."""
     spellings = {str(name).lower(): name for name in names} | {name: name for name in names}
-    found = {key: [spellings[one] for one in own if one in spellings] for key, own in _NAMES.items()}
+    found = {
+        key: [spellings[one] for one in own if one in spellings] for key, own in _NAMES.items()
+    }
     return {key: own[0] for key, own in found.items() if own}
 
 
@@ -160,7 +164,7 @@ def _read_array(path: Path, archive: np.lib.npyio.NpzFile, key: str, may_map: bo
 
 
 def _map(path: Path, archive: Any, key: str) -> np.ndarray | None:
-    """A large array of float32 or integers that `numpy.savez` has stored, mapped and not read into memory."""
+    """A large array of float32 or integers from `numpy.savez`, mapped and not read into memory."""
     member = archive.NameToInfo.get(f"{key}.npy")
     if not member or member.file_size < MAP_FROM_BYTES:
         return None

@@ -9,17 +9,17 @@ import numpy as np
 
 from fedjax_unlearn import hashing
 from fedjax_unlearn.data import identity
-from fedjax_unlearn.tables import Table
+from fedjax_unlearn.tables import TextTable
 from fedjax_unlearn.tables.table import FIRST_READING, READING
 
 
 class Cells(NamedTuple):
     """The inputs of a table: its feature columns, and those that are categories in any case.
 
-    With a `label`, an encoder reads the labels from that column, for the task that it was fitted to.
+    With a `label`, an encoder reads the labels from that column, for the task it was fitted to.
     """
 
-    table: Table
+    table: TextTable
     names: tuple[str, ...] = ()
     category_columns: tuple[str, ...] = ()
     label: str | None = None
@@ -133,7 +133,7 @@ def group_rows(codes: np.ndarray, ids: list[str]) -> dict[str, np.ndarray]:
 
 
 def _sum_of_columns(
-    cells: Cells, hash_fn: Callable[[Table, str], np.ndarray], start: Any = 0
+    cells: Cells, hash_fn: Callable[[TextTable, str], np.ndarray], start: Any = 0
 ) -> np.ndarray:
     names = filter(None, (*cells.names, cells.label))
     return hashing.mix(sum((hash_fn(cells.table, name) for name in names), start))

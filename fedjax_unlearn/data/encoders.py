@@ -6,7 +6,7 @@ Fitting is training too, so an encoder sees the training rows of retained client
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -66,9 +66,11 @@ class ArrayEncoder:
         """`classification` or `regression`."""
         return "regression" if self.classes is None else "classification"
 
-    def extended(self, dataset: Dataset, rows: np.ndarray, is_strict: bool = True) -> "ArrayEncoder":
+    def extended(
+        self, dataset: Dataset, rows: np.ndarray, is_strict: bool = True
+    ) -> "ArrayEncoder":
         """The encoder for more rows, which is this one: a model's outputs cannot grow."""
-        if not is_strict:
+        if not is_strict or not len(rows):
             return self
         examples = dataset.train.take(rows if self.schema else rows[:1])
         self.encode_inputs(examples.inputs)  # A word among numbers is refused now, not later.
@@ -117,10 +119,12 @@ class ArrayEncoder:
     def _convert(self, inputs: np.ndarray) -> np.ndarray:
         converted = inputs.astype(self.dtype, copy=False)
         if self.dtype == "int32" and not np.array_equal(converted, inputs):
-            raise InputError("This model was trained on whole numbers of 32 bits, and x has others.")
+            raise InputError(
+                "This model was trained on whole numbers of 32 bits, and x has others."
+            )
         if not self.divisor:
             return converted
-        return (converted - np.float32(self.shift)) / np.float32(self.divisor)
+        return (converted - np.array(self.shift, np.float32)) / np.array(self.divisor, np.float32)
 
     def _labels(self, examples: Examples) -> np.ndarray:
         if not isinstance(cells := examples.inputs, Cells) or cells.label is None:
@@ -144,8 +148,11 @@ class RatingsEncoder:
     num_genres: int
     mean: float
     scale: float
+    task: ClassVar[str] = "regression"
 
-    def extended(self, dataset: Dataset, rows: np.ndarray, is_strict: bool = True) -> "RatingsEncoder":
+    def extended(
+        self, dataset: Dataset, rows: np.ndarray, is_strict: bool = True
+    ) -> "RatingsEncoder":
         """Appends the values that these ratings bring, in text order. Earlier ids stay."""
         known, num_genres = dict(self.vocabularies), self.num_genres
         for side, fields in vocabularies.fields_of(dataset.catalogue).items():
@@ -203,7 +210,9 @@ def fit_encoder(
         return RatingsEncoder((), 1, mean, 2.0 ** round(math.log2(spread))).extended(dataset, rows)
     if isinstance(inputs, Cells):
         is_first = dataset.reading == FIRST_READING
-        return _fit_table(dataset, rows, everyone, rows if is_first or typed_by is None else typed_by, fitting)
+        return _fit_table(
+            dataset, rows, everyone, rows if is_first or typed_by is None else typed_by, fitting
+        )
     has_classes = task_of(own).has_classes
     classes = tuple(np.unique(dataset.train.labels[everyone]).tolist()) if has_classes else None
     encoder = ArrayEncoder(inputs.shape[1:], classes)
@@ -246,7 +255,9 @@ def encoder_from_json(stored: Mapping[str, Any]) -> Encoder:
     """Undoes `encoder_to_json`."""
     if stored["kind"] == "ratings":
         pairs = ((field, tuple(values)) for field, values in stored["vocabularies"].items())
-        return RatingsEncoder(tuple(sorted(pairs)), stored["num_genres"], stored["mean"], stored["scale"])
+        return RatingsEncoder(
+            tuple(sorted(pairs)), stored["num_genres"], stored["mean"], stored["scale"]
+        )
     fields: dict[str, Any] = {
         key: tuple(one) if isinstance(one, list) else one
         for key, one in stored.items()
@@ -268,7 +279,9 @@ def _fit_table(
         has_classes = task_of(known).has_classes
     else:
         is_category = label in map(table.find, category_columns)
-        task = fitting.task or ("classification" if is_category else labels.guess_task(typing, label))
+        task = fitting.task or (
+            "classification" if is_category else labels.guess_task(typing, label)
+        )
         has_classes = task == "classification"
         encoder = dataclasses.replace(encoder, convention=typing.convention(label))
         if not (is_category and has_classes):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedjax_unlearn import hashing
-from fedjax_unlearn.tables import Table, spelling
+from fedjax_unlearn.tables import TextTable, spelling
 from fedjax_unlearn.tables.cells import Vocabulary
 
 
@@ -27,7 +27,7 @@ def of_rows(inputs: np.ndarray) -> np.ndarray:
     return np.concatenate([bits.astype(np.uint64) @ factors for bits in blocks])
 
 
-def of_column_as_first_read(table: Table, name: str) -> np.ndarray:
+def of_column_as_first_read(table: TextTable, name: str) -> np.ndarray:
     """Numbers count by their float32 value, under the decimal mark of the whole file."""
     (numbers, is_text), (vocabulary, codes) = table.parse(name), table.cells(name)
     with np.errstate(over="ignore"):
@@ -37,7 +37,7 @@ def of_column_as_first_read(table: Table, name: str) -> np.ndarray:
     return _named(hashes, name)
 
 
-def of_column(table: Table, name: str) -> np.ndarray:
+def of_column(table: TextTable, name: str) -> np.ndarray:
     """Each cell counts by itself, so that no other row, which may be erased, bears on its hash.
 
     Numbers count by value, so a table that is saved again keeps its hashes. `0150` is text.
@@ -48,7 +48,7 @@ def of_column(table: Table, name: str) -> np.ndarray:
     return _named(_of_cells(vocabulary, numbers)[codes], name)
 
 
-def of_column_loosely(table: Table, name: str) -> np.ndarray:
+def of_column_loosely(table: TextTable, name: str) -> np.ndarray:
     """Hashes that are the same however a cell is written: `1,250`, `1.250` and `1250` share one.
 
     So do a date's spellings. They serve for random draws, where equal hashes do no harm.

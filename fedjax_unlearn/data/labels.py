@@ -5,14 +5,14 @@ import re
 import numpy as np
 
 from fedjax_unlearn import limits
-from fedjax_unlearn.tables import Table, spelling
+from fedjax_unlearn.tables import TextTable, spelling
 
 # Whole numbers with more values than this are quantities, unless `--task` says otherwise.
 MAX_NUMBERED_CLASSES = 30
 _PLAIN = re.compile(r"[+-]?[0-9][0-9.,]*")
 
 
-def guess_task(table: Table, name: str) -> str:
+def guess_task(table: TextTable, name: str) -> str:
     """Regression for fractions, or for many whole numbers that are not codes such as `0150`."""
     numbers = table.parse(name)[0]
     if np.isnan(numbers).any():
@@ -25,12 +25,14 @@ def guess_task(table: Table, name: str) -> str:
     return "classification" if has_codes else "regression"
 
 
-def values(table: Table, name: str, convention: str | None = None) -> np.ndarray:
+def values(table: TextTable, name: str, convention: str | None = None) -> np.ndarray:
     """`[rows]` float64."""
-    return table.numbers(name, "Regression needs numbers; or use --task=classification.", convention)
+    return table.numbers(
+        name, "Regression needs numbers; or use --task=classification.", convention
+    )
 
 
-def class_names(table: Table, name: str, convention: str | None = None) -> np.ndarray:
+def class_names(table: TextTable, name: str, convention: str | None = None) -> np.ndarray:
     """`[rows]` of text, in which `1.0` and `1` are both `1`, and `01` is another class."""
     vocabulary, codes = table.cells(name)
     used, positions = np.unique(codes, return_inverse=True)

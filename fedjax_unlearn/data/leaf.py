@@ -17,7 +17,7 @@ _COPIES = 8
 
 
 def files_of(path: Path) -> tuple[list[Path], list[Path]]:
-    """The JSON files to train and to test on: this one, or those in it or its `train` and `test`."""
+    """The files to train and to test on: this one, or those in it or its `train` and `test`."""
     if not path.is_dir():
         return [path] * path.name.lower().endswith((".json", ".json.gz")), []
     own, train, test = (
@@ -42,7 +42,9 @@ def _arrays(paths: Sequence[Path]) -> dict[str, np.ndarray]:
         source, content = files.read_bytes(path)
         limits.require_memory(_COPIES * len(content), source, "Split it into several files.")
         try:
-            users = [(name, own["x"], own["y"]) for name, own in json.loads(content)["user_data"].items()]
+            users = [
+                (name, own["x"], own["y"]) for name, own in json.loads(content)["user_data"].items()
+            ]
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(
                 f"{source} is not in LEAF's layout, with x and y for each user under user_data "
@@ -50,7 +52,9 @@ def _arrays(paths: Sequence[Path]) -> dict[str, np.ndarray]:
             ) from error
         for name, x, y in users:
             try:
-                parts += [(name, np.array(x, np.float32), np.array(y, np.float64))] if x or y else []
+                parts += (
+                    [(name, np.array(x, np.float32), np.array(y, np.float64))] if x or y else []
+                )
             except (ValueError, TypeError) as error:
                 raise InputError(
                     f"{source}: x and y of user '{name}' must be rows of numbers, all of one "

@@ -83,13 +83,13 @@ class Population:
         self.backdoor = Backdoor(splits.backdoor_label, splits.backdoor_fraction)
         self.noise = None if splits.label_noise is None else noise.parse_noise(splits.label_noise)
         self._erase(erasures)
-        # For each row that came after its client, the intake that brought it; otherwise 0.
-        self._intakes = np.zeros(len(dataset.train.labels), np.int32)
-        for name, steps in (growth or {}).items():
-            for intake, count in steps if name in self.owners else ():
-                last = self.owners[name][:count].max(initial=-1)
-                self._intakes[owners[name][owners[name] > last]] = intake
-        self._grown = set(growth or ())
+        self._grow(growth or {})
+
+    def grown(self, growth: Mapping[str, Sequence[Sequence[int]]]) -> "Population":
+        """The same data under this `growth`, in place of this one's."""
+        other = copy.copy(self)
+        other._grow(growth)
+        return other
 
     def after(self, erasures: Sequence[Any]) -> "Population":
         """The same data under these erasures, in place of this one's."""
@@ -139,7 +139,9 @@ class Population:
         if use == "all" or not any(fractions):
             return rows if use in ("all", "train") else rows[:0]
         # Rows that come later are split among themselves, so that no earlier one changes sides.
-        starts = [count for _, count in self.growth(client) if count] if client in self._grown else []
+        starts = (
+            [count for _, count in self.growth(client) if count] if client in self._grown else []
+        )
         parts = [self._split(client, own, at > 0) for at, own in enumerate(np.split(rows, starts))]
         return np.concatenate([getattr(part, use) for part in parts])
 
@@ -174,7 +176,9 @@ class Population:
 
     def rows_of(self, clients: Iterable[str], use: str) -> np.ndarray:
         """`rows`, for one client after another in text order."""
-        return np.concatenate([np.empty(0, np.int64), *(self.rows(c, use) for c in sorted(clients))])
+        return np.concatenate(
+            [np.empty(0, np.int64), *(self.rows(c, use) for c in sorted(clients))]
+        )
 
     def fit_encoder(
         self, founders: Collection[str], later: np.ndarray, fitting: encoders.Fitting
@@ -199,6 +203,14 @@ class Population:
     def _erase(self, erasures: Sequence[Any]) -> None:
         self._erased_classes = [label for erasure in erasures for label in erasure.classes]
         self.owners = self._without(self._all_rows, erasures) if erasures else self._all_rows
+
+    def _grow(self, growth: Mapping[str, Sequence[Sequence[int]]]) -> None:
+        # For each row that came after its client, the intake that brought it; otherwise 0.
+        self._intakes, self._grown = np.zeros(len(self.dataset.train.labels), np.int32), set(growth)
+        for name in self._grown & self.owners.keys():
+            for intake, count in growth[name]:
+                own, last = self._all_rows[name], self.owners[name][:count].max(initial=-1)
+                self._intakes[own[own > last]] = intake
 
     def _hashes(self, client: str) -> np.ndarray:
         return self.dataset.row_hashes[self.rows(client, "all")].astype("<u8")
@@ -237,7 +249,9 @@ class Population:
                 planted, changed = self.noise.plant(planted, seed, client, classes and len(classes))
                 sample.clean[own] = ~changed
             if client in planters:
-                planted = self.backdoor.plant(planted, self._words(client, sample.rows[own], "backdoor"))
+                planted = self.backdoor.plant(
+                    planted, self._words(client, sample.rows[own], "backdoor")
+                )
             sample.examples.labels[own] = planted.labels
             if isinstance(planted.inputs, np.ndarray):
                 sample.examples.inputs[own] = planted.inputs

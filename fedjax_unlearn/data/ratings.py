@@ -11,7 +11,7 @@ import numpy as np
 from fedjax_unlearn.data.dataset import Catalogue, Dataset, Examples, Item, group_rows
 from fedjax_unlearn.data.tabular import Columns
 from fedjax_unlearn.errors import InputError, name_some
-from fedjax_unlearn.tables import Table, files, read_table
+from fedjax_unlearn.tables import TextTable, files, read_table
 from fedjax_unlearn.tables.table import READING
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,11 @@ _USUAL_NAMES = {
     "client_column": ("user", "userid", "customerid", "reviewerid"),
     "item_column": (
         *("item", "itemid", "movie", "movieid"),
-        *(noun + end for noun in ("book", "product", "artist", "song", "track") for end in ("", "id")),
+        *(
+            noun + end
+            for noun in ("book", "product", "artist", "song", "track")
+            for end in ("", "id")
+        ),
         *("isbn", "asin", "animeid"),
     ),
     "label_column": ("rating", "bookrating", "stars"),
@@ -51,13 +55,19 @@ def read_movielens(path: Path, columns: Columns | None = None, reading: int = RE
     """Reads a folder or a zip of ratings: MovieLens in any of its layouts, or one like it."""
     layout, present, used = ratings_file(path), _names_in(path), set()
 
-    def read(member: str, names: Sequence[str] | None = None, delimiter: str | None = None) -> Table:
+    def read(
+        member: str, names: Sequence[str] | None = None, delimiter: str | None = None
+    ) -> TextTable:
         used.add(member)
         return read_table(path, member=member, names=names, delimiter=delimiter, reading=reading)
 
-    def read_dat(member: str, *layouts: Sequence[str]) -> Table | None:
+    def read_dat(member: str, *layouts: Sequence[str]) -> TextTable | None:
         """A file without a header, if it is there and its rows have one of these lengths."""
-        line = files.read_bytes(path, member)[1].lstrip().partition(b"\n")[0] if member in present else b""
+        line = (
+            files.read_bytes(path, member)[1].lstrip().partition(b"\n")[0]
+            if member in present
+            else b""
+        )
         names = next((one for one in layouts if len(one) == line.count(b"::") + 1), None)
         return read(member, names, "::") if names else None
 
@@ -69,7 +79,9 @@ def read_movielens(path: Path, columns: Columns | None = None, reading: int = RE
         )
     if layout == "u.data":
         ratings, genres = read(layout, _RATING, "\t"), _GENRES_100K.split()
-        users = _users(read("u.user", ("user", "age", "gender", "job", "zip"), "|"), "user", _FEATURES)
+        users = _users(
+            read("u.user", ("user", "age", "gender", "job", "zip"), "|"), "user", _FEATURES
+        )
         films = read("u.item", ("item", "title", "release", "video", "url", *genres), "|")
         marks = np.stack([films.numbers(genre) == 1 for genre in genres], 1)
         listed = [tuple(np.array(genres)[row].tolist()) for row in marks]
@@ -78,18 +90,20 @@ def read_movielens(path: Path, columns: Columns | None = None, reading: int = RE
         ratings = read_dat(layout, _RATING, _RATING[:3]) or read(layout)
         if people := read_dat("users.dat", ("user", *_FEATURES, "zip")):
             users = _users(people, "user", _FEATURES)
-        if films := read_dat("movies.dat", ("item", "title", "genres"), ("item", "title")):
-            items = _items(films, "item")
+        if movies := read_dat("movies.dat", ("item", "title", "genres"), ("item", "title")):
+            items = _items(movies, "item")
         elif name := next((one for one in _ITEM_FILES if one in present), None):
             items = _listed_items(read(name), ratings, columns)
-    user, item = (find_column(ratings, flag, getattr(columns, flag)) for flag in [*_USUAL_NAMES][:2])
+    user, item = (
+        find_column(ratings, flag, getattr(columns, flag)) for flag in [*_USUAL_NAMES][:2]
+    )
     if layout != "u.data" and (unused := sorted(filter(_is_table, present - used))):
         log.info(f"{path}: {name_some(unused)} is not used.")
     catalogue = Catalogue(users or _users(ratings, user, ()), items or _items(ratings, item))
     return _dataset(ratings, catalogue, columns)
 
 
-def holds_ratings(table: Table, columns: Columns) -> bool:
+def holds_ratings(table: TextTable, columns: Columns) -> bool:
     """Whether a table is one of feedback, by `--item_column` or by its columns' usual names."""
     if columns.item_column is not None or columns.label_column is not None:
         return columns.item_column is not None
@@ -98,7 +112,7 @@ def holds_ratings(table: Table, columns: Columns) -> bool:
     return all(found[:2]) and bool(found[2] or len(table.names) <= 4)
 
 
-def from_table(table: Table, columns: Columns) -> Dataset:
+def from_table(table: TextTable, columns: Columns) -> Dataset:
     """Reads user, item and rating, and `title`, `genres` and users' features if they are there.
 
     Unless `user_columns` names them, the features are the columns with one value for each user.
@@ -123,7 +137,7 @@ def from_table(table: Table, columns: Columns) -> Dataset:
     return _dataset(table, catalogue, columns, names | {"user_columns": features})
 
 
-def find_column(table: Table, flag: str, given: str | None = None) -> str:
+def find_column(table: TextTable, flag: str, given: str | None = None) -> str:
     """The column of users, items or ratings: the one given, or else the one with a usual name."""
     name = given or _usual_column(table, flag)
     if name is None and flag == "label_column":
@@ -137,7 +151,7 @@ def find_column(table: Table, flag: str, given: str | None = None) -> str:
     return table.find(name or _USUAL_NAMES[flag][0], flag)
 
 
-def _usual_column(table: Table, flag: str) -> str | None:
+def _usual_column(table: TextTable, flag: str) -> str | None:
     plain = {re.sub(r"[\W_]", "", name.lower()): name for name in reversed(table.names)}
     return next((plain[name] for name in _USUAL_NAMES[flag] if name in plain), None)
 
@@ -157,7 +171,7 @@ def _is_table(name: str) -> bool:
     return not name.startswith((".", "~$")) and Path(name).suffix.lower() in files.TABLE_ENDINGS
 
 
-def _listed_items(table: Table, ratings: Table, columns: Columns) -> dict[str, Item]:
+def _listed_items(table: TextTable, ratings: TextTable, columns: Columns) -> dict[str, Item]:
     """A table of items, which may call their ids what the ratings do, or just `id`."""
     theirs = find_column(ratings, "item_column", columns.item_column)
     key = theirs if theirs in table else _usual_column(table, "item_column") or "id"
@@ -165,7 +179,10 @@ def _listed_items(table: Table, ratings: Table, columns: Columns) -> dict[str, I
 
 
 def _dataset(
-    table: Table, catalogue: Catalogue, columns: Columns, settled: dict[str, object] | None = None
+    table: TextTable,
+    catalogue: Catalogue,
+    columns: Columns,
+    settled: dict[str, object] | None = None,
 ) -> Dataset:
     user, item, rating = (find_column(table, flag, getattr(columns, flag)) for flag in _USUAL_NAMES)
     inputs = {
@@ -178,7 +195,7 @@ def _dataset(
     return Dataset(train, owners, catalogue=catalogue, settled=settled or {})
 
 
-def _look_up(table: Table, column: str, known: list[str]) -> np.ndarray:
+def _look_up(table: TextTable, column: str, known: list[str]) -> np.ndarray:
     """Each rating's position in a side table."""
     ids, codes = table.ids(column)
     position = {name: at for at, name in enumerate(known)}
@@ -191,14 +208,14 @@ def _look_up(table: Table, column: str, known: list[str]) -> np.ndarray:
     return positions
 
 
-def _follows(table: Table, column: str, owners: np.ndarray) -> bool:
+def _follows(table: TextTable, column: str, owners: np.ndarray) -> bool:
     """Whether a column has one value for each owner."""
     codes, one_each = table.categories(column)[1], np.zeros(owners.max() + 1, np.int64)
     one_each[owners] = codes
     return bool((one_each[owners] == codes).all())
 
 
-def _by_id(table: Table, key: str, columns: Sequence[str]) -> dict[str, dict[str, str]]:
+def _by_id(table: TextTable, key: str, columns: Sequence[str]) -> dict[str, dict[str, str]]:
     """For each id, its values in these columns, which must agree between its rows."""
     ids, owners = table.ids(key)
     first = np.unique(owners, return_index=True)[1]
@@ -217,11 +234,11 @@ def _by_id(table: Table, key: str, columns: Sequence[str]) -> dict[str, dict[str
     return found
 
 
-def _users(table: Table, key: str, features: Sequence[str]) -> dict[str, dict[str, str]]:
+def _users(table: TextTable, key: str, features: Sequence[str]) -> dict[str, dict[str, str]]:
     return _by_id(table, key, sorted(features, key=str.lower))
 
 
-def _items(table: Table, key: str, ignored: Sequence[str] = ()) -> dict[str, Item]:
+def _items(table: TextTable, key: str, ignored: Sequence[str] = ()) -> dict[str, Item]:
     columns = [
         one for one in ("title", "genres") if one in table and table.find(one) not in ignored
     ]

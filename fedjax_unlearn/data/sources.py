@@ -12,7 +12,7 @@ from fedjax_unlearn.data import arrays, downloads, images, leaf, ratings, tabula
 from fedjax_unlearn.data.dataset import Dataset
 from fedjax_unlearn.data.tabular import Columns
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.tables import Table, folders, named, read_table
+from fedjax_unlearn.tables import TextTable, folders, named, read_table
 from fedjax_unlearn.tables.table import FIRST_READING, READING
 
 
@@ -98,7 +98,7 @@ def load(
     return dataclasses.replace(found, reading=reading)
 
 
-def load_inputs(path: Path, reading: int = READING) -> np.ndarray | Table:
+def load_inputs(path: Path, reading: int = READING) -> np.ndarray | TextTable:
     """What to predict for: the `x` of an `.npz` file or of LEAF's JSON, or a table."""
     if path.suffix.lower() == ".npz":
         return arrays.read_npz_inputs(path)
@@ -132,7 +132,7 @@ def _load(
         label = columns.label_column or found.label_column
         train, test = (one and dataclasses.replace(one, reading=reading) for one in found[:2])
         return tabular.from_table(train, columns._replace(label_column=label), test)  # type: ignore[arg-type]
-    if isinstance(found, Table):
+    if isinstance(found, TextTable):
         if as_ratings or ratings.holds_ratings(found, columns):
             return ratings.from_table(found, columns)
         return tabular.from_table(found, columns)
@@ -159,7 +159,7 @@ def _read_named(name: str, data_dir: str | None) -> Dataset | named.TrainTest:
     return source.read_fn(next(filter(Path.is_file, archives), folder))
 
 
-def _read_file(path: Path, reading: int) -> Dataset | Table:
+def _read_file(path: Path, reading: int) -> Dataset | TextTable:
     if not path.exists():
         raise InputError(
             f"There is no file {path}. Give --dataset the path of your data, or one of: "
@@ -170,7 +170,7 @@ def _read_file(path: Path, reading: int) -> Dataset | Table:
     if path.is_dir() and folders.tables_in(path) and not leaf.files_of(path / "train")[0]:
         return folders.read_folder(path)
     if path.is_dir() and (paths := folders.files_in(path, {".npz"})):
-        return arrays.read_npz_folder(paths, tabular.client_ids(paths))
+        return arrays.read_npz_folder(paths, folders.client_ids(paths))
     if reading > FIRST_READING and leaf.files_of(path)[0]:
         return leaf.read_leaf(path)
     return folders.read_folder(path) if path.is_dir() else read_table(path, reading=reading)

@@ -1,8 +1,5 @@
 """A table as a data set. Its cells stay text until an encoder is fitted to the retained rows."""
 
-import collections
-from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +8,7 @@ import pandas as pd
 from fedjax_unlearn.data import labels
 from fedjax_unlearn.data.dataset import Cells, Dataset, Examples, group_rows
 from fedjax_unlearn.errors import InputError, name_some
-from fedjax_unlearn.tables import Table, folders, headers, margins
+from fedjax_unlearn.tables import TextTable, folders, headers, margins
 from fedjax_unlearn.tables.cells import Collector
 from fedjax_unlearn.tables.table import FIRST_READING, READING
 
@@ -28,7 +25,7 @@ class Columns(NamedTuple):
     task: str | None = None
 
 
-def from_table(table: Table, columns: Columns, test: Table | None = None) -> Dataset:
+def from_table(table: TextTable, columns: Columns, test: TextTable | None = None) -> Dataset:
     """The label column as labels, the client column as owners, and the rest as features.
 
     In a folder of tables with no client column, each file is a client.
@@ -47,7 +44,7 @@ def from_table(table: Table, columns: Columns, test: Table | None = None) -> Dat
     is_first = table.reading == FIRST_READING
     task = columns.task or labels.guess_task(table.lenient(), label)
 
-    def examples(rows: Table) -> Examples:
+    def examples(rows: TextTable) -> Examples:
         cells = Cells(rows, names, columns.category_columns, None if is_first else label)
         return Examples(cells, (_labels_as_first_read if is_first else _labels)(rows, label, task))
 
@@ -56,27 +53,12 @@ def from_table(table: Table, columns: Columns, test: Table | None = None) -> Dat
         ids, codes = table.ids(client)
         owners = group_rows(codes, ids)
     elif table.origins is not None:
-        owners = group_rows(table.origins, client_ids(table.files))
+        owners = group_rows(table.origins, folders.client_ids(table.files))
     held_out = None if test is None else examples(test)
     return Dataset(examples(table), owners, held_out, settled={"task": task})
 
 
-def client_ids(paths: Sequence[Path | str]) -> list[str]:
-    """The ids of clients that have one file each: the files' names, without their endings."""
-    ids = [folders.stem(path) for path in paths]
-    if twice := [name for name, count in collections.Counter(ids).items() if count > 1]:
-        raise InputError(
-            f"{Path(paths[0]).parent} has several files for client {name_some(twice)}. Keep one."
-        )
-    if splits := [name for name in ids if name.lower() in ("train", "test", "val", "validation")]:
-        raise InputError(
-            f"Each file in {Path(paths[0]).parent} would be a client, and {name_some(splits)} looks "
-            "like a split of the data. Name one file as --dataset."
-        )
-    return ids
-
-
-def as_table(frame: pd.DataFrame, reading: int = READING) -> Table:
+def as_table(frame: pd.DataFrame, reading: int = READING) -> TextTable:
     """A DataFrame's cells as text, so that it is read as its CSV file would be."""
     if frame.empty:
         raise InputError("The DataFrame is empty.")
@@ -86,16 +68,16 @@ def as_table(frame: pd.DataFrame, reading: int = READING) -> Table:
         (collector := Collector()).extend(column.astype("string").fillna("").tolist())
         columns[name] = collector.finish()
     lines = np.arange(len(frame))
-    table = Table("the DataFrame", lines, ("in memory",), columns, "", "row", reading=reading)
+    table = TextTable("the DataFrame", lines, ("in memory",), columns, "", "row", reading=reading)
     return table if reading == FIRST_READING else margins.trimmed(table)
 
 
-def _labels(table: Table, label: str, task: str) -> np.ndarray:
+def _labels(table: TextTable, label: str, task: str) -> np.ndarray:
     """Only a missing label is refused here. The others are judged when an encoder is fitted."""
     table.labels(label, as_text=True)
     return (labels.values if task == "regression" else labels.class_names)(table.lenient(), label)
 
 
-def _labels_as_first_read(table: Table, label: str, task: str) -> np.ndarray:
+def _labels_as_first_read(table: TextTable, label: str, task: str) -> np.ndarray:
     found = table.labels(label)
     return labels.values(table, label) if task == "regression" else found.astype(str)

@@ -26,6 +26,14 @@ def shaken(state: ServerState) -> ServerState:
     return state._replace(params=optax.tree.add_scale(state.params, _SHAKE, noise))
 
 
+def trivial(found: Outputs) -> dict[str, float]:
+    """The score of the best constant: the commonest class's share, or the labels' spread."""
+    if found.task.has_classes:
+        counts = np.bincount(found.labels[found.known], minlength=1)
+        return {"trivial_accuracy": float(counts.max() / len(found.labels))}
+    return {"trivial_rmse": float(found.labels.std(dtype=np.float64))}
+
+
 def marks(num_rounds: int) -> set[int]:
     """Evenly spaced rounds, from the first tenth to the last.
 
@@ -66,7 +74,7 @@ class Scoreboard:
         """Each group's measures."""
         scores = {}
         for name, one in self.outputs(model, groups).items():
-            scores[name] = metrics.summarize(one)
+            scores[name] = metrics.summarize(one) | ({} if name == "backdoor" else trivial(one))
             if name.startswith("forgotten") and not one.known.all():
                 scores[name]["loss"] = None  # It is infinite, and the rest would look well fitted.
             *_, rows, users = self._group_fn(model[0], name)
@@ -81,7 +89,7 @@ class Scoreboard:
             for measure, value in measures.items():
                 if group == "backdoor":
                     flat["backdoor_success"] = measures["accuracy"]
-                else:
+                elif group == "held_out" or not measure.startswith("trivial_"):
                     is_main = group == "held_out" and measure != "loss"
                     flat[measure if is_main else f"{group}_{measure}"] = value
         return flat
@@ -107,7 +115,9 @@ class Scoreboard:
     def point(self, model: Trained) -> dict[str, Any]:
         """The measures that a curve shows, with the round."""
         measures = self.metrics(model, self._curve_groups)
-        return {"round": int(model[1].round)} | {k: v for k, v in measures.items() if v is not None}
+        return {"round": int(model[1].round)} | {
+            k: v for k, v in measures.items() if v is not None and "trivial" not in k
+        }
 
     def curve(
         self, model: Trained, history: History, rounds: Sequence[int] | None = None

@@ -102,7 +102,10 @@ def subsets(record: RoundRecord, clients: Clients) -> np.ndarray | None:
     if record.keep is None:
         return None
     keep = np.zeros(len(clients.labels), bool)
-    keep[clients.rows_of(find(record, clients))] = record.keep
+    # A client may have been given more rows since, which come after those that it had.
+    sizes = np.array(clients.sizes)
+    sizes[cohort := find(record, clients)] = record.sizes
+    keep[clients._replace(sizes=sizes).rows_of(cohort)] = record.keep
     return keep
 
 

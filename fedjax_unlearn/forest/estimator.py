@@ -90,7 +90,7 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
         rows = Batch(matrix, is_category, *_describe_rows(len(x), y, ids, clients))
         fitted = Fitted(settings, rows, num_threads=self._num_threads())
         validate_data(self, x, skip_check_array=True)
-        self._fitted, self._roles = fitted, dict[str, str]()
+        self._fitted, self._roles, self._layout = fitted, dict[str, str](), dict[str, Any]()
         return self
 
     def delete(self, row_ids: Any) -> Self:
@@ -224,11 +224,16 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
             ['b']
         """
         forest = cls(n_jobs=n_jobs)
-        forest._fitted, names, forest._roles = files.read(Path(path), forest._num_threads())
+        saved = files.read(Path(path), forest._num_threads())
+        forest._fitted, names, forest._roles, forest._layout = saved
         forest.n_features_in_ = len(forest._fitted.store.rows.kinds)
         if names is not None:
             forest.feature_names_in_ = np.array(names, object)
         return forest.set_params(**dataclasses.asdict(forest._fitted.settings))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A forest that an earlier release pickled has no layout."""
+        super().__setstate__({"_layout": {}} | state if "_fitted" in state else state)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_fitted")
@@ -250,7 +255,7 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
 
     def _to_bytes(self) -> bytes:
         names = list(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
-        return files.to_bytes(files.Saved(self._require_fitted(), names, self._roles))
+        return files.to_bytes(files.Saved(self._require_fitted(), names, self._roles, self._layout))
 
     def _num_threads(self) -> int:
         if self.n_jobs is None:

@@ -34,11 +34,13 @@ class Saved(NamedTuple):
         fitted: The rows and trees.
         feature_names: The columns of the DataFrame that it was fitted to, if any.
         roles: Which columns of a table held the labels, ids and clients, if it came from a table.
+        layout: Then the `reading` by which it was read, and each column of `dates` with its order.
     """
 
     fitted: Fitted
     feature_names: list[str] | None
     roles: dict[str, str]
+    layout: dict[str, Any]
 
 
 def to_bytes(saved: Saved) -> bytes:
@@ -58,7 +60,7 @@ def to_bytes(saved: Saved) -> bytes:
         "roles": saved.roles,
         "ids": rows.ids,
         "clients": rows.clients,
-    }
+    } | ({"layout": saved.layout} if saved.layout else {})
     arrays = {
         "kinds": kinds,
         "bits": np.packbits((rows.inputs == 1)[:, kinds == layout.BIT], axis=1),
@@ -144,4 +146,4 @@ def _parse(archive: zipfile.ZipFile, header: dict[str, Any], num_threads: int) -
     _require(names is None or len(names) == len(kinds), "the names do not match the features")
     rows = Batch(x, kinds == layout.CATEGORY, labels, ids, clients)
     fitted = Fitted(settings, rows, np.split(splits, sizes.cumsum()[:-1]), num_threads)
-    return Saved(fitted, names, dict(header["roles"]))
+    return Saved(fitted, names, dict(header["roles"]), dict(header.get("layout", {})))

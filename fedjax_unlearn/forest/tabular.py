@@ -11,7 +11,9 @@ from sklearn.base import clone
 from fedjax_unlearn import hashing
 from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.forest.estimator import DareForestClassifier
-from fedjax_unlearn.tables import Schema, Table, headers
+from fedjax_unlearn.tables import Schema, TextTable, headers
+from fedjax_unlearn.tables.folders import client_ids
+from fedjax_unlearn.tables.table import FIRST_READING, READING
 
 _LOG = logging.getLogger(__name__)
 
@@ -32,7 +34,7 @@ class LabelledRows(NamedTuple):
 
 def fit_table(
     forest: DareForestClassifier,
-    table: Table,
+    table: TextTable,
     roles: Mapping[str, str],
     ignore_columns: Sequence[str] = (),
     category_columns: Collection[str] = (),
@@ -49,7 +51,8 @@ def fit_table(
     ignored = [table.find(name, "ignore_columns") for name in ignore_columns]
     found = {role: table.find(name, role) for role, name in roles.items()}
     schema = Schema.fit(table, table.names_without(*found.values(), *ignored), category_columns)
-    x = _frame(table, {column.name: column.categories is not None for column in schema.columns})
+    dates = {column.name: column.convention for column in schema.columns if column.calendar}
+    x = _frame(table, {one.name: one.categories is not None for one in schema.columns}, dates)
     as_text = found["label_column"] in map(table.find, category_columns)
     examples = _examples(table, x, found, as_text)
     num_clients = None if examples.clients is None else len(set(examples.clients))
@@ -58,7 +61,18 @@ def fit_table(
         _LOG.warning(warning)
     forest.fit(*examples)
     forest._roles = {role: headers.key(name) for role, name in found.items()}
+    forest._layout = {"reading": table.reading, "dates": dates}
     return examples
+
+
+def reading_of(forest: DareForestClassifier) -> int:
+    """The rules by which tables are read for a fitted forest."""
+    return forest._layout.get("reading", FIRST_READING if forest._roles else READING)
+
+
+def clients_of(forest: DareForestClassifier) -> set[str]:
+    """The clients that have rows in it."""
+    return {str(client) for client in forest._fitted.store.clients.values()}
 
 
 def roles_of(forest: DareForestClassifier) -> dict[str, str]:
@@ -66,7 +80,7 @@ def roles_of(forest: DareForestClassifier) -> dict[str, str]:
     return dict(forest._roles)
 
 
-def features_for(forest: DareForestClassifier, table: Table, others: Sequence[str] = ()) -> Any:
+def features_for(forest: DareForestClassifier, table: TextTable, others: Sequence[str] = ()) -> Any:
     """A table's features as a fitted forest takes them, matched by name.
 
     A forest that was fitted to an array has no names, and takes all columns but `others` in order.
@@ -80,14 +94,15 @@ def features_for(forest: DareForestClassifier, table: Table, others: Sequence[st
         )
     _LOG.info(f"Read {len(table):,} rows from {table.source} ({'; '.join(table.notes)}).")
     is_category = store.is_category()
+    dates = forest._layout.get("dates", {})
     for at in np.flatnonzero(~store.is_typed()):
-        is_category[at] = table.share_of_numbers(names[at]) < 1
-    frame = _frame(table, dict(zip(names, is_category, strict=True)))
+        is_category[at] = names[at] not in dates and table.share_of_numbers(names[at]) < 1
+    frame = _frame(table, dict(zip(names, is_category, strict=True)), dates)
     return frame if named else frame.set_axis(range(len(names)), axis=1)
 
 
 def examples_for(
-    forest: DareForestClassifier, table: Table, roles: Mapping[str, str]
+    forest: DareForestClassifier, table: TextTable, roles: Mapping[str, str]
 ) -> LabelledRows:
     """A table's rows, typed as a fitted forest's are."""
     found = {role: table.find(name, role) for role, name in roles.items()}
@@ -95,18 +110,27 @@ def examples_for(
     return _examples(table, x, found, as_text=forest.classes_.dtype.kind == "U")
 
 
-def held_out_accuracy(
+def held_out_scores(
     forest: DareForestClassifier, examples: LabelledRows, test_fraction: float
-) -> tuple[float | None, int]:
-    """The accuracy of a second forest on rows that it is not given, and their number."""
+) -> dict[str, Any]:
+    """The `scores` of a second forest, on rows that it is not given."""
     count = min(round(test_fraction * len(examples.y)), len(examples.y) - 1)
     if count == 0:
-        return None, 0
+        return {"accuracy": None, "trivial_accuracy": None, "held_out_rows": 0}
     ids = [str(one) for one in examples.row_ids]
     chosen = set(hashing.lowest(ids, count, forest.random_state, "held out"))
     held_out = np.array([one in chosen for one in ids])
-    trial = clone(forest).fit(*examples.take(~held_out))
-    return float(trial.score(*examples.take(held_out)[:2])), count
+    return scores(clone(forest).fit(*examples.take(~held_out)), examples.take(held_out))
+
+
+def scores(forest: DareForestClassifier, held_out: LabelledRows) -> dict[str, Any]:
+    """The accuracy, that of always predicting the commonest class, and the number of rows."""
+    counts = np.unique(held_out.y, return_counts=True)[1]
+    return {
+        "accuracy": float(forest.score(held_out.x, held_out.y)),
+        "trivial_accuracy": float(counts.max() / counts.sum()),
+        "held_out_rows": len(held_out.y),
+    }
 
 
 def refit_to(forest: DareForestClassifier, examples: LabelledRows) -> DareForestClassifier:
@@ -118,22 +142,24 @@ def refit_to(forest: DareForestClassifier, examples: LabelledRows) -> DareForest
             "holds them all, or leave --dataset out to refit to the forest's own copy."
         )
     fresh = clone(forest).fit(*examples.take(np.array([one in wanted for one in ids])))
-    fresh._roles = forest._roles
+    fresh._roles, fresh._layout = forest._roles, forest._layout
     return fresh
 
 
-def _frame(table: Table, is_category: Mapping[str, bool]) -> pd.DataFrame:
+def _frame(
+    table: TextTable, is_category: Mapping[str, bool], dates: Mapping[str, str]
+) -> pd.DataFrame:
     columns: dict[str, Any] = {}
     for name in is_category:
         if is_category[name]:
             values, codes = table.categories(name)
             columns[name] = pd.Categorical.from_codes(codes, values)
         else:
-            columns[name] = table.numbers(name)
+            columns[name] = table.days(name, dates[name]) if name in dates else table.numbers(name)
     return pd.DataFrame(columns)
 
 
-def _examples(table: Table, x: Any, roles: Mapping[str, str], as_text: bool) -> LabelledRows:
+def _examples(table: TextTable, x: Any, roles: Mapping[str, str], as_text: bool) -> LabelledRows:
     y = table.labels(roles["label_column"], as_text)
     if y.dtype.kind == "f":
         row = int((y != np.round(y)).argmax())
@@ -152,9 +178,11 @@ def _examples(table: Table, x: Any, roles: Mapping[str, str], as_text: bool) -> 
             )
     if "client_column" in roles:
         clients = _ids(table, roles["client_column"])
+    elif table.origins is not None:
+        clients = np.array(client_ids(table.files), object)[table.origins]
     return LabelledRows(x, y, row_ids, clients)
 
 
-def _ids(table: Table, name: str) -> np.ndarray:
+def _ids(table: TextTable, name: str) -> np.ndarray:
     ids, codes = table.ids(name)
     return np.array(ids, object)[codes]

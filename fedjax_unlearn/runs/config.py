@@ -1,7 +1,7 @@
 """The options of training and of an audit. Each field is a flag and a keyword of `Run`."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fedjax_unlearn.errors import InputError, name_some
@@ -24,6 +24,27 @@ IN_MEMORY = "<in memory>"
 OPTIMIZERS = ("sgd", "momentum", "adam", "adamw", "adagrad", "rmsprop", "yogi")
 
 
+class Names(list[str]):
+    """The values of a list flag, split at their commas, which also knows them as `written`."""
+
+    def __init__(self, written: Mapping[str, Sequence[str]]) -> None:
+        super().__init__(name for parts in written.values() for name in parts)
+        self.written = written
+
+
+def as_named(given: Iterable[Any], known: Container[str]) -> list[Any]:
+    """What a list names. A flag's value that is a known name is not split at its commas.
+
+    Examples:
+        >>> as_named(Names({"Smith, Jo": ["Smith", "Jo"], "a,b": ["a", "b"]}), {"Smith, Jo"})
+        ['Smith, Jo', 'a', 'b']
+    """
+    if not isinstance(given, Names):
+        return list(given)
+    lists = ([text] if text in known else parts for text, parts in given.written.items())
+    return [name for own in lists for name in own]
+
+
 @dataclasses.dataclass(frozen=True)
 class DataConfig(Options):
     """Which examples there are, and whose."""
@@ -31,7 +52,8 @@ class DataConfig(Options):
     dataset: str = option(
         "digits",
         "digits, iris, mnist, mnist-writers, fashion-mnist, cifar10, adult, movielens-1m, "
-        "movielens-100k, or the path of an .npz file, a table, or a MovieLens folder or zip.",
+        "movielens-100k; or the path of an .npz file, a table, LEAF's JSON, a folder with one such "
+        "file for each client, or a folder or zip of ratings.",
         changeable=True,
     )
     data_dir: str | None = option(
@@ -183,7 +205,13 @@ class Config(NamedTuple):
 
     def changed(self, options: Mapping[str, Any]) -> "Config":
         """This config with other values, unless one of them contradicts the training so far."""
-        new = Config.from_options(self.options() | dict(options))
+        old = self.options()
+        named = {
+            key: as_named(one, old.get(key) or ())
+            for key, one in options.items()
+            if isinstance(one, Names)
+        }
+        new = Config.from_options(old | dict(options) | named)
         for before, after in zip(self, new, strict=True):
             for field in dataclasses.fields(before):  # type: ignore[arg-type]
                 stored, given = getattr(before, field.name), getattr(after, field.name)
@@ -196,6 +224,34 @@ class Config(NamedTuple):
                         "Leave the flag out, or start a new run in another --workdir."
                     )
         return new
+
+    def idle(self, given: Collection[str], holds_ratings: bool) -> list[str]:
+        """A warning for each of these options that has no effect beside the others."""
+        data, train = self.data, self.train
+        has_backdoor = bool(data.backdoor_clients), "without --backdoor_clients"
+        is_table = not holds_ratings, "on ratings"
+        needs = {
+            "hidden": (train.model == "mlp", f"with --model={train.model}"),
+            "client_momentum": (
+                train.client_optimizer == "momentum",
+                "without --client_optimizer=momentum",
+            ),
+            "server_momentum": (
+                train.server_optimizer == "momentum",
+                "without --server_optimizer=momentum",
+            ),
+            "backdoor_label": has_backdoor,
+            "backdoor_fraction": has_backdoor,
+            "data_dir": ("/" not in data.dataset, "unless --dataset is a named data set"),
+            "user_columns": (holds_ratings, "on a table that is not one of ratings"),
+            "category_columns": is_table,
+            "task": is_table,
+        }
+        return [
+            f"--{name} has no effect {why}."
+            for name, (acts, why) in needs.items()
+            if name in given and not acts
+        ]
 
 
 PARTS = (DataConfig, TrainConfig, JobConfig)

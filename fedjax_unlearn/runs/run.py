@@ -59,6 +59,7 @@ class Run:
         self._store = Store(self.workdir)
         self._progress: Progress = progress or silent
         self._objects: dict[str, Any] = {}
+        self._opening = object()
 
     @classmethod
     def create(
@@ -71,7 +72,7 @@ class Run:
         run._store.holds_run()
         run._objects = _take_objects(options)
         with in_flags():
-            train.start(run._store, options, run._objects)
+            train.start(run._store, options, run._objects, run._opening)
         return run
 
     @classmethod
@@ -103,9 +104,7 @@ class Run:
 
         options = options if rounds is None else options | {"rounds": rounds}
         with self._session(options, writing=True, keep=True) as run:
-            train.train(run)
-        manifest = self._store.manifest()
-        return manifest.status() | {"metrics": self._store.latest_metrics(manifest)}
+            return train.train(run)
 
     def forget(
         self,
@@ -179,14 +178,17 @@ class Run:
         """Judges each leaver against the paired retraining, and writes `report.html`."""
         from fedjax_unlearn.runs.commands import audit
 
+        given = set(options)
         moved, config = _take_locations(options), take_options(AuditConfig, options)
         if options:
             raise InputError(f"An audit has no option {name_some(options)}.")
+        if "num_shadows" in given and not config.strong:
+            log.warning("--num_shadows has no effect without --strong.")
         with self._session(moved, writing=True) as run:
             return audit.audit(run, config)
 
     def update(self, dataset: Any = None, data_dir: PathLike | None = None) -> dict[str, Any]:
-        """Takes a newer copy of the data, whose new clients join from the next round on."""
+        """Takes a newer copy of the data. Its new clients and rows count from the next round."""
         from fedjax_unlearn.runs.commands import train
 
         moved = _take_locations({"dataset": dataset, "data_dir": data_dir})
@@ -207,8 +209,10 @@ class Run:
         if client is None:
             if output is not None:
                 raise InputError("A page is the receipt of one person. Name one with --client.")
-            return ledger.receipt(self._store, self._store.manifest())
-        found = ledger.personal_receipt(self._store, self._store.manifest(), str(client))
+            with self._store.reading():
+                return ledger.receipt(self._store, self._store.manifest())
+        with self._store.reading():
+            found = ledger.personal_receipt(self._store, self._store.manifest(), str(client))
         if output is not None:
             from fedjax_unlearn import outputs
             from fedjax_unlearn.audit import receipts
@@ -221,7 +225,8 @@ class Run:
     def purge(self, *, drop_guard: bool = False, dry_run: bool = False) -> dict[str, Any]:
         """Deletes what derives from forgotten clients, but for the model and the ledger."""
         if dry_run:
-            return purge.purge(self._store, drop_guard=drop_guard, dry_run=True)
+            with self._store.reading():
+                return purge.purge(self._store, drop_guard=drop_guard, dry_run=True)
         with self._store.writing(), ledger.dating(self._store):
             return purge.purge(self._store, drop_guard=drop_guard, dry_run=False)
 
@@ -265,7 +270,7 @@ class Run:
         read = [one for one in moved.values() if isinstance(one, str | os.PathLike)]
         if isinstance(inputs, str | os.PathLike):
             read.append(inputs)
-            inputs = sources.load_inputs(Path(inputs))
+            inputs = sources.load_inputs(Path(inputs), self._store.manifest().reading)
         with self._session(moved) as run:
             predictions, classes = serve.predict(run, inputs, at)
         if output is not None:
@@ -306,11 +311,26 @@ class Run:
         from fedjax_unlearn.runs.session import Session
 
         objects = self._objects | _take_objects(options)
-        with self._store.writing() if writing else contextlib.nullcontext():
-            run = Session(self._store, self._progress, options, objects)
+        with self._store.writing() if writing else self._store.reading():
+            run = Session(self._store, self._progress, options, objects, self._opening)
             with in_flags(run.config.train.server_optimizer):
                 yield run
         self._objects = objects if keep else self._objects
+
+
+def start_or_resume(
+    workdir: Path, progress: Progress | None, options: dict[str, Any]
+) -> tuple[Run, dict[str, Any]]:
+    """Trains as the command does. A new run that is refused leaves its folder free for the next."""
+    if Store(workdir).holds_run():
+        run = Run.open(workdir, progress=progress)
+        return run, run.train(**options)
+    run = Run.create(workdir, progress=progress, **options)
+    try:
+        return run, run.train()
+    except (InputError, MemoryError):
+        run._store.discard()
+        raise
 
 
 @contextlib.contextmanager
@@ -350,4 +370,6 @@ def _take_locations(options: dict[str, Any]) -> dict[str, Any]:
 
 def _as_list(clients: Any) -> list[object]:
     """One id as a list of one, so that `"17"` is not the clients 1 and 7."""
-    return [clients] if isinstance(clients, str | numbers.Integral) else list(clients)
+    if isinstance(clients, str | numbers.Integral):
+        return [clients]
+    return clients if isinstance(clients, list) else list(clients)

@@ -10,7 +10,7 @@ from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import ServerState
 from fedjax_unlearn.progress import Progress
 from fedjax_unlearn.runs.clients import enrolment
-from fedjax_unlearn.runs.clients.members import Members, Setup
+from fedjax_unlearn.runs.clients.members import Members, Setup, own_model
 from fedjax_unlearn.runs.config import IN_MEMORY
 from fedjax_unlearn.runs.storage import checkpoints
 from fedjax_unlearn.runs.storage.history import StoredHistory
@@ -27,6 +27,7 @@ class Session:
         progress: Told how long tasks are getting on.
         options: Options that differ from the stored ones, such as the path of a moved data set.
         objects: What the run cannot store: its `dataset`, its `model` or its last `method`.
+        opening: Stands for the `Run`, for which a user's model is built once.
     """
 
     def __init__(
@@ -35,7 +36,9 @@ class Session:
         progress: Progress,
         options: Mapping[str, Any],
         objects: Mapping[str, Any],
+        opening: object = None,
     ) -> None:
+        self._opening = opening
         self.store, self.progress, self.stored, self._objects = (
             store,
             progress,
@@ -69,9 +72,9 @@ class Session:
     @functools.cached_property
     def setup(self) -> Setup:
         """What makes federations of the run's data."""
-        return Setup(
-            self.config.train, self.given("model", self.config.train.model), lambda: self.population
-        )
+        model = own_model(self.given("model", self.config.train.model), self._opening)
+        task = None if self.manifest.fits_task else self.config.data.task
+        return Setup(self.config.train, model, lambda: self.population, task)
 
     @functools.cached_property
     def trained(self) -> tuple[Members, ServerState]:

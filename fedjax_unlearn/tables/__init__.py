@@ -7,6 +7,9 @@ given only the rows that may be trained on.
 
 from fedjax_unlearn.tables.reading import read_table
 from fedjax_unlearn.tables.schema import Schema
-from fedjax_unlearn.tables.table import Table
+from fedjax_unlearn.tables.table import TextTable
 
-__all__ = ["Schema", "Table", "read_table"]
+Table = TextTable
+"""Its first name, which `federated` has for an embedding table."""
+
+__all__ = ["Schema", "Table", "TextTable", "read_table"]

@@ -8,7 +8,7 @@ import numpy as np
 from fedjax_unlearn.errors import name_some
 from fedjax_unlearn.tables import margins, spelling
 from fedjax_unlearn.tables.features import Feature
-from fedjax_unlearn.tables.table import Table
+from fedjax_unlearn.tables.table import TextTable
 
 # In fewer rows than this, values that all differ are no sign of anything.
 _ENOUGH_ROWS = 20
@@ -18,7 +18,7 @@ _KEYS = re.compile(r"(^|[^a-z])(id|uuid|guid|key|nbr|nr|no|number|code)\.?$")
 _PERSONAL = re.compile(r"(^|[^a-z])((first|last|sur|user)?name|e-?mail|phone|ssn|iban)$")
 
 
-def about_rows(table: Table) -> list[str]:
+def about_rows(table: TextTable) -> list[str]:
     """A warning if a row that was kept looks like a sum of others."""
     values, codes = table.categories(table.names[0])
     counts = np.bincount(codes[codes >= 0], minlength=len(values))
@@ -29,12 +29,14 @@ def about_rows(table: Table) -> list[str]:
     return []
 
 
-def about_column(table: Table, column: Feature) -> str | None:
+def about_column(table: TextTable, column: Feature) -> str | None:
     """The one warning that a column most deserves, for the rows that it was fitted to."""
     name = table.find(column.name)
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     if column.calendar:
-        if (odd := np.isnan(column.values(table.lenient())) & (table.categories(name)[1] >= 0)).any():
+        if (
+            odd := np.isnan(column.values(table.lenient())) & (table.categories(name)[1] >= 0)
+        ).any():
             return (
                 f"{table.place(int(odd.argmax()))}: column '{name}' holds dates and also "
                 f"{name_some(np.unique(table.text(name)[odd]), 3)}, which count as missing."
@@ -46,8 +48,9 @@ def about_column(table: Table, column: Feature) -> str | None:
         return f"Column '{name}' is empty, so the model does not use it."
     if table.has_unclear_dates(name):
         return (
-            f"Column '{name}' has dates such as {column.categories[0]!r}, and nothing shows whether "
-            "the day or the month comes first. They are read as categories; write 2024-12-31."
+            f"Column '{name}' has dates such as {column.categories[0]!r}, and nothing shows "
+            "whether the day or the month comes first. They are read as categories. "
+            "Write them as 2024-12-31."
         )
     count, is_named = len(column.categories), _KEYS.search(words) or _PERSONAL.search(words)
     mostly_differ = 2 * count > len(table) and (is_named or len(table) >= _ENOUGH_ROWS)
@@ -66,7 +69,7 @@ def about_column(table: Table, column: Feature) -> str | None:
     return None
 
 
-def _about_numbers(table: Table, name: str, words: str, numbers: np.ndarray) -> str | None:
+def _about_numbers(table: TextTable, name: str, words: str, numbers: np.ndarray) -> str | None:
     numbers = numbers[~np.isnan(numbers)]
     if len(distinct := np.unique(numbers)) < 3 or (distinct % 1).any():
         return None

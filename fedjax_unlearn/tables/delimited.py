@@ -36,7 +36,8 @@ def find_delimiter(content: bytes, spaces: bool = True) -> str:
 
     def sample(delimiter: str) -> list[list[str]]:
         records = read_records("", content[:_SAMPLE_BYTES], delimiter, strict=False)
-        filled, found = (fields for _, fields in records if "".join(fields).strip()), []
+        filled = (fields for _, fields in records if "".join(fields).strip())
+        found: list[list[str]] = []
         with contextlib.suppress(InputError):
             found.extend(itertools.islice(filled, _SAMPLE_RECORDS))
         return found

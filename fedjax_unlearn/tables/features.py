@@ -7,7 +7,7 @@ import numpy as np
 
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.tables import headers, spelling
-from fedjax_unlearn.tables.table import FIRST_READING, Table
+from fedjax_unlearn.tables.table import FIRST_READING, TextTable
 
 MAX_CATEGORIES = 10_000
 # A column has heavy tails if a value lies this many typical deviations from its median. A normal
@@ -54,13 +54,13 @@ class Feature(NamedTuple):
             return "categories" if self.categories else "empty"
         return "dates" if self.calendar else "numbers"
 
-    def values(self, table: Table) -> np.ndarray:
+    def values(self, table: TextTable) -> np.ndarray:
         """`[rows]` numbers or days, with NaN for a missing one, from any table with the column."""
         if self.calendar:
             return table.days(self.name, self.convention)
         return table.numbers(self.name, convention=self.convention)
 
-    def positions(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
+    def positions(self, table: TextTable) -> tuple[np.ndarray, np.ndarray]:
         """`[rows]` positions among the categories, or -1; and which cells are missing."""
         values, codes = table.categories(self.name)
         known = {value: at for at, value in enumerate(self.categories or ())}
@@ -68,7 +68,7 @@ class Feature(NamedTuple):
             known |= _respelt(unseen, known)
         return np.array([*(known.get(value, -1) for value in values), -1])[codes], codes < 0
 
-    def encode(self, table: Table, inputs: np.ndarray) -> None:
+    def encode(self, table: TextTable, inputs: np.ndarray) -> None:
         """Fills `[rows, width]` zeros with the column's inputs."""
         if self.categories is not None:
             positions, gaps = self.positions(table)
@@ -85,7 +85,7 @@ class Feature(NamedTuple):
             inputs[:, -1] = gaps
 
 
-def fit_feature(table: Table, name: str, is_category: bool, typed_by: Table) -> Feature:
+def fit_feature(table: TextTable, name: str, is_category: bool, typed_by: TextTable) -> Feature:
     """Fits a column to the rows of `table`. Those of `typed_by`, which has them, give its type."""
     key, is_first = headers.key(name), table.reading == FIRST_READING
     if not is_first and not (table.categories(name)[1] >= 0).any():

@@ -1,5 +1,6 @@
 """A folder of tables with the same columns, as one table."""
 
+import collections
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.tables import files, headers
 from fedjax_unlearn.tables.cells import Collector
 from fedjax_unlearn.tables.reading import NoRowsError, read_table
-from fedjax_unlearn.tables.table import Table
+from fedjax_unlearn.tables.table import TextTable
 
 _ABOUT = ("readme", "license", "licence", "citation", "changelog")
 
@@ -40,7 +41,22 @@ def stem(path: Path | str) -> str:
     return Path(Path(path).name.removesuffix(".gz")).stem
 
 
-def read_folder(folder: Path) -> Table:
+def client_ids(paths: Sequence[Path | str]) -> list[str]:
+    """The ids of clients that have one file each: the files' names, without their endings."""
+    ids = [stem(path) for path in paths]
+    if twice := [name for name, count in collections.Counter(ids).items() if count > 1]:
+        raise InputError(
+            f"{Path(paths[0]).parent} has several files for client {name_some(twice)}. Keep one."
+        )
+    if splits := [name for name in ids if name.lower() in ("train", "test", "val", "validation")]:
+        raise InputError(
+            f"Each file in {Path(paths[0]).parent} would be a client, and {name_some(splits)} "
+            "looks like a split of the data. Name one file as --dataset."
+        )
+    return ids
+
+
+def read_folder(folder: Path) -> TextTable:
     """The rows of a folder's tables, in the order of their names. Columns are matched by name."""
     tables, paths = [], tables_in(folder)
     others = [one for one in sorted(folder.glob("[!.]*")) if one not in paths]
@@ -63,7 +79,7 @@ def read_folder(folder: Path) -> Table:
     notes = [f"{len(tables):,} files", *dict.fromkeys(x for one in tables for x in one.notes)][:8]
     if others:
         notes.append(f"{name_some((one.name for one in others), 3)} passed over")
-    return Table(
+    return TextTable(
         str(folder),
         np.concatenate([table.lines for table in tables]),
         tuple(notes),
@@ -75,7 +91,7 @@ def read_folder(folder: Path) -> Table:
     )
 
 
-def _joined(tables: Sequence[Table], name: str) -> Collector:
+def _joined(tables: Sequence[TextTable], name: str) -> Collector:
     """One column of all the tables. Each file has a decimal mark of its own."""
     collector = Collector()
     for table in tables:
@@ -84,7 +100,7 @@ def _joined(tables: Sequence[Table], name: str) -> Collector:
             numbers = table.parse(name)[0]
             if len(found := np.flatnonzero(~np.isnan(numbers) & _has_marks(cells))):
                 cells[found] = [np.format_float_positional(x, trim="-") for x in numbers[found]]
-        collector.extend(cells)
+        collector.extend(cells.tolist())
     return collector
 
 

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from fedjax_unlearn.tables import spelling
-from fedjax_unlearn.tables.table import Table
+from fedjax_unlearn.tables.table import TextTable
 
 SUMS = re.compile(
     r"((grand|sub)[ -]?)?(totals?|totale|sum|summe|gesamt|average|mean)\s*:?", re.IGNORECASE
@@ -18,7 +18,7 @@ _UNIT = re.compile(
 )
 
 
-def trimmed(table: Table) -> Table:
+def trimmed(table: TextTable) -> TextTable:
     """The table without such rows, and with a note on each."""
     start, stop, notes = 0, len(table), []
     while stop > max(1, len(table) - _MOST_SUMS) and _is_sums(table, stop - 1):
@@ -30,7 +30,7 @@ def trimmed(table: Table) -> Table:
     return table.take(slice(start, stop)).noting(*reversed(notes)) if notes else table
 
 
-def _is_sums(table: Table, row: int) -> bool:
+def _is_sums(table: TextTable, row: int) -> bool:
     """Whether a row has such a word, which no row above it has, and otherwise only numbers."""
     own = table.take([row])
     cells = [(name, own.text(name)[0]) for name in table.names]
@@ -40,9 +40,9 @@ def _is_sums(table: Table, row: int) -> bool:
     return all(spelling.is_number(cell) or SUMS.fullmatch(cell) for _, cell in rest)
 
 
-def _is_units(table: Table) -> bool:
+def _is_units(table: TextTable) -> bool:
     """Whether the first row has no number, and words over the columns of numbers."""
-    over_numbers, over_text = [], []
+    over_numbers, over_text = list[str](), list[str]()
     for name in table.names:
         first, *below = table.text(name).tolist()
         if spelling.is_missing(first):

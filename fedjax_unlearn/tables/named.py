@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedjax_unlearn.tables.reading import read_table
-from fedjax_unlearn.tables.table import Table
+from fedjax_unlearn.tables.table import TextTable
 
 _UCI = "https://archive.ics.uci.edu/ml/machine-learning-databases/"
 
@@ -15,8 +15,8 @@ _UCI = "https://archive.ics.uci.edu/ml/machine-learning-databases/"
 class TrainTest(NamedTuple):
     """A data set's training rows, its test rows if it has any, and the column to predict."""
 
-    train: Table
-    test: Table | None
+    train: TextTable
+    test: TextTable | None
     label_column: str
 
 

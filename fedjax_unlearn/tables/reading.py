@@ -1,4 +1,4 @@
-"""From a file of any supported format to a `Table`."""
+"""From a file of any supported format to a `TextTable`."""
 
 import itertools
 import os
@@ -11,7 +11,7 @@ from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.tables import delimited, files, headers, margins, sheets
 from fedjax_unlearn.tables.cells import Collector
 from fedjax_unlearn.tables.delimited import Record
-from fedjax_unlearn.tables.table import FIRST_READING, READING, Table
+from fedjax_unlearn.tables.table import FIRST_READING, READING, TextTable
 
 MAX_COLUMNS = 20_000
 _SAMPLE_RECORDS = 100
@@ -30,11 +30,11 @@ def read_table(
     names: Sequence[str] | None = None,
     delimiter: str | None = None,
     reading: int = READING,
-) -> Table:
+) -> TextTable:
     """Reads delimited text, xlsx or Parquet, plain or in a gzip or zip. Content decides the format.
 
     Empty rows, titles above the header, units under it and totals at the foot are passed over, and
-    `Table.notes` says so. Any other line that does not fit the header is an error. Without a
+    `TextTable.notes` says so. Any other line that does not fit the header is an error. Without a
     header, the columns are called `column_1`, `column_2` and so on.
 
     Args:
@@ -96,7 +96,7 @@ def read_table(
         # Spreadsheets leave delimiters around the table.
         if written.strip() or any(vocabulary.texts):
             columns[name] = vocabulary, codes
-    table = Table(source, lines, tuple(notes), columns, delimiter, line_word, reading=reading)
+    table = TextTable(source, lines, tuple(notes), columns, delimiter, line_word, reading=reading)
     return table if reading == FIRST_READING else margins.trimmed(table)
 
 

@@ -10,7 +10,7 @@ from fedjax_unlearn import limits
 from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.tables import advice, headers
 from fedjax_unlearn.tables.features import Feature, fit_feature
-from fedjax_unlearn.tables.table import Table
+from fedjax_unlearn.tables.table import TextTable
 
 MAX_ENCODED_CELLS = 2**32
 
@@ -37,18 +37,18 @@ class Schema:
     @classmethod
     def fit(
         cls,
-        table: Table,
+        table: TextTable,
         names: Iterable[str],
         category_columns: Collection[str] = (),
-        typed_by: Table | None = None,
+        typed_by: TextTable | None = None,
     ) -> "Schema":
-        """Types these columns by the rows of `table`. Use `Table.take` to fit to some rows only.
+        """Types these columns by the rows of `table`. Use `TextTable.take` to fit to some rows only.
 
         Args:
             table: The rows that may be trained on.
             names: The feature columns.
             category_columns: Columns that are categories even if they look like numbers.
-            typed_by: These rows with the held-out ones, which then have a say in the types alone.
+            typed_by: These rows with the held-out ones, which have a say in the types alone.
         """
         forced = {table.find(name, "category_columns") for name in category_columns}
         found = sorted({table.find(name) for name in names}, key=headers.key)
@@ -63,7 +63,7 @@ class Schema:
         """The number of columns of `encode`."""
         return sum(column.width for column in self.columns)
 
-    def encode(self, table: Table) -> np.ndarray:
+    def encode(self, table: TextTable) -> np.ndarray:
         """`[rows, width]` float32 inputs for a model, from any table that has the fitted columns.
 
         Numbers are standardised and categories are one-hot. A date gives its place in time, its
@@ -77,21 +77,21 @@ class Schema:
                 column.encode(table, inputs[:, start : (start := start + column.width)])
         return inputs
 
-    def require_room(self, table: Table, copies: int = 1) -> None:
+    def require_room(self, table: TextTable, copies: int = 1) -> None:
         """Refuses a table whose inputs would be too many."""
         widest = max(self.columns, key=lambda column: column.width)
         size = f"{len(table):,} rows of {self.width:,} inputs"
-        remedy = (
-            f"The widest column is '{widest.name}': name it in --ignore_columns, or keep fewer rows."
-        )
+        remedy = f"The widest column is '{widest.name}': name it in --ignore_columns."
         if len(table) * self.width > MAX_ENCODED_CELLS:
             raise InputError(
                 f"{table.source} would give {size}, and the limit is {MAX_ENCODED_CELLS:,} values. "
                 + remedy
             )
-        limits.require_memory(4 * copies * len(table) * self.width, f"{table.source}: {size}", remedy)
+        limits.require_memory(
+            4 * copies * len(table) * self.width, f"{table.source}: {size}", remedy
+        )
 
-    def describe(self, table: Table, num_clients: int | None = None) -> str:
+    def describe(self, table: TextTable, num_clients: int | None = None) -> str:
         """Says what was read, in a few lines."""
         numbers = [one for one in self.columns if one.categories is None and not one.calendar]
         kinds = {
@@ -113,20 +113,21 @@ class Schema:
                 lines.append(f"  {title}: {', '.join(names[:40])}{more}")
         return "\n".join(lines)
 
-    def warnings(self, table: Table) -> list[str]:
+    def warnings(self, table: TextTable) -> list[str]:
         """What a user should hear about the rows that this was fitted to."""
         found = (advice.about_column(table, column) for column in self.columns)
         return [*advice.about_rows(table), *filter(None, found)]
 
-    def strangers(self, table: Table) -> list[str]:
+    def strangers(self, table: TextTable) -> list[str]:
         """A warning for each column in which a later table has categories that were never seen."""
         found = []
         for column in (one for one in self.columns if one.categories):
             positions, gaps = column.positions(table)
             if (unseen := (positions < 0) & ~gaps).any():
+                values = name_some(np.unique(table.text(column.name)[unseen]), 3)
                 found.append(
-                    f"Column '{column.name}' has {name_some(np.unique(table.text(column.name)[unseen]), 3)} "
-                    f"in {unseen.sum():,} rows. The model has not seen that, and goes by the others."
+                    f"Column '{column.name}' has {values}, which the model has not seen, in "
+                    f"{unseen.sum():,} of {len(table):,} rows. It goes by the other columns there."
                 )
         return found
 

@@ -79,7 +79,9 @@ def read_parquet(source: str, content: bytes) -> tuple[list[str], Iterator[Recor
         size = 0
         with reading():
             for batch in file.iter_batches(_BATCH_ROWS, columns=names):
-                size += sum(x.nbytes for x in batch.columns if not arrow.types.is_dictionary(x.type))
+                size += sum(
+                    x.nbytes for x in batch.columns if not arrow.types.is_dictionary(x.type)
+                )
                 limits.require_modest_expansion(source, len(content), size)
                 yield from map(list, zip(*map(cells, batch.columns), strict=True))
 

@@ -22,7 +22,7 @@ _CLASS_NAMES = {"none", "-", "--"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Table:
+class TextTable:
     """Rows of text. Every method finds a column by name, whatever its letter case or spacing.
 
     Attributes:
@@ -63,7 +63,7 @@ class Table:
         return headers.key(name) in self._spellings
 
     def __repr__(self) -> str:
-        return f"<Table of {self.source}: {len(self):,} rows of {name_some(self.names)}>"
+        return f"<TextTable of {self.source}: {len(self):,} rows of {name_some(self.names)}>"
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -98,17 +98,17 @@ class Table:
         """The same without the file."""
         return f"{self._line_word} {self.lines[row]}"
 
-    def take(self, rows: np.ndarray | Sequence[int] | slice) -> "Table":
+    def take(self, rows: np.ndarray | Sequence[int] | slice) -> "TextTable":
         """The table of these rows alone. It is read as a file that never held the others is."""
         columns = {name: (texts, codes[rows]) for name, (texts, codes) in self._columns.items()}
         origins = None if self.origins is None else self.origins[rows]
         return dataclasses.replace(self, lines=self.lines[rows], _columns=columns, origins=origins)
 
-    def noting(self, *notes: str) -> "Table":
+    def noting(self, *notes: str) -> "TextTable":
         """The table with more notes."""
         return dataclasses.replace(self, notes=(*self.notes, *notes))
 
-    def lenient(self) -> "Table":
+    def lenient(self) -> "TextTable":
         """The table in which a cell that cannot be read is missing, and is no error."""
         return dataclasses.replace(self, _is_strict=False)
 
@@ -116,7 +116,7 @@ class Table:
         """The distinct cells of a column of the whole file, and `[rows]` positions among them."""
         return self._columns[self.find(name)]
 
-    def rewrite(self, name: str, rewrite_fn: Callable[[str], str]) -> "Table":
+    def rewrite(self, name: str, rewrite_fn: Callable[[str], str]) -> "TextTable":
         """The table with a function applied to each cell of one column."""
         collector = Collector()
         collector.extend([rewrite_fn(cell) for cell in self.text(name)])

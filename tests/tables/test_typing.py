@@ -113,7 +113,8 @@ def test_names_and_ids_get_a_warning(read):
     table = read("row,person,storeId,paid,valid\n" + rows)
     warnings = Schema.fit(table, table.names).warnings(table)
     assert [text.split("'")[1] for text in warnings] == ["person", "row", "storeId"]
-    assert all("--ignore_columns" in text for text in warnings)
+    assert ["--ignore_columns" in text for text in warnings] == [True, True, False]
+    assert "--category_columns" in warnings[2]  # Three stores are kinds, and no ids.
 
 
 def test_it_says_what_was_read(read):
@@ -133,7 +134,7 @@ def test_limits_on_categories_and_inputs(read, monkeypatch):
         Schema.fit(table.take(slice(50)), ["a", "b"]).encode(table)
 
 
-def test_a_row_of_totals_gets_a_warning(read):
-    table = read("shop,sales\na,1\nb,2\nTotal:,3\n")
+def test_a_row_of_totals_amid_the_rows_gets_a_warning(read):
+    table = read("shop,sales\na,1\nb,2\nTotal:,3\nc,4\n")
     (warning,) = Schema.fit(table, ["sales"]).warnings(table)
     assert "line 4 looks like a row of totals" in warning

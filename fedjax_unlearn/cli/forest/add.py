@@ -16,7 +16,7 @@ def define_flags(values: flags.FlagValues) -> None:
 def execute(values: flags.FlagValues) -> dict[str, Any]:
     tabular = shared.tabular()
     with shared.changing(values) as forest:
-        table, _, roles = shared.read_dataset(values, tabular.roles_of(forest))
+        table, _, roles = shared.read_dataset(values, forest)
         if "id_column" not in roles:
             raise InputError(
                 "--id_column is required: new rows need ids that the forest does not have. It "

@@ -7,6 +7,7 @@ from absl import flags
 from fedjax_unlearn.cli import options
 from fedjax_unlearn.cli.forest import shared
 from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.runs.config import as_named
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -21,9 +22,9 @@ def execute(values: flags.FlagValues) -> dict[str, Any]:
     with shared.changing(values) as forest:
         before = len(forest.row_ids_)
         if values.rows:
-            forest.delete(values.rows)
+            forest.delete(as_named(values.rows, {str(one) for one in forest.row_ids_}))
         else:
-            forest.delete_clients(values.clients)
+            forest.delete_clients(as_named(values.clients, shared.tabular().clients_of(forest)))
     return shared.summary(values, forest) | {"deleted": before - len(forest.row_ids_)}
 
 

@@ -47,20 +47,21 @@ def execute(values: flags.FlagValues) -> dict[str, Any]:
     forest = tabular.DareForestClassifier(
         **settings, random_state=values.seed, n_jobs=values.n_jobs
     )
-    table, test, roles = shared.read_dataset(values, {})
+    table, test, roles = shared.read_dataset(values)
     columns = values.ignore_columns, values.category_columns
     examples = tabular.fit_table(forest, table, roles, *columns)
     if test is None:
-        accuracy, num_held_out = tabular.held_out_accuracy(forest, examples, values.test_fraction)
+        scores = tabular.held_out_scores(forest, examples, values.test_fraction)
     else:
         held_out = tabular.examples_for(forest, test, {"label_column": roles["label_column"]})
-        accuracy, num_held_out = float(forest.score(held_out.x, held_out.y)), len(test)
+        scores = tabular.scores(forest, held_out)
     with shared.sole_writer(path):
         forest.save(path)
-    return shared.summary(values, forest) | {"accuracy": accuracy, "held_out_rows": num_held_out}
+    return shared.summary(values, forest) | scores
 
 
 def show(result: dict[str, Any]) -> None:
     print(f"Fitted {result['forest']} to {result['rows']:,} rows.")
     if result["accuracy"] is not None:
         print(f"Held-out accuracy: {result['accuracy']:.3f} on {result['held_out_rows']:,} rows.")
+        print(f"Always predicting the commonest class: {result['trivial_accuracy']:.3f}.")

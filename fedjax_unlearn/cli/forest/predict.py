@@ -35,7 +35,8 @@ def execute(values: flags.FlagValues) -> dict[str, Any]:
                 "columns. If it was fitted to a table, give it a table, with the same names."
             )
     else:
-        x = shared.tabular().features_for(forest, read_table(source))
+        tabular = shared.tabular()
+        x = tabular.features_for(forest, read_table(source, reading=tabular.reading_of(forest)))
     probabilities = forest.predict_proba(x)
     outputs.write_predictions(output, probabilities, forest.classes_.tolist())
     return shared.summary(values, forest) | {"output": values.output, "shape": probabilities.shape}

@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import importlib
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -14,7 +15,10 @@ from absl import flags
 from fedjax_unlearn.cli import options
 from fedjax_unlearn.data import downloads
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.tables import Table, named, read_table
+from fedjax_unlearn.tables import TextTable, folders, named, read_table
+from fedjax_unlearn.tables.table import READING
+
+log = logging.getLogger(__name__)
 
 _ROLES = {
     "label_column": "The column to predict.",
@@ -39,7 +43,7 @@ def define_forest(values: flags.FlagValues) -> None:
 
 def define_dataset(values: flags.FlagValues, purpose: str) -> None:
     """Defines the flags that name a table and the roles of its columns."""
-    text = f"{purpose}: a file, or {' or '.join(named.SOURCES)}."
+    text = f"{purpose}: a file, a folder with one for each client, or {' or '.join(named.SOURCES)}."
     options.define(values, "dataset", str, None, text)
     options.define(values, "data_dir", str, None, "A named data set's folder; else it is fetched.")
     for name, text in _ROLES.items():
@@ -79,10 +83,12 @@ def changing(values: flags.FlagValues) -> Iterator[Any]:
 
 
 def read_dataset(
-    values: flags.FlagValues, stored_roles: dict[str, str]
-) -> tuple[Table, Table | None, dict[str, str]]:
-    """The rows, a named data set's test rows, and the column for each role."""
-    dataset, roles, test = options.required(values, "dataset"), dict(stored_roles), None
+    values: flags.FlagValues, forest: Any = None
+) -> tuple[TextTable, TextTable | None, dict[str, str]]:
+    """The rows, any test rows, and the column for each role, by default a fitted forest's."""
+    dataset, roles, test, reading = options.required(values, "dataset"), {}, None, READING
+    if forest is not None:
+        roles, reading = tabular().roles_of(forest), tabular().reading_of(forest)
     if source := named.SOURCES.get(dataset):
         if values.data_dir is None:
             folder = downloads.fetch(dataset, source.base_url, source.checksums)
@@ -91,7 +97,10 @@ def read_dataset(
         table, test, label_column = source.read_fn(folder)
         roles.setdefault("label_column", label_column)
     else:
-        table = read_table(dataset)
+        path = Path(dataset).expanduser()
+        table = folders.read_folder(path) if path.is_dir() else read_table(path, reading=reading)
+        if values.data_dir is not None:
+            log.warning("--data_dir has no effect unless --dataset is a named data set.")
     roles |= {name: str(values[name].value) for name in _ROLES if values[name].value}
     if "label_column" not in roles:
         if "label" not in table:

@@ -19,7 +19,7 @@ def execute(values: flags.FlagValues) -> dict[str, Any]:
     if values.dataset is None:
         fresh = forest.refit()
     else:
-        table, _, roles = shared.read_dataset(values, tabular.roles_of(forest))
+        table, _, roles = shared.read_dataset(values, forest)
         fresh = tabular.refit_to(forest, tabular.examples_for(forest, table, roles))
     saved, refitted = forest.fingerprint(), fresh.fingerprint()
     if saved != refitted:

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import logging
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,14 @@ from fedjax_unlearn.data.population import Population, Splits
 from fedjax_unlearn.data.tabular import Columns
 from fedjax_unlearn.errors import InputError, name_some, require_among
 from fedjax_unlearn.runs import presets
-from fedjax_unlearn.runs.config import IN_MEMORY, Config, DataConfig
+from fedjax_unlearn.runs.config import IN_MEMORY, Config, DataConfig, Names, as_named
 from fedjax_unlearn.runs.storage.manifest import Erasure, File, Manifest, Roster
 from fedjax_unlearn.runs.storage.store import Store
+from fedjax_unlearn.tables import spelling
+from fedjax_unlearn.tables.table import READING
 from fedjax_unlearn.tasks import task_of
+
+log = logging.getLogger(__name__)
 
 _SYNTHETIC_CLIENTS = 10
 _READ = contextvars.ContextVar[dict[tuple[str, str | None], Dataset]]("data sets read")
@@ -50,7 +55,10 @@ def enrol(options: Mapping[str, Any], given: Any = None) -> tuple[Config, Popula
     """Reads a new run's data, settles the options that depend on it, and picks the clients."""
     preset = presets.preset_for(str(options.get("dataset", DataConfig.dataset)))
     options = preset.options | with_absolute_paths(options)
-    dataset = _load(Config.from_options(options), given)
+    dataset = _load(Config.from_options(options), given, READING)
+    for key in ("exclude_clients", "backdoor_clients"):
+        if isinstance(options.get(key), Names):
+            options[key] = as_named(options[key], dataset.owners or ())
     defaults = {} if dataset.catalogue is None else presets.RECOMMENDER
     config = Config.from_options(defaults | options | dict(dataset.settled))
     data, seed = config.data, config.job.seed
@@ -96,7 +104,10 @@ def enrol(options: Mapping[str, Any], given: Any = None) -> tuple[Config, Popula
 
 
 def admit_newcomers(manifest: Manifest, population: Population) -> tuple[Roster, list[str]]:
-    """The roster with every client that the run has not met, joining from the next round on."""
+    """The roster with the clients that the run has not met, and with members' further rows.
+
+    Both count from the next round on. Returns it with the newcomers.
+    """
     roster = manifest.roster
     if manifest.partition is not None:
         raise InputError(
@@ -108,12 +119,22 @@ def admit_newcomers(manifest: Manifest, population: Population) -> tuple[Roster,
             f"Client {name_some(back)} was forgotten, and {manifest.config.data.dataset} has "
             "rows with that id. Erase those rows; a forgotten id cannot join again."
         )
-    require_unaltered(manifest, population)
+    grown = _grown(roster, population)
+    require_unaltered(manifest, population, but=grown)
+    steps = {c: [*roster.growth.get(c, ()), [len(roster.intakes), n]] for c, n in grown.items()}
     roster = dataclasses.replace(
-        roster, erasures=[_pruned(one, population) for one in roster.erasures]
+        roster,
+        erasures=[_pruned(one, population) for one in roster.erasures],
+        fingerprints=roster.fingerprints | {c: str(population.fingerprint(c)) for c in grown},
+        growth=roster.growth | steps,
     )
     new = sorted(population.owners.keys() - {*roster.members, *roster.unknown, *roster.passed_over})
-    return (_admit(roster, population, new, manifest.round) if new else roster), new
+    for name, leaver in _look_alikes(new, manifest.forgotten).items():
+        log.warning(
+            f"Client '{name}' joins, and looks like '{leaver}', which was forgotten. If they are "
+            f'the same, run "forget --clients={name}" before training goes on.'
+        )
+    return (_admit(roster, population, new, manifest.round) if new or grown else roster), new
 
 
 def require_unaltered(
@@ -122,24 +143,32 @@ def require_unaltered(
     """Refuses data in which a member's rows differ from those that it trained on."""
     if altered := population.altered(manifest.roster.fingerprints, but):
         missing = [name for name in altered if name not in population.owners]
+        if set(altered) <= _grown(manifest.roster, population).keys():
+            raise InputError(
+                f"The data of client {name_some(altered)} has changed in "
+                f'{manifest.config.data.dataset}: it has more rows. "update" adds them.'
+            )
+        twins = _look_alikes(missing, population.owners.keys() - manifest.roster.members.keys())
+        hint = f" It has {name_some(twins.values())}, but ids are text." if twins else ""
         raise InputError(
             f"The data of client {name_some(missing or altered)} "
             f"{'is missing from' if missing else 'has changed in'} {manifest.config.data.dataset} "
             f"since training{'' if missing else ', in its values or in the order of its rows'}"
-            ". Point --dataset or --data_dir at an unchanged copy, or remove the client with "
-            '"forget --method=retrain", which does without its rows.'
+            f".{hint} Point --dataset or --data_dir at an unchanged copy, or remove the client "
+            'with "forget --method=retrain", which does without its rows.'
         )
 
 
 def load_population(store: Store, manifest: Manifest, given: Any) -> Population:
     """Reads a stored run's data again. Nothing is checked against the fingerprints yet."""
     data = manifest.config.data
-    dataset = _load(manifest.config, given)
+    dataset = _load(manifest.config, given, manifest.reading)
     if manifest.partition is not None:
         owners = _find_rows(dataset, read_partition(store, manifest.partition))
     elif (owners := dataset.owners) is None:  # type: ignore[assignment]
         raise InputError(f"{data.dataset} has no client ids, and this run's data had.")
-    return Population(dataset, owners, _splits(manifest.config), manifest.roster.erasures)
+    roster = manifest.roster
+    return Population(dataset, owners, _splits(manifest.config), roster.erasures, roster.growth)
 
 
 def save_partition(store: Store, hashes: Mapping[str, np.ndarray]) -> File:
@@ -164,14 +193,14 @@ def _splits(config: Config) -> Splits:
     return Splits(config.job.seed, *(getattr(config.data, name) for name in Splits._fields[1:]))
 
 
-def _load(config: Config, given: Any) -> Dataset:
+def _load(config: Config, given: Any, reading: int) -> Dataset:
     columns = Columns(*(getattr(config.data, name) for name in Columns._fields))
     as_ratings = config.train.model == "recommender"
     if config.data.dataset == IN_MEMORY:
-        return sources.load(given, None, columns, as_ratings)
+        return sources.load(given, None, columns, as_ratings, reading)
     place, known = (config.data.dataset, config.data.data_dir), _READ.get({})
     if place not in known:
-        known[place] = sources.load(*place, columns, as_ratings)
+        known[place] = sources.load(*place, columns, as_ratings, reading)
     return known[place]
 
 
@@ -184,6 +213,26 @@ def _find_rows(dataset: Dataset, hashes: Mapping[str, np.ndarray]) -> dict[str, 
         if (found := present[at] == wanted).any():
             owners[name] = rows[at[found]]
     return owners
+
+
+def _grown(roster: Roster, population: Population) -> dict[str, int]:
+    """For each member that has more rows after those that it had, how many it had."""
+    counts = {
+        name: population.rows_before_growth(name, roster.fingerprints[name])
+        for name in population.altered(roster.fingerprints)
+    }
+    return {name: count for name, count in counts.items() if count}
+
+
+def _look_alikes(ids: Collection[str], others: Collection[str]) -> dict[str, str]:
+    """Those of the others that a spreadsheet or a typist could have made of these ids."""
+
+    def plain(name: str) -> object:
+        number = spelling.to_number(name, ".")
+        return number if abs(number) < 2**53 else "".join(name.casefold().split())
+
+    known = {plain(name): name for name in others} if ids else {}
+    return {name: known[plain(name)] for name in ids if plain(name) in known}
 
 
 def _pruned(erasure: Erasure, population: Population) -> Erasure:

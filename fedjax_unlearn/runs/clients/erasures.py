@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,9 +13,9 @@ from fedjax_unlearn.evaluation.groups import CURVE_GROUPS
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard
 from fedjax_unlearn.runs.clients import enrolment
 from fedjax_unlearn.runs.clients.members import Members
+from fedjax_unlearn.runs.config import as_named
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage.manifest import Erasure, Manifest
-from fedjax_unlearn.tasks import task_of
 from fedjax_unlearn.unlearning.forget_set import ForgetSet
 
 log = logging.getLogger(__name__)
@@ -64,9 +64,12 @@ def resolve(
 
     leavers = in_order({*named, *(name for name in changed if name not in after.owners)})
     fingerprints = roster.fingerprints | {name: str(after.fingerprint(name)) for name in changed}
-    remaining = dataclasses.replace(roster, fingerprints=fingerprints, erasures=erasures).without(
-        leavers
-    )
+    growth = roster.growth | {
+        name: after.growth(name) for name in (roster.growth.keys() & changed) - set(leavers)
+    }
+    remaining = dataclasses.replace(
+        roster, fingerprints=fingerprints, erasures=erasures, growth=growth
+    ).without(leavers)
     if not remaining.members:
         raise InputError(
             "That would forget every client and leave no model. Keep at least one, or delete "
@@ -86,7 +89,8 @@ def resolve(
 
 
 def _checked_clients(manifest: Manifest, clients: Sequence[object]) -> list[str]:
-    ids = in_order({str(name) for name in clients})
+    known = {*manifest.roster.members, *manifest.roster.unknown, *manifest.forgotten}
+    ids = in_order({str(name) for name in as_named(clients, known)})
     if again := [name for name in ids if name in manifest.forgotten]:
         raise InputError(
             f'Client {name_some(again)} is already forgotten; see "receipt". To make earlier '
@@ -106,12 +110,13 @@ def _erasure(
     labels, hashes = population.dataset.train.labels, population.dataset.row_hashes
     owned = {name: population.owners[name] for name in members if name in population.owners}
 
-    classes = in_order({str(label) for label in named_classes})
-    if classes and not task_of(labels).has_classes:
+    if named_classes and getattr(run.federation.encoder, "classes", None) is None:
         raise InputError("--classes needs classes, and this is regression. Use --rows.")
-    present: Any = (
-        np.unique(labels[np.concatenate(list(owned.values()))]).astype(str) if classes else []
-    )
+    present: list[str] = []
+    if named_classes:
+        names = population.class_names(population.dataset.train)
+        present = np.unique(names[np.concatenate(list(owned.values()))]).tolist()
+    classes = in_order({str(label) for label in as_named(named_classes, present)})
     if absent := [label for label in classes if label not in present]:
         raise InputError(
             f"No client in training has class {name_some(absent)}; theirs are {name_some(present)}."

@@ -1,5 +1,6 @@
 """A run's members as a `Federation`: its options as a model and optimizers, its rows as clients."""
 
+import bisect
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,14 +10,15 @@ import jax
 import numpy as np
 import optax
 
-from fedjax_unlearn import federated, trees
-from fedjax_unlearn.data.encoders import Encoder, RatingsEncoder
+from fedjax_unlearn import factories, federated, trees
+from fedjax_unlearn.data.encoders import Encoder, Fitting, RatingsEncoder
 from fedjax_unlearn.data.population import Forgotten, Population, Sample
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.evaluation import groups
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard
 from fedjax_unlearn.federated import Clients, Federation, Model, Selector, ServerState
 from fedjax_unlearn.federated.federation import LazyClients
+from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.models import ModelSpec, adapters, recommender, registry
 from fedjax_unlearn.runs.config import TrainConfig
 from fedjax_unlearn.runs.storage.manifest import Roster
@@ -38,29 +40,72 @@ _PASSED_ON = (
 )
 
 
+class OwnModel(NamedTuple):
+    """A user's factory, as it is now. Models are cached by this, and so by the `opening` too.
+
+    Attributes:
+        name: What messages call it.
+        factory: The function.
+        opening: Stands for one `Run`. What a function calls may have been edited before the next.
+    """
+
+    name: str
+    factory: Callable[[ModelSpec], Any]
+    opening: object
+
+    def __call__(self, spec: ModelSpec) -> Any:
+        return self.factory(spec)
+
+    def __str__(self) -> str:
+        return self.name
+
+
 class Setup(NamedTuple):
-    """What all of a run's federations share: the options, the model's name or factory, the data."""
+    """What all of a run's federations share.
+
+    Attributes:
+        config: The options.
+        model: A built-in model's name, or the user's factory.
+        population_fn: Reads the data.
+        task: A table's task, unless its labels are to decide.
+    """
 
     config: TrainConfig
-    model: Any
+    model: str | OwnModel
     population_fn: Callable[[], Population]
+    task: str | None = None
 
-    def fit(self, rosters: Mapping[int, Roster]) -> "Members":
+    def fit(self, rosters: Mapping[int, Roster], is_strict: bool = False) -> "Members":
         """The members, with encoders fitted as `train` and `update` would have fitted them.
 
         Args:
             rosters: The roster from each round on. The encoders are fitted to the first.
+            is_strict: Whether a cell that fits no type is an error, as it is for a new run.
         """
         everyone = rosters[min(rosters)]
         population, encoders = self.population_fn().after(everyone.erasures), dict[int, Encoder]()
-        for intake in sorted(set(everyone.members.values())):
-            newcomers = [name for name, at in everyone.members.items() if at == intake]
-            if encoders:
-                encoder = population.extend_encoder(encoders[max(encoders)], newcomers)
-            else:
-                encoder = population.fit_encoder(newcomers, everyone.members)
-            encoders[everyone.intakes[intake]] = encoder
-        return Members(self, encoder, rosters[max(rosters)], rosters, encoders)
+        fitting = Fitting(self.task, isinstance(self.model, str), is_strict)
+        for intake, start in enumerate(everyone.intakes):
+            rows = population.added_by(intake, everyone.members, "train")
+            if len(rows) and encoders:
+                encoders[start] = encoders[max(encoders)].extended(population.dataset, rows, False)
+            elif len(rows):
+                founders = [name for name, at in everyone.members.items() if at <= intake]
+                later = population.rows_of(everyone.members, "train")
+                encoders[start] = population.as_of(intake).fit_encoder(founders, later, fitting)
+        if not encoders:
+            raise InputError(
+                "Every row of the clients in training is held out. Lower --test_fraction or "
+                "--validation_fraction, or keep more clients."
+            )
+        return Members(self, encoders[max(encoders)], rosters[max(rosters)], rosters, encoders)
+
+
+def own_model(model: Any, opening: object) -> str | OwnModel:
+    """A built-in model's name as it is, and any other model as its factory."""
+    if not isinstance(model, str):
+        return OwnModel(getattr(model, "__name__", repr(model)), model, opening)
+    return OwnModel(model, factories.load_factory(model), opening) if ":" in model else model
 
 
 class Members(Federation):
@@ -103,8 +148,9 @@ class Members(Federation):
 
     @functools.cached_property
     def population(self) -> Population:
-        """The data, less what the roster has erased."""
-        return self.setup.population_fn().after(self.roster.erasures)
+        """The data, less what the roster has erased, and less the rows of later intakes."""
+        population = self.setup.population_fn().after(self.roster.erasures)
+        return population.as_of(len(self.roster.intakes) - 1)
 
     @functools.cached_property
     def scoreboard(self) -> Scoreboard:
@@ -124,7 +170,9 @@ class Members(Federation):
             tuple(sorted(forgotten.clients)),
             set(forgotten.clients) - set(forgotten.leavers),
         )
-        if not ids or not has_rows:
+        has_grown = not self.roster.growth.keys().isdisjoint(ids)
+        # A history that was rewritten for some of a client's rows knows one size of that client.
+        if not ids or not has_rows or (staying and has_grown):
             return ForgetSet(ids, joined, self, None, None, np.empty(0, int) if staying else None)
         before, sources = forgotten.before.sample(ids, "train", self.encoder), None
         if staying:
@@ -134,19 +182,31 @@ class Members(Federation):
                 np.concatenate([self.population.rows(c, "train") for c in sorted(staying)])
             ]
         examples = self._holding(forgotten.sample("train", self.encoder))
-        return ForgetSet(ids, joined, self, self._holding(before), examples, sources)
+        trained = self._holding(before)
+        if trained and has_grown:
+
+            @functools.cache
+            def as_of(intake: int) -> Federation | None:
+                return self._holding(
+                    forgotten.before.as_of(intake).sample(ids, "train", self.encoder)
+                )
+
+            trained = _Growing(
+                trained, lambda at: as_of(bisect.bisect(self.roster.intakes, at) - 1)
+            )
+        return ForgetSet(ids, joined, self, trained, examples, sources)
 
     def changes(self) -> Collection[int]:
         return {*self.roster.intakes, *self._rosters}
 
     def at(self, round: int) -> Federation | None:
         roster = self._rosters[max(cut for cut in self._rosters if cut <= round)]
-        if not (
-            members := {c: at for c, at in roster.members.items() if roster.intakes[at] <= round}
-        ):
+        members = {c: at for c, at in roster.members.items() if roster.intakes[at] <= round}
+        if not members or round < min(self._encoders):
             return None
         encoder = self._encoders[max(cut for cut in self._encoders if cut <= round)]
-        roster = dataclasses.replace(roster, members=members)
+        intakes = [start for start in roster.intakes if start <= round or not roster.growth]
+        roster = dataclasses.replace(roster, members=members, intakes=intakes)
         return (
             self
             if (encoder, roster) == (self.encoder, self.roster)
@@ -182,6 +242,26 @@ class Members(Federation):
         return sample.pack(), build_selector(
             name, validation=validation, clean=population.noise and clean
         )
+
+
+class _Growing(Federation):
+    """Clients that were given more rows, and that replay each round with those they had then."""
+
+    def __init__(self, now: Federation, at_fn: Callable[[int], Federation | None]) -> None:
+        clients = LazyClients(now.ids, lambda: (now.clients, None))
+        super().__init__(now.model, clients, **now.recipe._asdict())
+        self._at_fn = at_fn
+
+    def train_cohort(
+        self, state: ServerState, cohort: np.ndarray, *, keep: Any = None, **keywords: Any
+    ) -> RoundRecord:
+        then = self._at_fn(int(state.round))
+        assert then is not None  # They trained in that round.
+        if keep is not None:  # A client's earlier rows come first.
+            spans = zip(self.clients.offsets, then.clients.sizes, strict=True)
+            kept = np.concatenate([keep[start : start + size] for start, size in spans])
+            keep = trees.grow(kept, then.clients.labels.shape)
+        return then.train_cohort(state, cohort, keep=keep, **keywords)
 
 
 # Cached, so that equal options give the same objects, and nothing is compiled again.

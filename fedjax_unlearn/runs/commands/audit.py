@@ -172,7 +172,9 @@ def _strong(
     is_named = entry["method"] in methods.METHODS or ":" in entry["method"]
     method = methods.build(entry["method"] if is_named else run.given("method"), entry["settings"])
     at_once = [
-        dataclasses.replace(roster, intakes=[0], members=dict.fromkeys(roster.members, 0))
+        dataclasses.replace(
+            roster, intakes=[0] * len(roster.intakes), members=dict.fromkeys(roster.members, 0)
+        )
         for roster in (everyone, run.manifest.roster)
     ]
     before = run.setup.fit({0: at_once[0]})

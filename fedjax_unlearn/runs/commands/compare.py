@@ -18,8 +18,8 @@ from fedjax_unlearn.runs import presets
 from fedjax_unlearn.runs.clients import enrolment
 from fedjax_unlearn.runs.clients.erasures import Target
 from fedjax_unlearn.runs.commands.forget import plan
-from fedjax_unlearn.runs.config import PARTS, DataConfig
-from fedjax_unlearn.runs.run import Run, in_flags
+from fedjax_unlearn.runs.config import PARTS, DataConfig, as_named
+from fedjax_unlearn.runs.run import in_flags, start_or_resume
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage import manifest as manifests
 from fedjax_unlearn.runs.storage.store import Store
@@ -38,6 +38,9 @@ def compare(
 ) -> dict[str, Any]:
     """The JSON of `run` and `compare`."""
     methods, config = plan(list(dict.fromkeys(names or DEFAULT_METHODS)), options)
+    used = {key for method in methods for key in method.settings}
+    for key in sorted(options.keys() - used - vars(config).keys()):
+        log.warning(f"--{key} has no effect: its method is not among those compared.")
 
     def with_seed(seed: int | None) -> dict[str, Any]:
         forget_set, state, history = target.forget_set, run.state, run.history
@@ -127,7 +130,7 @@ def _study(
     else:
         config, _, roster = enrolment.enrol(training)
     preset = presets.preset_for(config.data.dataset)
-    leavers = [str(name) for name in clients or ()] or _choose(
+    leavers = [str(name) for name in as_named(clients or (), roster.members)] or _choose(
         roster.members, config.data, config.job.seed, num_leavers, preset.num_leavers
     )
     require_among(leavers, roster.members, "this run")
@@ -137,12 +140,7 @@ def _study(
         scale = options.setdefault("fedrecovery_scale", preset.fedrecovery_scale)
         log.info(f"FedRecovery runs with --fedrecovery_scale={scale:g}; as published it is 1.")
 
-    run = (
-        Run.open(workdir, progress=progress)
-        if exists
-        else Run.create(workdir, progress=progress, **training)
-    )
-    run.train(**training)
+    run, _ = start_or_resume(workdir, progress, training)
     rounds = preset.continue_rounds if continue_rounds is None else continue_rounds
     return run.compare(leavers, methods, continue_rounds=rounds, **options)
 

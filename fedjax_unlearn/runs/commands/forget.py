@@ -1,11 +1,13 @@
 """Honours a request: removes clients from a run on disk, and enters that in the ledger."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import optax
 
+from fedjax_unlearn.data import encoders
 from fedjax_unlearn.errors import InputError, in_order, name_some
 from fedjax_unlearn.options import RemovalConfig, take_options
 from fedjax_unlearn.runs.clients.erasures import Target
@@ -64,7 +66,10 @@ def forget(
         on_step=(lambda step: None) if dry_run else journal.add,
     )
     _comment(removal, options.keys() - method.settings.keys())
-    entry = _entry(run, target, removal)
+    refitted = encoders.changes(run.federation.encoder, removal.federation.encoder)
+    if refitted:
+        log.warning(f"Without what is forgotten, {'; '.join(refitted)}.")
+    entry: dict[str, Any] = _entry(run, target, removal) | {"refitted": refitted}
     board = target.scoreboard().sampling("retained", _RETAINED_SCORED)
     models = {"before": run.trained, "after": (removal.federation, removal.state)}
     effect = {when: board.metrics(model) for when, model in models.items()}
@@ -74,6 +79,9 @@ def forget(
         if removal.guard["kind"] != "none":
             piece, _ = removal.federation.guards.pieces[number]
             guards[str(number)] = checkpoints.save_piece(run.store, number, piece)
+        if manifest.fits_task:
+            data = dataclasses.replace(run.config.data, task=removal.federation.encoder.task)
+            manifest = manifest.replace(config=run.config._replace(data=data))
         manifest = manifest.replace(
             roster=target.retained.roster,
             checkpoint=checkpoints.save_state(run.store, removal.federation.encoder, removal.state),
@@ -82,9 +90,7 @@ def forget(
             snapshots=manifest.snapshots | {str(number): manifest.checkpoint},
             ledger=(*manifest.ledger, entry),
         )
-        run.store.commit(journal.written(manifest) if removal.method.exact else manifest)
-        if removal.method.exact:
-            journal.committed()
+        (journal if removal.method.exact else run.store).commit(manifest)
     return entry | {"dry_run": dry_run, "metrics": effect}
 
 
@@ -122,6 +128,7 @@ def _comment(removal: Removal, given: set[str]) -> None:
         if key.startswith(tuple(f"{one}_" for one in methods.METHODS if one != "noise"))
     }
     idle |= {key for key in given if key.split("_")[0] in {"ogd", "penalty"} - {guard["kind"]}}
+    idle |= set() if removal.noise else given & {"beta", "noise_seed"}
     for key in sorted(idle | (given & {"guard_rounds"} if guard["kind"] == "none" else set())):
         log.warning(f"--{key} has no effect with --method={name} and --guard={guard['kind']}.")
     if guard.get("examples_dropped"):

@@ -1,10 +1,13 @@
 """Deletes what derives from forgotten clients, but for the training state and the ledger."""
 
+import logging
 from typing import Any
 
 from fedjax_unlearn.runs.storage import ledger
 from fedjax_unlearn.runs.storage.manifest import Manifest
 from fedjax_unlearn.runs.storage.store import Store, delete
+
+log = logging.getLogger(__name__)
 
 
 def purge(store: Store, *, drop_guard: bool, dry_run: bool) -> dict[str, Any]:
@@ -23,6 +26,12 @@ def purge(store: Store, *, drop_guard: bool, dry_run: bool) -> dict[str, Any]:
             store.commit(after)
         for name in deleted.get("reports", {"paths": ()})["paths"]:
             delete(store.folder / name)
+        store.sweep()
+    if "guard" in found and not drop_guard:
+        log.warning(
+            "The guard stays. It holds the leavers' examples, or gradients from which those can be "
+            "reconstructed. --drop_guard deletes it, and with it the protection of later rounds."
+        )
     return {
         "dry_run": dry_run,
         "deleted": list(deleted.values()),

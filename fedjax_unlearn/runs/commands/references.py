@@ -100,8 +100,11 @@ class References:
         if entry["round"] == run.manifest.round:
             return before, state
         everyone = rosters[BEFORE_TRAINING]
-        later = [c for c, at in everyone.members.items() if everyone.intakes[at] >= entry["round"]]
-        encoder = run.population.extend_encoder(before.encoder, later) if later else before.encoder
+        encoder = before.encoder
+        for intake, start in enumerate(everyone.intakes):
+            if start >= entry["round"]:
+                rows = run.population.added_by(intake, everyone.members, "train")
+                encoder = encoder.extended(run.population.dataset, rows, is_strict=False)
         members = Members(run.setup, encoder, run.manifest.roster, rosters)
         return self._train(name, "Training on without the removal", members, state)
 

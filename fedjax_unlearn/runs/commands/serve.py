@@ -18,7 +18,7 @@ from fedjax_unlearn.federated.model import evaluate
 from fedjax_unlearn.runs.clients import enrolment
 from fedjax_unlearn.runs.clients.members import Members
 from fedjax_unlearn.runs.session import Session
-from fedjax_unlearn.tables import Table
+from fedjax_unlearn.tables import TextTable
 
 log = logging.getLogger(__name__)
 
@@ -59,14 +59,22 @@ def predict(run: Session, inputs: Any, at: int | str | None) -> tuple[np.ndarray
     """Class probabilities `[n, classes]` with the classes, or values `[n]` with `None`."""
     members, state = model_at(run, at)
     encoder = members.encoder
-    inputs = tabular.as_table(inputs) if isinstance(inputs, pd.DataFrame) else inputs
+    inputs = (
+        tabular.as_table(inputs, run.manifest.reading)
+        if isinstance(inputs, pd.DataFrame)
+        else inputs
+    )
     if isinstance(encoder, RatingsEncoder):
         return _ratings(run, members, state, *_pairs(run, inputs)), None
 
-    if isinstance(inputs, Table | Mapping):
-        encoded = encoder.encode_inputs(Cells(inputs) if isinstance(inputs, Table) else inputs)  # type: ignore[arg-type]
+    if isinstance(inputs, TextTable | Mapping):
+        encoded = encoder.encode_inputs(Cells(inputs) if isinstance(inputs, TextTable) else inputs)  # type: ignore[arg-type]
+        for warning in encoder.schema.strangers(inputs) if encoder.schema else ():  # type: ignore[arg-type]
+            log.warning(warning)
     else:
-        encoded = encoder.encode_inputs(np.atleast_1d(np.asarray(inputs, np.float32)))
+        # float32 would round a large integer.
+        kind = np.float64 if encoder.dtype == "int32" else np.float32
+        encoded = encoder.encode_inputs(np.atleast_1d(np.asarray(inputs, kind)))
     if len(encoded) == 0 or not np.isfinite(encoded).all():
         raise InputError("The inputs must be at least one row of finite numbers.")
     labels = np.zeros(len(encoded), np.float32 if encoder.classes is None else np.int32)
@@ -119,7 +127,7 @@ def scores(run: Session) -> dict[str, np.ndarray]:
 
 def _pairs(run: Session, inputs: Any) -> tuple[list[str], list[str]]:
     """The users and items to predict for. A table may name its columns as the run's data does."""
-    if isinstance(inputs, Table):
+    if isinstance(inputs, TextTable):
         flags = {"user": "client_column", "item": "item_column"}
         own = {side: getattr(run.config.data, flag) for side, flag in flags.items()}
         table, inputs = inputs, {}

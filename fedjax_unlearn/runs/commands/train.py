@@ -1,24 +1,24 @@
 """Starts a run, trains it with checkpoints on the way, and lets new clients join."""
 
+import dataclasses
 import logging
 import time
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from rich import filesize
 
 from fedjax_unlearn import hosts, interrupts
-from fedjax_unlearn.data.encoders import Encoder, RatingsEncoder
-from fedjax_unlearn.data.population import Population
-from fedjax_unlearn.errors import InputError, in_order, name_some
+from fedjax_unlearn.data.encoders import ArrayEncoder
+from fedjax_unlearn.errors import InputError, in_order
 from fedjax_unlearn.federated import ServerState
 from fedjax_unlearn.runs.clients import enrolment
-from fedjax_unlearn.runs.clients.members import Setup
+from fedjax_unlearn.runs.clients.members import Setup, own_model
+from fedjax_unlearn.runs.commands import checks
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage import history
 from fedjax_unlearn.runs.storage.checkpoints import save_state
-from fedjax_unlearn.runs.storage.manifest import Manifest, Roster
+from fedjax_unlearn.runs.storage.manifest import Manifest
 from fedjax_unlearn.runs.storage.metrics import Journal
 from fedjax_unlearn.runs.storage.store import Store
 from fedjax_unlearn.trees import is_finite
@@ -30,12 +30,20 @@ _WORK_PER_CHECKPOINT = 40
 _FIRST_CHECKPOINT_SECONDS = 10.0
 
 
-def start(store: Store, options: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
+def start(
+    store: Store, options: Mapping[str, Any], objects: Mapping[str, Any], opening: object
+) -> None:
     """Writes a new run at round 0. Bad options fail before the folder is made."""
     config, population, roster = enrolment.enrol(options, objects.get("dataset"))
-    setup = Setup(config.train, objects.get("model", config.train.model), lambda: population)
-    members, dataset = setup.fit({0: roster}), population.dataset
-    _describe(population, roster, members.encoder, str(config.data.partition))
+    dataset, model = population.dataset, objects.get("model", config.train.model)
+    fits_task = "task" in dataset.settled and options.get("task") is None
+    task = None if fits_task else config.data.task
+    setup = Setup(config.train, own_model(model, opening), lambda: population, task)
+    members = setup.fit({0: roster}, is_strict=True)
+    if fits_task:
+        config = config._replace(data=dataclasses.replace(config.data, task=members.encoder.task))
+    checks.require_room(members)
+    checks.describe(members, config, options)
     if config.train.selection != "none" or population.noise:
         _ = members.selector  # Refuses a selector or noise that does not fit the data.
     state = members.init(config.training_seed)
@@ -43,14 +51,23 @@ def start(store: Store, options: Mapping[str, Any], objects: Mapping[str, Any]) 
         raise InputError(f"The initial parameters of --model={config.train.model} are not finite.")
     with store.writing(starting=True):
         manifest = Manifest(config, roster, save_state(store, members.encoder, state))
+        manifest = manifest.replace(reading=dataset.reading, fits_task=fits_task)
         if config.data.partition != "natural":
             hashes = {name: dataset.row_hashes[rows] for name, rows in population.owners.items()}
             manifest = manifest.replace(partition=enrolment.save_partition(store, hashes))
         store.commit(manifest)
 
 
-def train(run: Session) -> None:
+def train(run: Session) -> dict[str, Any]:
     """Trains until the run has `rounds` in all. A signal saves, and raises `Interrupted`."""
+    _train(run)
+    manifest = run.store.manifest()
+    metrics = run.store.latest_metrics(manifest)
+    checks.warn_of_trivial_scores(metrics)
+    return manifest.status() | {"metrics": metrics}
+
+
+def _train(run: Session) -> None:
     manifest, job = run.manifest, run.config.job
     if job.rounds < manifest.round:
         raise InputError(
@@ -68,14 +85,15 @@ def train(run: Session) -> None:
     def checkpoint(state: ServerState) -> None:
         saved = manifest.replace(checkpoint=save_state(run.store, run.federation.encoder, state))
         saved = draft.done(int(state.round)).named_in(saved)
-        run.store.commit(journal.written(saved.without_expired_guards()))
-        journal.committed()
+        journal.commit(saved.without_expired_guards())
 
     kind = run.config.train.history
     steps = run.federation.guarded(run.guards).rounds(run.state, job.rounds, kind == "full")
+    watch = checks.Divergence(run.federation, lambda: run.initial, job.rounds)
     due = time.monotonic() + _FIRST_CHECKPOINT_SECONDS
     with interrupts.deferred() as signals:
         for done, step in enumerate(steps, manifest.round + 1):
+            watch.add(step)
             if kind != "none":
                 draft.put(step.record())
             journal.add(step)
@@ -94,40 +112,33 @@ def train(run: Session) -> None:
 
 
 def update(run: Session) -> Mapping[str, Any]:
-    """Lets the new clients of a newer copy of the data join from the next round on."""
+    """Lets the new clients and rows of a newer copy of the data count from the next round on."""
+    before = run.manifest.roster
     roster, newcomers = enrolment.admit_newcomers(run.manifest, run.population)
     manifest = run.manifest.replace(roster=roster)
-    if newcomers:
-        encoder = run.population.extend_encoder(run.federation.encoder, newcomers)
-        if encoder != run.federation.encoder:
-            grown = run.members(encoder, roster).fitted(run.state)
-            manifest = manifest.replace(checkpoint=save_state(run.store, encoder, grown))
+    if roster.intakes != before.intakes:
+        population, intake = run.population.grown(roster.growth), len(before.intakes)
+        dataset, old = population.dataset, run.federation.encoder
+        rows = population.added_by(intake, roster.members, "train")
+        encoder = old.extended(dataset, rows)
+        if isinstance(encoder, ArrayEncoder) and encoder.schema:
+            encoder.schema.require_room(dataset.train.inputs.table)
+            table = dataset.train.inputs.table.take(
+                population.added_by(intake, roster.members, "all")
+            )
+            encoder.schema.encode(table)  # Held-out rows must fit the types too.
+            for warning in encoder.schema.strangers(table):
+                log.warning(warning)
+        if encoder != old:
+            state = run.members(encoder, roster).fitted(run.state)
+            manifest = manifest.replace(checkpoint=save_state(run.store, encoder, state))
     run.store.commit(manifest)
     return {
         "round": manifest.round,
         "joined": in_order(newcomers),
+        "grown": in_order(c for c, own in roster.growth.items() if own != before.growth.get(c)),
         "clients": in_order(roster.members),
     }
-
-
-def _describe(population: Population, roster: Roster, encoder: Encoder, partition: str) -> None:
-    """Says what was read from a table."""
-    inputs, labels = population.dataset.train
-    if isinstance(encoder, RatingsEncoder):
-        log.info(f"Read {len(labels):,} ratings of {len(population.owners):,} users.")
-    elif encoder.schema is not None:
-        classes = encoder.classes
-        target = (
-            "a number" if classes is None else f"{len(classes):,} classes: {name_some(classes)}"
-        )
-        log.info(
-            f"{encoder.schema.describe(inputs.table, len(population.owners))}\n  Label: {target}"
-        )
-        if partition != "natural":
-            log.info(f"  Clients: synthetic ({partition}); see --client_column")
-        rows = np.concatenate([population.rows(name, "train") for name in roster.members])
-        for warning in encoder.schema.warnings(inputs.table.take(rows)):
-            log.warning(warning)
 
 
 def _announce(run: Session) -> None:

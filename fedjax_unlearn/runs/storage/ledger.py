@@ -10,11 +10,10 @@ from fedjax_unlearn.audit import Audit
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.runs.storage import manifest as manifests
 from fedjax_unlearn.runs.storage.manifest import File, Manifest
-from fedjax_unlearn.runs.storage.store import Store
+from fedjax_unlearn.runs.storage.store import TENSORBOARD, Store
 
 # Written beside a run for people to look at, from models that the leavers helped to train.
 REPORTS = ("stages.png", "report.html", "report.json", "report.csv", "report.tex")
-TENSORBOARD = "tensorboard"
 
 
 def now() -> str:
@@ -113,6 +112,8 @@ def remains(store: Store, manifest: Manifest, request: int) -> list[dict[str, An
     found = [File(name, "") for name in names if (store.folder / name).exists()]
     if not entry.get("cleared"):
         kept["reports"] = "plots and measures of past models", found
+    paths = (path.relative_to(store.folder).as_posix() for path in store.leftovers(manifest))
+    kept["leftovers"] = "files of a command that was cut short", [File(one, "") for one in paths]
     return [
         {
             "kind": kind,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from fedjax_unlearn.errors import InputError, in_order
 from fedjax_unlearn.runs.config import Config
 
-FORMAT = 1
+FORMAT = 2
 NAME = "run.json"
 
 
@@ -48,6 +48,8 @@ class Roster:
         unknown: Clients that never train, as a control.
         passed_over: Clients in the data that were not sampled, or were excluded.
         erasures: Rows and classes that no longer count, whether or not the data still has them.
+        growth: For each client that was given more rows, pairs of an intake and of how many rows
+            the client had before it.
     """
 
     intakes: list[int]
@@ -56,10 +58,12 @@ class Roster:
     unknown: list[str]
     passed_over: list[str]
     erasures: list[Erasure] = dataclasses.field(default_factory=list)
+    growth: dict[str, list[list[int]]] = dataclasses.field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         """The roster under its stored keys."""
-        return {"strikes" if key == "erasures" else key: one for key, one in vars(self).items()}
+        fields = {key: one for key, one in vars(self).items() if one or key != "growth"}
+        return {"strikes" if key == "erasures" else key: one for key, one in fields.items()}
 
     def without(self, leavers: list[str]) -> "Roster":
         """The roster after these clients have left."""
@@ -88,6 +92,8 @@ class Manifest:
         references: The models that the last audit trained, by a hash of what they trained on.
         metrics: The JSON Lines of which `metrics.jsonl` is a copy.
         ledger: One entry for each request.
+        reading: The number of the rules by which its data is read, split and encoded.
+        fits_task: Whether the labels decide the task, so that a retraining may change it.
     """
 
     config: Config
@@ -102,10 +108,17 @@ class Manifest:
     references: dict[str, File] = dataclasses.field(default_factory=dict)
     metrics: File | None = None
     ledger: tuple[dict[str, Any], ...] = ()
+    reading: int = 1
+    fits_task: bool = False
 
     def replace(self, **changes: Any) -> "Manifest":
         """A copy with some fields changed."""
         return dataclasses.replace(self, **changes)
+
+    @property
+    def format(self) -> int:
+        """The oldest format that holds this run. A release that reads data otherwise refuses it."""
+        return FORMAT if self.reading > 1 or self.roster.growth else 1
 
     @property
     def forgotten(self) -> list[str]:
@@ -136,14 +149,14 @@ class Manifest:
             "forgotten": self.forgotten,
             "requests": len(self.ledger),
             "stored_rounds": sum(chunk.stop - chunk.start for chunk in self.history),
-            "format": FORMAT,
+            "format": self.format,
             "config": self.config.options(),
         }
 
     def to_json(self) -> str:
         """The content of `run.json`."""
         fields = vars(self) | {"config": self.config.options(), "roster": self.roster.to_json()}
-        sealed = {"format": FORMAT, "checksum": _checksum(fields)} | fields
+        sealed = {"format": self.format, "checksum": _checksum(fields)} | fields
         return json.dumps(sealed, indent=1, allow_nan=False)
 
 
@@ -189,6 +202,7 @@ def _from_json(stored: dict[str, Any]) -> Manifest:
         history=tuple(Chunk(File(*file), start, stop) for file, start, stop in stored["history"]),
         history_start=stored["history_start"],
         ledger=tuple(stored["ledger"]),
+        **{key: stored[key] for key in ("reading", "fits_task") if key in stored},
         **single,
         **by_request,
     )

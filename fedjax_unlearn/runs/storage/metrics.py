@@ -1,6 +1,5 @@
 """What training reports as it goes: metrics for each round and group, and clients left out."""
 
-import contextlib
 import json
 import logging
 import math
@@ -14,9 +13,8 @@ from fedjax_unlearn import hosts
 from fedjax_unlearn.audit.metrics import finite_or_none
 from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.federated.federation import Step
-from fedjax_unlearn.runs.storage import ledger
 from fedjax_unlearn.runs.storage.manifest import File, Manifest
-from fedjax_unlearn.runs.storage.store import Store, delete
+from fedjax_unlearn.runs.storage.store import TENSORBOARD, Store, delete
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +38,6 @@ class Journal:
         self._metrics = None if afresh else manifest.metrics
         self._replaced = manifest.metrics if afresh else None
         self._lines: list[dict[str, Any]] = []
-        self._unplotted: list[dict[str, Any]] = []
         self._fresh, self._named = self._metrics is None, set[str]()
         if self._config.job.tensorboard:
             _tensorboard_writer()
@@ -50,9 +47,8 @@ class Journal:
         done, slots, left_out = int(step.after.round), step.info.seats, step.left_out
         if self._replaced:
             # A retraining may skip rounds that no leaver was in, but their evaluations had them.
-            with contextlib.suppress(InputError):
-                stored = map(json.loads, self._store.read(self._replaced).splitlines())
-                self._lines = [x for x in stored if x["round"] < done and x["group"] == "cohort"]
+            stored = self._store.metrics_lines(self._replaced)
+            self._lines = [x for x in stored if x["round"] < done and x["group"] == "cohort"]
             self._replaced = None
         if new := [name for name in left_out if name not in self._named]:
             self._named.update(new)
@@ -78,27 +74,36 @@ class Journal:
 
     def take_over(self, file: File) -> None:
         """Records the rounds of a training that another journal has written."""
-        self._lines = [json.loads(line) for line in self._store.read(file).splitlines()]
+        self._lines = self._store.metrics_lines(file)
 
     def written(self, manifest: Manifest) -> Manifest:
         """Writes what is pending, and returns the manifest that names it."""
         if self._lines:
-            earlier = self._store.read(self._metrics).decode() if self._metrics else ""
-            text = earlier + "".join(json.dumps(line) + "\n" for line in self._lines)
+            if self._metrics and self._store.is_sound(self._metrics):
+                earlier = self._store.read(self._metrics).decode()
+            else:
+                earlier = _as_text(
+                    self._store.metrics_lines(self._metrics) if self._metrics else []
+                )
+            text = earlier + _as_text(self._lines)
             self._metrics = self._store.write(
                 "metrics", "lines.jsonl", lambda path: path.write_text(text)
             )
-            self._unplotted, self._lines = self._lines, []
+            self._lines = []
         return manifest.replace(metrics=self._metrics)
 
-    def committed(self) -> None:
-        """Passes the lines that now count on to TensorBoard, if it was asked for."""
-        folder = self._store.folder / ledger.TENSORBOARD
+    def commit(self, manifest: Manifest) -> None:
+        """Commits the manifest with what is pending, and passes that on to TensorBoard."""
+        folder, lines = self._store.folder / TENSORBOARD, self._lines
+        manifest = self.written(manifest)
+        # Events that a retraining outdates go first, so that no kill leaves them behind.
         if self._fresh and hosts.is_writer():
             delete(folder)
-        if self._config.job.tensorboard and hosts.is_writer():
-            _write_events(folder, self._unplotted)
-        self._unplotted, self._fresh = [], False
+        self._store.commit(manifest)
+        if self._config.job.tensorboard and hosts.is_writer() and self._metrics:
+            is_whole = folder.exists()
+            _write_events(folder, lines if is_whole else self._store.metrics_lines(self._metrics))
+        self._fresh = False
 
     def _interval(self, members: Any) -> int:
         """Rounds between evaluations, or 0 for none. It is from counts, so a resumed run agrees."""
@@ -109,6 +114,10 @@ class Journal:
         per_round = share * members.clients.sizes.sum() * train.local_epochs
         evaluated = members.scoreboard.num_examples(members, _GROUPS)
         return math.ceil(_ROUNDS_PER_EPOCH_EVALUATED * evaluated / per_round)
+
+
+def _as_text(lines: Iterable[dict[str, Any]]) -> str:
+    return "".join(json.dumps(line) + "\n" for line in lines)
 
 
 def _tensorboard_writer() -> Any:

@@ -1,12 +1,15 @@
 """A run's folder: one writer at a time, and steps that happen wholly or not at all.
 
 No file is ever changed in place. A step writes new files under new names, and then replaces the
-manifest in one rename. Whatever the manifest does not name is deleted by the next writer.
+manifest in one rename. Whatever the manifest does not name is deleted by the next writer, unless
+a reader, which may have an older manifest, is at work.
 """
 
 import contextlib
+import fcntl
 import hashlib
 import json
+import logging
 import operator
 import os
 import secrets
@@ -22,12 +25,16 @@ from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.runs.storage import manifest as manifests
 from fedjax_unlearn.runs.storage.manifest import File, Manifest
 
-METRICS = "metrics.jsonl"
+log = logging.getLogger(__name__)
+
+METRICS, TENSORBOARD = "metrics.jsonl", "tensorboard"
 _FOLDERS = ("checkpoints", "history", "guards", "references", "partition", "metrics", "staging")
 _LOCK = "run.lock"
 _RESTORE = "Restore it from a copy."
 # Marks a folder as ours until the first manifest is there, so a killed start can be repeated.
 _STARTING = "run.starting"
+# What file browsers leave in any folder that they show.
+_LITTER = (".DS_Store", "._", "Thumbs.db", "desktop.ini", ".directory")
 
 
 class Store:
@@ -45,7 +52,7 @@ class Store:
             return True
         if self.folder.exists() and not self.folder.is_dir():
             raise InputError(f"{self.folder} is a file. Give --workdir a folder.")
-        names = {path.name for path in self.folder.glob("*")} - {_LOCK}
+        names = {path.name for path in self.folder.glob("*") if not _is_litter(path)} - {_LOCK}
         if names and _STARTING not in names:
             raise InputError(
                 f"{self.folder} is not a run, and is not empty. Give --workdir an empty folder."
@@ -55,6 +62,12 @@ class Store:
     def manifest(self) -> Manifest:
         """The run as it is now."""
         return manifests.read_manifest(self.folder)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Keeps a writer from deleting files meanwhile. It writes nothing, and holds nobody up."""
+        with self._folder_lock(fcntl.LOCK_SH):
+            yield
 
     @contextlib.contextmanager
     def writing(self, *, starting: bool = False) -> Iterator[None]:
@@ -108,8 +121,47 @@ class Store:
             for entry in manifest.ledger[-1:]
         ):
             return {}
-        lines = map(json.loads, self.read(manifest.metrics).splitlines())
+        lines = self.metrics_lines(manifest.metrics)
         return {line.pop("group"): line for line in lines if line.pop("round") == manifest.round}
+
+    def metrics_lines(self, file: File) -> list[dict[str, Any]]:
+        """The lines of a log. It is only for people to read, so damage is no error."""
+        path = self.folder / file.path
+        if not self.is_sound(file):
+            path = self.folder / METRICS if self.is_sound(file._replace(path=METRICS)) else path
+        content = path.read_bytes() if path.is_file() else b""
+        if hashlib.sha256(content).hexdigest() != file.sha256:
+            log.warning(f"The log of metrics, {path}, is damaged. Only its whole lines are kept.")
+        lines = []
+        for text in content.splitlines():
+            with contextlib.suppress(ValueError, TypeError):
+                if isinstance(line := json.loads(text), dict) and {"round", "group"} <= line.keys():
+                    lines.append(line)
+        return lines
+
+    def leftovers(self, manifest: Manifest | None) -> list[Path]:
+        """What the manifest does not name: files of a step that was killed, or is under way."""
+        kept = {self.folder / file.path for file in manifest.files()} if manifest else set()
+        found = [path for name in _FOLDERS for path in (self.folder / name).glob("*")]
+        found += [self.folder / METRICS] if manifest and self._view_is_stale(manifest) else []
+        found += [*self.folder.glob(".report.*.partial"), *self.folder.glob(".stages.*.partial")]
+        return sorted(path for path in found if path not in kept and not _is_litter(path))
+
+    def sweep(self) -> None:
+        """Deletes the leftovers now, once any reader has finished. Only the writer may."""
+        self._once(lambda: self._tidy(waits=True))
+
+    def discard(self) -> None:
+        """Deletes a run that has done nothing yet, so that another can start in its folder."""
+
+        def clear() -> None:
+            if not (manifest := self.manifest()).round and not manifest.ledger:
+                (self.folder / _STARTING).touch()
+                for name in (manifests.NAME, *_FOLDERS, _STARTING):
+                    delete(self.folder / name)
+
+        with self.writing():
+            self._once(clear)
 
     def is_sound(self, file: File) -> bool:
         """Whether a file of the run is there, and as written."""
@@ -117,7 +169,11 @@ class Store:
 
     def size_of(self, file: File) -> int:
         """The bytes of a file or folder of the run."""
-        return sum(path.stat().st_size for path in _files_in(self.folder / file.path))
+        size = 0
+        with contextlib.suppress(FileNotFoundError):  # A writer may be moving a leftover.
+            for path in _files_in(self.folder / file.path):
+                size += path.stat().st_size
+        return size
 
     def commit(self, manifest: Manifest) -> None:
         """Makes a step count, and deletes the files that it outdated."""
@@ -152,24 +208,36 @@ class Store:
         stem, dot, suffix = name.partition(".")
         return self.folder / folder / f"{stem}-{secrets.token_hex(4)}{dot}{suffix}"
 
-    def _tidy(self, manifest: Manifest | None = None) -> None:
+    def _tidy(self, manifest: Manifest | None = None, waits: bool = False) -> None:
         """Deletes what the manifest does not name, and brings `metrics.jsonl` up to date."""
         if manifest is None and (self.folder / manifests.NAME).exists():
             manifest = self.manifest()
-        kept = {self.folder / file.path for file in manifest.files()} if manifest else set()
-        for path in [path for name in _FOLDERS for path in (self.folder / name).glob("*")]:
-            if path not in kept:
-                delete(path)
-        if manifest is None:
-            return
-        delete(self.folder / _STARTING)
-        view = self.folder / METRICS
-        if manifest.metrics is None:
-            delete(view)
-        elif (source := self.folder / manifest.metrics.path).exists() and (
-            not view.exists() or _digest(view) != manifest.metrics.sha256
-        ):
-            self._replace(METRICS, source.read_bytes())
+        if manifest:
+            delete(self.folder / _STARTING)
+            file = manifest.metrics
+            if file and not self.is_sound(file._replace(path=METRICS)) and self.is_sound(file):
+                self._replace(METRICS, self.read(file))
+        if leftovers := self.leftovers(manifest):
+            with self._folder_lock(fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB)) as is_free:
+                for path in leftovers if is_free else ():
+                    delete(path)
+
+    def _view_is_stale(self, manifest: Manifest) -> bool:
+        return (self.folder / METRICS).exists() and not (
+            manifest.metrics and self.is_sound(manifest.metrics._replace(path=METRICS))
+        )
+
+    @contextlib.contextmanager
+    def _folder_lock(self, operation: int) -> Iterator[bool]:
+        """Yields false if it is taken. A file system that cannot lock a folder has it free."""
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.callback(os.close, descriptor := os.open(self.folder, os.O_RDONLY))
+                fcntl.flock(descriptor, operation)
+                is_free = True
+            except OSError as error:
+                is_free = not isinstance(error, BlockingIOError)
+            yield is_free
 
     def _replace(self, name: str, content: bytes) -> None:
         staged = self._new_path("staging", name)
@@ -194,8 +262,14 @@ def _require_sound(path: Path, digest: str | None, file: File, remedy: str) -> N
         raise InputError(f"{path} is damaged: its checksum has changed. {remedy}")
 
 
+def _is_litter(path: Path) -> bool:
+    return path.name.startswith(_LITTER)
+
+
 def _files_in(path: Path) -> list[Path]:
-    return [one for one in (path, *sorted(path.rglob("*"))) if one.is_file()]
+    return [
+        one for one in (path, *sorted(path.rglob("*"))) if one.is_file() and not _is_litter(one)
+    ]
 
 
 def _digest(path: Path) -> str:
