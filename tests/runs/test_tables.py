@@ -73,3 +73,39 @@ def test_a_column_of_names_gets_a_warning(tmp_path, frame, caplog):
 def test_wrong_columns_are_named(tmp_path, frame, options, match):
     with pytest.raises(InputError, match=match):
         Run.create(tmp_path / "run", dataset=save(frame, tmp_path / "t.csv"), **options)
+
+
+@pytest.mark.parametrize(
+    ("column", "theirs", "others", "change"),
+    [
+        ("plan", "2.5", ["1", "2"], "the task is classification, and no longer regression"),
+        ("age", "2,5", ["1,250", "975"], "'age' is read with the decimal mark '.'"),
+        ("age", "5more", ["2", "3"], "'age' is read as numbers, and no longer categories"),
+    ],
+)
+def test_a_leaver_decides_neither_task_nor_type(tmp_path, frame, column, theirs, others, change):
+    frame[column] = np.where(frame.shop == "x", theirs, np.resize(others, len(frame)))
+    run = samples.train(tmp_path / "run", save(frame, tmp_path / "t.csv"), 0, **COLUMNS)
+    assert change in " ".join(run.forget(["x"], "retrain")["refitted"])
+    clean = save(frame[frame.shop != "x"], tmp_path / "clean.csv")
+    fresh = samples.train(tmp_path / "fresh", clean, 0, **COLUMNS)
+    samples.assert_same_model(run, fresh)
+    assert run.status()["config"]["task"] == fresh.status()["config"]["task"]
+
+
+def test_an_id_that_lost_its_zeros_is_pointed_out(tmp_path, frame, caplog):
+    frame = frame[frame.shop != "7"]
+    run = Run.create(tmp_path / "run", dataset=save(frame, tmp_path / "t.csv"), **COLUMNS)
+    save(frame.replace({"shop": {"007": "7"}}), tmp_path / "t.csv")
+    with pytest.raises(InputError, match=r"'007' is missing.*It has '7', but ids are text"):
+        run.train(1)
+    run.forget(["007"], "retrain")
+    assert run.update()["joined"] == ["7"]
+    assert "looks like '007', which was forgotten" in caplog.text
+
+
+def test_a_client_whose_only_row_is_held_out_can_leave(tmp_path, frame):
+    frame["shop"] = np.arange(len(frame))
+    data = save(frame, tmp_path / "t.csv")
+    run = samples.train(tmp_path / "run", data, 2, test_fraction=0.5, **COLUMNS)
+    assert run.forget(range(8), "retrain")["clients"] == list("01234567")
