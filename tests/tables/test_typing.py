@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.tables import Schema, schema
+from fedjax_unlearn.tables import Schema, features, schema
 
 
 def column_of(*cells, delimiter=","):
@@ -113,7 +113,8 @@ def test_names_and_ids_get_a_warning(read):
     table = read("row,person,storeId,paid,valid\n" + rows)
     warnings = Schema.fit(table, table.names).warnings(table)
     assert [text.split("'")[1] for text in warnings] == ["person", "row", "storeId"]
-    assert all("--ignore_columns" in text for text in warnings)
+    assert ["--ignore_columns" in text for text in warnings] == [True, True, False]
+    assert "--category_columns" in warnings[2]  # Three stores are kinds, and no ids.
 
 
 def test_it_says_what_was_read(read):
@@ -125,7 +126,7 @@ def test_it_says_what_was_read(read):
 
 
 def test_limits_on_categories_and_inputs(read, monkeypatch):
-    table = read(column_of(*(f"v{at}" for at in range(schema.MAX_CATEGORIES + 1))))
+    table = read(column_of(*(f"v{at}" for at in range(features.MAX_CATEGORIES + 1))))
     with pytest.raises(InputError, match=r"10,001 different values.*--ignore_columns"):
         Schema.fit(table, ["a"])
     monkeypatch.setattr(schema, "MAX_ENCODED_CELLS", 1000)
@@ -133,7 +134,7 @@ def test_limits_on_categories_and_inputs(read, monkeypatch):
         Schema.fit(table.take(slice(50)), ["a", "b"]).encode(table)
 
 
-def test_a_row_of_totals_gets_a_warning(read):
-    table = read("shop,sales\na,1\nb,2\nTotal:,3\n")
+def test_a_row_of_totals_amid_the_rows_gets_a_warning(read):
+    table = read("shop,sales\na,1\nb,2\nTotal:,3\nc,4\n")
     (warning,) = Schema.fit(table, ["sales"]).warnings(table)
     assert "line 4 looks like a row of totals" in warning
