@@ -94,6 +94,9 @@ def load(
         as_ratings: Whether a table is one of ratings, whatever its columns are called.
         reading: The rules to read by.
     """
+    # These have neither equal rows nor small clients, and so keep their published splits.
+    if isinstance(dataset, str) and dataset in SOURCES.keys() - named.SOURCES.keys():
+        reading = FIRST_READING
     found = _load(dataset, data_dir, columns or Columns(), as_ratings, reading)
     return dataclasses.replace(found, reading=reading)
 

@@ -69,21 +69,24 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
         self.random_state = random_state
         self.n_jobs = n_jobs
 
-    def fit(self, X: Any, y: Any, row_ids: Any = None, clients: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, row_ids: Any = None, clients: Any = None, **weights: Any) -> Self:
         """Grows the forest.
 
         Args:
-            X: `[n, features]` numbers, with NaN for a missing value. In a DataFrame, columns of
-                dtype `category`, `str` or `object` are categories.
+            X: `[n, features]` numbers, with NaN for a missing value, dense or sparse. In a
+                DataFrame, columns of dtype `category`, and those that hold text, are categories.
             y: `[n]` labels of one type.
             row_ids: `[n]` distinct whole numbers or text; by default 0 to n - 1. They never shift.
             clients: `[n]`, whose each row is, for `delete_clients`.
+            **weights: A `sample_weight` is refused, unless it is the same for all rows. It is not
+                a named argument, or scikit-learn's ensembles would count on it.
 
         Examples:
             >>> forest = DareForestClassifier(2).fit([[1], [9]], ["a", "b"], row_ids=[7, 3])
             >>> forest.classes_.tolist(), forest.row_ids_.tolist()
             (['a', 'b'], [3, 7])
         """
+        inputs.require_unweighted(**weights)
         settings, x = Settings.from_params(self.get_params()), inputs.to_matrix(X)
         ids = range(len(x)) if row_ids is None else row_ids
         matrix, is_category = inputs.to_inputs(x)
@@ -240,7 +243,7 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
     def _require_fitted(self) -> Fitted:

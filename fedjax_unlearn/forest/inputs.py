@@ -1,6 +1,7 @@
 """Checks what users pass in, and brings it to one form, before anything is changed."""
 
 import collections
+import math
 import numbers
 import re
 from collections.abc import Iterable
@@ -8,19 +9,25 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 from sklearn.utils import check_array, column_or_1d
 
-from fedjax_unlearn import hashing
+from fedjax_unlearn import hashing, limits
 from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.forest.store import Id
 
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _NUMBER = (int, float, np.integer, np.floating, np.bool_)
+_INFERRED_NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal")
 _LABEL_TYPES = {"U": "text", "S": "bytes", "M": "dates", "m": "durations", "O": "objects"}
 
 
 def to_matrix(x: Any) -> Any:
     """A DataFrame as it is, and anything else as a 2-D array of floats."""
+    if sparse.issparse(x):
+        what = f"A sparse x of shape {x.shape}, which a forest keeps as a dense one,"
+        limits.require_memory(16 * math.prod(x.shape), what, "Pass categories in a DataFrame.")
+        x = x.toarray()
     if not isinstance(x, pd.DataFrame):
         return check_array(x, dtype=[np.float64, np.float32], ensure_all_finite=False)
     if 0 in x.shape:
@@ -39,7 +46,9 @@ def to_inputs(
         is_typed: Which of those hold. For the other features, the data's own dtype decides.
     """
     is_frame = isinstance(x, pd.DataFrame)
-    own = np.array([*map(_holds_categories, x.dtypes)]) if is_frame else np.zeros(x.shape[1], bool)
+    own = np.zeros(x.shape[1], bool)
+    if is_frame:
+        own[:] = [_holds_categories(column) for _, column in x.items()]
     if is_category is not None and is_typed is not None:
         own = np.where(is_typed, is_category, own)
     inputs = x
@@ -83,6 +92,15 @@ def to_labels(y: Any, num_rows: int, classes: np.ndarray | None = None) -> np.nd
     if given != known or known == "numbers":
         raise InputError(f"y holds {given} that are not like the classes {name_some(classes)}.")
     return labels
+
+
+def require_unweighted(sample_weight: Any = None) -> None:
+    """Refuses weights, unless they are all the same."""
+    if sample_weight is not None and len(np.unique(sample_weight)) > 1:
+        raise InputError(
+            "A forest takes no sample_weight: it stays exact by counting whole rows. Repeat rows "
+            "under ids of their own, or move the threshold on predict_proba."
+        )
 
 
 def to_ids(values: Any, name: str, num_rows: int | None = None, unique: bool = True) -> list[Id]:
@@ -138,7 +156,9 @@ def _narrowest(labels: np.ndarray) -> np.ndarray:
     )
 
 
-def _holds_categories(dtype: Any) -> bool:
+def _holds_categories(column: pd.Series) -> bool:
+    if (dtype := column.dtype) == np.dtype(object):
+        return pd.api.types.infer_dtype(column.dropna()) not in _INFERRED_NUMBERS
     return isinstance(dtype, pd.CategoricalDtype) or pd.api.types.is_string_dtype(dtype)
 
 

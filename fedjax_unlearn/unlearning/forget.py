@@ -144,6 +144,8 @@ def check(method: Method, replay: Replay, options: RemovalConfig) -> None:
     """Refuses a request that the method cannot serve, before any work is done."""
     if not replay.forget_set.ids and not (method.exact and replay.history.requests):
         raise InputError("Name what to forget, with `clients`, `rows` or `classes`.")
+    if method.guard not in (kinds := [*GUARDS, "none"]):
+        raise InputError(f"The method's guard is {method.guard!r}. Use one of {name_some(kinds)}.")
     if cause := obstacle(method, replay, options):
         way_out = "Leave them out" if method.exact else "`method=retrain` always works"
         raise InputError(f"`method={method.name}` {cause}. {way_out}.")

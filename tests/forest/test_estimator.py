@@ -1,11 +1,13 @@
 """What a forest learns, how it fits into scikit-learn, and what it refuses."""
 
 import datetime
+import decimal
 import pickle
 
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 from sklearn.datasets import load_digits
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.model_selection import GridSearchCV
@@ -204,3 +206,23 @@ def test_an_interrupted_update_is_never_mistaken_for_a_finished_one(monkeypatch,
         forest.delete(0)
     with pytest.raises(RuntimeError, match="interrupted"):
         forest.save(tmp_path / "forest")
+
+
+@pytest.mark.parametrize(
+    "convert_fn",
+    [
+        sparse.csr_array,
+        lambda x: pd.DataFrame(x).astype(object),
+        lambda x: pd.DataFrame(x).map(decimal.Decimal),
+        lambda x: pd.DataFrame(x).astype(pd.SparseDtype(float, 0)),
+    ],
+)
+def test_numbers_give_one_forest_however_they_are_held(convert_fn):
+    ours, plain = (DareForestClassifier(2).fit(x, Y) for x in (convert_fn(X), X))
+    assert ours.fingerprint() == plain.fingerprint()
+
+
+def test_weights_are_refused_unless_they_are_equal():
+    DareForestClassifier(2).fit(X, Y, sample_weight=np.full(len(Y), 2.0))
+    with pytest.raises(ValueError, match="no sample_weight"):
+        DareForestClassifier(2).fit(X, Y, sample_weight=1 + Y)

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 from fedjax_unlearn.runs import Run
+from fedjax_unlearn.runs.clients import enrolment
 from tests import samples
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
-def test_format_1_opens_continues_and_forgets(tmp_path):
+def test_format_1_opens_continues_and_forgets(tmp_path, monkeypatch):
     """The run has four rounds on the clients a to e, of which a was forgotten after two."""
     run = Run.open(shutil.copytree(FIXTURES / "format-1" / "run", tmp_path / "run"))
     data = FIXTURES / "format-1" / "data.npz"
@@ -33,6 +34,7 @@ def test_format_1_opens_continues_and_forgets(tmp_path):
     run.train(7)
     options = {k: v for k, v in status["config"].items() if k not in ("dataset", "rounds")}
     options["exclude_clients"] = list("abc")
+    monkeypatch.setattr(enrolment, "READING", 1)  # A new run would hold out other rows.
     samples.assert_same_model(run, samples.train(tmp_path / "fresh", data, 7, **options))
 
 

@@ -138,3 +138,55 @@ def test_a_row_of_totals_amid_the_rows_gets_a_warning(read):
     table = read("shop,sales\na,1\nb,2\nTotal:,3\nc,4\n")
     (warning,) = Schema.fit(table, ["sales"]).warnings(table)
     assert "line 4 looks like a row of totals" in warning
+
+
+def test_units_under_the_header_and_totals_at_the_foot_are_no_rows(read):
+    table = read("shop,mass,sales\n,kg,EUR\na,1,10\nb,2,30\nTotal,3,40\n")
+    assert table.numbers("sales").tolist() == [10, 30] and table.lines.tolist() == [3, 4]
+    assert "units on line 2" in table.notes[1] and "totals on line 5" in table.notes[2]
+
+
+def test_the_first_reading_keeps_totals_and_has_no_dates(read):
+    table = read("day,sales\n2024-01-01,1\n2024-01-02,2\nTotal,3\n", reading=1)
+    assert Schema.fit(table, ["day"]).columns[0].categories == ("2024-01-01", "2024-01-02", "Total")
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [("1970-01-02", "1970-02-13"), ("02/01/1970", "13/02/1970"), ("1/2/70", "Feb 13, 1970")],
+)
+def test_a_date_is_a_number_of_days(read, cells):
+    table = read(column_of(*(f'"{cell}"' for cell in cells), "1970-01-01"))
+    assert table.days("a", "month first").tolist() == [1, 43, 0]
+
+
+def test_dates_whose_order_nothing_shows_stay_categories_with_a_warning(read):
+    table = read(column_of("01/02/2024", "03/02/2024"))
+    fitted = Schema.fit(table, ["a"])
+    assert fitted.columns[0].kind == "categories"
+    assert "the day or the month" in fitted.warnings(table)[0]
+
+
+def test_heavy_tails_are_compressed_and_normal_ones_are_not(read):
+    normal = np.random.default_rng(0).normal(size=2000)
+    for values, is_heavy in ((normal, False), (np.exp(2 * normal), True)):
+        table = read(column_of(*values.round(4)))
+        fitted = Schema.fit(table, ["a"])
+        assert bool(fitted.columns[0].spread) == is_heavy
+        # Standardising alone would leave the log-normal's largest value at over 20.
+        assert np.abs(fitted.encode(table)).max() < 7
+
+
+def test_codes_among_numbers_are_categories_and_no_typos(read):
+    table = read(column_of(*range(400, 440), "V57", "E909"))
+    assert len(Schema.fit(table, ["a"]).columns[0].categories) == 42
+
+
+def test_an_empty_column_takes_anything_later(read):
+    fitted = Schema.fit(read("a,b\n,1\n,3\n"), ["a", "b"])
+    assert fitted.encode(read("a,b\ncalled,3\n")).tolist() == [[1]]
+
+
+def test_columns_may_be_set_apart_by_spaces(read):
+    table = read("A11   6 1169.5\nA12  48 5951\nA11  12 2096 \n")
+    assert table.numbers("column_3").tolist() == [1169.5, 5951, 2096]
