@@ -43,6 +43,14 @@ def write_parameters(path: Path, arrays: Mapping[str, Any]) -> None:
         np.savez(stream, **arrays)
 
 
+def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Writes files by name. None takes an older one's place until all are written."""
+    with contextlib.ExitStack() as stack:
+        for name, content in files.items():
+            (stream := stack.enter_context(replacing(folder / name))).write(content)
+            stream.flush()
+
+
 def write_predictions(path: Path, predictions: np.ndarray, classes: Sequence[Any] | None) -> None:
     """Writes `.npy`, or a `.csv` with a `prediction` and, for classes, each one's probability."""
     require_suffix(path, ".npy", ".csv")

@@ -36,10 +36,24 @@ def lines(receipt: Mapping[str, Any]) -> list[tuple[str, str]]:
         *requests,
         ("Removal", removal),
         *_audit(receipt["audit"]),
+        *training(receipt),
         ("Still derived from their data", remains or "nothing but this record"),
         ("The last of it went", date(receipt["cleared"]) if receipt["cleared"] else cleared),
         ("Issued", f"{date(receipt['time'])}, by fedjax_unlearn {receipt['version']}"),
     ]
+
+
+def training(facts: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """The lines on private training and on starting weights, where a run has those."""
+    found = []
+    if spent := facts.get("privacy"):
+        found += [
+            ("Privacy", f"ε = {spent['epsilon']:.3g} at δ = {spent['delta']:g}, for each client"),
+            ("Not covered by ε", "\n".join(spent["not_covered"])),
+        ]
+    if facts.get("pretrained"):
+        found.append(("Starting weights", "given; no removal reaches what they had already learnt"))
+    return found
 
 
 def page(receipt: Mapping[str, Any]) -> str:

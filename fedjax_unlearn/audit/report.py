@@ -9,7 +9,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from fedjax_unlearn.audit import columns, pages, plots, verdict
+from fedjax_unlearn.audit import columns, pages, plots, receipts, verdict
 from fedjax_unlearn.audit.columns import MODELS, Column, text_cell
 from fedjax_unlearn.audit.paired import Finding
 from fedjax_unlearn.audit.result import Audit
@@ -50,6 +50,7 @@ def _page(audit: Audit, table: list[list[str]]) -> str:
         "report.html",
         audit=audit,
         rules=verdict,
+        training=receipts.training(vars(audit)),
         findings=[Finding(**one) for one in audit.findings],
         leavers=columns.worst_first(audit.per_client),
         per_client=columns.PER_CLIENT,

@@ -64,6 +64,8 @@ class Audit:
         time: When it ended.
         version: That of this package.
         model_hash: The SHA-256 of the model that it judged, as in the ledger.
+        privacy: For a private run, its `epsilon`, its `delta` and what is `not_covered`.
+        pretrained: Whether the run started from given weights, which no audit looks into.
     """
 
     verdict: str
@@ -88,6 +90,8 @@ class Audit:
     time: str = ""
     version: str = ""
     model_hash: str = ""
+    privacy: dict[str, Any] | None = None
+    pretrained: bool = False
 
     def to_json(self) -> dict[str, Any]:
         """The audit as plain data."""

@@ -33,7 +33,7 @@ COMMANDS = {
     "compare": "Try removal methods side by side, and leave the run as it was.",
     "update": "Take the new clients and rows of a newer copy of the data.",
     "status": "Show a run's round and clients.",
-    "export": "Write a run's parameters to an .npz file.",
+    "export": "Write a run's model as a folder that predicts, or as an .npz file.",
     "predict": "Write a run's predictions for a file of inputs.",
     "recommend": "List the best unrated items for a user.",
     "scores": "Write how likely each training example is to be selected.",

@@ -1,4 +1,7 @@
-"""Writes a run's parameters to an .npz file: one array for each leaf, keyed by path."""
+"""Writes a run's model: a folder that predicts without the run, or an .npz file of parameters.
+
+The file has one array for each leaf, keyed by path. "predict --exported" reads the folder.
+"""
 
 from typing import Any
 
@@ -10,13 +13,14 @@ from fedjax_unlearn.runs import Run
 
 def define_flags(values: flags.FlagValues) -> None:
     options.define_workdir(values)
-    options.define(values, "output", str, None, "The .npz file to write.")
+    options.define(values, "output", str, None, "A folder, which has no suffix, or an .npz file.")
     options.define_at(values)
+    options.define_locations(values)
 
 
 def execute(values: flags.FlagValues) -> dict[str, Any]:
     output = options.required(values, "output")
-    arrays = Run.open(options.workdir(values)).export(output, at=values.at)
+    arrays = Run.open(options.workdir(values)).export(**options.given(values))
     return {"output": output, "shapes": {path: array.shape for path, array in arrays.items()}}
 
 

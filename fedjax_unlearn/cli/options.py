@@ -22,7 +22,7 @@ _DEFINE: dict[type, Callable[..., Any]] = {
 }
 TYPES = {kind.__name__: kind for kind in _DEFINE}
 # Lists of these add up when a flag is repeated: none of them may be dropped in silence.
-_NAMED = ("clients", "rows", "classes", "columns")
+_NAMED = ("clients", "rows", "classes", "columns", "freeze")
 
 
 class NamesFlag(flags.Flag[Any]):
@@ -68,6 +68,24 @@ def define_at(values: flags.FlagValues) -> None:
     """Defines `--at`."""
     text = "An earlier model: a round, or before:N for the moment before request N."
     define(values, "at", str, None, text)
+
+
+def define_exported(values: flags.FlagValues) -> None:
+    """Defines `--exported`."""
+    define(values, "exported", str, None, 'A folder from "export", in place of --workdir.')
+
+
+def exported(values: flags.FlagValues) -> Any:
+    """The model that `--exported` names, or `None` without that flag."""
+    if values.exported is None:
+        return None
+    if others := [
+        name for name in ("workdir", "at", "dataset", "data_dir") if values[name].present
+    ]:
+        raise InputError(f"--{others[0]} is for a run, and --exported stands in place of one.")
+    from fedjax_unlearn.serving import Exported
+
+    return Exported(values.exported)
 
 
 def define_config(values: flags.FlagValues, *parts: Any) -> None:

@@ -10,6 +10,7 @@ from fedjax_unlearn.runs import Run
 
 def define_flags(values: flags.FlagValues) -> None:
     options.define_workdir(values)
+    options.define_exported(values)
     text = "An .npz file with x, or a table; for a recommender, one with user and item."
     options.define(values, "input", str, None, text)
     options.define(values, "output", str, None, "The .npy or .csv file to write.")
@@ -19,8 +20,8 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def execute(values: flags.FlagValues) -> dict[str, Any]:
     inputs, output = options.required(values, "input"), options.required(values, "output")
-    run = Run.open(options.workdir(values))
-    predictions = run.predict(inputs, **options.given(values, ["input"]))
+    model = options.exported(values) or Run.open(options.workdir(values))
+    predictions = model.predict(inputs, **options.given(values, ["input", "exported"]))
     return {"output": output, "shape": predictions.shape}
 
 

@@ -39,6 +39,9 @@ def show(receipt: dict[str, Any]) -> None:
         ]
         console.table(None, [*describe(entry), *rows])
         print()
+    if facts := receipts.training(receipt):
+        console.table(None, facts)
+        print()
     if receipt["requests"]:
         print(receipts.SCOPE)
     else:

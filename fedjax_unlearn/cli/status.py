@@ -4,6 +4,7 @@ from typing import Any
 
 from absl import flags
 
+from fedjax_unlearn.audit import receipts
 from fedjax_unlearn.cli import console, options
 from fedjax_unlearn.runs import Run
 
@@ -25,6 +26,7 @@ def show(status: dict[str, Any]) -> None:
         ("Data", config["dataset"]),
         ("Model", config["model"]),
         ("History", f"{config['history']}, {status['stored_rounds']:,} rounds stored"),
+        *receipts.training(status),
     ]
     for key in ("clients", "unknown", "forgotten"):
         ids = status[key]

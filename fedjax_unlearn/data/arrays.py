@@ -108,6 +108,11 @@ def read_npz_inputs(path: Path) -> np.ndarray:
     return _numbers(path, _load(path, keys), "x")
 
 
+def read_all(path: Path) -> dict[str, np.ndarray]:
+    """Every array of an `.npz` file, by its name."""
+    return _load(path, lambda names: {name: name for name in names})
+
+
 def _find(names: Sequence[Any]) -> dict[str, str]:
     """For each of our keys, the first of its usual names that is there, in any letter case."""
     spellings = {str(name).lower(): name for name in names} | {name: name for name in names}

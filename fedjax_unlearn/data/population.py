@@ -106,6 +106,10 @@ class Population:
         }
         return other
 
+    def intakes_of(self, rows: np.ndarray) -> np.ndarray:
+        """For each row, the intake that added it to its client, or 0 if it came with the client."""
+        return self._intakes[rows]
+
     def growth(self, client: str) -> list[list[int]]:
         """A client's entry in `growth`, under this population's erasures."""
         intakes = self._intakes[self.rows(client, "all")]

@@ -88,6 +88,16 @@ def with_two_logits(model: Model, spec: ModelSpec, sample: np.ndarray) -> Model:
     )
 
 
+def taking_floats(model: Model) -> Model:
+    """Casts the inputs to float32."""
+    return model._replace(
+        apply_fn=lambda params, x, *rest: model.apply_fn(params, x.astype(jnp.float32), *rest),
+        train_fn=lambda params, stats, x, *rest: model.training_outputs(
+            params, stats, x.astype(jnp.float32), *rest
+        ),
+    )
+
+
 def scaled(model: Model, mean: float, scale: float) -> Model:
     """Makes a regression model's outputs `mean + scale * outputs`. Its loss stays unscaled."""
     if (mean, scale) == (0, 1):

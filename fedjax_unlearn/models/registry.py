@@ -1,5 +1,6 @@
 """From the value of `--model` to a `Model` that is known to fit the data."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -36,7 +37,10 @@ NETWORKS = {
 
 @functools.lru_cache(maxsize=16)
 def build_model(
-    name: str | Callable[[ModelSpec], Any], spec: ModelSpec, hidden: tuple[int, ...] = ()
+    name: str | Callable[[ModelSpec], Any],
+    spec: ModelSpec,
+    hidden: tuple[int, ...] = (),
+    input_dtype: str = "float32",
 ) -> Model:
     """Builds a named network, or calls a factory or `package.module:factory` with the spec.
 
@@ -51,7 +55,13 @@ def build_model(
         )
     factory = factories.load_factory(name) if isinstance(name, str) else name
     try:
-        return _checked(factory(spec), spec)
+        module = factory(spec)
+        if input_dtype != "float32":
+            # A model that cannot take the data's integers gets them as floats.
+            with contextlib.suppress(TypeError, ValueError):
+                return _checked(module, spec, input_dtype)
+            return adapters.taking_floats(_checked(module, spec))
+        return _checked(module, spec)
     except Exception as error:
         raise InputError(f"The model {name} fails on {spec}: {error!r}") from error
 

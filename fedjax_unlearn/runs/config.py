@@ -22,6 +22,7 @@ IN_MEMORY = "<in memory>"
 """What a run stores in place of data or a model that was given as an object."""
 
 OPTIMIZERS = ("sgd", "momentum", "adam", "adamw", "adagrad", "rmsprop", "yogi")
+SCHEDULES = ("constant", "cosine", "linear")
 
 
 class Names(list[str]):
@@ -119,6 +120,40 @@ class TrainConfig(Options):
     server_optimizer: str = option("sgd", "sgd at 1.0 is FedAvg.", one_of(*OPTIMIZERS))
     server_lr: float = option(1.0, "The server's learning rate.", POSITIVE)
     server_momentum: float = option(0.9, "For --server_optimizer=momentum.", FRACTION)
+    server_eps: float | None = option(
+        None, "The epsilon of an adaptive server; optax's if not given. FedAdam has 1e-3.", POSITIVE
+    )
+    client_lr_schedule: str | None = option(
+        None, "Of the clients' rates, over rounds.", one_of(*SCHEDULES)
+    )
+    server_lr_schedule: str | None = option(
+        None, "Of the server's rate, over rounds.", one_of(*SCHEDULES)
+    )
+    warmup_rounds: int = option(
+        0, "Rounds of warm-up for each rate with a schedule, or else the clients'.", at_least(0)
+    )
+    schedule_rounds: int | None = option(
+        None,
+        "The round at which a schedule reaches 0; the first --rounds if not given.",
+        at_least(1),
+    )
+    weight_decay: float | None = option(
+        None, "In local steps, decoupled as in AdamW; only adamw has any if not given.", at_least(0)
+    )
+    clip_norm: float | None = option(None, "The largest norm of a client's update.", POSITIVE)
+    noise_multiplier: float = option(
+        0.0, "Above 0, DP-FedAvg with noise of so many --clip_norm on the sum.", at_least(0)
+    )
+    dp_delta: float = option(
+        1e-5,
+        "The delta at which epsilon is given.",
+        Rule(lambda v: 0 < v < 1, "between 0 and 1"),
+        True,
+    )
+    init_from: str | None = option(
+        None, "An .npz file from export, to start from. The run copies it."
+    )
+    freeze: tuple[str, ...] = option((), "Globs for the paths of leaves that are never trained.")
     weighting: str = option("examples", "How clients count.", one_of("uniform", "examples"))
     selection: str = option(
         "none", "What picks examples: none, flrd, flrd_published, small_loss, random or oracle."
@@ -141,6 +176,11 @@ class TrainConfig(Options):
         at_least(1),
         True,
     )
+
+    @property
+    def decays(self) -> bool:
+        """Whether a rate falls to 0 at `schedule_rounds`."""
+        return bool({self.client_lr_schedule, self.server_lr_schedule} & {"cosine", "linear"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,6 +239,21 @@ class Config(NamedTuple):
         """The seed of the initial parameters, the cohorts and the batches."""
         return self.job.seed if self.job.training_seed is None else self.job.training_seed
 
+    def settled(self, given: Collection[str]) -> "Config":
+        """A new run's config, with the defaults that follow from other options."""
+        train = self.train
+        if train.decays:
+            horizon = train.schedule_rounds or self.job.rounds
+            if horizon <= train.warmup_rounds:
+                raise InputError(
+                    f"The schedule ends at round {horizon}, and --warmup_rounds is "
+                    f"{train.warmup_rounds}. Give a later --schedule_rounds."
+                )
+            train = dataclasses.replace(train, schedule_rounds=horizon)
+        if train.noise_multiplier and "weighting" not in given:
+            train = dataclasses.replace(train, weighting="uniform")
+        return self._replace(train=train)
+
     def options(self) -> dict[str, Any]:
         """The options, flat."""
         return {key: value for part in self for key, value in dataclasses.asdict(part).items()}
@@ -240,6 +295,12 @@ class Config(NamedTuple):
                 train.server_optimizer == "momentum",
                 "without --server_optimizer=momentum",
             ),
+            "server_eps": (
+                train.server_optimizer not in ("sgd", "momentum"),
+                f"with --server_optimizer={train.server_optimizer}",
+            ),
+            "schedule_rounds": (train.decays, "without a cosine or linear schedule"),
+            "dp_delta": (bool(train.noise_multiplier), "without --noise_multiplier"),
             "backdoor_label": has_backdoor,
             "backdoor_fraction": has_backdoor,
             "data_dir": ("/" not in data.dataset, "unless --dataset is a named data set"),

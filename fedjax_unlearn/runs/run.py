@@ -31,7 +31,10 @@ log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 
-_KEYWORDS = r"method|history|dataset|clients|rows|classes|server_optimizer|continue_rounds|ogd_\w+"
+_KEYWORDS = (
+    r"method|history|dataset|clients|rows|classes|server_optimizer|continue_rounds|ogd_\w+"
+    r"|noise_multiplier|clip_norm|weighting|selection"
+)
 
 
 class Run:
@@ -42,7 +45,7 @@ class Run:
 
     Objects may stand in for names. `dataset` may be a DataFrame, `{id: (x, y)}`, or the arrays of
     an `.npz` file by key; `model` a Flax module, a `federated.Model` or a factory; `method` a
-    `Method`.
+    `Method`; `init_from` a tree of parameters.
 
     Examples:
         >>> import tempfile, numpy as np
@@ -231,19 +234,25 @@ class Run:
             return purge.purge(self._store, drop_guard=drop_guard, dry_run=False)
 
     def export(
-        self, output: PathLike | None = None, *, at: int | str | None = None
+        self, output: PathLike | None = None, *, at: int | str | None = None, **moved: Any
     ) -> dict[str, "np.ndarray"]:
-        """The parameters, keyed by path, which are also written if `output` names an `.npz` file.
+        """The parameters, keyed by path.
 
-        `at` is a round, or `before:N` for the moment before request N.
+        Args:
+            output: An `.npz` file to write them to. A path with no suffix gets a folder, from which
+                `serving.Exported` predicts without the run.
+            at: A round, or `before:N` for the moment before request N.
+            **moved: `dataset` or `data_dir`; a recommender reads titles and features from there.
         """
         from fedjax_unlearn import outputs
         from fedjax_unlearn.runs.commands import serve
 
-        with self._session({}) as run:
+        with self._session(moved) as run:
             arrays = serve.parameters(run, at)
-        if output is not None:
-            outputs.write_parameters(self._output(output), arrays)
+            if output is not None and not (path := self._output(output)).suffix:
+                serve.export(run, path, at)
+            elif output is not None:
+                outputs.write_parameters(path, arrays)
         return arrays
 
     def predict(
@@ -264,13 +273,9 @@ class Run:
             **moved: `dataset` or `data_dir`; a recommender reads titles and features from there.
         """
         from fedjax_unlearn import outputs
-        from fedjax_unlearn.data import sources
         from fedjax_unlearn.runs.commands import serve
 
-        read = [one for one in moved.values() if isinstance(one, str | os.PathLike)]
-        if isinstance(inputs, str | os.PathLike):
-            read.append(inputs)
-            inputs = sources.load_inputs(Path(inputs), self._store.manifest().reading)
+        read = [one for one in (*moved.values(), inputs) if isinstance(one, str | os.PathLike)]
         with self._session(moved) as run:
             predictions, classes = serve.predict(run, inputs, at)
         if output is not None:
@@ -355,7 +360,7 @@ def _take_objects(options: dict[str, Any]) -> dict[str, Any]:
     """Returns the options that are objects, and leaves `IN_MEMORY` in their place."""
     objects = {
         key: options[key]
-        for key in ("dataset", "model")
+        for key in ("dataset", "model", "init_from")
         if not isinstance(options.get(key), str | os.PathLike | None)
     }
     options.update(dict.fromkeys(objects, IN_MEMORY))

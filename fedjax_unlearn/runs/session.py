@@ -1,5 +1,6 @@
 """One opened run: each part is read from disk when it is first needed."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +9,7 @@ from fedjax_unlearn.data import encoders, sources
 from fedjax_unlearn.data.population import Population
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import ServerState
+from fedjax_unlearn.models.pretrained import Start
 from fedjax_unlearn.progress import Progress
 from fedjax_unlearn.runs.clients import enrolment
 from fedjax_unlearn.runs.clients.members import Members, Setup, own_model
@@ -74,7 +76,11 @@ class Session:
         """What makes federations of the run's data."""
         model = own_model(self.given("model", self.config.train.model), self._opening)
         task = None if self.manifest.fits_task else self.config.data.task
-        return Setup(self.config.train, model, lambda: self.population, task)
+        start = Start(self.config.train.freeze, self.config.training_seed)
+        if file := self.manifest.start:
+            arrays, _ = checkpoints.load(self.store, file)
+            start = dataclasses.replace(start, arrays=arrays)
+        return Setup(self.config.train, model, lambda: self.population, task, start)
 
     @functools.cached_property
     def trained(self) -> tuple[Members, ServerState]:

@@ -42,7 +42,7 @@ class Schema:
         category_columns: Collection[str] = (),
         typed_by: TextTable | None = None,
     ) -> "Schema":
-        """Types these columns by the rows of `table`. Use `TextTable.take` to fit to some rows only.
+        """Types these columns by the rows of `table`. `TextTable.take` gives some rows only.
 
         Args:
             table: The rows that may be trained on.

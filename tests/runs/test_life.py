@@ -116,7 +116,7 @@ def test_a_client_that_has_grown_is_replayed_with_the_rows_of_each_round(tmp_pat
     )
     run.train(2)
     save_arrays(tmp_path, sizes | {"b": 17})
-    with pytest.raises(InputError, match='more rows. "update" adds them'):
+    with pytest.raises(InputError, match=r'more rows\. "update" adds them'):
         run.train(4)
     assert run.update()["grown"] == ["b"]
     run.train(4)

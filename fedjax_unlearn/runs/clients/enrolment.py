@@ -43,7 +43,7 @@ def reading_once() -> Iterator[None]:
 def with_absolute_paths(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options with paths that hold from any folder."""
     options = dict(options)
-    for key in ("dataset", "data_dir"):
+    for key in ("dataset", "data_dir", "init_from"):
         if options.get(key) is not None and (
             key == "data_dir" or options[key] not in (*sources.NAMES, IN_MEMORY)
         ):
@@ -60,7 +60,7 @@ def enrol(options: Mapping[str, Any], given: Any = None) -> tuple[Config, Popula
         if isinstance(options.get(key), Names):
             options[key] = as_named(options[key], dataset.owners or ())
     defaults = {} if dataset.catalogue is None else presets.RECOMMENDER
-    config = Config.from_options(defaults | options | dict(dataset.settled))
+    config = Config.from_options(defaults | options | dict(dataset.settled)).settled(options)
     data, seed = config.data, config.job.seed
     scheme = data.partition or ("iid" if dataset.owners is None else "natural")
 

@@ -1,6 +1,5 @@
 """A run's members as a `Federation`: its options as a model and optimizers, its rows as clients."""
 
-import bisect
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -8,9 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import optax
 
-from fedjax_unlearn import factories, federated, trees
+from fedjax_unlearn import factories, trees
 from fedjax_unlearn.data.encoders import Encoder, Fitting, RatingsEncoder
 from fedjax_unlearn.data.population import Forgotten, Population, Sample
 from fedjax_unlearn.errors import InputError
@@ -18,8 +16,9 @@ from fedjax_unlearn.evaluation import groups
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard
 from fedjax_unlearn.federated import Clients, Federation, Model, Selector, ServerState
 from fedjax_unlearn.federated.federation import LazyClients
-from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.models import ModelSpec, adapters, recommender, registry
+from fedjax_unlearn.models.pretrained import Start
+from fedjax_unlearn.runs.clients import optimizers
 from fedjax_unlearn.runs.config import TrainConfig
 from fedjax_unlearn.runs.storage.manifest import Roster
 from fedjax_unlearn.selection.registry import build_selector
@@ -37,6 +36,8 @@ _PASSED_ON = (
     "chunk_size",
     "stream",
     "rounds_per_dispatch",
+    "clip_norm",
+    "noise_multiplier",
 )
 
 
@@ -68,12 +69,14 @@ class Setup(NamedTuple):
         model: A built-in model's name, or the user's factory.
         population_fn: Reads the data.
         task: A table's task, unless its labels are to decide.
+        start: The starting weights, and what is frozen.
     """
 
     config: TrainConfig
     model: str | OwnModel
     population_fn: Callable[[], Population]
     task: str | None = None
+    start: Start = Start()
 
     def fit(self, rosters: Mapping[int, Roster], is_strict: bool = False) -> "Members":
         """The members, with encoders fitted as `train` and `update` would have fitted them.
@@ -131,18 +134,10 @@ class Members(Federation):
         self._rosters, self._encoders = rosters or {0: roster}, encoders or {0: encoder}
         self._refit = functools.cache(lambda: setup.fit({0: roster}))
         super().__init__(
-            _model(setup.model, config.hidden, config.compute_dtype, encoder),
-            LazyClients(sorted(roster.members), self._read),
-            client_optimizer=_optimizer(
-                config.client_optimizer,
-                config.client_lr,
-                config.client_momentum,
-                config.client_prox,
-            ),
-            server_optimizer=_optimizer(
-                config.server_optimizer, config.server_lr, config.server_momentum
-            ),
+            _model(setup.model, config.hidden, config.compute_dtype, encoder, setup.start),
+            LazyClients(sorted(roster.members), self._read, self._read_arrivals),
             joined={name: roster.intakes[at] for name, at in roster.members.items()},
+            **optimizers.keywords(config),
             **{name: getattr(config, name) for name in _PASSED_ON},
         )
 
@@ -170,9 +165,7 @@ class Members(Federation):
             tuple(sorted(forgotten.clients)),
             set(forgotten.clients) - set(forgotten.leavers),
         )
-        has_grown = not self.roster.growth.keys().isdisjoint(ids)
-        # A history that was rewritten for some of a client's rows knows one size of that client.
-        if not ids or not has_rows or (staying and has_grown):
+        if not ids or not has_rows:
             return ForgetSet(ids, joined, self, None, None, np.empty(0, int) if staying else None)
         before, sources = forgotten.before.sample(ids, "train", self.encoder), None
         if staying:
@@ -182,19 +175,7 @@ class Members(Federation):
                 np.concatenate([self.population.rows(c, "train") for c in sorted(staying)])
             ]
         examples = self._holding(forgotten.sample("train", self.encoder))
-        trained = self._holding(before)
-        if trained and has_grown:
-
-            @functools.cache
-            def as_of(intake: int) -> Federation | None:
-                return self._holding(
-                    forgotten.before.as_of(intake).sample(ids, "train", self.encoder)
-                )
-
-            trained = _Growing(
-                trained, lambda at: as_of(bisect.bisect(self.roster.intakes, at) - 1)
-            )
-        return ForgetSet(ids, joined, self, trained, examples, sources)
+        return ForgetSet(ids, joined, self, self._holding(before), examples, sources)
 
     def changes(self) -> Collection[int]:
         return {*self.roster.intakes, *self._rosters}
@@ -225,10 +206,22 @@ class Members(Federation):
         return grown._replace(selectors=state.selectors)
 
     def _holding(self, sample: Sample) -> Federation | None:
-        clients = LazyClients(sample.clients, lambda: (sample.pack(), None))
+        clients = LazyClients(
+            sample.clients, lambda: (sample.pack(), None), lambda: self._arrivals_of(sample.rows)
+        )
         return (
             Federation(self.model, clients, **self.recipe._asdict()) if len(sample.rows) else None
         )
+
+    def _read_arrivals(self) -> np.ndarray | None:
+        has_grown = bool(self.roster.growth)
+        return self._arrivals_of(self.population.rows_of(self.ids, "train")) if has_grown else None
+
+    def _arrivals_of(self, rows: np.ndarray) -> np.ndarray | None:
+        """The round from which each row trains, or 0 if that is its client's first."""
+        if not self.roster.growth:
+            return None
+        return np.array(self.roster.intakes)[self.population.intakes_of(rows)]
 
     def _read(self) -> tuple[Clients, Selector | None]:
         population, name = self.population, self.setup.config.selection
@@ -244,44 +237,15 @@ class Members(Federation):
         )
 
 
-class _Growing(Federation):
-    """Clients that were given more rows, and that replay each round with those they had then."""
-
-    def __init__(self, now: Federation, at_fn: Callable[[int], Federation | None]) -> None:
-        clients = LazyClients(now.ids, lambda: (now.clients, None))
-        super().__init__(now.model, clients, **now.recipe._asdict())
-        self._at_fn = at_fn
-
-    def train_cohort(
-        self, state: ServerState, cohort: np.ndarray, *, keep: Any = None, **keywords: Any
-    ) -> RoundRecord:
-        then = self._at_fn(int(state.round))
-        assert then is not None  # They trained in that round.
-        if keep is not None:  # A client's earlier rows come first.
-            spans = zip(self.clients.offsets, then.clients.sizes, strict=True)
-            kept = np.concatenate([keep[start : start + size] for start, size in spans])
-            keep = trees.grow(kept, then.clients.labels.shape)
-        return then.train_cohort(state, cohort, keep=keep, **keywords)
-
-
 # Cached, so that equal options give the same objects, and nothing is compiled again.
 @functools.lru_cache(maxsize=16)
-def _model(name: Any, hidden: tuple[int, ...], dtype: str, encoder: Encoder) -> Model:
+def _model(name: Any, hidden: tuple[int, ...], dtype: str, encoder: Encoder, start: Start) -> Model:
     if isinstance(encoder, RatingsEncoder):
         if name != "recommender":
             raise InputError("That --model does not take ratings. Use --model=recommender.")
         model = recommender.recommender(dict(encoder.vocabularies))
-    elif encoder.classes is None:
-        model = registry.build_model(name, ModelSpec(encoder.input_shape, 1, "regression"), hidden)
     else:
-        spec = ModelSpec(encoder.input_shape, len(encoder.classes), "classification")
-        model = registry.build_model(name, spec, hidden)
-    return adapters.computing_in(dtype, adapters.scaled(model, encoder.mean, encoder.scale))
-
-
-@functools.cache
-def _optimizer(
-    name: str, rate: float, momentum: float, prox: float = 0
-) -> optax.GradientTransformation:
-    tx = optax.sgd(rate, momentum) if name == "momentum" else getattr(optax, name)(rate)
-    return optax.chain(federated.proximal(prox), tx) if prox else tx
+        spec = ModelSpec(encoder.input_shape, len(encoder.classes or [0]), encoder.task)  # type: ignore[arg-type]
+        model = registry.build_model(name, spec, hidden, encoder.dtype)
+    model = adapters.computing_in(dtype, adapters.scaled(model, encoder.mean, encoder.scale))
+    return start.applied_to(model)

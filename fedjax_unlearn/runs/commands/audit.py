@@ -77,6 +77,7 @@ def audit(run: Session, config: AuditConfig) -> Audit:
         time=ledger.now(),
         version=__version__,
         model_hash=checkpoints.model_hash(run.state.params, run.state.stats),
+        **ledger.training_facts(manifest),
     )
     # From the stored manifest, since --dataset may name an older copy for this audit alone.
     run.store.commit(ledger.audited(run.stored, result).replace(references=references.named()))

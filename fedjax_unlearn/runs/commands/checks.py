@@ -87,6 +87,18 @@ def describe(members: Members, config: Config, given: Collection[str]) -> None:
         log.warning(warning)
 
 
+def require_private(members: Members, config: Config) -> None:
+    """Refuses a private run whose ε would be false, and says what it will spend."""
+    train, count = config.train, len(members.ids)
+    if not train.noise_multiplier:
+        return
+    members.recipe._replace(selector=members.selector).algorithm(members.model)
+    spent = members.epsilon(config.job.rounds, train.dp_delta)
+    log.info(f"{config.job.rounds:,} rounds will spend ε = {spent:.3g} at δ = {train.dp_delta:g}.")
+    if train.dp_delta * count >= 1:
+        log.warning(f"Among {count:,} clients, that --dp_delta allows one to be given away whole.")
+
+
 class Divergence:
     """Stops a run whose loss has blown up, which may be long before it overflows."""
 

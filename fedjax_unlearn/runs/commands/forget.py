@@ -13,7 +13,7 @@ from fedjax_unlearn.options import RemovalConfig, take_options
 from fedjax_unlearn.runs.clients.erasures import Target
 from fedjax_unlearn.runs.commands.references import References
 from fedjax_unlearn.runs.session import Session
-from fedjax_unlearn.runs.storage import checkpoints, ledger
+from fedjax_unlearn.runs.storage import checkpoints, ledger, spending
 from fedjax_unlearn.runs.storage.metrics import Journal
 from fedjax_unlearn.unlearning import Method, Removal, methods
 from fedjax_unlearn.unlearning.forget import remove
@@ -71,6 +71,10 @@ def forget(
     )
     _comment(removal, options.keys() - method.settings.keys())
     refitted = encoders.changes(run.federation.encoder, removal.federation.encoder)
+    if (start := run.setup.start).arrays and removal.federation.model != run.federation.model:
+        unfit = set(start.fresh(removal.federation.model)) - set(start.fresh(run.federation.model))
+        if unfit:
+            refitted.append(f"the starting weights no longer fit {name_some(sorted(unfit))}")
     if refitted:
         log.warning(f"Without what is forgotten, {'; '.join(refitted)}.")
     entry: dict[str, Any] = _entry(run, target, removal) | {"refitted": refitted}
@@ -126,6 +130,8 @@ def _comment(removal: Removal, given: set[str]) -> None:
     name, guard, guards = removal.method.name, removal.guard, removal.federation.guards
     if removal.info["correction_norm"] == 0 and not removal.noise and name != "drop":
         log.warning(f"--method={name} has left the parameters as they were.")
+    if removal.federation.recipe.noise_multiplier and spending.reads_data(name, guard["kind"]):
+        log.warning(f"--method={name} reads data without noise, so ε does not cover this model.")
     idle = {
         key
         for key in given

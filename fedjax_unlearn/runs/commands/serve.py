@@ -1,16 +1,14 @@
 """Uses a run's model, as it is now or as it was: export, predictions and recommendations."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import pandas as pd
 
-from fedjax_unlearn import trees
-from fedjax_unlearn.data import ratings, tabular
-from fedjax_unlearn.data.dataset import Catalogue, Cells, Examples, Item
+from fedjax_unlearn.data.dataset import Catalogue, Examples, Item
 from fedjax_unlearn.data.encoders import RatingsEncoder
 from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.federated import ServerState
@@ -18,7 +16,7 @@ from fedjax_unlearn.federated.model import evaluate
 from fedjax_unlearn.runs.clients import enrolment
 from fedjax_unlearn.runs.clients.members import Members
 from fedjax_unlearn.runs.session import Session
-from fedjax_unlearn.tables import TextTable
+from fedjax_unlearn.serving import exporting, inputs
 
 log = logging.getLogger(__name__)
 
@@ -49,34 +47,38 @@ def model_at(run: Session, at: int | str | None) -> tuple[Members, ServerState]:
 def parameters(run: Session, at: int | str | None) -> dict[str, np.ndarray]:
     """One array for each leaf, keyed by path. Statistics, if any, are under `stats/`."""
     members, state = model_at(run, at)
-    leaves = trees.flatten(members.model.whole(state.params)) | trees.flatten(
-        {"stats": state.stats}
-    )
-    return {path or "params": leaf for path, leaf in trees.widen(jax.device_get(leaves)).items()}
+    return exporting.parameters(members.model, state)
 
 
-def predict(run: Session, inputs: Any, at: int | str | None) -> tuple[np.ndarray, Any]:
-    """Class probabilities `[n, classes]` with the classes, or values `[n]` with `None`."""
+def export(run: Session, folder: Path, at: int | str | None) -> None:
+    """Writes the folder that predicts without the run."""
+    if run.store.folder.resolve() in (folder.resolve(), *folder.resolve().parents):
+        raise InputError(f"--output is within {run.store.folder}, where no purge would find it.")
     members, state = model_at(run, at)
-    encoder = members.encoder
-    inputs = (
-        tabular.as_table(inputs, run.manifest.reading)
-        if isinstance(inputs, pd.DataFrame)
-        else inputs
+    facts: dict[str, Any] = {"reading": run.manifest.reading}
+    if not isinstance(members.encoder, RatingsEncoder):
+        exporting.export_arrays(folder, members.model, state, members.encoder, facts)
+        return
+    # Of the data's catalogue, it takes nothing that is there only for someone who does not train.
+    known, rated = _catalogue(run), run.population.dataset.train.inputs["item"]
+    ids, own = np.array(list(known.items)), rated[run.population.rows_of(members.ids, "all")]
+    trained = dict(members.encoder.vocabularies)["item"]
+    foreign = set(ids[np.setdiff1d(rated, own)].tolist()).difference(trained)
+    catalogue = Catalogue(
+        {user: known.users.get(user, {}) for user in members.ids},
+        {item: one for item, one in known.items.items() if item not in foreign},
     )
-    if isinstance(encoder, RatingsEncoder):
-        return _ratings(run, members, state, *_pairs(run, inputs)), None
+    facts["columns"] = _columns(run)
+    exporting.export_ratings(folder, members.model, state, members.encoder, catalogue, facts)
 
-    if isinstance(inputs, TextTable | Mapping):
-        encoded = encoder.encode_inputs(Cells(inputs) if isinstance(inputs, TextTable) else inputs)  # type: ignore[arg-type]
-        for warning in encoder.schema.strangers(inputs) if encoder.schema else ():  # type: ignore[arg-type]
-            log.warning(warning)
-    else:
-        # float32 would round a large integer.
-        kind = np.float64 if encoder.dtype == "int32" else np.float32
-        encoded = encoder.encode_inputs(np.atleast_1d(np.asarray(inputs, kind)))
-    if len(encoded) == 0 or not np.isfinite(encoded).all():
-        raise InputError("The inputs must be at least one row of finite numbers.")
+
+def predict(run: Session, given: Any, at: int | str | None) -> tuple[np.ndarray, Any]:
+    """Class probabilities `[n, classes]` with the classes, or values `[n]` with `None`."""
+    given = inputs.read(given, run.manifest.reading)
+    members, state = model_at(run, at)
+    if isinstance(encoder := members.encoder, RatingsEncoder):
+        return _ratings(run, members, state, *inputs.pairs(given, _columns(run))), None
+    encoded = inputs.encode(encoder, given)
     labels = np.zeros(len(encoded), np.float32 if encoder.classes is None else np.int32)
     outputs, _ = evaluate(members.model, state.params, state.stats, encoded, labels)
     if encoder.classes is None:
@@ -125,19 +127,8 @@ def scores(run: Session) -> dict[str, np.ndarray]:
     return {name: column[np.argsort(columns["row"])] for name, column in columns.items()}
 
 
-def _pairs(run: Session, inputs: Any) -> tuple[list[str], list[str]]:
-    """The users and items to predict for. A table may name its columns as the run's data does."""
-    if isinstance(inputs, TextTable):
-        flags = {"user": "client_column", "item": "item_column"}
-        own = {side: getattr(run.config.data, flag) for side, flag in flags.items()}
-        table, inputs = inputs, {}
-        for side, flag in flags.items():
-            name = own[side] if own[side] and own[side] in table else None
-            ids, codes = table.ids(ratings.find_column(table, flag, name))
-            inputs[side] = np.array(ids)[codes]
-    if isinstance(inputs, np.ndarray) or not {"user", "item"} <= set(inputs):
-        raise InputError("A recommender predicts for a table with the columns user and item.")
-    return [str(one) for one in inputs["user"]], [str(one) for one in inputs["item"]]
+def _columns(run: Session) -> dict[str, str | None]:
+    return {"user": run.config.data.client_column, "item": run.config.data.item_column}
 
 
 def _catalogue(run: Session) -> Catalogue:
@@ -150,23 +141,19 @@ def _ratings(
     run: Session, members: Members, state: ServerState, users: Sequence[str], items: Sequence[str]
 ) -> np.ndarray:
     """Predicted ratings. An id that the model has not trained on is known by its features alone."""
-    if not users or len(users) != len(items):
-        raise InputError(
-            f"There are {len(users)} users and {len(items)} items; give pairs of them."
-        )
     assert isinstance(members.encoder, RatingsEncoder)
     known, vocabularies = _catalogue(run), dict(members.encoder.vocabularies)
     catalogue = Catalogue(
         {user: {} for user in users} | dict(known.users),
         dict.fromkeys(items, Item()) | dict(known.items),
     )
-    inputs = {}
+    pairs = {}
     for side, ids, table in (("user", users, catalogue.users), ("item", items, catalogue.items)):
         if strangers := sorted(set(ids) - set(vocabularies[side])):
             log.warning(
                 f"The model has no row for {side} {name_some(strangers)}; it goes by features."
             )
         position = {name: at for at, name in enumerate(table)}
-        inputs[side] = np.array([position[name] for name in ids])
-    examples = members.encoder.encode(Examples(inputs, np.zeros(len(users), np.float32)), catalogue)
+        pairs[side] = np.array([position[name] for name in ids])
+    examples = members.encoder.encode(Examples(pairs, np.zeros(len(users), np.float32)), catalogue)
     return evaluate(members.model, state.params, state.stats, *examples)[0]

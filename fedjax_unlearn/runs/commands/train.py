@@ -4,24 +4,29 @@ import dataclasses
 import logging
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from rich import filesize
 
-from fedjax_unlearn import hosts, interrupts
-from fedjax_unlearn.data.encoders import ArrayEncoder
+from fedjax_unlearn import hosts, interrupts, trees
+from fedjax_unlearn.data import arrays
+from fedjax_unlearn.data.encoders import ArrayEncoder, RatingsEncoder
 from fedjax_unlearn.errors import InputError, in_order
 from fedjax_unlearn.federated import ServerState
+from fedjax_unlearn.models.pretrained import Start
 from fedjax_unlearn.runs.clients import enrolment
-from fedjax_unlearn.runs.clients.members import Setup, own_model
+from fedjax_unlearn.runs.clients.members import Members, Setup, own_model
 from fedjax_unlearn.runs.commands import checks
+from fedjax_unlearn.runs.config import Config
 from fedjax_unlearn.runs.session import Session
-from fedjax_unlearn.runs.storage import history
+from fedjax_unlearn.runs.storage import checkpoints, history
 from fedjax_unlearn.runs.storage.checkpoints import save_state
 from fedjax_unlearn.runs.storage.manifest import Manifest
 from fedjax_unlearn.runs.storage.metrics import Journal
 from fedjax_unlearn.runs.storage.store import Store
-from fedjax_unlearn.trees import is_finite
+from fedjax_unlearn.serving.exported import PARAMS
 
 log = logging.getLogger(__name__)
 
@@ -40,22 +45,46 @@ def start(
     task = None if fits_task else config.data.task
     setup = Setup(config.train, own_model(model, opening), lambda: population, task)
     members = setup.fit({0: roster}, is_strict=True)
+    checks.require_room(members)
+    start = _start(config, objects.get("init_from", config.train.init_from), members)
+    members = Members(setup._replace(start=start), members.encoder, roster)
     if fits_task:
         config = config._replace(data=dataclasses.replace(config.data, task=members.encoder.task))
-    checks.require_room(members)
     checks.describe(members, config, options)
+    checks.require_private(members, config)
     if config.train.selection != "none" or population.noise:
         _ = members.selector  # Refuses a selector or noise that does not fit the data.
     state = members.init(config.training_seed)
-    if not is_finite(state):
+    if not trees.is_finite(state):
         raise InputError(f"The initial parameters of --model={config.train.model} are not finite.")
     with store.writing(starting=True):
         manifest = Manifest(config, roster, save_state(store, members.encoder, state))
         manifest = manifest.replace(reading=dataset.reading, fits_task=fits_task)
+        if start.arrays:
+            copy = checkpoints.save(store, "checkpoints", "start", dict(start.arrays), {})
+            manifest = manifest.replace(start=copy)
         if config.data.partition != "natural":
             hashes = {name: dataset.row_hashes[rows] for name, rows in population.owners.items()}
             manifest = manifest.replace(partition=enrolment.save_partition(store, hashes))
         store.commit(manifest)
+
+
+def _start(config: Config, source: Any, members: Members) -> Start:
+    """Reads the starting weights, from a file or a tree, and checks that they fit."""
+    found: dict[str, np.ndarray] = {}
+    if isinstance(source, str):
+        path = Path(source)
+        found = arrays.read_all(path / PARAMS if path.is_dir() else path)
+    elif source is not None:
+        found = {key or "params": np.asarray(x) for key, x in trees.flatten(source).items()}
+    if source is not None and not found:
+        raise InputError("--init_from holds no array.")
+    if isinstance(members.encoder, RatingsEncoder):
+        # Another run's rows stand for other ids.
+        found = {path: one for path, one in found.items() if not path.startswith("embeddings/")}
+    start = Start(config.train.freeze, config.training_seed, found)
+    start.check(members.model, len(getattr(members.encoder, "classes", None) or [0]))
+    return start
 
 
 def train(run: Session) -> dict[str, Any]:
@@ -151,6 +180,11 @@ def _announce(run: Session) -> None:
         f"Training {num_rounds:,} rounds with {cohort:,} of {len(roster.members):,} clients each. "
         f"History ({config.history}) will take about {filesize.decimal(size)} of disk."
     )
+    if config.decays and run.config.job.rounds > (horizon := config.schedule_rounds or 0):
+        log.warning(
+            f"The schedule brings the learning rate to 0 after round {horizon}, so later rounds "
+            "learn nothing. A new run can have a later --schedule_rounds, and --init_from this one."
+        )
     met = {*roster.members, *roster.unknown, *roster.passed_over, *manifest.forgotten}
     if new := run.population.owners.keys() - met:
         log.warning(f'The data has {len(new):,} new clients. They train once "update" adds them.')

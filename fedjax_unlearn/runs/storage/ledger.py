@@ -9,6 +9,7 @@ from fedjax_unlearn import __version__
 from fedjax_unlearn.audit import Audit
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.runs.storage import manifest as manifests
+from fedjax_unlearn.runs.storage import spending
 from fedjax_unlearn.runs.storage.manifest import File, Manifest
 from fedjax_unlearn.runs.storage.store import TENSORBOARD, Store
 
@@ -135,7 +136,12 @@ def receipt(store: Store, manifest: Manifest) -> dict[str, Any]:
         on_disk = remains(store, manifest, entry["request"])
         facts = {"made_exact_by": made_exact_by, "remains": on_disk}
         requests.append({"audits": {}, "cleared": None} | entry | facts)
-    return {"round": manifest.round, "requests": requests}
+    return {"round": manifest.round, "requests": requests} | training_facts(manifest)
+
+
+def training_facts(manifest: Manifest) -> dict[str, Any]:
+    """What bears on any removal: the `privacy` spent, and whether the model was `pretrained`."""
+    return spending.privacy(manifest) | ({"pretrained": True} if manifest.start else {})
 
 
 def personal_receipt(store: Store, manifest: Manifest, client: str) -> dict[str, Any]:
@@ -169,4 +175,4 @@ def personal_receipt(store: Store, manifest: Manifest, client: str) -> dict[str,
         "audit": audit,
         "remains": [{key: item[key] for key in ("kind", "what")} for item in left.values()],
         "cleared": max(times) if all(times) and not left else None,
-    }
+    } | training_facts(manifest)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from fedjax_unlearn.errors import InputError, in_order
 from fedjax_unlearn.runs.config import Config
+from fedjax_unlearn.runs.storage import spending
 
 FORMAT = 2
 NAME = "run.json"
@@ -94,6 +95,7 @@ class Manifest:
         ledger: One entry for each request.
         reading: The number of the rules by which its data is read, split and encoded.
         fits_task: Whether the labels decide the task, so that a retraining may change it.
+        start: The run's copy of the arrays of `init_from`.
     """
 
     config: Config
@@ -110,6 +112,7 @@ class Manifest:
     ledger: tuple[dict[str, Any], ...] = ()
     reading: int = 1
     fits_task: bool = False
+    start: File | None = None
 
     def replace(self, **changes: Any) -> "Manifest":
         """A copy with some fields changed."""
@@ -136,7 +139,7 @@ class Manifest:
 
     def files(self) -> Iterator[File]:
         """Every file that belongs to the run at this moment."""
-        yield from filter(None, (self.checkpoint, self.partition, self.metrics))
+        yield from filter(None, (self.checkpoint, self.partition, self.metrics, self.start))
         yield from (chunk.file for chunk in self.history)
         yield from (*self.guards.values(), *self.snapshots.values(), *self.references.values())
 
@@ -151,7 +154,7 @@ class Manifest:
             "stored_rounds": sum(chunk.stop - chunk.start for chunk in self.history),
             "format": self.format,
             "config": self.config.options(),
-        }
+        } | spending.privacy(self)
 
     def to_json(self) -> str:
         """The content of `run.json`."""
@@ -188,7 +191,8 @@ def _checksum(fields: dict[str, Any]) -> str:
 
 def _from_json(stored: dict[str, Any]) -> Manifest:
     single: dict[str, Any] = {
-        key: stored[key] and File(*stored[key]) for key in ("checkpoint", "partition", "metrics")
+        key: stored.get(key) and File(*stored[key])
+        for key in ("checkpoint", "partition", "metrics", "start")
     }
     by_request: dict[str, Any] = {
         key: {request: File(*file) for request, file in stored[key].items()}

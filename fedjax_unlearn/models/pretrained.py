@@ -1,0 +1,110 @@
+"""Starts a model from given arrays, and holds some of its leaves."""
+
+import dataclasses
+import fnmatch
+import hashlib
+import logging
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_unlearn import trees
+from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn.federated import Model, freeze
+from fedjax_unlearn.trees import PyTree
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """Where a run's model starts. Equal starts share their compiled programs.
+
+    Attributes:
+        patterns: Globs for the paths of the leaves that are never trained.
+        seed: Gives a frozen leaf its values, if the `arrays` do not.
+        arrays: By path, as `export` writes them.
+        digest: Stands for the arrays in a comparison.
+    """
+
+    patterns: tuple[str, ...] = ()
+    seed: int = 0
+    arrays: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict, compare=False)
+    digest: str = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        digest = hashlib.sha256()
+        for path, array in sorted(self.arrays.items()):
+            digest.update(f"{path} {array.dtype} {array.shape}".encode() + array.tobytes())
+        object.__setattr__(self, "digest", digest.hexdigest())
+
+    def applied_to(self, model: Model) -> Model:
+        """The model from this start. A leaf with no array that fits it starts as it would have."""
+        if not self.arrays and not self.patterns:
+            return model
+        given = self._fitting(model)
+
+        def filled(tree: PyTree, prefix: str = "") -> PyTree:
+            return trees.map_named(
+                lambda path, x: jnp.asarray(given.get(_key(prefix, path), x), jnp.result_type(x)),
+                tree,
+            )
+
+        held = model
+        if self.patterns:
+            key = jax.random.key(np.uint32(self.seed), impl="threefry2x32")
+            held = freeze(model, filled(jax.jit(model.init_fn)(key)), *self.patterns)
+        gaps, stats_fn = dict.fromkeys(held.frozen or ()), model.init_stats_fn
+        return held._replace(
+            init_fn=lambda key: filled(trees.replace(model.init_fn(key), gaps)),
+            init_stats_fn=stats_fn and (lambda key: filled(stats_fn(key), "stats")),
+        )
+
+    def check(self, model: Model, num_outputs: int) -> None:
+        """Refuses arrays of another model. Only the head may differ, and that starts afresh."""
+        shapes = _shapes(model)
+        if foreign := [path for path in self.arrays if path not in shapes]:
+            raise InputError(
+                f"--init_from has {name_some(foreign)}, and the model has no such parameter. Its "
+                f"own are {name_some(shapes)}."
+            )
+        for path, array in self.arrays.items():
+            if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+                raise InputError(f"--init_from has values at {path} that are not finite numbers.")
+            is_head = shapes[path] == (*array.shape[:-1], num_outputs)
+            if array.shape != shapes[path] and not is_head:
+                raise InputError(
+                    f"--init_from has {path} of shape {array.shape}, and the model's is "
+                    f"{shapes[path]}. Use the same --model and inputs, or leave that array out."
+                )
+        if self.arrays and (fresh := self.fresh(model)):
+            log.warning(f"--init_from gives no {name_some(fresh)}, which start afresh.")
+            if held := [x for one in self.patterns for x in fnmatch.filter(fresh, one)]:
+                log.warning(f"--freeze holds {name_some(held)} at random values.")
+
+    def fresh(self, model: Model) -> list[str]:
+        """The leaves that the arrays do not start."""
+        return sorted(_shapes(model).keys() - self._fitting(model).keys())
+
+    def _fitting(self, model: Model) -> dict[str, np.ndarray]:
+        shapes = _shapes(model)
+        return {
+            path: array for path, array in self.arrays.items() if array.shape == shapes.get(path)
+        }
+
+
+def _shapes(model: Model) -> dict[str, tuple[int, ...]]:
+    key = jax.random.key(0)
+    params = jax.eval_shape(lambda: model.whole(model.init_fn(key)))
+    stats = model.init_stats_fn and jax.eval_shape(model.init_stats_fn, key)
+    return {
+        _key(prefix, path): leaf.shape
+        for prefix, tree in (("", params), ("stats", stats))
+        for path, leaf in trees.flatten(tree).items()
+    }
+
+
+def _key(prefix: str, path: str) -> str:
+    return "/".join(filter(None, (prefix, path))) or "params"

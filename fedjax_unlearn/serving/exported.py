@@ -1,0 +1,109 @@
+"""Reads an exported folder, and predicts with its `jax.export` program."""
+
+import dataclasses
+import hashlib
+import io
+import json
+import logging
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from fedjax_unlearn import outputs, trees
+from fedjax_unlearn.data import encoders
+from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn.serving import inputs as reading
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+ABOUT, PARAMS, PROGRAM = "model.json", "params.npz", "program.jaxexport"
+# Rows in one call. Each new size is compiled, so the last block is filled up.
+_BLOCK = 256
+
+
+class Exported:
+    """A model that `export` wrote to a folder. The folder holds a program, so it must be trusted.
+
+    Attributes:
+        classes: The label of each column of a prediction, or `None` for values.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._folder = Path(folder).expanduser()
+        if not (self._folder / ABOUT).is_file():
+            raise InputError(
+                f'{folder} is no exported model: it has no {ABOUT}. "export" writes one if its '
+                "--output has no suffix."
+            )
+        try:
+            self._about = about = json.loads((self._folder / ABOUT).read_bytes())
+            if about["format"] > FORMAT:
+                raise InputError(f"{folder} is from a newer version of fedjax_unlearn. Upgrade.")
+            params, program = map(self._checked, (PARAMS, PROGRAM))
+            self.classes = about["classes"]
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{folder} is damaged ({error}). Export it again.") from error
+        self._params = jax.device_put(dict(np.load(io.BytesIO(params))))
+        self._call = jax.jit(jax.export.deserialize(bytearray(program)).call)
+
+    def predict(self, inputs: Any, output: str | os.PathLike[str] | None = None) -> np.ndarray:
+        """What `Run.predict` gives for these inputs. It is also written to any `output`."""
+        about, given = self._about, reading.read(inputs, self._about["reading"])
+        if "users" in about:
+            predictions = self._ratings(*reading.pairs(given, about["columns"]))
+        else:
+            encoder: Any = encoders.encoder_from_json(about["encoder"])
+            # The program scales arrays itself.
+            encoder = dataclasses.replace(encoder, shift=(), divisor=())
+            predictions = self._in_blocks(reading.encode(encoder, given))
+        if output is not None:
+            read = [inputs] if isinstance(inputs, str | os.PathLike) else []
+            outputs.write_predictions(outputs.apart_from(output, *read), predictions, self.classes)
+        return predictions
+
+    def recommend(
+        self, user: object, top: int = 10, seen: Collection[object] = ()
+    ) -> list[dict[str, Any]]:
+        """A user's best items but for those `seen`. An export does not hold who has rated what."""
+        if "users" not in self._about:
+            raise InputError(f"The model in {self._folder} is not a recommender.")
+        if top < 1:
+            raise InputError(f"--top is {top}; it must be 1 or more.")
+        left_out = set(map(str, seen))
+        # Only the items that the model has trained on have a title, and those come first.
+        titles = dict(zip(self._about["items"], self._about["titles"], strict=False))
+        items = [item for item in titles if item not in left_out]
+        predicted = self._ratings([str(user)] * len(items), items) if items else np.empty(0)
+        return [
+            {"item": items[at], "title": titles[items[at]], "rating": float(predicted[at])}
+            for at in np.argsort(-predicted, kind="stable")[:top]
+        ]
+
+    def _ratings(self, users: Sequence[str], items: Sequence[str]) -> np.ndarray:
+        numbers = {}
+        for side, ids in (("user", users), ("item", items)):
+            known = {name: at for at, name in enumerate(self._about[f"{side}s"])}
+            if strangers := sorted(set(ids) - known.keys()):
+                log.warning(f"The model knows nothing of {side} {name_some(strangers)}.")
+            numbers[side] = np.array([known.get(name, -1) for name in ids], np.int32)
+        return self._in_blocks(numbers)
+
+    def _in_blocks(self, inputs: Any) -> np.ndarray:
+        size = len(jax.tree.leaves(inputs)[0])
+        blocks = (np.arange(at, at + _BLOCK).clip(max=size - 1) for at in range(0, size, _BLOCK))
+        return np.concatenate([self._call(self._params, trees.nth(inputs, x)) for x in blocks])[
+            :size
+        ]
+
+    def _checked(self, name: str) -> bytes:
+        content = (self._folder / name).read_bytes()
+        if hashlib.sha256(content).hexdigest() != self._about["sha256"][name]:
+            raise ValueError(f"{name} has changed")
+        return content

@@ -1,0 +1,123 @@
+"""Schedules, clipping, privacy and fine-tuning in a stored run, each with forgetting."""
+
+import dp_accounting as dp
+import numpy as np
+import optax
+import pytest
+
+from fedjax_unlearn.runs import InputError, Run
+from fedjax_unlearn.runs.clients import optimizers
+from fedjax_unlearn.runs.config import TrainConfig
+from tests import samples
+
+SCHEDULED = {"client_lr_schedule": "cosine", "server_lr_schedule": "linear", "warmup_rounds": 2}
+SCHEDULED |= {"server_optimizer": "adam", "server_lr": 0.01, "server_eps": 1e-3}
+SCHEDULED |= {"weight_decay": 0.01, "clip_norm": 0.1, "freeze": ["Dense_0/*"]}
+PRIVATE = {"clip_norm": 0.5, "noise_multiplier": 4.0, "clients_per_round": 3}
+
+
+@pytest.fixture
+def data(tmp_path):
+    return samples.save_clients(tmp_path / "data.npz", "abcdef")
+
+
+def test_parts_equal_the_whole_and_retraining_is_exact(run, data, tmp_path, caplog):
+    start = run.export(tmp_path / "start.npz")
+    options = SCHEDULED | {"init_from": tmp_path / "start.npz", "schedule_rounds": 6}
+    whole = samples.train(tmp_path / "whole", data, **options)
+    parts = samples.train(tmp_path / "parts", data, 3, **options)
+    never = samples.train(tmp_path / "never", data, exclude_clients=["a"], **options)
+    (tmp_path / "start.npz").unlink()
+    Run.open(parts.workdir).train(6, **options)
+    samples.assert_same_model(parts, whole)
+    samples.assert_same_model(whole.export(at=0), start)
+    same = {path: np.array_equal(x, start[path]) for path, x in whole.export().items()}
+    assert same == {path: path.startswith("Dense_0") for path in start}
+
+    whole.forget(["a"], "retrain")
+    samples.assert_same_model(whole, never)
+    parts.forget(["a"], "coupled", coupled_witnesses=2)
+    np.testing.assert_allclose(*(x.export()["Dense_1/kernel"] for x in (parts, never)), atol=1e-6)
+    assert whole.receipt("a")["pretrained"]
+    whole.train(7)
+    samples.assert_same_model(whole, never)
+    assert "learn nothing" in caplog.text
+
+
+def test_the_options_are_optaxs_own():
+    config = TrainConfig(**SCHEDULED, client_optimizer="adam", schedule_rounds=10)
+    found, ones = optimizers.keywords(config), np.ones(1, "f4")
+    cosine = optax.warmup_cosine_decay_schedule(0, 1, 2, 10)
+    factors = [found["client_lr_schedule"](round) for round in range(12)]
+    np.testing.assert_allclose(factors, [0.5, 1, *map(cosine, range(2, 12))], atol=1e-6)
+    expected = {
+        "client_optimizer": optax.adamw(0.05, weight_decay=0.01),
+        "server_optimizer": optax.adam(0.5 * 0.01, eps=1e-3),
+    }
+    for name, tx in expected.items():
+        steps = [one.update(1e-3 * ones, one.init(ones), ones)[0] for one in (found[name], tx)]
+        np.testing.assert_allclose(*steps, rtol=1e-5)
+
+
+def test_the_horizon_is_that_of_the_first_command(data, tmp_path):
+    run = Run.create(tmp_path / "run", dataset=data, client_lr_schedule="cosine", rounds=9)
+    assert run.status()["config"]["schedule_rounds"] == 9
+
+
+def test_freezing_nine_tenths_shrinks_the_history_about_tenfold(tmp_path):
+    rng, sizes = np.random.default_rng(0), []
+    rows = {name: (rng.normal(size=(10, 90)), np.arange(10)) for name in "ab"}
+    for name, freeze in (("all", []), ("head", ["Dense_0/*"])):
+        run = samples.train(tmp_path / name, rows, 3, hidden=[500], freeze=freeze)
+        sizes.append(sum(path.stat().st_size for path in run.workdir.glob("history/*")))
+    assert 9 < sizes[0] / sizes[1] < 10.1
+
+
+def test_starting_weights_must_fit_but_for_the_head(run, data, tmp_path, caplog):
+    start, options = run.export(), {"dataset": data} | samples.SMALL
+    for cause, changes in {
+        "no such parameter": {"init_from": start | {"other": np.ones(1)}},
+        "of shape": {"init_from": start, "hidden": [8]},
+        "not finite": {"init_from": start | {"Dense_0/bias": np.full(16, np.nan)}},
+        "cannot be read|no file": {"init_from": tmp_path / "none.npz"},
+        "No parameter matches": {"freeze": ["dense*"]},
+        "every parameter": {"freeze": ["*"]},
+        "schedule ends": {"client_lr_schedule": "linear", "warmup_rounds": 5, "rounds": 5},
+        "needs a --clip_norm": {"noise_multiplier": 1},
+        "--weighting=uniform": PRIVATE | {"weighting": "examples"},
+        "--selection": PRIVATE | {"selection": "random"},
+    }.items():
+        with pytest.raises(InputError, match=cause):
+            Run.create(tmp_path / "new", **options | changes)
+        assert not (tmp_path / "new").exists()
+    values = samples.save_clients(tmp_path / "values.npz", "ab", regression=True)
+    found = Run.create(tmp_path / "new", **options | {"dataset": values}, init_from=start).export()
+    assert np.array_equal(found["Dense_0/kernel"], start["Dense_0/kernel"])
+    assert found["Dense_1/kernel"].shape == (16, 1) and "start afresh" in caplog.text
+
+
+def test_epsilon_counts_every_round_that_read_a_clients_data(data, tmp_path):
+    def spent(**rounds):
+        accountant = dp.rdp.RdpAccountant(neighboring_relation=dp.NeighboringRelation.REPLACE_ONE)
+        for name, count in rounds.items():
+            population = {"five": 5, "six": 6}[name]
+            event = dp.SampledWithoutReplacementDpEvent(population, 3, dp.GaussianDpEvent(2.0))
+            accountant.compose(event, count)
+        return pytest.approx(accountant.get_epsilon(1e-5))
+
+    run = samples.train(tmp_path / "run", data, 4, **PRIVATE)
+    assert run.status()["privacy"]["epsilon"] == spent(six=4)
+    assert run.forget(["a"])["method"] == "retrain"
+    run.train(6)
+    samples.save_clients(data, "bcdefg")
+    run.update()
+    run.train(7)
+    covered = run.status()["privacy"]
+    assert (covered["epsilon"], covered["delta"]) == (spent(six=4 + 1, five=4 + 2), 1e-5)
+
+    run.forget(["b"], "coupled", audit=True)
+    found = run.receipt("b", tmp_path / "b.html")["privacy"]
+    assert found["not_covered"][:-1] == covered["not_covered"]
+    for page in (tmp_path / "b.html", run.workdir / "report.html"):
+        text = page.read_text()
+        assert f"ε = {covered['epsilon']:.3g}" in text and "request 2 (coupled)" in text
