@@ -74,9 +74,10 @@ class Algorithm(NamedTuple):
 
     Attributes:
         init: `(seed, clients=None) -> state`. A selector's states need the clients.
-        step: `(state, clients, data=None, secret=None) -> (state, info)`, one round. `data` stands
-            in for `selector.data`, which is otherwise a constant of the compiled program. A private
-            round needs a `secret`: two random `uint32` that nobody learns.
+        step: `(state, clients, data=None) -> (state, info)`, one round. `data` stands in for
+            `selector.data`, which is otherwise a constant of the compiled program. A private round
+            needs `secret=`, two random `uint32` that nobody learns. With `keep_updates`,
+            `totals_fn=` may make other totals of `(params, info.seats)` for the server to apply.
         train_cohort: `(state, clients, cohort, work=None, starts=None) -> result`, the clients'
             half of a round for a cohort of your choice, with that share of their usual steps, and
             from `[slots, ...]` parameters of their own. It honours `clients.keep` and calls no
@@ -213,7 +214,12 @@ def fed_avg(
         return subsets.scores(_broadcast(state, data=data), _checked(clients), state.selectors)
 
     def step(
-        state: ServerState, clients: Clients, data: PyTree = None, secret: Any = None
+        state: ServerState,
+        clients: Clients,
+        data: PyTree = None,
+        *,
+        secret: Any = None,
+        totals_fn: Callable[[PyTree, Slots], Totals] | None = None,
     ) -> tuple[ServerState, RoundInfo]:
         clients = _checked(clients)
         if not noise_multiplier:
@@ -231,11 +237,12 @@ def fed_avg(
             state = state._replace(selectors=selectors)
         totals, stats_sum, slots = result
 
+        applied = totals if totals_fn is None else totals_fn(state.params, slots)
         if noise_multiplier and clip_norm:
             spread = noise_multiplier * clip_norm
-            mean = privacy.noisy_mean(totals.updates, cohort, spread, secret, state.round)
+            mean = privacy.noisy_mean(applied.updates, cohort, spread, secret, state.round)
         else:
-            mean = aggregation.aggregate(totals, tuple(model.tables))
+            mean = aggregation.aggregate(applied, tuple(model.tables))
         params, opt_state = server_step(server, state.params, state.opt_state, mean)
         stats = jax.tree.map(
             lambda total, old: (total / totals.weight).astype(old.dtype), stats_sum, state.stats

@@ -49,6 +49,18 @@ class Recipe(NamedTuple):
         return fed_avg(model, **self._asdict())
 
 
+class PerClient(NamedTuple):
+    """The state of a guard that also acts on each client's update.
+
+    Attributes:
+        totals_fn: As a round's `step` takes it. Its arrays are data, and are not compiled in.
+        state: That of the guard's transform.
+    """
+
+    totals_fn: jax.tree_util.Partial
+    state: optax.OptState
+
+
 class Fixed(NamedTuple):
     """What goes into every round and does not come out, so it is neither copied nor saved."""
 
@@ -151,9 +163,15 @@ _choose_in_secret = jax.jit(privacy.choose_cohort, static_argnums=3)
 def _guarded_step(
     recipe: Recipe, state: ServerState, clients: Clients, fixed: Fixed
 ) -> tuple[ServerState, RoundInfo, jax.Array]:
-    guarded = state._replace(opt_state=(state.opt_state, fixed.guard_state))
-    step_fn = recipe.algorithm(fixed.model).step
-    state, info = step_fn(guarded, clients, fixed.selector_data, fixed.secret)
+    guard = fixed.guard_state
+    totals_fn, guard_state = guard if isinstance(guard, PerClient) else (None, guard)
+    keeping = recipe._replace(keep_updates=recipe.keep_updates or totals_fn is not None)
+    guarded = state._replace(opt_state=(state.opt_state, guard_state))
+    state, info = keeping.algorithm(fixed.model).step(
+        guarded, clients, fixed.selector_data, secret=fixed.secret, totals_fn=totals_fn
+    )
+    if not recipe.keep_updates:
+        info = info._replace(seats=info.seats._replace(updates=None, touched=None))
     state = state._replace(opt_state=state.opt_state[0])  # type: ignore[index]
     return state, info, trees.is_finite(state)
 

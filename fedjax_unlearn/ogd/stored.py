@@ -55,7 +55,8 @@ def project(
         capacity: The most directions to hold. The basis is like the parameters, with
             leaves `[capacity, ...]` in at least float32.
         when_full: "keep" keeps the old directions and drops new ones. "compress" keeps the
-            principal directions of all that were offered (PCA-OGD; Doan et al., 2021).
+            principal directions of all that were offered. That is a variant of PCA-OGD (Doan et
+            al., 2021), which appends a centred PCA of each task to a basis that grows.
             `info` counts what was lost either way.
         name: Tells this basis from others in the same optimizer.
 

@@ -7,8 +7,13 @@ from fedjax_unlearn.unlearning.methods.controls import add_noise, drop, reset_ro
 from fedjax_unlearn.unlearning.methods.coupled import coupled
 from fedjax_unlearn.unlearning.methods.federaser import federaser
 from fedjax_unlearn.unlearning.methods.fedosd import fedosd
+from fedjax_unlearn.unlearning.methods.fedquit import fedquit
 from fedjax_unlearn.unlearning.methods.fedrecover import fedrecover
 from fedjax_unlearn.unlearning.methods.fedrecovery import fedrecovery, fedrecovery_residual
+from fedjax_unlearn.unlearning.methods.finetune import finetune
+from fedjax_unlearn.unlearning.methods.negate import negate
+from fedjax_unlearn.unlearning.methods.neggrad_plus import neggrad_plus
+from fedjax_unlearn.unlearning.methods.puf import puf
 from fedjax_unlearn.unlearning.methods.residual import residual
 from fedjax_unlearn.unlearning.methods.retrain import retrain
 from fedjax_unlearn.unlearning.protocol import Method, Request
@@ -28,12 +33,17 @@ __all__ = [
     "drop",
     "federaser",
     "fedosd",
+    "fedquit",
     "fedrecover",
     "fedrecovery",
     "fedrecovery_residual",
+    "finetune",
     "forget",
     "gaussian_sigma",
+    "negate",
+    "neggrad_plus",
     "noise",
+    "puf",
     "reset_rows",
     "residual",
     "retrain",

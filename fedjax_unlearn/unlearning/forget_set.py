@@ -10,7 +10,7 @@ import optax
 
 from fedjax_unlearn import trees
 from fedjax_unlearn.errors import InputError, require_among
-from fedjax_unlearn.federated import Clients, Federation, ServerState
+from fedjax_unlearn.federated import Clients, Federation, ServerState, schedule
 from fedjax_unlearn.federated.records import RoundRecord
 
 Leavers: TypeAlias = Iterable[Any] | Mapping[Any, Any]
@@ -98,13 +98,27 @@ class Participants:
 
     def count(self, sizes: np.ndarray, work: float | None = None) -> None:
         """Adds the cost of one round of clients of these sizes."""
-        epochs = self.federation.recipe.local_epochs * (work or 1)
-        self.example_gradients += round(epochs * int(sizes.sum(dtype=np.int64)))
+        recipe, sizes = self.federation.recipe, sizes.astype(np.int64)
+        steps = recipe.local_epochs * schedule.num_batches(sizes, recipe.batch_size)
+        if work is not None:  # Rounded up, as a client does.
+            steps = np.ceil(np.float32(work) * steps.astype(np.float32)).astype(np.int64)
+        self.example_gradients += int(examples_in(steps, sizes, recipe.batch_size).sum())
         self.messages += 2 * len(sizes)
 
     def padded(self, rows: np.ndarray) -> np.ndarray:
         """Row numbers, one for each example, with -1 for the rows of padding."""
         return trees.grow(rows + 1, self.clients.labels.shape) - 1
+
+
+def examples_in(steps: Any, size: Any, batch_size: int) -> Any:
+    """The examples in so many steps of epochs over `size`, whose last batch may be partial.
+
+    Examples:
+        >>> int(examples_in(steps=4, size=25, batch_size=10))
+        35
+    """
+    epochs, rest = np.divmod(steps, np.maximum(schedule.num_batches(size, batch_size), 1))
+    return epochs * size + rest * batch_size
 
 
 def cost_of(

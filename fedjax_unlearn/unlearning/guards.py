@@ -15,15 +15,19 @@ import optax
 
 from fedjax_unlearn import ogd, trees
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.federated import Model, ServerState
+from fedjax_unlearn.federated import Model, ServerState, aggregation
 from fedjax_unlearn.federated.clients import padded_size
+from fedjax_unlearn.federated.cohort import Slots
 from fedjax_unlearn.federated.federation import UNGUARDED
+from fedjax_unlearn.federated.stepping import PerClient
 from fedjax_unlearn.trees import PyTree
 from fedjax_unlearn.unlearning import sampling
 from fedjax_unlearn.unlearning.protocol import Request
 
 # Above this many numbers, a piece holds the examples and not their gradients.
 _MAX_STORED = 2**23
+# What a projection leaves of an update is rounding, if it is under this share of it.
+_ROUNDING = 1e-5
 
 
 class Directions(NamedTuple):
@@ -43,7 +47,13 @@ class Protected(NamedTuple):
 
 
 class Anchor(NamedTuple):
-    """FedOSD's guard: updates lose their part along the way back to these parameters."""
+    """FedOSD's guard: updates lose their part along the way back to these parameters.
+
+    As in its authors' code, each client's update is projected and stretched to its old norm, and
+    the clients then count equally. A round therefore holds all its cohort's updates at once. The
+    server's move is projected too, which changes nothing under FedAvg, and keeps momentum and
+    Adam off that line.
+    """
 
     params: PyTree
 
@@ -153,9 +163,8 @@ def _ogd(request: Request, before: PyTree, state: ServerState, change: PyTree) -
 
 def _direction(request: Request, before: PyTree, state: ServerState, change: PyTree) -> Made:
     """Protects the removal's own change of the parameters. It holds no example's gradient."""
-    private = {table.path for table in request.model.tables if table.private}
-    rows = trees.map_named(lambda path, x: x[None] * (path not in private), jax.device_get(change))
-    return Directions(rows), {}
+    shared = _without_private_rows(request.model, jax.device_get(change))
+    return Directions(jax.tree.map(lambda x: np.asarray(x)[None], shared)), {}
 
 
 def _penalty(request: Request, before: PyTree, state: ServerState, change: PyTree) -> Made:
@@ -182,7 +191,10 @@ GUARDS: dict[str, Callable[[Request, PyTree, ServerState, PyTree], Made]] = {
 def _join(model: Model, params: PyTree, pieces: Sequence[Piece]) -> Guard:
     guard = _projection(model, params, pieces)
     if rivals := tuple(piece for piece in pieces if isinstance(piece, Anchor | Penalty)):
-        return guard._replace(tx=_steering(guard.tx), state=((model, rivals), guard.state))
+        guard = guard._replace(tx=_steering(guard.tx), state=((model, rivals), guard.state))
+    if anchors := tuple(piece for piece in pieces if isinstance(piece, Anchor)):
+        totals_fn = jax.tree_util.Partial(_steered_totals, model, anchors)
+        guard = guard._replace(state=PerClient(totals_fn, guard.state))
     return guard
 
 
@@ -215,15 +227,41 @@ def _steering(projection: optax.GradientTransformation) -> optax.GradientTransfo
         model, pieces = state
         for piece in pieces:
             if isinstance(piece, Anchor):
-                away = optax.tree.sub(params, piece.params)
-                length = optax.tree.vdot(away, away)
-                share = optax.tree.vdot(updates, away) / jnp.where(length > 0, length, 1)
-                updates = optax.tree.add_scale(updates, -share, away)
+                updates = _sideways(model, piece, params, updates)
             else:
                 updates = optax.tree.add(updates, jax.grad(loss)(params, model, piece))
         return updates, state
 
     return optax.chain(optax.GradientTransformation(lambda params: (), update), projection)
+
+
+def _steered_totals(
+    model: Model, anchors: Sequence[Anchor], params: PyTree, slots: Slots
+) -> aggregation.Totals:
+    """The cohort's totals with equal weights, once each update is turned off the anchors' lines."""
+
+    def steer(update: PyTree, norm: jax.Array) -> PyTree:
+        for anchor in anchors:
+            update = _sideways(model, anchor, params, update)
+        left = optax.tree.norm(update)
+        return optax.tree.scale(jnp.where(left > _ROUNDING * norm, norm / left, 0), update)
+
+    touched = jax.tree.map(lambda seen: seen > 0, slots.touched)
+    updates, weights = jax.vmap(steer)(slots.updates, slots.norms), jnp.float32(slots.weights > 0)
+    return aggregation.sum_updates(updates, touched, weights)
+
+
+def _sideways(model: Model, anchor: Anchor, params: PyTree, update: PyTree) -> PyTree:
+    """An update without its part along the line from the anchor to `params`."""
+    away = _without_private_rows(model, optax.tree.sub(params, anchor.params))
+    length = optax.tree.vdot(away, away)
+    share = optax.tree.vdot(update, away) / jnp.where(length > 0, length, 1)
+    return optax.tree.add_scale(update, -share, away)
+
+
+def _without_private_rows(model: Model, change: PyTree) -> PyTree:
+    private = {table.path for table in model.tables if table.private}
+    return trees.map_named(lambda path, leaf: leaf * (path not in private), change)
 
 
 def _count_rows(stored: Sequence[PyTree]) -> int:

@@ -70,11 +70,11 @@ class Replay:
             self._progress("Replaying", record.round + 1, self.history.stop)
             yield record
 
-    def residuals(self) -> Iterator[Residual]:
-        """One for each stored round, oldest first."""
+    def residuals(self, start: int = 0) -> Iterator[Residual]:
+        """One for each stored round from this one on, oldest first."""
         gains = self.training.gains(self.history.stop, self.history.optimizer_resets)
         tables = self.forget_set.retained.model.tables
-        for record in self.records():
+        for record in self.records(start):
             rest, compared = self._split(record, paired=True)
             gain = float(gains[record.round])
             effect, norm = _difference(record.totals, compared, gain, tables)

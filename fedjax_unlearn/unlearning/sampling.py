@@ -1,6 +1,8 @@
 """A request's random draws: its keys, and samples of examples and of clients."""
 
-from typing import Any
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,6 +12,24 @@ from fedjax_unlearn.federated import Clients, records
 from fedjax_unlearn.federated.clients import lay_out
 from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.trees import PyTree
+
+
+class Batch(NamedTuple):
+    """Examples with `[n, ...]` leaves, and a mask that is false for padding."""
+
+    inputs: PyTree
+    labels: Any
+    mask: Any
+
+
+def batches(clients: Clients, size: int, key: jax.Array) -> Iterator[Batch]:
+    """Shuffled epochs over the clients' pooled examples, without end. Only a batch is read."""
+    count, bits = int(clients.sizes.sum()), jax.random.key_data(key).tolist()
+    for epoch in itertools.count():
+        order = hashing.permutation(count, *bits, epoch)
+        for start in range(0, count, size):
+            rows = order[start : start + size]
+            yield Batch(*clients.read(np.resize(rows, size)), np.arange(size) < len(rows))
 
 
 def sample_examples(clients: Clients, count: int, key: jax.Array) -> tuple[PyTree, np.ndarray]:
@@ -37,6 +57,11 @@ def sample_clients(clients: Clients, num_rows: int) -> Clients:
 def request_key(purpose: str, seed: Any, request: int) -> jax.Array:
     """The key of one of a request's draws."""
     return as_key(hashing.hash_of(purpose, int(seed), request))
+
+
+def seed_of(key: jax.Array, *purpose: Any) -> np.uint32:
+    """A seed for rounds that are part of a request, so that they repeat no round of the run."""
+    return np.uint32(hashing.hash_of(*jax.random.key_data(key).tolist(), *purpose) >> 32)
 
 
 def as_key(bits: int) -> jax.Array:

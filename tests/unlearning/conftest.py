@@ -45,6 +45,9 @@ class Reference:
         federation = samples.line_federation(self.rows, server_optimizer=sgd(*server), **keywords)
         return Live(federation, rounds, history)
 
+    def count(self, clients):
+        return sum(len(self.rows[name][1]) for name in clients)
+
     def gradient(self, w, client):
         x, y = self.rows[client]
         x = np.c_[np.float64(x), np.ones(len(y))]

@@ -1,6 +1,7 @@
 """What every method promises."""
 
 import copy
+import functools
 import logging
 
 import jax
@@ -15,14 +16,34 @@ from tests import samples
 
 every_method = pytest.mark.parametrize("name", METHODS)
 NAMED = federated.Model(None, lambda p, x: x @ p["w"] + p["b"], federated.squared_error)
-ROWS = {name: tuple(x[:16] for x in samples.rows_of(name, regression=True)) for name in "abcdefg"}
 FROZEN = federated.freeze(NAMED, {"w": np.zeros(6, np.float32), "b": np.float32(0.5)}, "b")
+LOGISTIC = federated.freeze(
+    NAMED._replace(loss_fn=federated.cross_entropy),
+    {"w": np.zeros((6, 3), np.float32), "b": np.full(3, 0.5, np.float32)},
+    "b",
+)
+NEED_CLASSES = ("fedquit",)
 
 
-@pytest.fixture(scope="module")
-def trained():
+@functools.cache
+def _trained(has_classes):
+    rows = {
+        name: tuple(x[:16] for x in samples.rows_of(name, not has_classes)) for name in "abcdefg"
+    }
+    federation = samples.line_federation(rows, LOGISTIC if has_classes else FROZEN)
+    return samples.trained(federation, 5, "full")
+
+
+@pytest.fixture
+def trained(request):
     """With a frozen bias, so that every method is seen to work around frozen parameters."""
-    return samples.trained(samples.line_federation(ROWS, FROZEN), 5, "full")
+    return _trained(request.node.callspec.params.get("name") in NEED_CLASSES)
+
+
+@pytest.mark.parametrize("refusing", NEED_CLASSES)
+def test_it_refuses_regression_by_name(trained, refusing):
+    with pytest.raises(InputError, match=f"method={refusing}` needs classes"):
+        unlearning.forget(*trained, "a", refusing)
 
 
 @every_method

@@ -36,12 +36,21 @@ def test_federaser_calibrates_and_leaves_a_history_that_replays(reference):
         return np.average(scaled, 0, [len(reference.rows[c][1]) for c in clients])
 
     middle = old[0] + calibrated(old[0], 0, "bcde")
-    run.forget("a", "federaser")
+    run.forget("a", unlearning.federaser(interval=2))
     expected = middle + calibrated(middle, 2, "bcde")
     np.testing.assert_allclose(run.model, expected, atol=ROUNDING)
     run.forget("b", SUBTRACT)
     expected = old[0] + calibrated(old[0], 0, "cde") + calibrated(middle, 2, "cde")
     np.testing.assert_allclose(run.model, expected, atol=ROUNDING)
+
+
+def test_federasers_defaults_beat_doing_nothing_on_a_short_run(reference):
+    reference.rows["a"] = reference.rows["a"][0], 2 + reference.rows["a"][1]
+    methods = ["retrain", "federaser", unlearning.federaser(interval=2)]
+    *_, default, skipping = evaluation.compare(*reference.run(3).now, "a", methods)
+    assert default["metrics"]["distance_ratio"] < 0.5 < skipping["metrics"]["distance_ratio"]
+    # Half of one batch is that batch.
+    assert default["cost"]["example_gradients"] == 3 * reference.count("bcde")
 
 
 def test_fedrecover_is_retraining_if_every_round_is_corrected_and_near_it_if_not(reference):
@@ -98,9 +107,28 @@ def test_ascent_clips_and_stays_in_its_ball(reference):
         w = (w + 0.1 * velocity) * min(1, 0.4 / np.linalg.norm(w + 0.1 * velocity))
     model = federated.Model(None, lambda w, x: x @ w[:6] + w[6], federated.squared_error)
     leavers, limits = federated.pack_clients({"a": (x, y)}), ascent.Limits(0.1, 0.5, 0.4, 1e9, 6)
-    actual, _ = ascent.ascend(model, jnp.zeros(7), None, leavers, np.uint32([0, 0]), limits)
+    actual, _ = ascent.ascend(model, jnp.zeros(7), None, leavers, np.uint32([0, 0]), limits, 0 * w)
     assert np.linalg.norm(w) == pytest.approx(0.4)
     np.testing.assert_allclose(actual, w, atol=ROUNDING)
+
+
+def test_ascent_stops_at_a_distance_from_the_leavers_last_model_or_after_its_epochs(reference):
+    run = reference.run()
+    last = reference.trajectory(run.start, "abcde", 3)[-1]
+    w, theirs = (last + reference.aggregate(last, clients) for clients in ("bcde", "a"))
+    velocity, steps = 0, 0
+    while np.sum((w - theirs) ** 2) <= 0.5:
+        grad = reference.gradient(w, "a")
+        velocity = 0.9 * velocity + grad * min(1, 5 / np.linalg.norm(grad))
+        w, steps = w + 0.01 * velocity, steps + 1
+    settings, now = {"radius": 100, "distance": 0.5, "stop": 1e-9}, run.now
+    removal = run.forget("a", unlearning.ascent(**settings))
+    assert removal.info["steps"] == steps > 3
+    np.testing.assert_allclose(run.model, w, atol=ROUNDING)
+
+    # Unless the history is rewritten, only the last round is replayed.
+    *_, short = evaluation.compare(*now, "a", [unlearning.ascent(**settings, epochs=3)])
+    assert short["cost"]["example_gradients"] == (1 + 3) * reference.count("a")
 
 
 def test_fedosd_steps_orthogonally_and_later_rounds_do_not_lead_back(reference):
@@ -117,9 +145,24 @@ def test_fedosd_steps_orthogonally_and_later_rounds_do_not_lead_back(reference):
     np.testing.assert_allclose(run.model, w + step, atol=ROUNDING)
 
     run.train(1)
-    free = reference.aggregate(w + step, "bcde")
-    expected = w + step + free - step * (free @ step) / (step @ step)
-    np.testing.assert_allclose(run.model, expected, atol=10 * ROUNDING)
+    free = np.array([reference.aggregate(w + step, [name]) for name in "bcde"])
+    turned = free - np.outer(free @ step, step) / (step @ step)
+    turned *= (np.linalg.norm(free, axis=1) / np.linalg.norm(turned, axis=1))[:, None]
+    np.testing.assert_allclose(run.model, w + step + turned.mean(0), atol=10 * ROUNDING)
+    # The history has the clients' own updates, which a later request can replay.
+    *_, last = run.now[2]
+    own = reference.aggregate(w + step, "bcde")
+    np.testing.assert_allclose(last.totals.updates / last.totals.weight, own, atol=ROUNDING)
+    assert last.updates is None
+
+
+def test_fedosds_guard_keeps_an_adaptive_server_off_the_line_too():
+    federation = samples.line_federation("abcde", server_optimizer=optax.adam(0.1))
+    federation, state, history = samples.trained(federation, 3)
+    removal = unlearning.forget(federation, state, history, "a", unlearning.fedosd(rounds=1))
+    after, _ = removal.federation.train(removal.state, 1, removal.history)
+    away, move = removal.state.params - state.params, after.params - removal.state.params
+    assert abs(away @ move) < 1e-4 * np.linalg.norm(away) * np.linalg.norm(move)
 
 
 def test_fedosd_ignores_the_scale_and_repeats_of_the_others():

@@ -1,6 +1,6 @@
 """Projected gradient ascent on the leavers' loss."""
 
-import collections
+import math
 from typing import NamedTuple
 
 import jax
@@ -9,9 +9,11 @@ import optax
 
 from fedjax_unlearn import trees
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.federated import Clients, Model, ServerState, schedule
+from fedjax_unlearn.federated import Clients, Model, ServerState, aggregation, schedule
 from fedjax_unlearn.trees import PyTree
+from fedjax_unlearn.unlearning.forget_set import examples_in
 from fedjax_unlearn.unlearning.protocol import Method, Request, factory
+from fedjax_unlearn.unlearning.residuals import Residual
 
 _BATCH_SIZE = 128
 _NUM_RANDOM_MODELS = 10
@@ -25,6 +27,7 @@ class Limits(NamedTuple):
     radius: float
     stop_loss: float
     steps: int
+    stop_distance: float = math.inf
 
 
 @factory
@@ -34,51 +37,83 @@ def ascent(
     radius: float = 0.3333333,
     stop: float = 1.0,
     steps: int = 200,
+    distance: float | None = None,
+    epochs: int | None = None,
 ) -> Method:
     """Ascends the leavers' loss, inside a ball around the retained clients' last mean model.
 
     Halimi et al., "Federated Unlearning: How to Efficiently Erase a Client in FL?":
-    `w ← Π(w + lr·∇L_leavers(w))`, where Π projects on the ball. Their code divides the squared
-    distance by 3, which is `radius=0.58`. It stops by the distance from the leaver's last model,
-    which a history does not keep; we stop by the loss.
+    `w ← Π(w + lr·∇L_leavers(w))`, where Π projects on the ball.
+
+    Their code is `ascent(radius=0.58, distance=2.2, epochs=5)`: it divides the squared distance to
+    a random model by 3, and stops by the distance from the leaver's last model. That threshold
+    suits one network, so by default we stop by the loss, in a third of the distance. Leavers
+    that missed the last round train once more, to have a last model.
 
     Args:
         lr: The learning rate, with momentum 0.9.
         clip: The largest norm of a gradient.
         radius: The ball's radius, as a share of the mean distance to a random model.
         stop: Stop once a batch's loss is this multiple of an untrained model's.
-        steps: The most steps.
+        steps: The most steps, of 128 examples each.
+        distance: Stop at this squared distance from the leavers' last model, and not by the loss.
+        epochs: The most passes over the leavers' examples, in place of the most steps.
 
     Examples:
         >>> ascent(radius=0.58).settings["ascent_radius"]
         0.58
     """
-    if not min(lr, clip, radius, stop, steps) > 0:
-        raise InputError("lr, clip, radius, stop and steps must be above 0.")
+    if not all(x is None or x > 0 for x in (lr, clip, radius, stop, steps, distance, epochs)):
+        raise InputError("lr, clip, radius, stop, steps, distance and epochs must be above 0.")
 
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
         model, leavers = request.model, request.leaving_examples()
-        start = state.params
-        for last in collections.deque(request.residuals, maxlen=1):
-            if last.effect is not None:
-                start = trees.add_scaled(start, -1.0, last.effect)
+        start, size = state.params, int(leavers.sizes.sum())
+        last = next(request.replay.residuals(max(request.history.stop - 1, 0)), None)
+        if last is not None and last.effect is not None:
+            start = trees.add_scaled(start, -1.0, last.effect)
         keys = jax.random.split(request.key, _NUM_RANDOM_MODELS)
         bits = jax.random.key_data(request.key)
-        distance, untrained = _scales(model, start, request.training.initial, leavers, keys)
-        limits = Limits(lr, clip, radius * float(distance), stop * float(untrained), steps)
-        params, done = ascend(model, start, state.stats, leavers, bits, limits)
-        gradients = int(done) * min(_BATCH_SIZE, int(leavers.sizes.sum()))
+        random, untrained = _scales(model, start, request.training.initial, leavers, keys)
+        most = steps if epochs is None else epochs * schedule.num_batches(size, _BATCH_SIZE)
+        limits, theirs = (
+            Limits(lr, clip, radius * float(random), stop * float(untrained), most),
+            start,
+        )
+        if distance is not None:
+            limits = limits._replace(stop_loss=math.inf, stop_distance=distance)
+            theirs = _last_model(state, request, last)
+        params, done = ascend(model, start, state.stats, leavers, bits, limits, theirs)
+        gradients = examples_in(int(done), size, _BATCH_SIZE)
         info = {"steps": int(done), "example_gradients": gradients, "messages": 2.0}
         return state._replace(params=params), info
 
     return Method(remove, history="last", needs_leavers=True)
 
 
+def _last_model(state: ServerState, request: Request, last: Residual | None) -> PyTree:
+    """The mean of the leavers' local models in the last round, or in one of their own."""
+    if last is None or last.effect is None or request.replay.forget_set.sources is not None:
+        assert request.leavers is not None
+        own = request.leavers.train(state, request.leavers.indices, updates=False)
+        start, totals = state.params, own.totals
+    else:
+        (stored,) = request.history.read([last.record.round])
+        start, totals = stored.params, aggregation.subtract(stored.totals, last.record.totals)
+    return trees.add_scaled(start, 1.0, aggregation.aggregate(totals, ()))
+
+
 @jax.jit
 def ascend(
-    model: Model, start: PyTree, stats: PyTree, leavers: Clients, bits: jax.Array, limits: Limits
+    model: Model,
+    start: PyTree,
+    stats: PyTree,
+    leavers: Clients,
+    bits: jax.Array,
+    limits: Limits,
+    theirs: PyTree,
 ) -> tuple[PyTree, PyTree]:
-    """The parameters after the ascent, and the number of gradients that it took."""
+    """The parameters after the ascent, and its steps. `stop_distance` counts from `theirs`."""
     tx = optax.chain(optax.clip_by_global_norm(limits.clip), optax.sgd(-limits.lr, momentum=0.9))
 
     def step(carry: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
@@ -90,7 +125,8 @@ def ascend(
             start, optax.projections.projection_l2_ball(away, limits.radius)
         )
         going = loss < limits.stop_loss
-        return index + 1, trees.select(going, moved, params), opt_state, going
+        near = optax.tree.norm(optax.tree.sub(moved, theirs), squared=True) <= limits.stop_distance
+        return index + 1, trees.select(going, moved, params), opt_state, going & near
 
     done, params, _, _ = jax.lax.while_loop(
         lambda carry: carry[3] & (carry[0] < limits.steps), step, (0, start, tx.init(start), True)

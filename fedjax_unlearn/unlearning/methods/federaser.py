@@ -10,20 +10,23 @@ from fedjax_unlearn.unlearning.protocol import Method, Request, factory
 
 
 @factory
-def federaser(interval: int = 2, work: float = 0.5) -> Method:
+def federaser(interval: int = 1, work: float = 0.5) -> Method:
     """Trains again with less work, and rescales each update to the norm that it had before.
 
     Liu et al., "FedEraser: Enabling Efficient Client-Level Data Removal from Federated Learning
     Models": `Δ_k ← ‖Δ_k,stored‖ · Δ_k,new / ‖Δ_k,new‖`. We rescale each client's whole update,
     which needs only the norms that every history keeps. Their code rescales the mean update tensor
-    by tensor, reuses the first round as stored, and has Δt = 1.
+    by tensor, and reuses the first round as stored.
+
+    Δt is 1, as in their code. The paper has 2, but the rounds between are not made up for, so a run
+    that has not converged then ends as if it had trained half as long.
 
     Args:
         interval: Δt: one round in this many is done again.
         work: r: the share of their usual steps that clients take.
 
     Examples:
-        >>> federaser(interval=1).rebuilds
+        >>> federaser(interval=2).rebuilds
         True
     """
     if interval < 1 or not 0 < work <= 1:

@@ -10,6 +10,7 @@ import numpy as np
 from fedjax_unlearn import hashing, trees
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import ServerState, records
+from fedjax_unlearn.unlearning import sampling
 from fedjax_unlearn.unlearning.protocol import Method, Request, factory
 
 LossFn = Callable[[jax.Array, jax.Array], jax.Array]
@@ -23,8 +24,9 @@ def fedosd(rounds: int = 10, lr: float = 1.0) -> Method:
     """The leavers descend `−log(1 − p/2)`, in a direction orthogonal to the others' updates.
 
     Pan et al., "Federated Unlearning with Gradient Descent and Conflict Mitigation". We take `p` as
-    `exp(−loss)`: the probability of the true class, and a likelihood for regression. Our guard
-    projects the server's update, where their code projects each client's and restores its norm.
+    `exp(−loss)`: the probability of the true class, and a likelihood for regression. Their
+    post-training is ordinary rounds under the `fedosd` guard. They unlearn for 100 rounds, and cut
+    singular values at an absolute 1e-6, where our cut is relative.
 
     Args:
         rounds: Rounds of unlearning, in each of which a cohort of retained clients trains too.
@@ -45,14 +47,13 @@ def fedosd(rounds: int = 10, lr: float = 1.0) -> Method:
             jax.random.key_data(request.key).tolist(),
         )
         for index in range(rounds):
-            now = state._replace(seed=np.uint32(hashing.hash_of(*key, index) >> 32))
+            now = state._replace(seed=sampling.seed_of(request.key, index))
             own = leavers.train(now, leavers.indices, loss_fn=loss_fn)
             if not len(own.cohort):
                 break
             cohort = retained.indices[hashing.permutation(len(retained.indices), *key, index)]
             others = retained.train(now, cohort[: request.training.clients_per_round])
-            wanted = np.average(records.as_matrix(own), 0, own.weights)
-            step = orthogonal_step(wanted, records.as_matrix(others))
+            step = orthogonal_step(records.as_matrix(own).mean(0), records.as_matrix(others))
             state = state._replace(
                 params=trees.add_scaled(state.params, lr, trees.unravel(step, state.params))
             )
