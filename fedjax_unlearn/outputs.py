@@ -44,7 +44,13 @@ def write_parameters(path: Path, arrays: Mapping[str, Any]) -> None:
 
 
 def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Writes files by name. None takes an older one's place until all are written."""
+    """Writes files by name. None takes an older one's place until all are written.
+
+    The folder must be new or empty, or else hold the first of them, as an earlier export does.
+    """
+    names = {path.name for path in folder.glob("[!.]*")}
+    if folder.is_file() or (names and next(iter(files)) not in names):
+        raise InputError(f"{folder} is there, and is no exported model. Name another --output.")
     with contextlib.ExitStack() as stack:
         for name, content in files.items():
             (stream := stack.enter_context(replacing(folder / name))).write(content)

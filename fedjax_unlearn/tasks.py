@@ -1,6 +1,6 @@
-"""What a model predicts, classes or values, as one record. Importing this loads no JAX.
+"""What a model predicts, classes, values or tokens, as one record. Importing this loads no JAX.
 
-Whatever differs between the two is a field of `Task`, and only `task_of` looks at a label's type.
+Whatever differs between them is a field of `Task`, and only `task_of` looks at a label's type.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ class Task(NamedTuple):
     """A kind of prediction. Each function takes `(outputs, labels)`, both `[n, ...]`.
 
     Attributes:
-        name: `classification` or `regression`.
+        name: `classification`, `regression` or `next_token`.
         has_classes: Whether the labels number classes, for which the outputs are logits.
         loss_fn: The usual loss of each example, in JAX.
         protected_fn: The output of each example that OGD protects, in JAX; and a change of the
@@ -37,14 +37,16 @@ class Task(NamedTuple):
 
 
 def task_of(labels: Any) -> Task:
-    """Labels that are floats mean regression, and all others mean classes.
+    """Floats mean regression, a row of integers means tokens, and the rest classes.
 
     Examples:
         >>> task_of(np.array([0.5])).name, task_of(np.array(["cat"])).name
         ('regression', 'classification')
     """
     # NumPy gives bfloat16 the kind `V`.
-    return REGRESSION if labels.dtype.kind in "fV" else CLASSIFICATION
+    if labels.dtype.kind in "fV":
+        return REGRESSION
+    return NEXT_TOKEN if labels.ndim == 2 and labels.shape[1] > 1 else CLASSIFICATION
 
 
 def cross_entropy(logits: Any, labels: Any) -> Any:
@@ -72,6 +74,25 @@ def squared_error(values: Any, labels: Any) -> Any:
         [4.0]
     """
     return (values.reshape(labels.shape) - labels) ** 2
+
+
+def next_token_loss(scores: Any, labels: Any) -> Any:
+    """`[n]` mean losses of the tokens that carry one; see `NEXT_TOKEN`."""
+    return -scores[:, 0].sum(1) / (labels >= 0).sum(1).clip(1)
+
+
+def token_scores(outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The outputs of `NEXT_TOKEN` as they are, or from `[n, length, vocabulary]` logits."""
+    if outputs.shape == (len(labels), 2, labels.shape[1]):
+        return outputs.astype(np.float64)
+    true = np.take_along_axis(outputs, labels.clip(0)[..., None], -1)[..., 0].astype(np.float64)
+    both = true - np.logaddexp.reduce(outputs, -1), true - outputs.max(-1)
+    return np.stack(both, 1) * (labels >= 0)[:, None]
+
+
+def _perplexity(outputs: np.ndarray, labels: np.ndarray) -> float:
+    loss = -token_scores(outputs, labels)[:, 0].sum() / max(np.sum(labels >= 0), 1)
+    return float(np.exp(loss.clip(max=700)))
 
 
 def _margin(logits: Any, labels: Any) -> tuple[Any, Any]:
@@ -129,3 +150,21 @@ REGRESSION = Task(
     ),
 )
 TASKS = {task.name: task for task in (CLASSIFICATION, REGRESSION)}
+NEXT_TOKEN = Task(
+    name="next_token",
+    has_classes=False,
+    loss_fn=next_token_loss,
+    protected_fn=lambda scores, labels: (scores[:, 0].sum(1), None),
+    prediction_fn=lambda outputs, labels: np.exp(token_scores(outputs, labels)[:, 0][labels >= 0]),
+    confidence_fn=lambda outputs, labels: (
+        -np.log(next_token_loss(token_scores(outputs, labels), labels) + 1e-4)
+    ),
+    quality="perplexity",
+    quality_fn=_perplexity,
+)
+"""Text. Labels are the `[n, length]` next tokens, with -1 for a prompt and for padding.
+
+Inputs are the `[n, length + 1]` `tokens`, and the `mask` of the labels that count. Logits would be
+too large to keep, so outputs are `[n, 2, length]`: each label's log-probability, and its logit less
+the largest. Both are 0 outside the mask.
+"""

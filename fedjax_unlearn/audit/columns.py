@@ -28,9 +28,11 @@ _GENERAL = (
     Column("accuracy", "Held-out\naccuracy", _PERCENT),
     Column("backdoor_success", "Backdoor\nsuccess", _PERCENT),
     Column("rmse", "Held-out\nRMSE", _NUMBER),
+    Column("perplexity", "Held-out\nperplexity", "{:.4g}".format),
     Column("retained_loss", "Loss on\nretained", _NUMBER),
     Column("forgotten_loss", "Loss on\nleavers", _NUMBER),
     Column("unknown_loss", "Loss on\nunknown", _NUMBER),
+    Column("forgotten_extraction_strength", "Extraction\nof leavers", "{:.2f}".format),
 )
 _RATINGS = (
     Column("rmse", "Held-out\nRMSE UC", _NUMBER),
@@ -55,6 +57,11 @@ DETAILS = (
         Column(f"{group}_accuracy", f"Accuracy on\n{name}", _PERCENT)
         for group, name in zip(_GROUPS, ("retained", "leavers", "unknown"), strict=True)
     ),
+    Column("forgotten_exact_memorisation", "Exact memorisation\nof leavers", _NUMBER),
+    Column("retained_extraction_strength", "Extraction\nof retained", _NUMBER),
+    Column("forgotten_min_k", "Min-K%\nof leavers", _NUMBER),
+    Column("min_k_auc", "Min-K%\nAUC", _NUMBER),
+    Column("relearnt_loss", "Loss after\nrelearning", _NUMBER),
     Column("distance", "Distance to\nretraining", _NUMBER),
     _RATIO,
     Column("attack_auc", "Attack's\nAUC", _NUMBER),

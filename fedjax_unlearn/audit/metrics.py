@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedjax_unlearn.tasks import Task, task_of
+from fedjax_unlearn.audit import memorisation
+from fedjax_unlearn.tasks import NEXT_TOKEN, Task, task_of, token_scores
 
 RATE_LOSS_ITEMS = 10
 LARGEST = float(np.finfo(np.float32).max)
@@ -16,7 +17,7 @@ class Outputs(NamedTuple):
     """What a model makes of a group of examples.
 
     Attributes:
-        values: `[n, classes]` logits, or `[n]` or `[n, 1]` values.
+        values: `[n, classes]` logits, `[n]` or `[n, 1]` values, or the scores of tokens.
         losses: `[n]`.
         labels: `[n]`. A negative integer is a class that the model has no output for.
     """
@@ -33,19 +34,31 @@ class Outputs(NamedTuple):
     @property
     def known(self) -> np.ndarray:
         """`[n]`, false for a class that the model has no output for."""
-        return (self.labels >= 0) | (not self.task.has_classes)
+        return self.labels >= 0 if self.task.has_classes else np.ones(len(self.labels), bool)
 
     def take(self, rows: np.ndarray) -> "Outputs":
         """The same on some of the examples."""
         return Outputs(*(one[rows] for one in self))
 
     def predictions(self) -> np.ndarray:
-        """`[n]`: the probability of the true class, or the predicted value."""
+        """The probability of each true class or token, or each predicted value."""
         return self.task.prediction_fn(self.values, self.labels)
 
     def confidences(self) -> np.ndarray:
         """`[n]`, high where the model fits: the true class's log-odds, or minus the log error."""
         return self.task.confidence_fn(self.values, self.labels)
+
+    def by_heart(self) -> dict[str, np.ndarray]:
+        """For text, the measures of `memorisation`, of each example that has a token to predict."""
+        if self.task is not NEXT_TOKEN or not (rows := (self.labels >= 0).any(1)).any():
+            return {}
+        scores = token_scores(self.values[rows], self.labels[rows])
+        is_likeliest, mask = scores[:, 1] >= 0, memorisation.answers(self.labels[rows])
+        return {
+            "exact_memorisation": memorisation.exact_memorisation(is_likeliest, mask),
+            "extraction_strength": memorisation.extraction_strength(is_likeliest, mask),
+            "min_k": memorisation.min_k(scores[:, 0], mask),
+        }
 
 
 def finite_or_none(value: float) -> float | None:
@@ -54,7 +67,7 @@ def finite_or_none(value: float) -> float | None:
 
 
 def summarize(found: Outputs) -> dict[str, float | None]:
-    """The mean `loss`, and `accuracy` for classes or `rmse` for values.
+    """The mean `loss`, and `accuracy` for classes, `rmse` for values, or the measures of text.
 
     A class that the model lacks counts as wrong, and stays out of the loss, being infinite.
     """
@@ -62,7 +75,7 @@ def summarize(found: Outputs) -> dict[str, float | None]:
     return {
         "loss": finite_or_none(losses.mean(dtype=np.float64)) if len(losses) else None,
         task.quality: finite_or_none(task.quality_fn(found.values, found.labels)),
-    }
+    } | {name: finite_or_none(one.mean()) for name, one in found.by_heart().items()}
 
 
 def rate_loss(errors: np.ndarray, users: np.ndarray) -> dict[str, float | None]:

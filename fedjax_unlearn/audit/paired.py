@@ -132,7 +132,7 @@ class Closeness(NamedTuple):
         excess, gap = losses[0] - losses[2], losses[1] - losses[2]
         scatter = excess - gap * (excess @ gap / (gap @ gap or 1))
         return cls(
-            len(goal),
+            len(excess),
             Finding.of(f"{whose} {name}", [one.mean() for one in losses]),
             float(stats.sem(scatter)) if len(scatter) > 1 else 0.0,
             abs(float(np.mean(shaken_losses - losses[2]))),

@@ -19,6 +19,7 @@ _TITLES = {
     "forgotten_accuracy": "Accuracy on the leavers' data",
     "accuracy": "Held-out accuracy",
     "rmse": "Held-out RMSE",
+    "perplexity": "Held-out perplexity",
     "retained_loss": "Loss on retained clients",
 }
 # Colours of Okabe and Ito, which colour-blind readers can tell apart.
@@ -128,7 +129,7 @@ def quality_against_cost(audit: Audit) -> Figure:
 def _measures(metrics: Result) -> list[str]:
     """A run's best measures of what is left of the leavers, and of the model's quality."""
     traces = ("backdoor_success", "forgotten_rmse", "forgotten_loss", "forgotten_accuracy")
-    choices = traces, ("accuracy", "rmse", "retained_loss")
+    choices = traces, ("accuracy", "rmse", "perplexity", "retained_loss")
     return [next((m for m in row if metrics.get(m) is not None), row[-1]) for row in choices]
 
 

@@ -39,6 +39,16 @@ def _table(shown: Sequence[Column], models: Mapping[str, Any]) -> list[list[str]
     return [["", *(MODELS[name] for name in names)], *rows]
 
 
+def _relearning(losses: Mapping[str, Sequence[float]] | None) -> list[list[str]] | None:
+    if not losses:
+        return None
+    steps = range(len(losses["model"]))
+    shown = [Column(str(step), f"Step {step}", "{:.3f}".format) for step in steps]
+    return _table(
+        shown, {name: dict(zip(map(str, steps), own, strict=True)) for name, own in losses.items()}
+    )
+
+
 def _page(audit: Audit, table: list[list[str]]) -> str:
     figures = {
         "stages": plots.timeline(audit),
@@ -55,6 +65,7 @@ def _page(audit: Audit, table: list[list[str]]) -> str:
         leavers=columns.worst_first(audit.per_client),
         per_client=columns.PER_CLIENT,
         measures=table,
+        relearning=_relearning((audit.text or {}).get("relearning")),
         cost=_table(columns.COST, audit.cost),
         strong=audit.strong and _table(columns.STRONG, audit.strong),
         images={name: figure and _data_url(figure) for name, figure in figures.items()},

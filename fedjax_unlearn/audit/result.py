@@ -66,6 +66,8 @@ class Audit:
         model_hash: The SHA-256 of the model that it judged, as in the ledger.
         privacy: For a private run, its `epsilon`, its `delta` and what is `not_covered`.
         pretrained: Whether the run started from given weights, which no audit looks into.
+        text: For a language model, each model's `relearning` losses, and `completions` of some of
+            the leavers' prompts.
     """
 
     verdict: str
@@ -92,6 +94,7 @@ class Audit:
     model_hash: str = ""
     privacy: dict[str, Any] | None = None
     pretrained: bool = False
+    text: dict[str, Any] | None = None
 
     def to_json(self) -> dict[str, Any]:
         """The audit as plain data."""

@@ -10,6 +10,7 @@ from fedjax_unlearn.audit.metrics import Outputs
 from fedjax_unlearn.audit.paired import Attack, Closeness, Finding, Models
 from fedjax_unlearn.audit.result import VERDICTS, Judgement
 from fedjax_unlearn.errors import in_order
+from fedjax_unlearn.tasks import NEXT_TOKEN
 
 # Distance ratios: the first is always near enough, and the second never is.
 NEAR, FAR = 0.5, 0.8
@@ -18,6 +19,7 @@ FLOORS, ERRORS = 2, 3
 GAP_TOLERANCE = 0.2
 TRACE_TOLERANCE = 1 / 3
 QUALITY_TOLERANCE = 0.02
+TEXT_LOSS_TOLERANCE = 0.05
 BACKDOOR_TOLERANCE = 0.05
 AUC_TOLERANCE = 0.1
 # Noise can match the retraining on fewer examples than this by chance.
@@ -170,7 +172,7 @@ def _advantage(attack: Attack) -> float:
 
 
 def _quality(group: str, models: Models) -> tuple[Finding, bool]:
-    """The accuracy or the RMSE, and whether the model's is worse than both controls'."""
+    """The task's measure of quality, and whether the model's is worse than both controls'."""
     outputs = models.model
     title = f"{group.replace('_', '-')} {outputs.task.quality.replace('rmse', 'RMSE')}"
     found = models.quality(title)
@@ -180,6 +182,8 @@ def _quality(group: str, models: Models) -> tuple[Finding, bool]:
         is_worse = found.model < min(found.nothing, found.target) - allowed
     else:
         is_worse = found.model > max(found.nothing, found.target) * (1 + QUALITY_TOLERANCE)
+    if outputs.task is NEXT_TOKEN:
+        is_worse &= found.model > max(found.nothing, found.target) ** (1 + TEXT_LOSS_TOLERANCE)
     return found, is_worse and not found.fits_another_seed()
 
 

@@ -45,7 +45,7 @@ def show(audit: dict[str, Any]) -> None:
         print(f"The report has the other {len(rest):,}, of which none fares worse.")
     print()
     rows = [([title], audit["metrics"][name]) for name, title in columns.MODELS.items()]
-    results.metrics_table(rows, *columns.details("distance_ratio", "attack_auc"))
+    results.metrics_table(rows, *columns.details("distance_ratio", "attack_auc", "relearnt_loss"))
     if strong := audit["strong"]:
         print()
         cells = [

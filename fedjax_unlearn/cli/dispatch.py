@@ -35,6 +35,7 @@ COMMANDS = {
     "status": "Show a run's round and clients.",
     "export": "Write a run's model as a folder that predicts, or as an .npz file.",
     "predict": "Write a run's predictions for a file of inputs.",
+    "generate": "Continue a prompt with a language model.",
     "recommend": "List the best unrated items for a user.",
     "scores": "Write how likely each training example is to be selected.",
     "receipt": "Show the record of each request.",

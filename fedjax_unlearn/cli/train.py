@@ -23,6 +23,9 @@ _MEASURES = (
     Column("loss", "Loss", "{:.3f}".format),
     Column("accuracy", "Accuracy", "{:.1%}".format),
     Column("trivial_accuracy", "Always the\ncommonest class", "{:.1%}".format),
+    Column("perplexity", "Perplexity", "{:.4g}".format),
+    Column("trivial_perplexity", "By tokens'\nfrequency", "{:.4g}".format),
+    Column("extraction_strength", "Extraction\nstrength", "{:.2f}".format),
     Column("rmse", "RMSE", "{:.3f}".format),
     Column("trivial_rmse", "Always\nthe mean", "{:.3f}".format),
 )

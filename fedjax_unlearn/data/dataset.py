@@ -101,12 +101,20 @@ class Dataset:
     settled: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     reading: int = READING
 
+    @property
+    def is_text(self) -> bool:
+        """Whether each example is a `prompt` and a `text`."""
+        return isinstance(self.train.inputs, dict) and self.catalogue is None
+
     @functools.cached_property
     def row_hashes(self) -> np.ndarray:
         """`[n]` 64-bit hashes of what each training row holds, wherever it stands in the file."""
         inputs, labels = self.train
         if isinstance(inputs, Cells) and self.reading > FIRST_READING:
             return _sum_of_columns(inputs, identity.of_column)
+        if self.is_text:
+            pairs = zip(inputs["prompt"], inputs["text"], strict=True)
+            return np.array([hashing.hash_of(*pair) for pair in pairs], np.uint64)
         hashes = identity.of_values(labels)
         if isinstance(inputs, Cells):
             return _sum_of_columns(inputs, identity.of_column_as_first_read, hashes)

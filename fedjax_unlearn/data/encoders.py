@@ -12,7 +12,9 @@ import numpy as np
 
 from fedjax_unlearn.data import labels, scaling, vocabularies
 from fedjax_unlearn.data.dataset import Catalogue, Cells, Dataset, Examples, Rows
+from fedjax_unlearn.data.text import TextEncoder
 from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn.hub import Pretrained
 from fedjax_unlearn.tables import Schema
 from fedjax_unlearn.tables.table import FIRST_READING
 from fedjax_unlearn.tasks import task_of
@@ -28,11 +30,13 @@ class Fitting(NamedTuple):
         is_built_in: Whether the model is one of ours. Any other gets arrays as they are.
         is_strict: Whether a cell that fits no type is an error. When a leaver's rows have gone it
             is too late to correct one, and the column is read as well as it can be.
+        text: For text, its encoder before it is fitted.
     """
 
     task: str | None = None
     is_built_in: bool = True
     is_strict: bool = True
+    text: TextEncoder | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,7 +188,7 @@ class RatingsEncoder:
         return Examples(inputs, examples.labels)
 
 
-Encoder: TypeAlias = ArrayEncoder | RatingsEncoder
+Encoder: TypeAlias = ArrayEncoder | RatingsEncoder | TextEncoder
 
 
 def fit_encoder(
@@ -203,6 +207,8 @@ def fit_encoder(
         typed_by: `rows` with their clients' held-out rows, which the types must suit as well.
         fitting: What it is for.
     """
+    if fitting.text is not None:
+        return fitting.text.fitted(dataset.train.take(rows))
     inputs, own = dataset.train.inputs, dataset.train.labels[rows]
     everyone = rows if later is None else np.union1d(rows, later)
     if dataset.catalogue is not None:
@@ -248,11 +254,16 @@ def encoder_to_json(encoder: Encoder) -> dict[str, Any]:
     """The encoder as plain data."""
     if isinstance(encoder, RatingsEncoder):
         return vars(encoder) | {"kind": "ratings", "vocabularies": dict(encoder.vocabularies)}
+    if isinstance(encoder, TextEncoder):
+        return dataclasses.asdict(encoder) | {"kind": "text"}
     return vars(encoder) | {"kind": "arrays", "schema": encoder.schema and encoder.schema.to_json()}
 
 
 def encoder_from_json(stored: Mapping[str, Any]) -> Encoder:
     """Undoes `encoder_to_json`."""
+    if stored["kind"] == "text":
+        source = stored["source"] and Pretrained(*stored["source"])
+        return TextEncoder(source, stored["length"], stored["has_prompts"])
     if stored["kind"] == "ratings":
         pairs = ((field, tuple(values)) for field, values in stored["vocabularies"].items())
         return RatingsEncoder(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from fedjax_unlearn.data import arrays, downloads, images, leaf, ratings, tabular
+from fedjax_unlearn.data import arrays, downloads, images, leaf, ratings, tabular, text
 from fedjax_unlearn.data.dataset import Dataset
 from fedjax_unlearn.data.tabular import Columns
 from fedjax_unlearn.errors import InputError
@@ -73,6 +73,11 @@ SOURCES = {
     "movielens-100k": Source(
         ratings.read_movielens, _GROUPLENS, {"ml-100k.zip": "0e33842e24a9c977be4e0107933c0723"}
     ),
+    "shakespeare": Source(
+        text.read_shakespeare,
+        "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/",
+        {"input.txt": "6fb458f1232090904fb40fe944165e91"},
+    ),
     **{name: Source(*source) for name, source in named.SOURCES.items()},
 }
 NAMES = tuple(SOURCES)
@@ -95,7 +100,7 @@ def load(
         reading: The rules to read by.
     """
     # These have neither equal rows nor small clients, and so keep their published splits.
-    if isinstance(dataset, str) and dataset in SOURCES.keys() - named.SOURCES.keys():
+    if isinstance(dataset, str) and dataset in SOURCES.keys() - {*named.SOURCES, "shakespeare"}:
         reading = FIRST_READING
     found = _load(dataset, data_dir, columns or Columns(), as_ratings, reading)
     return dataclasses.replace(found, reading=reading)
@@ -136,6 +141,10 @@ def _load(
         train, test = (one and dataclasses.replace(one, reading=reading) for one in found[:2])
         return tabular.from_table(train, columns._replace(label_column=label), test)  # type: ignore[arg-type]
     if isinstance(found, TextTable):
+        if columns.text_column:
+            return text.from_table(found, columns)
+        if columns.prompt_column:
+            raise InputError("--prompt_column needs --text_column, for what follows the prompt.")
         if as_ratings or ratings.holds_ratings(found, columns):
             return ratings.from_table(found, columns)
         return tabular.from_table(found, columns)

@@ -23,6 +23,8 @@ class Columns(NamedTuple):
     ignore_columns: tuple[str, ...] = ()
     category_columns: tuple[str, ...] = ()
     task: str | None = None
+    text_column: str | None = None
+    prompt_column: str | None = None
 
 
 def from_table(table: TextTable, columns: Columns, test: TextTable | None = None) -> Dataset:
@@ -32,8 +34,9 @@ def from_table(table: TextTable, columns: Columns, test: TextTable | None = None
     """
     if columns.label_column is None:
         raise InputError(
-            f"Say which column of {table.source} to predict with --label_column, and which holds "
-            f"the clients' ids with --client_column. It has {name_some(table.names, 30)}."
+            f"Say which column of {table.source} to predict with --label_column or --text_column, "
+            "and which holds the clients' ids with --client_column. "
+            f"It has {name_some(table.names, 30)}."
         )
     label = table.find(columns.label_column, "label_column")
     client = columns.client_column and table.find(columns.client_column, "client_column")
@@ -48,14 +51,18 @@ def from_table(table: TextTable, columns: Columns, test: TextTable | None = None
         cells = Cells(rows, names, columns.category_columns, None if is_first else label)
         return Examples(cells, (_labels_as_first_read if is_first else _labels)(rows, label, task))
 
-    owners = None
+    held_out = None if test is None else examples(test)
+    return Dataset(examples(table), owners_of(table, client), held_out, settled={"task": task})
+
+
+def owners_of(table: TextTable, client: str | None) -> dict[str, np.ndarray] | None:
+    """Each client's rows: by that column or, in a folder of tables, by file."""
     if client:
         ids, codes = table.ids(client)
-        owners = group_rows(codes, ids)
-    elif table.origins is not None:
-        owners = group_rows(table.origins, folders.client_ids(table.files))
-    held_out = None if test is None else examples(test)
-    return Dataset(examples(table), owners, held_out, settled={"task": task})
+        return group_rows(codes, ids)
+    if table.origins is not None:
+        return group_rows(table.origins, folders.client_ids(table.files))
+    return None
 
 
 def as_table(frame: pd.DataFrame, reading: int = READING) -> TextTable:

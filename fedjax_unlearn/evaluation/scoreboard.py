@@ -6,12 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 import optax
+from scipy import stats
 
 from fedjax_unlearn.audit import attacks, metrics
 from fedjax_unlearn.audit.metrics import Outputs
 from fedjax_unlearn.evaluation.groups import CURVE_GROUPS, GROUPS, GroupFn, thinned
 from fedjax_unlearn.federated import Federation, History, ServerState
 from fedjax_unlearn.federated.model import evaluate
+from fedjax_unlearn.tasks import NEXT_TOKEN
 
 Trained = tuple[Federation, ServerState]
 
@@ -26,10 +28,13 @@ def shaken(state: ServerState) -> ServerState:
 
 
 def trivial(found: Outputs) -> dict[str, float]:
-    """The score of the best constant: the commonest class's share, or the labels' spread."""
+    """The score of the best prediction that reads no input."""
     if found.task.has_classes:
         counts = np.bincount(found.labels[found.known], minlength=1)
         return {"trivial_accuracy": float(counts.max() / len(found.labels))}
+    if found.task is NEXT_TOKEN:
+        counts = np.bincount(found.labels[found.labels >= 0], minlength=1)
+        return {"trivial_perplexity": float(np.exp(stats.entropy(counts))) if counts.any() else 1.0}
     return {"trivial_rmse": float(found.labels.std(dtype=np.float64))}
 
 
@@ -105,10 +110,23 @@ class Scoreboard:
             "distance_ratio": own / unmoved if own is not None and unmoved else None,
         }
 
+    def group(self, federation: Federation, name: str) -> tuple[Any, np.ndarray]:
+        """A group's inputs and labels."""
+        return self._group_fn(federation, name)[:2]
+
+    def min_k_auc(self, model: Trained) -> float | None:
+        """Like `attack_auc`, for Min-K% on text."""
+        scores = [one.by_heart().get("min_k") for one in self._members_and_others(model)]
+        is_possible = len(scores) > 1 and all(one is not None for one in scores)
+        return attacks.roc(*scores)["auc"] if is_possible else None  # type: ignore[arg-type]
+
+    def _members_and_others(self, model: Trained) -> list[Outputs]:
+        groups = [name for name in attacks.NON_MEMBERS if self.num_examples(model[0], [name])]
+        return list(self.outputs(model, ["forgotten", *groups[:1]]).values())
+
     def attack_auc(self, model: Trained) -> float | None:
         """Of the loss attack on the leavers' examples, if there are any that nobody trained on."""
-        groups = [name for name in attacks.NON_MEMBERS if self.num_examples(model[0], [name])]
-        found = self.outputs(model, ["forgotten", *groups[:1]]).values()
+        found = self._members_and_others(model)
         return attacks.roc(*(one.confidences() for one in found))["auc"] if len(found) > 1 else None
 
     def point(self, model: Trained) -> dict[str, Any]:

@@ -51,7 +51,10 @@ def strong_audit(
             confidences.append(board.outputs(model, ["forgotten"])["forgotten"].confidences())
             scores = board.scores(model, ["retained", "held_out"]).values()
             qualities.append(
-                [one.get("accuracy", 1 / (one.get("rmse") or np.inf)) for one in scores]
+                [
+                    one.get("accuracy", 1 / (one.get("rmse") or one.get("perplexity") or np.inf))
+                    for one in scores
+                ]
             )
             progress(f"Shadows: {name}", index + 1, num_shadows)
         return np.stack(confidences), float(np.prod(np.array(qualities, float).mean(0)))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from fedjax_unlearn.federated import aggregation, placement
 from fedjax_unlearn.federated.aggregation import Totals
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.local import Broadcast, LocalResult, LocalTrainer
+from fedjax_unlearn.federated.model import Model
 from fedjax_unlearn.federated.schedule import NOBODY
 from fedjax_unlearn.trees import PyTree
 
@@ -67,9 +68,21 @@ class CohortTrainer:
 
     def train(self, sent: Broadcast, clients: Clients, cohort: jax.Array) -> CohortResult:
         """Trains the `[slots]` clients of a cohort, in which `NOBODY` marks an empty slot."""
-        slots = self.deal(sent, clients, cohort)
+        return self.on_devices(CohortTrainer._train_slots, sent, clients, cohort)
+
+    def on_devices(
+        self, fn: Callable[..., Any], sent: Broadcast, clients: Clients, cohort: Any, *args: Any
+    ) -> Any:
+        """Sums `fn(trainer, sent, clients, cohort, *args, slots)` over the devices' own slots."""
+
+        # Frozen leaves go in as arguments: a device cannot index one that is only closed over.
+        def with_model(model: Model, *args: Any) -> Any:
+            local = dataclasses.replace(self.local, model=model)
+            return fn(dataclasses.replace(self, local=local), *args)
+
+        slots, arguments = self.deal(sent, clients, cohort), (sent, clients, cohort, *args)
         return placement.sum_over_devices(
-            self._train_slots, self.mesh, slots, sent, clients, cohort
+            with_model, self.mesh, slots, self.local.model, *arguments
         )
 
     def deal(self, sent: Broadcast, clients: Clients, cohort: jax.Array) -> jax.Array:

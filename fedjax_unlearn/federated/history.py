@@ -47,6 +47,7 @@ class History:
         stop: The number of rounds done.
         requests: The removals so far.
         initial: The state before round 0, from which a retraining starts, if `train` was given it.
+        is_compact: Whether its models and sums are rounded, as a run may store them.
 
     Examples:
         >>> history = History("full")  # For the first call of `Federation.train`.
@@ -60,6 +61,7 @@ class History:
     requests: tuple[PastRequest, ...] = ()
     _parts: tuple[Any, ...] = dataclasses.field(default=(), repr=False)
     initial: ServerState | None = dataclasses.field(default=None, repr=False)
+    is_compact: bool = False
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:

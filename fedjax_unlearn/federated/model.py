@@ -15,6 +15,8 @@ from fedjax_unlearn.trees import PyTree
 
 # Examples evaluated at once. More would push a convolution's activations out of a CPU's cache.
 _BLOCK = 256
+# Likewise for sequences, each of whose positions has its own logits.
+_POSITIONS = 256
 
 
 class Table(NamedTuple):
@@ -145,9 +147,10 @@ def evaluate(
     """The outputs and losses on `[n, ...]` host examples, computed in blocks of one shape."""
     params, stats = jax.device_put((params, stats))
     size, blocks = len(labels), []
-    for start in range(0, size, _BLOCK):
+    block = _BLOCK if np.ndim(labels) < 2 else max(1, _POSITIONS // np.shape(labels)[1])
+    for start in range(0, size, block):
         # The last block is filled with its last row, and cut again.
-        rows = np.arange(start, start + _BLOCK).clip(max=size - 1)
+        rows = np.arange(start, start + block).clip(max=size - 1)
         blocks.append(_evaluate(model, params, stats, *trees.nth((inputs, labels), rows)))
     outputs, losses = (np.concatenate(part)[:size] for part in zip(*blocks, strict=True))
     return outputs, losses

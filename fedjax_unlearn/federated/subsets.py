@@ -55,7 +55,9 @@ class SubsetTrainer:
         self._check(sent, clients, states)
         everyone = schedule.choose_cohort(clients, sent.seed, sent.round, None)
         message = self.selector.broadcast_fn(self._server(sent))
-        return self._on_devices(self._draw, sent, clients, everyone, states, message).scores
+        return self._on_devices(
+            SubsetTrainer._draw, sent, clients, everyone, states, message
+        ).scores
 
     def train(
         self, sent: Broadcast, clients: Clients, cohort: jax.Array, states: PyTree
@@ -64,7 +66,7 @@ class SubsetTrainer:
         self._check(sent, clients, states)
         message = self.selector.broadcast_fn(self._server(sent))
         before = _take(states, cohort)
-        subsets = self._on_devices(self._draw, sent, clients, cohort, before, message)
+        subsets = self._on_devices(SubsetTrainer._draw, sent, clients, cohort, before, message)
         subsets = subsets._replace(keep=subsets.keep > 0)
         chosen, after = clients._replace(keep=subsets.keep), subsets.states
         if judge_fn := self.selector.judge_fn:
@@ -74,7 +76,9 @@ class SubsetTrainer:
             result = trainer.train(sent, chosen, cohort)
             full = dataclasses.replace(trainer, keep_updates=False).train(sent, clients, cohort)
             rewards = jax.tree.map(jnp.subtract, result.seats.judged, full.seats.judged)
-            after = self._on_devices(self._learn, sent, clients, cohort, subsets, message, rewards)
+            after = self._on_devices(
+                SubsetTrainer._learn, sent, clients, cohort, subsets, message, rewards
+            )
         else:
             result = self.trainer.train(sent, chosen, cohort)
 
@@ -170,9 +174,11 @@ class SubsetTrainer:
         self, fn: Callable[..., Any], sent: Broadcast, clients: Clients, cohort: Any, *args: Any
     ) -> Any:
         """Sums `fn` over the devices. Each is given its own slots, and leaves the rest at zero."""
-        slots = self.trainer.deal(sent, clients, cohort)
-        mesh = self.trainer.mesh
-        return placement.sum_over_devices(fn, mesh, slots, sent, clients, cohort, *args)
+
+        def with_trainer(trainer: CohortTrainer, *args: Any) -> Any:
+            return fn(dataclasses.replace(self, trainer=trainer), *args)
+
+        return self.trainer.on_devices(with_trainer, sent, clients, cohort, *args)
 
 
 class _Chunk(NamedTuple):

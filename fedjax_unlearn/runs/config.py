@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from fedjax_unlearn import hub
 from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.options import (
     FRACTION,
@@ -53,8 +54,8 @@ class DataConfig(Options):
     dataset: str = option(
         "digits",
         "digits, iris, mnist, mnist-writers, fashion-mnist, cifar10, adult, movielens-1m, "
-        "movielens-100k; or the path of an .npz file, a table, LEAF's JSON, a folder with one such "
-        "file for each client, or a folder or zip of ratings.",
+        "movielens-100k, shakespeare; or the path of an .npz file, a table, LEAF's JSON, a folder "
+        "with one such file for each client, or a folder or zip of ratings.",
         changeable=True,
     )
     data_dir: str | None = option(
@@ -62,6 +63,8 @@ class DataConfig(Options):
     )
     label_column: str | None = option(None, "In a table, the column to predict.")
     client_column: str | None = option(None, "In a table, the column of clients' ids.")
+    text_column: str | None = option(None, "In a table or JSON Lines, the text to learn.")
+    prompt_column: str | None = option(None, "Comes before that text, and carries no loss.")
     item_column: str | None = option(None, "In a table of ratings, the column of items' ids.")
     user_columns: tuple[str, ...] | None = option(
         None, "In a table of ratings, users' features; by default those that are constant."
@@ -101,10 +104,19 @@ class TrainConfig(Options):
     """The model and the round: all that the compiled program depends on."""
 
     model: str = option(
-        "mlp", "linear, mlp, cnn, resnet18, recommender, or package.module:factory."
+        "mlp",
+        "linear, mlp, cnn, resnet18, recommender, or package.module:factory. For text: "
+        "transformer, or a pretrained hf:NAME or hf:FOLDER.",
     )
     hidden: tuple[int, ...] = option(
-        (100, 100), "The widths of the mlp.", Rule(lambda v: min(v, default=1) > 0, "above 0")
+        (100, 100), "Of the mlp or transformer.", Rule(lambda v: min(v, default=1) > 0, "above 0")
+    )
+    model_revision: str | None = option(
+        None, "A pretrained model's commit; the latest if not given."
+    )
+    lora_rank: int = option(8, "Of the adapters that train on a pretrained model.", at_least(1))
+    max_tokens: int | None = option(
+        None, "Cuts a text with its prompt; the longest, up to 256, if not given.", at_least(2)
     )
     clients_per_round: int | None = option(None, "The cohort; all if not given.", at_least(1))
     local_epochs: int = option(1, "A client's passes over its rows in a round.", at_least(1))
@@ -161,6 +173,9 @@ class TrainConfig(Options):
     history: str = option(
         "replay", "What rounds store for later removals.", one_of("replay", "full", "none")
     )
+    compress_history: bool = option(
+        False, "Round the history's models and sums, to a third the size."
+    )
     compute_dtype: str = option(
         "float32", "Of local steps; state and bases stay float32.", one_of("float32", "bfloat16")
     )
@@ -176,6 +191,12 @@ class TrainConfig(Options):
         at_least(1),
         True,
     )
+
+    @property
+    def pretrained(self) -> hub.Pretrained | None:
+        """The language model that `model` names, if it names one."""
+        name = self.model.removeprefix(hub.PREFIX)
+        return None if name == self.model else hub.Pretrained(name, self.model_revision or "")
 
     @property
     def decays(self) -> bool:
@@ -250,6 +271,13 @@ class Config(NamedTuple):
                     f"{train.warmup_rounds}. Give a later --schedule_rounds."
                 )
             train = dataclasses.replace(train, schedule_rounds=horizon)
+        if source := train.pretrained:
+            revision = hub.pin(source.name, train.model_revision).revision
+            if train.model_revision not in (None, revision):
+                raise InputError(
+                    f"--model_revision must be a whole commit. That one is {revision}."
+                )
+            train = dataclasses.replace(train, model_revision=revision)
         if train.noise_multiplier and "weighting" not in given:
             train = dataclasses.replace(train, weighting="uniform")
         return self._replace(train=train)
@@ -284,9 +312,10 @@ class Config(NamedTuple):
         """A warning for each of these options that has no effect beside the others."""
         data, train = self.data, self.train
         has_backdoor = bool(data.backdoor_clients), "without --backdoor_clients"
-        is_table = not holds_ratings, "on ratings"
+        is_text = bool(train.pretrained) or train.model == "transformer"
+        is_table = not (holds_ratings or is_text), "on ratings or text"
         needs = {
-            "hidden": (train.model == "mlp", f"with --model={train.model}"),
+            "hidden": (train.model in ("mlp", "transformer"), f"with --model={train.model}"),
             "client_momentum": (
                 train.client_optimizer == "momentum",
                 "without --client_optimizer=momentum",
@@ -299,6 +328,10 @@ class Config(NamedTuple):
                 train.server_optimizer not in ("sgd", "momentum"),
                 f"with --server_optimizer={train.server_optimizer}",
             ),
+            "lora_rank": (bool(train.pretrained), "without a pretrained --model"),
+            "model_revision": (bool(train.pretrained), "without a pretrained --model"),
+            "max_tokens": (is_text, "on data that is not text"),
+            "compress_history": (train.history != "none", "with --history=none"),
             "schedule_rounds": (train.decays, "without a cosine or linear schedule"),
             "dp_delta": (bool(train.noise_multiplier), "without --noise_multiplier"),
             "backdoor_label": has_backdoor,

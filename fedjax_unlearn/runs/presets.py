@@ -37,6 +37,16 @@ RECOMMENDER = {
 }
 """The defaults for any ratings, named or not."""
 
+TEXT = {
+    "model": "transformer",
+    "hidden": (128, 128),
+    "batch_size": 8,
+    "client_optimizer": "adam",
+    "client_lr": 3e-3,
+    "compress_history": True,
+}
+"""The defaults for any text."""
+
 _MOVIELENS = Preset(
     {
         "num_clients": 520,
@@ -87,6 +97,9 @@ PRESETS = {
     ),
     "movielens-1m": _MOVIELENS,
     "movielens-100k": _MOVIELENS,
+    "shakespeare": Preset(
+        {"max_tokens": 80, "clients_per_round": 30, "test_fraction": 0.05, "rounds": 40}
+    ),
 }
 
 

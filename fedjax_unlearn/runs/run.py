@@ -240,7 +240,8 @@ class Run:
 
         Args:
             output: An `.npz` file to write them to. A path with no suffix gets a folder, from which
-                `serving.Exported` predicts without the run.
+                `serving.Exported` predicts without the run; or, of a pretrained language model,
+                its adapters as PEFT reads them.
             at: A round, or `before:N` for the moment before request N.
             **moved: `dataset` or `data_dir`; a recommender reads titles and features from there.
         """
@@ -290,6 +291,15 @@ class Run:
 
         with self._session(moved) as run:
             return serve.recommend(run, str(user), top, at)
+
+    def generate(
+        self, prompt: str, max_new_tokens: int = 64, *, at: int | str | None = None
+    ) -> str:
+        """A language model's likeliest continuation of a prompt, token by token."""
+        from fedjax_unlearn.runs.commands import serve, texts
+
+        with self._session({}) as run:
+            return texts.generate(serve.model_at(run, at), prompt, max_new_tokens)
 
     def scores(self, output: PathLike | None = None, **moved: Any) -> dict[str, "np.ndarray"]:
         """Each training example's `row` in the data, its `client`, and its selector's `score`."""

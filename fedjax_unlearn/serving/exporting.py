@@ -23,9 +23,12 @@ from fedjax_unlearn.trees import PyTree
 _PLATFORMS = ("cpu", "cuda", "tpu")
 
 
-def parameters(model: Model, state: ServerState) -> dict[str, np.ndarray]:
+def parameters(
+    model: Model, state: ServerState, adapters_only: bool = False
+) -> dict[str, np.ndarray]:
     """One array for each leaf, keyed by path. Statistics, if any, are under `stats/`."""
     leaves = trees.flatten(model.whole(state.params)) | trees.flatten({"stats": state.stats})
+    leaves = {path: x for path, x in leaves.items() if "/lora_" in path or not adapters_only}
     return {path or "params": leaf for path, leaf in trees.widen(jax.device_get(leaves)).items()}
 
 
@@ -83,8 +86,6 @@ def _write(
     example: PyTree,
     about: Mapping[str, Any],
 ) -> None:
-    if folder.exists() and not (folder.is_dir() and _is_free(folder)):
-        raise InputError(f"{folder} is there, and is no exported model. Name another --output.")
     like, arrays = model.whole(state.params), parameters(model, state)
 
     def predict(flat: Mapping[str, jax.Array], one: PyTree) -> jax.Array:
@@ -106,13 +107,7 @@ def _write(
             f"jax.export cannot take this model ({error}). --output=F.npz writes its parameters."
         ) from error
     np.savez(stream := io.BytesIO(), **arrays)  # type: ignore[arg-type]
-    files = {PARAMS: stream.getvalue(), PROGRAM: program}
+    files = {PROGRAM: program, PARAMS: stream.getvalue()}
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     whole = {"format": FORMAT, "version": __version__, "sha256": digests, **about}
     outputs.write_folder(folder, files | {ABOUT: json.dumps(whole, indent=1).encode()})
-
-
-def _is_free(folder: Path) -> bool:
-    """Whether it is empty, or an earlier export."""
-    names = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
-    return not names or PROGRAM in names

@@ -14,7 +14,7 @@ from fedjax_unlearn import limits
 from fedjax_unlearn.errors import InputError, name_some
 
 MAX_BYTES = 2**31
-TABLE_ENDINGS = {".csv", ".tsv", ".tab", ".dat", ".data", ".parquet", ".xlsx"}
+TABLE_ENDINGS = {".csv", ".tsv", ".tab", ".dat", ".data", ".jsonl", ".parquet", ".xlsx"}
 # What Windows calls Latin-1 has letters where the standard has control codes.
 _ENCODINGS = {"utf_8": "UTF-8", "utf_16": "UTF-16", "cp1252": "Latin-1", "latin_1": "Latin-1"}
 _BLOCK = 2**24

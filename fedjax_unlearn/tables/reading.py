@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.tables import delimited, files, headers, margins, sheets
+from fedjax_unlearn.tables import delimited, files, headers, json_lines, margins, sheets
 from fedjax_unlearn.tables.cells import Collector
 from fedjax_unlearn.tables.delimited import Record
 from fedjax_unlearn.tables.table import FIRST_READING, READING, TextTable
@@ -31,7 +31,7 @@ def read_table(
     delimiter: str | None = None,
     reading: int = READING,
 ) -> TextTable:
-    """Reads delimited text, xlsx or Parquet, plain or in a gzip or zip. Content decides the format.
+    """Reads delimited text, JSON Lines, xlsx or Parquet, plain or packed. Content decides which.
 
     Empty rows, titles above the header, units under it and totals at the foot are passed over, and
     `TextTable.notes` says so. Any other line that does not fit the header is an error. Without a
@@ -68,9 +68,14 @@ def read_table(
         form, delimiter, line_word = f"sheet '{sheet}'", "", "row"
     else:
         encoding, content = files.to_utf8(source, content)
-        delimiter = delimiter or delimited.find_delimiter(content, reading > FIRST_READING)
-        records = delimited.read_records(source, content, delimiter)
-        form, line_word = f"{encoding}, {delimited.NAMES.get(delimiter, delimiter)}", "line"
+        if reading > FIRST_READING and json_lines.holds_objects(content):
+            names, records = json_lines.read_objects(source, content)
+            form, delimiter = "JSON Lines", ""
+        else:
+            delimiter = delimiter or delimited.find_delimiter(content, reading > FIRST_READING)
+            records = delimited.read_records(source, content, delimiter)
+            form = f"{encoding}, {delimited.NAMES.get(delimiter, delimiter)}"
+        line_word = "line"
 
     notes, where = [form], f"{source}, {line_word}"
     empty: list[int] = []

@@ -11,6 +11,7 @@ from fedjax_unlearn.unlearning.methods.fedquit import fedquit
 from fedjax_unlearn.unlearning.methods.fedrecover import fedrecover
 from fedjax_unlearn.unlearning.methods.fedrecovery import fedrecovery, fedrecovery_residual
 from fedjax_unlearn.unlearning.methods.finetune import finetune
+from fedjax_unlearn.unlearning.methods.forget_losses import grad_diff, npo, simnpo
 from fedjax_unlearn.unlearning.methods.negate import negate
 from fedjax_unlearn.unlearning.methods.neggrad_plus import neggrad_plus
 from fedjax_unlearn.unlearning.methods.puf import puf
@@ -40,11 +41,14 @@ __all__ = [
     "finetune",
     "forget",
     "gaussian_sigma",
+    "grad_diff",
     "negate",
     "neggrad_plus",
     "noise",
+    "npo",
     "puf",
     "reset_rows",
     "residual",
     "retrain",
+    "simnpo",
 ]

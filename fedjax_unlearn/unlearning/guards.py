@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from fedjax_unlearn import ogd, trees
+from fedjax_unlearn import ogd, tasks, trees
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import Model, ServerState, aggregation
 from fedjax_unlearn.federated.clients import padded_size
@@ -290,4 +290,11 @@ def _shared_outputs(model: Model, stats: PyTree) -> Callable[[PyTree, PyTree], j
 
     Otherwise a projection would write to a leaver's row, just reset, to hold its outputs still.
     """
-    return model.bind(stats, tuple(table for table in model.tables if table.private))
+    apply_fn = model.bind(stats, tuple(table for table in model.tables if table.private))
+    is_text = model.loss_fn is tasks.next_token_loss
+    return jax.tree_util.Partial(_log_probability, apply_fn) if is_text else apply_fn
+
+
+def _log_probability(apply_fn: Callable[..., jax.Array], *args: PyTree) -> jax.Array:
+    """Of each whole text, which is the one output of it that is protected."""
+    return tasks.NEXT_TOKEN.protected_fn(apply_fn(*args), None)[0]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, ParamSpec
 import jax
 import numpy as np
 
+from fedjax_unlearn import tasks
 from fedjax_unlearn.errors import name_some
 from fedjax_unlearn.federated import Clients, History, Model, ServerState
 from fedjax_unlearn.federated.federation import Step
@@ -83,6 +84,7 @@ class Method(NamedTuple):
         exact: Whether it is retraining, whose state is taken as it is, without any guard.
         choose_fn: For a method that only picks others: `(request, tried) -> (method, why)`, or
             `None` to keep the last of the `(method, info)` pairs tried.
+        takes_text: Whether it works on a model of the next token.
         name: What the ledger calls it.
         settings: What the ledger keeps of its settings.
 
@@ -102,6 +104,7 @@ class Method(NamedTuple):
     rewrites: bool = False
     exact: bool = False
     choose_fn: Callable[[Request, Sequence[Any]], Any] | None = None
+    takes_text: bool = True
     name: str = "custom"
     settings: Mapping[str, Any] = {}
 
@@ -131,6 +134,8 @@ def obstacle(method: Method, replay: Replay, options: RemovalConfig | None = Non
     forget_set, history, options = replay.forget_set, replay.history, options or RemovalConfig()
     if method.exact:
         return "is exact, and takes no noise or guard" if options.alters_the_model else None
+    if not method.takes_text and forget_set.retained.model.loss_fn is tasks.next_token_loss:
+        return "needs one prediction for each example, and this is text"
     if method.rebuilds and forget_set.retained.recipe.noise_multiplier:
         return "would train the model again without the noise of private training"
     if method.history != "none":

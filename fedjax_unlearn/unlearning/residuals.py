@@ -20,6 +20,8 @@ from fedjax_unlearn.unlearning.optimizers import Training
 
 # Other hardware rounds differently, and local steps magnify that; another model is far off.
 NORM_TOLERANCE = 0.02
+# They magnify the rounding of a compact history's models too.
+_COMPACT_TOLERANCE = 0.25
 
 
 class Residual(NamedTuple):
@@ -144,9 +146,10 @@ class Replay:
         found = self._train(group, stored, records.subsets(stored, group.clients))
         norms = dict(zip(found.cohort.tolist(), found.norms, strict=True))
         cohort = records.find(stored, group.clients)
+        tolerance = _COMPACT_TOLERANCE if self.history.is_compact else NORM_TOLERANCE
         for at, word, expected in zip(cohort, stored.cohort.tolist(), stored.norms, strict=True):
             norm = norms.get(word, np.nan)
-            allowed = np.inf if stored.estimated else NORM_TOLERANCE * expected + 1e-7
+            allowed = np.inf if stored.estimated else tolerance * expected + 1e-7
             if not abs(norm - expected) <= allowed:
                 raise InputError(
                     f"Replay gives client '{group.federation.ids[at]}' an update of norm "

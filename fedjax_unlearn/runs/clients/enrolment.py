@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn import hashing
+from fedjax_unlearn import hashing, hub
 from fedjax_unlearn.data import partitions, sources
 from fedjax_unlearn.data.dataset import Dataset
 from fedjax_unlearn.data.population import Population, Splits
 from fedjax_unlearn.data.tabular import Columns
 from fedjax_unlearn.errors import InputError, name_some, require_among
 from fedjax_unlearn.runs import presets
+from fedjax_unlearn.runs.clients import language
 from fedjax_unlearn.runs.config import IN_MEMORY, Config, DataConfig, Names, as_named
 from fedjax_unlearn.runs.storage.manifest import Erasure, File, Manifest, Roster
 from fedjax_unlearn.runs.storage.store import Store
@@ -48,6 +49,10 @@ def with_absolute_paths(options: Mapping[str, Any]) -> dict[str, Any]:
             key == "data_dir" or options[key] not in (*sources.NAMES, IN_MEMORY)
         ):
             options[key] = str(Path(options[key]).expanduser().resolve())
+    if isinstance(model := options.get("model"), str) and model.startswith(hub.PREFIX):
+        name = model.removeprefix(hub.PREFIX)
+        if name.startswith((".", "~", "/")) or Path(name).is_dir():
+            options["model"] = f"{hub.PREFIX}{Path(name).expanduser().resolve()}"
     return options
 
 
@@ -59,8 +64,10 @@ def enrol(options: Mapping[str, Any], given: Any = None) -> tuple[Config, Popula
     for key in ("exclude_clients", "backdoor_clients"):
         if isinstance(options.get(key), Names):
             options[key] = as_named(options[key], dataset.owners or ())
-    defaults = {} if dataset.catalogue is None else presets.RECOMMENDER
-    config = Config.from_options(defaults | options | dict(dataset.settled)).settled(options)
+    defaults = presets.RECOMMENDER if dataset.catalogue else presets.TEXT if dataset.is_text else {}
+    config = Config.from_options(defaults | options | dict(dataset.settled))
+    language.require_fit(config, dataset.is_text)
+    config = config.settled(options)
     data, seed = config.data, config.job.seed
     scheme = data.partition or ("iid" if dataset.owners is None else "natural")
 

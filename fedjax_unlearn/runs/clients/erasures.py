@@ -111,7 +111,7 @@ def _erasure(
     owned = {name: population.owners[name] for name in members if name in population.owners}
 
     if named_classes and getattr(run.federation.encoder, "classes", None) is None:
-        raise InputError("--classes needs classes, and this is regression. Use --rows.")
+        raise InputError("--classes needs classes, and this is regression or text. Use --rows.")
     present: list[str] = []
     if named_classes:
         names = population.class_names(population.dataset.train)

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fedjax_unlearn import factories, trees
-from fedjax_unlearn.data.encoders import Encoder, Fitting, RatingsEncoder
+from fedjax_unlearn import factories, hub, trees
+from fedjax_unlearn.data.encoders import ArrayEncoder, Encoder, Fitting, RatingsEncoder
 from fedjax_unlearn.data.population import Forgotten, Population, Sample
+from fedjax_unlearn.data.text import TextEncoder
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.evaluation import groups
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard
@@ -18,7 +19,7 @@ from fedjax_unlearn.federated import Clients, Federation, Model, Selector, Serve
 from fedjax_unlearn.federated.federation import LazyClients
 from fedjax_unlearn.models import ModelSpec, adapters, recommender, registry
 from fedjax_unlearn.models.pretrained import Start
-from fedjax_unlearn.runs.clients import optimizers
+from fedjax_unlearn.runs.clients import language, optimizers
 from fedjax_unlearn.runs.config import TrainConfig
 from fedjax_unlearn.runs.storage.manifest import Roster
 from fedjax_unlearn.selection.registry import build_selector
@@ -87,7 +88,8 @@ class Setup(NamedTuple):
         """
         everyone = rosters[min(rosters)]
         population, encoders = self.population_fn().after(everyone.erasures), dict[int, Encoder]()
-        fitting = Fitting(self.task, isinstance(self.model, str), is_strict)
+        text = language.unfitted_encoder(self.config) if population.dataset.is_text else None
+        fitting = Fitting(self.task, isinstance(self.model, str), is_strict, text)
         for intake, start in enumerate(everyone.intakes):
             rows = population.added_by(intake, everyone.members, "train")
             if len(rows) and encoders:
@@ -108,7 +110,9 @@ def own_model(model: Any, opening: object) -> str | OwnModel:
     """A built-in model's name as it is, and any other model as its factory."""
     if not isinstance(model, str):
         return OwnModel(getattr(model, "__name__", repr(model)), model, opening)
-    return OwnModel(model, factories.load_factory(model), opening) if ":" in model else model
+    if ":" not in model or model.startswith(hub.PREFIX):
+        return model
+    return OwnModel(model, factories.load_factory(model), opening)
 
 
 class Members(Federation):
@@ -133,12 +137,18 @@ class Members(Federation):
         self.setup, self.encoder, self.roster, config = setup, encoder, roster, setup.config
         self._rosters, self._encoders = rosters or {0: roster}, encoders or {0: encoder}
         self._refit = functools.cache(lambda: setup.fit({0: roster}))
+        keywords = {name: getattr(config, name) for name in _PASSED_ON}
+        if isinstance(encoder, TextEncoder):
+            model = language.model(config, encoder, setup.start)
+            keywords |= language.placement(config, encoder)
+        else:
+            model = _model(setup.model, config.hidden, config.compute_dtype, encoder, setup.start)
         super().__init__(
-            _model(setup.model, config.hidden, config.compute_dtype, encoder, setup.start),
+            model,
             LazyClients(sorted(roster.members), self._read, self._read_arrivals),
             joined={name: roster.intakes[at] for name, at in roster.members.items()},
             **optimizers.keywords(config),
-            **{name: getattr(config, name) for name in _PASSED_ON},
+            **keywords,
         )
 
     @functools.cached_property
@@ -239,7 +249,13 @@ class Members(Federation):
 
 # Cached, so that equal options give the same objects, and nothing is compiled again.
 @functools.lru_cache(maxsize=16)
-def _model(name: Any, hidden: tuple[int, ...], dtype: str, encoder: Encoder, start: Start) -> Model:
+def _model(
+    name: Any,
+    hidden: tuple[int, ...],
+    dtype: str,
+    encoder: ArrayEncoder | RatingsEncoder,
+    start: Start,
+) -> Model:
     if isinstance(encoder, RatingsEncoder):
         if name != "recommender":
             raise InputError("That --model does not take ratings. Use --model=recommender.")

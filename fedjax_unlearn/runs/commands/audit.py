@@ -18,6 +18,7 @@ from fedjax_unlearn.evaluation import shadowing
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard, Trained, marks
 from fedjax_unlearn.options import RemovalConfig
 from fedjax_unlearn.runs.clients import enrolment
+from fedjax_unlearn.runs.commands import texts
 from fedjax_unlearn.runs.commands.references import BEFORE_TRAINING, References
 from fedjax_unlearn.runs.config import AuditConfig
 from fedjax_unlearn.runs.session import Session
@@ -54,6 +55,9 @@ def audit(run: Session, config: AuditConfig) -> Audit:
     retrained = references.retrained()
     models = {"model": run.trained, "nothing": references.nothing(), "retrained": retrained}
     judgement = _judge(run, config, gone, board, references, models)
+    text, further = (
+        texts.evidence(models, gone, board) if run.population.dataset.is_text else (None, {})
+    )
     result = Audit(
         **judgement.to_json(),
         exact=not ledger.approximate_requests(manifest),
@@ -66,6 +70,7 @@ def audit(run: Session, config: AuditConfig) -> Audit:
         ],
         metrics={
             name: board.metrics(one)
+            | further.get(name, {})
             | board.closeness(one, models["nothing"], retrained)
             | {"attack_auc": judgement.attack[name]["auc"] if judgement.attack else None}
             for name, one in models.items()
@@ -73,6 +78,7 @@ def audit(run: Session, config: AuditConfig) -> Audit:
         cost={"model": _total_cost(run), "retrained": references.cost_of_retraining()},
         curve=_curve(run, board),
         strong=strong,
+        text=text,
         trainings=references.trainings + 3 * config.num_shadows * config.strong,
         time=ledger.now(),
         version=__version__,

@@ -11,6 +11,7 @@ import numpy as np
 
 from fedjax_unlearn import limits
 from fedjax_unlearn.data.encoders import ArrayEncoder, RatingsEncoder
+from fedjax_unlearn.data.text import TextEncoder
 from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.federated import Federation, ServerState
 from fedjax_unlearn.federated.federation import Step
@@ -31,6 +32,8 @@ def require_room(members: Members) -> None:
     """Refuses a run that is sure not to fit in memory. Nothing is allocated to find out."""
     config, encoder, dataset = members.setup.config, members.encoder, members.population.dataset
     width = math.prod(encoder.input_shape) if isinstance(encoder, ArrayEncoder) else 1
+    if isinstance(encoder, TextEncoder):
+        width = encoder.length * (encoder.vocabulary + encoder.length)  # Logits and attention.
     if isinstance(encoder, ArrayEncoder) and encoder.schema:
         encoder.schema.require_room(dataset.train.inputs.table)
     shapes = jax.eval_shape(members.model.init_fn, jax.random.key(0))
@@ -56,6 +59,12 @@ def describe(members: Members, config: Config, given: Collection[str]) -> None:
     warnings = config.idle(given, isinstance(encoder, RatingsEncoder))
     if isinstance(encoder, RatingsEncoder):
         log.info(f"Read {len(labels):,} ratings of {len(population.owners):,} users.")
+    elif isinstance(encoder, TextEncoder):
+        log.info(f"Read {len(labels):,} texts of {len(population.owners):,} clients.")
+        if config.data.partition != "natural":
+            log.info(f"  Clients: synthetic ({config.data.partition}); see --client_column")
+        rows = population.rows_of(members.ids, "train")
+        warnings += encoder.warnings(population.dataset.train.take(rows))
     elif encoder.schema is not None:
         classes = encoder.classes
         target = (

@@ -20,7 +20,8 @@ from fedjax_unlearn.unlearning.forget import remove
 
 log = logging.getLogger(__name__)
 
-# Scoring every retained example, twice, could take half as long as the removal.
+# Scoring every retained example, twice, could take half as long as the removal. Of text, each
+# token counts.
 _RETAINED_SCORED = 4096
 
 
@@ -78,7 +79,9 @@ def forget(
     if refitted:
         log.warning(f"Without what is forgotten, {'; '.join(refitted)}.")
     entry: dict[str, Any] = _entry(run, target, removal) | {"refitted": refitted}
-    board = target.scoreboard().sampling("retained", _RETAINED_SCORED)
+    board = target.scoreboard().sampling(
+        "retained", _RETAINED_SCORED // getattr(run.federation.encoder, "length", 1) or 1
+    )
     models = {"before": run.trained, "after": (removal.federation, removal.state)}
     effect = {when: board.metrics(model) for when, model in models.items()}
     if not dry_run:

@@ -8,12 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from fedjax_unlearn import outputs
 from fedjax_unlearn.data.dataset import Catalogue, Examples, Item
 from fedjax_unlearn.data.encoders import RatingsEncoder
+from fedjax_unlearn.data.text import TextEncoder
 from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.federated import ServerState
 from fedjax_unlearn.federated.model import evaluate
-from fedjax_unlearn.runs.clients import enrolment
+from fedjax_unlearn.models.language import checkpoints
+from fedjax_unlearn.runs.clients import enrolment, language
 from fedjax_unlearn.runs.clients.members import Members
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.serving import exporting, inputs
@@ -47,7 +50,9 @@ def model_at(run: Session, at: int | str | None) -> tuple[Members, ServerState]:
 def parameters(run: Session, at: int | str | None) -> dict[str, np.ndarray]:
     """One array for each leaf, keyed by path. Statistics, if any, are under `stats/`."""
     members, state = model_at(run, at)
-    return exporting.parameters(members.model, state)
+    return exporting.parameters(
+        members.model, state, adapters_only=bool(run.config.train.pretrained)
+    )
 
 
 def export(run: Session, folder: Path, at: int | str | None) -> None:
@@ -55,6 +60,14 @@ def export(run: Session, folder: Path, at: int | str | None) -> None:
     if run.store.folder.resolve() in (folder.resolve(), *folder.resolve().parents):
         raise InputError(f"--output is within {run.store.folder}, where no purge would find it.")
     members, state = model_at(run, at)
+    if isinstance(members.encoder, TextEncoder):
+        if (source := members.encoder.source) is None:
+            raise InputError("Of text, only adapters go to a folder. Use --output=F.npz.")
+        decoder = language.decoder(run.config.train, members.encoder)
+        outputs.write_folder(
+            folder, checkpoints.adapter_files(decoder, source, parameters(run, at))
+        )
+        return
     facts: dict[str, Any] = {"reading": run.manifest.reading}
     if not isinstance(members.encoder, RatingsEncoder):
         exporting.export_arrays(folder, members.model, state, members.encoder, facts)
@@ -78,12 +91,14 @@ def predict(run: Session, given: Any, at: int | str | None) -> tuple[np.ndarray,
     members, state = model_at(run, at)
     if isinstance(encoder := members.encoder, RatingsEncoder):
         return _ratings(run, members, state, *inputs.pairs(given, _columns(run))), None
+    if isinstance(encoder, TextEncoder):
+        raise InputError('This run was trained on text. Use "generate".')
     encoded = inputs.encode(encoder, given)
     labels = np.zeros(len(encoded), np.float32 if encoder.classes is None else np.int32)
-    outputs, _ = evaluate(members.model, state.params, state.stats, encoded, labels)
+    found, _ = evaluate(members.model, state.params, state.stats, encoded, labels)
     if encoder.classes is None:
-        return outputs.reshape(len(encoded)), None
-    return np.asarray(jax.nn.softmax(outputs)), encoder.classes
+        return found.reshape(len(encoded)), None
+    return np.asarray(jax.nn.softmax(found)), encoder.classes
 
 
 def recommend(run: Session, user: str, count: int, at: int | str | None) -> list[dict[str, Any]]:

@@ -175,7 +175,9 @@ def _announce(run: Session) -> None:
     manifest, config = run.manifest, run.config.train
     roster, num_rounds = manifest.roster, run.config.job.rounds - manifest.round
     cohort = min(len(roster.members), config.clients_per_round or len(roster.members))
-    size = num_rounds * history.bytes_per_round(run.state, cohort, config.history)
+    size = num_rounds * history.bytes_per_round(
+        run.state, cohort, config.history, config.compress_history
+    )
     log.info(
         f"Training {num_rounds:,} rounds with {cohort:,} of {len(roster.members):,} clients each. "
         f"History ({config.history}) will take about {filesize.decimal(size)} of disk."

@@ -17,6 +17,7 @@ from fedjax_unlearn.federated import History, ServerState
 from fedjax_unlearn.federated.aggregation import Totals
 from fedjax_unlearn.federated.history import Draft, PastRequest, size_of
 from fedjax_unlearn.federated.records import ClientUpdates, RoundRecord
+from fedjax_unlearn.runs.storage import compact
 from fedjax_unlearn.runs.storage.manifest import Chunk, Manifest
 from fedjax_unlearn.runs.storage.store import Store
 
@@ -52,9 +53,15 @@ class StoredHistory(History):
             for one in manifest.ledger
         ]
         span = manifest.history_start, manifest.round
-        kind = manifest.config.train.history
+        kind, is_compact = manifest.config.train.history, manifest.config.train.compress_history
         return cls(
-            kind, *span, tuple(requests), manifest.history, store=store, initial_fn=initial_fn
+            kind,
+            *span,
+            tuple(requests),
+            manifest.history,
+            is_compact=is_compact,
+            store=store,
+            initial_fn=initial_fn,
         )
 
     def named_in(self, manifest: Manifest) -> Manifest:
@@ -135,7 +142,7 @@ class _StoredDraft(Draft[StoredHistory]):
             for _, one in sorted(self._records.items())
         ]
         for _, alike in itertools.groupby(rounds, _layout):
-            self._chunks.append(_write_chunk(self._base.store, list(alike)))
+            self._chunks.append(_write_chunk(self._base, list(alike)))
         self._records, self._open_until, self._num_bytes = {}, 0, 0
 
 
@@ -144,7 +151,7 @@ def _layout(leaves: Mapping[str, Any]) -> dict[str, Any]:
     return {name: name.startswith(_RAGGED) or np.shape(leaf) for name, leaf in leaves.items()}
 
 
-def _write_chunk(store: Store, rounds: Sequence[Mapping[str, Any]]) -> Chunk:
+def _write_chunk(history: StoredHistory, rounds: Sequence[Mapping[str, Any]]) -> Chunk:
     arrays: dict[str, Any] = {}
     for name in rounds[0]:
         values = [one[name] for one in rounds]
@@ -156,17 +163,21 @@ def _write_chunk(store: Store, rounds: Sequence[Mapping[str, Any]]) -> Chunk:
     if "keep" in arrays:
         arrays["keep"] = np.packbits(arrays["keep"])
     start, stop = rounds[0]["round"], rounds[-1]["round"] + 1
-    file = store.write("history", f"{start:06}.npz", lambda path: np.savez(path, **arrays))
+    arrays = compact.pack(arrays) if history.is_compact else arrays
+    file = history.store.write("history", f"{start:06}.npz", lambda path: np.savez(path, **arrays))
     return Chunk(file, start, stop)
 
 
-def bytes_per_round(state: ServerState, cohort_size: int, history: str) -> int:
+def bytes_per_round(
+    state: ServerState, cohort_size: int, history: str, is_compact: bool = False
+) -> int:
     """About how much disk one round takes. For `full`, touched rows of tables are fewer."""
     params, stats = (
         4 * sum(x.size for x in jax.tree.leaves(t)) for t in (state.params, state.stats)
     )
     per_client = 20 + (params if history == "full" else 0)
-    return 0 if history == "none" else 2 * params + stats + cohort_size * per_client
+    both = round(2 * params * (compact.SHARE if is_compact else 1))
+    return 0 if history == "none" else both + stats + cohort_size * per_client
 
 
 def _content(store: Store, chunk: Chunk) -> bytes:
@@ -188,7 +199,7 @@ def _records(content: bytes, initial: ServerState) -> list[RoundRecord]:
         arrays["keep"] = np.unpackbits(arrays["keep"], count=arrays["ends/keep"][-1]).astype(bool)
     columns = {
         name: np.split(array, arrays[f"ends/{name}"][:-1]) if name.startswith(_RAGGED) else array
-        for name, array in arrays.items()
+        for name, array in compact.unpack(arrays).items()
         if not name.startswith("ends/")
     }
     return [

@@ -112,7 +112,7 @@ def remains(store: Store, manifest: Manifest, request: int) -> list[dict[str, An
     names = (*REPORTS, TENSORBOARD) if exact_from is None else REPORTS
     found = [File(name, "") for name in names if (store.folder / name).exists()]
     if not entry.get("cleared"):
-        kept["reports"] = "plots and measures of past models", found
+        kept["reports"] = "plots, measures and any texts of past models", found
     paths = (path.relative_to(store.folder).as_posix() for path in store.leftovers(manifest))
     kept["leftovers"] = "files of a command that was cut short", [File(one, "") for one in paths]
     return [
@@ -141,7 +141,8 @@ def receipt(store: Store, manifest: Manifest) -> dict[str, Any]:
 
 def training_facts(manifest: Manifest) -> dict[str, Any]:
     """What bears on any removal: the `privacy` spent, and whether the model was `pretrained`."""
-    return spending.privacy(manifest) | ({"pretrained": True} if manifest.start else {})
+    is_pretrained = manifest.start or manifest.config.train.pretrained
+    return spending.privacy(manifest) | ({"pretrained": True} if is_pretrained else {})
 
 
 def personal_receipt(store: Store, manifest: Manifest, client: str) -> dict[str, Any]:

@@ -45,7 +45,8 @@ def privacy(manifest: "Manifest") -> dict[str, Any]:
     ]
     noise, delta = config.noise_multiplier, config.dp_delta
     spent = accounting.epsilon(counts, config.clients_per_round, noise, delta)
-    not_covered = [*_NEVER_COVERED, *["the starting weights"] * bool(config.init_from), *requests]
+    start = ["the starting weights"] * bool(config.init_from or config.pretrained)
+    not_covered = [*_NEVER_COVERED, *start, *requests]
     return {"privacy": {"epsilon": spent, "delta": delta, "not_covered": not_covered}}
 
 

@@ -8,7 +8,7 @@ import jax.flatten_util
 import numpy as np
 import optax
 
-from fedjax_unlearn import trees
+from fedjax_unlearn import tasks, trees
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import ServerState, aggregation, bases, records
 from fedjax_unlearn.federated.model import evaluate
@@ -146,7 +146,11 @@ class _Coupling:
             stats = self._state.stats
             moves = [evaluate(model, self._tree(now - d), stats, inputs, labels)[0] for d in moves]
             # A model with a loss of its own may have any outputs, which then count as they are.
-            if task.has_classes and moves[0].ndim > labels.ndim and moves[0].shape[-1] > 1:
+            if (
+                task is not tasks.REGRESSION
+                and moves[0].ndim > labels.ndim
+                and moves[0].shape[-1] > 1
+            ):
                 moves = [task.prediction_fn(logits, labels) for logits in moves]
         noise, change = np.linalg.norm(moves[0] - moves[1]) / 2, np.linalg.norm(moves[2] - moves[3])
         return float(np.nan_to_num(noise / max(change, 1e-30), nan=1.0).clip(max=1e3))

@@ -55,7 +55,7 @@ def fedquit(
         state = recovery.recover(state._replace(params=carry[0]), request, recovery_rounds)
         return state, {"example_gradients": epochs * size, "messages": 2}
 
-    return Method(remove, needs_leavers=True)
+    return Method(remove, needs_leavers=True, takes_text=False)
 
 
 @jax.jit

@@ -134,7 +134,7 @@ def residual(
             change = stepper.step(change, summary.last, stiffness * rate * usual)
         return _decay_rows(change, summary, state, request) if request.model.tables else change
 
-    return Method(remove, history="joined", resets_rows=True)
+    return Method(remove, history="joined", resets_rows=True, takes_text=False)
 
 
 def _summarize(residuals: Iterable[Residual], request: Request) -> Iterator[_Summary]:
@@ -228,6 +228,7 @@ def _aggregate_gain(
     def aggregate(params: PyTree) -> PyTree:
         then = state._replace(params=params, stats=record.stats, round=record.round)
         is_stored = params is record.params and record.work is None and not record.estimated
+        is_stored &= not request.history.is_compact
         done = record if is_stored else group.train(then, cohort, keep=keep, updates=False)
         return aggregation.aggregate(done.totals, request.model.tables)
 

@@ -1,0 +1,88 @@
+"""A decoder as a `Model` of the next token, and greedy text from it."""
+
+import functools
+from collections.abc import Collection, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_unlearn import tasks
+from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.federated import Model
+from fedjax_unlearn.federated.clients import padded_size
+from fedjax_unlearn.models.language.transformers import Architecture, Cache, Decoder
+from fedjax_unlearn.trees import PyTree
+
+_HEADS = 4
+
+
+def small_decoder(vocabulary: int, context: int, hidden: Sequence[int]) -> Decoder:
+    """GPT-2 with one layer for each of these widths, to train from scratch."""
+    if len(set(hidden)) != 1 or hidden[0] % _HEADS:
+        raise InputError(
+            f"A transformer's --hidden has one width for all its layers, a multiple of {_HEADS}, "
+            "such as 128,128."
+        )
+    sizes = hidden[0], len(hidden), _HEADS, _HEADS, hidden[0] // _HEADS, 4 * hidden[0]
+    return Decoder(Architecture("gpt2", vocabulary, context, *sizes))
+
+
+@functools.lru_cache(maxsize=16)
+def as_model(decoder: Decoder) -> Model:
+    """Its inputs and outputs are those of `tasks.NEXT_TOKEN`: the logits never leave it."""
+
+    def init_fn(key: jax.Array) -> PyTree:
+        return decoder.init(key, jnp.zeros((1, 1), jnp.int32))["params"]
+
+    def apply_fn(params: PyTree, inputs: PyTree) -> jax.Array:
+        tokens = inputs["tokens"]
+        found = logits(decoder, params, tokens[:, :-1])
+        top = jax.lax.stop_gradient(found.max(-1))
+        is_true = tokens[:, 1:, None] == jnp.arange(found.shape[-1])
+        lead = found.sum(-1, where=is_true) - top
+        chance = lead - jnp.log(jnp.exp(found - top[..., None]).sum(-1))
+        return jnp.stack([chance, jax.lax.stop_gradient(lead)], 1) * inputs["mask"][:, None]
+
+    return Model(init_fn, apply_fn, tasks.next_token_loss)
+
+
+def logits(decoder: Decoder, params: PyTree, tokens: jax.Array) -> jax.Array:
+    """`[n, length, vocabulary]`, for the token after each of these."""
+    states, head, _ = decoder.apply({"params": params}, tokens)  # type: ignore[misc]
+    return jnp.inner(states, head).astype(jnp.float32)
+
+
+def generate(
+    decoder: Decoder, params: PyTree, prompt: Sequence[int], count: int, stops: Collection[int]
+) -> list[int]:
+    """The likeliest next token, `count` times, or until one of the `stops` or the context's end."""
+    arch = decoder.arch
+    if not 0 < len(prompt) <= arch.context:
+        raise InputError(
+            f"The prompt has {len(prompt):,} tokens, and the model takes 1 to {arch.context:,}."
+        )
+    count = min(count, arch.context + 1 - len(prompt))
+    # Few sizes, so few compiles. Later tokens overwrite what the padding puts in the cache.
+    width, size = (
+        min(padded_size(max(n, 32)), arch.context) for n in (len(prompt), len(prompt) + count)
+    )
+    shape = 1, size, arch.key_heads, arch.head_width
+    caches: list[Cache] = [(jnp.zeros(shape), jnp.zeros(shape)) for _ in range(arch.layers)]
+    tokens, start, last = np.pad(prompt, (0, width - len(prompt))), 0, len(prompt) - 1
+    found: list[int] = []
+    while len(found) < count:
+        token, caches = _next(decoder, params, tokens[None].astype(np.int32), caches, start, last)
+        if int(token) in stops:
+            break
+        found.append(int(token))
+        tokens, start, last = np.array(found[-1:]), len(prompt) + len(found) - 1, 0
+    return found
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
+def _next(
+    decoder: Decoder, params: PyTree, tokens: jax.Array, caches: list[Cache], start: int, last: int
+) -> tuple[jax.Array, list[Cache]]:
+    states, head, caches = decoder.apply({"params": params}, tokens, caches, start)  # type: ignore[misc]
+    return (head @ states[0, last]).argmax(), caches
