@@ -19,9 +19,9 @@ def metrics_table(
     shown, num_labels = columns.main_columns((row[1] for row in filled), *more), len(filled[0][0])
     cells = [row and [*row[0], *(_cell(one, row[1]) for one in shown)] for row in rows]
     console.table([""] * num_labels + [one.title for one in shown], cells, text_columns=num_labels)
-    if (trivial := filled[0][1].get("trivial_accuracy")) is not None:
+    if (trivial := filled[-1][1].get("trivial_accuracy")) is not None:
         print(f"Always predicting the commonest class has a held-out accuracy of {trivial:.1%}.")
-    if (trivial := filled[0][1].get("trivial_rmse")) is not None:
+    if (trivial := filled[-1][1].get("trivial_rmse")) is not None:
         print(f"Always predicting the mean has a held-out RMSE of {trivial:.3f}.")
 
 

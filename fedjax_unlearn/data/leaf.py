@@ -47,8 +47,8 @@ def _arrays(paths: Sequence[Path]) -> dict[str, np.ndarray]:
             ]
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(
-                f"{source} is not in LEAF's layout, with x and y for each user under user_data "
-                f"({error!r}). Save other JSON as a table."
+                f"{source} is not in LEAF's layout, with x and y for each user under user_data"
+                f"{f' ({error})' if isinstance(error, ValueError) else ''}. Save other JSON as CSV."
             ) from error
         for name, x, y in users:
             try:

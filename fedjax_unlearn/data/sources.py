@@ -102,12 +102,12 @@ def load(
 
 
 def load_inputs(path: Path, reading: int = READING) -> np.ndarray | TextTable:
-    """What to predict for: the `x` of an `.npz` file or of LEAF's JSON, or a table."""
+    """What to predict for: the `x` of an `.npz` file or of LEAF's JSON, or tables."""
     if path.suffix.lower() == ".npz":
         return arrays.read_npz_inputs(path)
     if path.is_file() and reading > FIRST_READING and leaf.files_of(path)[0]:
         return leaf.read_leaf(path).train.inputs
-    return read_table(path, reading=reading)
+    return folders.read_folder(path) if path.is_dir() else read_table(path, reading=reading)
 
 
 def _load(

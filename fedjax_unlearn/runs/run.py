@@ -301,7 +301,11 @@ class Run:
         """The file to write, unless it is the run's data or another file that was read."""
         from fedjax_unlearn import outputs
 
-        return outputs.apart_from(output, self._store.manifest().config.data.dataset, *read)
+        dataset = self._store.manifest().config.data.dataset
+        path = outputs.apart_from(output, dataset, *read)
+        if path.suffix.lower() in (".csv", ".npz") and path.resolve().parent == Path(dataset):
+            raise InputError(f"--output would put {output} among the data. Name another folder.")
+        return path
 
     @contextlib.contextmanager
     def _session(

@@ -124,6 +124,15 @@ def test_a_client_that_has_grown_is_replayed_with_the_rows_of_each_round(tmp_pat
     assert run.forget(["b"], "residual", guard="none")["info"]["correction_norm"] > 0
 
 
+def test_some_rows_of_a_client_that_has_grown_are_forgotten_by_retraining(tmp_path):
+    run = Run.create(tmp_path / "run", **save_table(tmp_path, {"a": 9}), **OPTIONS)
+    run.update(save_table(tmp_path, {"a": 12})["dataset"])
+    assert run.forget(rows=[0, 10])["method"] == "retrain"
+    assert Store(run.workdir).manifest().roster.growth == {"a": [[1, 8]]}
+    with pytest.raises(InputError, match="among the data"):
+        run.predict(tmp_path / "sites", tmp_path / "sites" / "out.csv")
+
+
 def test_a_reader_keeps_its_files_until_it_ends_and_then_purge_takes_them(run):
     store = Store(run.workdir)
     with store.reading():

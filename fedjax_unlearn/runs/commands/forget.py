@@ -50,7 +50,11 @@ def forget(
     implied = (
         one for one in ("residual", "coupled") if any(key.startswith(f"{one}_") for key in options)
     )
-    (method,), config = plan([name or next(implied, "auto")], options)
+    name, growth = name or next(implied, "auto"), target.retained.roster.growth
+    if name == "auto" and growth.keys() & set(target.forget_set.ids) & set(target.retained.ids):
+        log.info("Only a retraining can take some rows from a client that was given more.")
+        name = "retrain"
+    (method,), config = plan([name], options)
     journal = Journal(run.store, run.manifest, run.manifest.round, afresh=True)
     references = References(run)
     if method.name == "retrain" and not target.forget_set.ids:
