@@ -1,5 +1,6 @@
 """From the value of `--model` to a `Model` that is known to fit the data."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from fedjax_unlearn import factories
@@ -35,14 +37,17 @@ NETWORKS = {
 
 @functools.lru_cache(maxsize=16)
 def build_model(
-    name: str | Callable[[ModelSpec], Any], spec: ModelSpec, hidden: tuple[int, ...] = ()
+    name: str | Callable[[ModelSpec], Any],
+    spec: ModelSpec,
+    hidden: tuple[int, ...] = (),
+    input_dtype: str = "float32",
 ) -> Model:
     """Builds a named network, or calls a factory or `package.module:factory` with the spec.
 
     The same arguments give the same object, so that compiled functions are used again.
     """
     if isinstance(name, str) and name in NETWORKS:
-        return _checked(adapters.as_model(NETWORKS[name](spec, hidden), spec), spec)
+        return _checked(NETWORKS[name](spec, hidden), spec)
     if isinstance(name, str) and ":" not in name:
         raise InputError(
             f"--model={name} does not fit this data. Use {', '.join(NETWORKS)} or "
@@ -50,7 +55,13 @@ def build_model(
         )
     factory = factories.load_factory(name) if isinstance(name, str) else name
     try:
-        return _checked(adapters.as_model(factory(spec), spec), spec)
+        module = factory(spec)
+        if input_dtype != "float32":
+            # A model that cannot take the data's integers gets them as floats.
+            with contextlib.suppress(TypeError, ValueError):
+                return _checked(module, spec, input_dtype)
+            return adapters.taking_floats(_checked(module, spec))
+        return _checked(module, spec)
     except Exception as error:
         raise InputError(f"The model {name} fails on {spec}: {error!r}") from error
 
@@ -61,12 +72,14 @@ def as_factory(model: Any) -> Callable[[ModelSpec], Any]:
     return model if is_factory else lambda spec: model
 
 
-def _checked(model: Model, spec: ModelSpec) -> Model:
+def _checked(module: Any, spec: ModelSpec, dtype: str = "float32") -> Model:
     """Traces the model once, so that wrong shapes fail here and do not broadcast in silence."""
     size, classifies = 7, spec.task == "classification"
+    sample = np.zeros((size, *spec.input_shape), dtype)
+    model = adapters.with_two_logits(adapters.as_model(module, spec, dtype), spec, sample)
 
     def trace(key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        params, inputs = model.init_fn(key), jnp.zeros((size, *spec.input_shape), jnp.float32)
+        params, inputs = model.init_fn(key), jnp.asarray(sample)
         stats = model.init_stats_fn(key) if model.init_stats_fn else None
         outputs, _ = model.training_outputs(params, stats, inputs, jnp.ones(size, bool), key)
         labels = jnp.zeros(size, jnp.int32 if classifies else jnp.float32)
