@@ -10,6 +10,8 @@ from fedjax_unlearn.data.dataset import Rows
 # Inputs with a root mean square up to this train well as they are.
 _LARGE_INPUTS = 16
 _LARGE_LABELS, _SMALL_LABELS = 8, 1 / 64
+# A row this many times the median one is damaged, and must not shrink the others to nothing.
+_WILD = 1e6
 _BLOCK_VALUES = 2**20
 
 Scaling = tuple[tuple[float, ...], tuple[float, ...]]
@@ -21,8 +23,13 @@ def fit_inputs(inputs: Rows) -> Scaling:
     Bytes are divided by 255. Other large images are standardised as a whole, and flat rows feature
     by feature, since those may be in any units.
     """
-    extremes = np.array([(block.min(), block.max()) for block in _blocks(inputs)], np.float64)
-    low, high = extremes.min(), extremes.max()
+    flat = (block.reshape(len(block), -1) for block in _blocks(inputs))
+    extremes = np.concatenate([np.stack([x.min(1), x.max(1)], 1) for x in flat], dtype=np.float64)
+    if (peaks := np.abs(extremes).max(1)).max() <= _LARGE_INPUTS:
+        return (), ()
+    is_sound = peaks <= _WILD * np.quantile(peaks[peaks > 0], 0.5, method="lower")
+    inputs = Rows(inputs, np.flatnonzero(is_sound))
+    low, high = extremes[is_sound].min(), extremes[is_sound].max()
     if max(-low, high) <= _LARGE_INPUTS:
         return (), ()
     is_flat = len(inputs.shape) <= 2

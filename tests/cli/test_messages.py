@@ -64,7 +64,10 @@ def test_an_accuracy_stands_beside_that_of_the_commonest_class(command):
     assert "no better than always predicting the commonest class (98.0%)" in done.err
 
 
-@pytest.mark.parametrize("flag", ["--hidden=100000,100000", "--batch_size=1000000000"])
+@pytest.mark.parametrize(
+    "flag",
+    ["--hidden=100000,100000", "--batch_size=1000000000", "--rounds_per_dispatch=1000000000"],
+)
 def test_what_cannot_fit_is_refused_before_a_folder_is_made(command, flag, monkeypatch, tmp_path):
     monkeypatch.setattr(limits, "memory", lambda: 8 * 10**9)
     said = command(TRAIN.replace("linear", "mlp"), flag, status=1).err

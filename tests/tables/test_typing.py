@@ -156,7 +156,7 @@ def test_the_first_reading_keeps_totals_and_has_no_dates(read):
     [("1970-01-02", "1970-02-13"), ("02/01/1970", "13/02/1970"), ("1/2/70", "Feb 13, 1970")],
 )
 def test_a_date_is_a_number_of_days(read, cells):
-    table = read(column_of(*(f'"{cell}"' for cell in cells), "1970-01-01"))
+    table = read(column_of(*cells, "1970-01-01"))
     assert table.days("a", "month first").tolist() == [1, 43, 0]
 
 

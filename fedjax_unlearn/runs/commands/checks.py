@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 # The state before a round and after it, a client's model, and the sum of the updates.
 _MODEL_COPIES = 4
+_MOST_STEPS = 2**31 - 1
 # A loss this many times an untrained model's has blown up, unless it falls again at once.
 _BLOWN_UP, _PATIENCE = 1000, 3
 _EXAMPLES_SCORED = 256
@@ -43,6 +44,12 @@ def require_room(members: Members) -> None:
     if config.history == "full":
         remedy = "Use --history=replay, or lower --clients_per_round."
         limits.require_memory(4 * size * cohort, f"Each update of {cohort:,} clients", remedy)
+    if rounds := config.rounds_per_dispatch:
+        what, remedy = f"A call of {rounds:,} rounds", "Lower --rounds_per_dispatch."
+        limits.require_memory(rounds * (8 * size + 20 * cohort), what, remedy)
+    most = _MOST_STEPS // math.ceil(len(dataset.train.labels) / config.batch_size)
+    if config.local_epochs > most:
+        raise InputError(f"--local_epochs is {config.local_epochs}; the limit here is {most:,}.")
     what = f"A batch of {config.batch_size:,} examples"
     limits.require_memory(
         8 * config.batch_size * (width + sum(hidden)), what, "Lower --batch_size."
