@@ -3,6 +3,7 @@
 Only JSON and safetensors are fetched or read: no pickle, and no code.
 """
 
+import contextlib
 import functools
 import hashlib
 import importlib
@@ -67,6 +68,14 @@ def library(name: str) -> Any:
 @functools.cache
 def _snapshot(name: str, revision: str | None) -> Path:
     hub = library("huggingface_hub")
+    # A pinned model that is in the cache needs no network, and no progress bar.
+    with contextlib.suppress(OSError, ValueError):
+        if revision:
+            cached = hub.snapshot_download(
+                name, revision=revision, allow_patterns=list(_FILES), local_files_only=True
+            )
+            _files_in(Path(cached), name)
+            return Path(cached)
     try:
         folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=list(_FILES)))
     except Exception as error:  # It passes on those of its HTTP library, which share no base.

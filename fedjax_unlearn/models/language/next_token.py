@@ -11,6 +11,7 @@ from fedjax_unlearn import tasks
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import Model
 from fedjax_unlearn.federated.clients import padded_size
+from fedjax_unlearn.models.language import head
 from fedjax_unlearn.models.language.transformers import Architecture, Cache, Decoder
 from fedjax_unlearn.trees import PyTree
 
@@ -36,21 +37,20 @@ def as_model(decoder: Decoder) -> Model:
         return decoder.init(key, jnp.zeros((1, 1), jnp.int32))["params"]
 
     def apply_fn(params: PyTree, inputs: PyTree) -> jax.Array:
-        tokens = inputs["tokens"]
-        found = logits(decoder, params, tokens[:, :-1])
-        top = jax.lax.stop_gradient(found.max(-1))
-        is_true = tokens[:, 1:, None] == jnp.arange(found.shape[-1])
-        lead = found.sum(-1, where=is_true) - top
-        chance = lead - jnp.log(jnp.exp(found - top[..., None]).sum(-1))
-        return jnp.stack([chance, jax.lax.stop_gradient(lead)], 1) * inputs["mask"][:, None]
+        tokens, scores_fn = (
+            inputs["tokens"],
+            head.frozen_scores if decoder.lora_rank else head.scores,
+        )
+        states, table, _ = decoder.apply({"params": params}, tokens[:, :-1])  # type: ignore[misc]
+        return scores_fn(states, table, jnp.where(inputs["mask"], tokens[:, 1:], -1)).swapaxes(1, 2)
 
     return Model(init_fn, apply_fn, tasks.next_token_loss)
 
 
 def logits(decoder: Decoder, params: PyTree, tokens: jax.Array) -> jax.Array:
     """`[n, length, vocabulary]`, for the token after each of these."""
-    states, head, _ = decoder.apply({"params": params}, tokens)  # type: ignore[misc]
-    return jnp.inner(states, head).astype(jnp.float32)
+    states, table, _ = decoder.apply({"params": params}, tokens)  # type: ignore[misc]
+    return jnp.inner(states, table).astype(jnp.float32)
 
 
 def generate(
@@ -84,5 +84,5 @@ def generate(
 def _next(
     decoder: Decoder, params: PyTree, tokens: jax.Array, caches: list[Cache], start: int, last: int
 ) -> tuple[jax.Array, list[Cache]]:
-    states, head, caches = decoder.apply({"params": params}, tokens, caches, start)  # type: ignore[misc]
-    return (head @ states[0, last]).argmax(), caches
+    states, table, caches = decoder.apply({"params": params}, tokens, caches, start)  # type: ignore[misc]
+    return (table @ states[0, last]).argmax(), caches
