@@ -2,7 +2,7 @@
 
     python -m experiments.language.leaderboard --tofu=full.jsonl
 
-The training settings were chosen on other authors. Each rival's learning rate is chosen on the first
+The training settings were chosen on other authors. Each rival's rate is chosen on the first
 request, which is not reported, and `coupled` keeps the settings that `auto` would give it.
 """
 

@@ -121,3 +121,22 @@ def test_epsilon_counts_every_round_that_read_a_clients_data(data, tmp_path):
     for page in (tmp_path / "b.html", run.workdir / "report.html"):
         text = page.read_text()
         assert f"ε = {covered['epsilon']:.3g}" in text and "request 2 (coupled)" in text
+
+
+def test_a_compact_history_is_a_third_the_size_and_removes_as_well(tmp_path):
+    data = samples.save_clients(tmp_path / "data.npz", "abcdefghij")
+    whole, small = (
+        samples.train(tmp_path / str(flag), data, hidden=[4096], compress_history=flag)
+        for flag in (False, True)
+    )
+    samples.assert_same_model(whole, small)
+    sizes = [sum(x.stat().st_size for x in run.workdir.glob("history/*")) for run in (whole, small)]
+    assert sizes[0] > 3 * sizes[1]
+    for exact, rounded in zip(*(run.export(at=3).values() for run in (whole, small)), strict=True):
+        np.testing.assert_allclose(rounded, exact, atol=abs(exact).max() / 4000)
+    moves = [run.forget(["a"], "coupled")["info"]["correction_norm"] for run in (whole, small)]
+    gap = np.linalg.norm([np.linalg.norm(x - small.export()[k]) for k, x in whole.export().items()])
+    assert gap < 0.05 * moves[0]
+    for run in (whole, small):
+        run.forget(["b"], "retrain")
+    samples.assert_same_model(whole, small)
