@@ -18,8 +18,16 @@ from sklearn.metrics import roc_auc_score
 
 from experiments.flrd import plots, tables
 from experiments.flrd.data import make_federation
-from experiments.flrd.studies import ADULT, STUDIES, Point, Result, study_points
-from experiments.flrd.training import Outcome, train
+from experiments.flrd.studies import (
+    ADULT,
+    FINE_TUNED,
+    STUDIES,
+    Point,
+    Result,
+    best_rate,
+    study_points,
+)
+from experiments.flrd.training import FineTuning, Outcome, train
 from fedjax_unlearn import selection
 from fedjax_unlearn.selection.registry import build_selector
 
@@ -27,7 +35,9 @@ _SCORE_BINS = np.linspace(0, 1, 21)
 
 
 def run_point(point: Point, data_dir: Path, done: dict[Point, Result]) -> Result:
-    """Trains one run. A `random` run needs the `flrd` run of its setting to be `done`."""
+    """Trains one run. `random` needs its setting's `flrd` in `done`, and a control its tuning."""
+    if point.method in FINE_TUNED:
+        point = point._replace(method=f"{point.method}:{best_rate(point, done)}")
     outcome, clean = _train(point, data_dir, _drop_rates(point, done))
     result: dict[str, Any] = {
         "accuracies": np.round(outcome.accuracies, 2),
@@ -57,18 +67,23 @@ def _train(point: Point, data_dir: Path, rates: tuple[float, ...]) -> tuple[Outc
         data_dir, point.dataset, point.noise, point.num_validation, point.seed
     )
     clean, keep = np.stack(list(federation.clean.values())), None
+    name, _, rate = point.method.partition(":")
+    tuning = FineTuning(name == "finetune_each", float(rate)) if name in FINE_TUNED else None
     if point.removed:
         # Plain FedAvg, without the examples that the method scored highest or lowest.
         scores = _train(point._replace(removed=0), data_dir, ())[0].scores
         ranks = np.argsort(np.argsort(-np.sign(point.removed) * scores, kind="stable"))
         selector, keep = None, ranks >= abs(point.removed) * scores.shape[1]
+    elif tuning:
+        selector = None
     elif point.method == "random":
         selector = selection.random(dict(enumerate(rates)))
     else:
         selector = build_selector(
             point.method, validation=federation.validation, clean=federation.clean
         )
-    return train(point.dataset, federation, selector, point.seed, point.rounds, keep), clean
+    outcome = train(point.dataset, federation, selector, point.seed, point.rounds, keep, tuning)
+    return outcome, clean
 
 
 def read_results(path: Path) -> dict[Point, Result]:
@@ -84,8 +99,8 @@ def main(argv: list[str]) -> None:
     options, start = flags.FLAGS, time.monotonic()
     path, seeds = Path(options.results), [int(seed) for seed in options.seeds]
     path.parent.mkdir(parents=True, exist_ok=True)
-    done = read_results(path)
-    for point in (point for study in options.study for point in study_points(study, seeds)):
+    done, needed = read_results(path), ("tuning", *options.study)
+    for point in (point for study in needed for point in study_points(study, seeds)):
         if point in done:
             continue
         if time.monotonic() - start > options.max_seconds:

@@ -16,6 +16,8 @@ Runs = dict[Point, Result]
 # Colours of Okabe and Ito, which colour-blind readers can tell apart.
 _STYLES: dict[str, dict[str, Any]] = {
     "none": {"color": "#555555", "label": "FedAvg"},
+    "finetune_last": {"color": "#56B4E9", "label": "finetune_last", "linestyle": "-."},
+    "finetune_each": {"color": "#D55E00", "label": "finetune_each", "linestyle": "-."},
     "small_loss": {"color": "#E69F00", "label": "small_loss"},
     "flrd_published": {"color": "#CC79A7", "label": "flrd_published"},
     "flrd": {"color": "#0072B2", "label": "flrd", "linewidth": 2.2},
@@ -36,7 +38,11 @@ def draw(study: str, runs: Runs, folder: Path) -> None:
         handles, labels = axes.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))
     figure.legend(
-        list(entries.values()), list(entries), loc="outside lower center", ncols=5, frameon=False
+        list(entries.values()),
+        list(entries),
+        loc="outside lower center",
+        ncols=min(len(entries), 7 if figure.get_figwidth() > 9 else 4),
+        frameon=False,
     )
     folder.mkdir(parents=True, exist_ok=True)
     figure.savefig(folder / f"flrd-{study}.png", dpi=90)

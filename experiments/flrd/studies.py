@@ -3,16 +3,22 @@
 import itertools
 from typing import Any, NamedTuple
 
-from experiments.flrd.data import PRESETS
+from experiments.flrd.data import FIRST_TUNING_SEED, PRESETS
 
 Result = dict[str, Any]
 
-STUDIES = ("table", "iris", "relevance", "removal", "kinds", "rate", "validation")
+STUDIES = ("tuning", "table", "iris", "relevance", "removal", "kinds", "rate", "validation")
+# Controls that select nothing. The server fine-tunes on its validation set: the last model, or
+# that of every round. In the `tuning` study, a colon and a share of the clients' rate follow.
+FINE_TUNED = ("finetune_last", "finetune_each")
+_SHARES = (0.03, 0.1, 0.3, 1, 3)
+_RATES = {"mnist": _SHARES, "iris": _SHARES, "adult": (*_SHARES, 10)}
 # `random` copies the sizes of `flrd`'s subsets, so it comes after it.
-METHODS = ("none", "small_loss", "flrd_published", "flrd", "random", "oracle")
+METHODS = ("none", *FINE_TUNED, "small_loss", "flrd_published", "flrd", "random", "oracle")
 CLEAN = "uniform:0"
 ADULT = ("adult", "uniform:0.1,0.1,0.2,0.2,0.3,0.3,0.4,0.4,0.5,0.5")
 SWAPS = ("mnist", "swap:0.4")
+IRIS = ("iris", "uniform:0.2")
 TABLE = {
     ADULT: "Adult, 10 to 50% flipped",
     SWAPS: "MNIST, 40% swapped in pairs",
@@ -56,10 +62,18 @@ def study_points(study: str, seeds: list[int]) -> list[Point]:
 
     first, learned = seeds[:1], ("flrd_published", "flrd")
     rivals = [method for method in METHODS if method != "random"]
+    if study == "tuning":
+        # Iris has so few spare rows that one seed cannot tell the rates apart.
+        several = [FIRST_TUNING_SEED + n for n in range(3)]
+        return [
+            point._replace(method=f"{point.method}:{rate}")
+            for point in grid(TABLE, FINE_TUNED, several[:1]) + grid([IRIS], FINE_TUNED, several)
+            for rate in _RATES[point.dataset]
+        ]
     if study == "table":
         return grid(TABLE, METHODS, seeds)
     if study == "iris":
-        noisy = grid([("iris", "uniform:0.2")], ("none", *learned, "oracle"), seeds)
+        noisy = grid([IRIS], ("none", *FINE_TUNED, *learned, "oracle"), seeds)
         return noisy + grid([("iris", CLEAN)], ["none"], seeds)
     if study == "relevance":
         return grid([ADULT], learned, first)
@@ -76,6 +90,21 @@ def study_points(study: str, seeds: list[int]) -> list[Point]:
     sized = [
         point._replace(num_validation=size)
         for size in (20, 100, 500, 1000)
-        for point in grid([SWAPS], learned, first)
+        for point in grid([SWAPS], (*FINE_TUNED, *learned), first)
     ]
     return grid([SWAPS], ("none", "oracle"), first) + sized
+
+
+def best_rate(point: Point, done: dict[Point, Result]) -> float:
+    """The rate at which a `FINE_TUNED` control did best in the `tuning` study.
+
+    A noise that the study lacks takes the rate of its data set's first.
+    """
+    own = [one for one in study_points("tuning", []) if one.dataset == point.dataset]
+    noise = point.noise if any(one.noise == point.noise for one in own) else own[0].noise
+
+    def accuracy(rate: float) -> float:
+        tries = (one for one in own if one[1:3] == (noise, f"{point.method}:{rate}"))
+        return sum(done[one]["accuracies"][-1] for one in tries)
+
+    return max(_RATES[point.dataset], key=accuracy)
