@@ -1,49 +1,89 @@
-"""The leaderboard's figures as Markdown."""
+"""The leaderboard as Markdown: a table for each measure, with a column for each setting."""
 
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-COLUMNS = {
-    "accuracy": ("Accuracy", "{:.1%}"),
-    "rmse": ("Held-out RMSE", "{:.4f}"),
-    "backdoor_success": ("Backdoor", "{:.1%}"),
-    "gap_closed": ("Gap closed", "{:.0%}"),
-    "distance": ("Distance", "{:.3f}"),
-    "later_accuracy": ("Accuracy later", "{:.1%}"),
-    "later_backdoor_success": ("Backdoor later", "{:.1%}"),
-    "example_gradients": ("Gradients", "{:,.0f}"),
-    "seconds": ("Seconds", "{:.1f}"),
-}
+from experiments.leaderboard.entries import RETRAIN
+from experiments.leaderboard.federations import SETTINGS
+from experiments.leaderboard.results import Board, Row
+
+_BACKDOOR = {"at_once": "At once", "repaired": "After the repair rounds", "later": "Later"}
 
 
-def markdown(methods: dict[str, Any], kind: str) -> str:
-    """Means over the seeds, with the range of the gap. Seconds are the median, which is warm."""
-    keys = [
-        key
-        for key in COLUMNS
-        if key in methods["retrain"] and (kind == "backdoor" or "backdoor" not in key)
-    ]
+def measures(boards: Mapping[str, Board]) -> dict[str, str]:
+    """The tables of the manual, by their titles."""
+    found = {
+        "Distance and cost": _by_setting(boards, _distance),
+        "Attack": _by_setting(boards, _attack),
+        "Accuracy": _by_setting(boards, _quality),
+    }
+    for name in (name for name in boards if SETTINGS[name].backdoor):
+        rows = (
+            [label, *(_spread(100 * row.values(f"backdoor_{when}"), "z.1f") for when in _BACKDOOR)]
+            for label, row in boards[name].items()
+        )
+        found[SETTINGS[name].title] = _markdown(["Method", *_BACKDOOR.values()], rows)
+    return found
 
-    def cell(key: str, values: list[float] | None) -> str:
-        if not values:
+
+def tuning(boards: Mapping[str, Board]) -> str:
+    """What each search chose, in how many tries, and any knob whose values ran out."""
+
+    def cell(row: Row, _: Row) -> str:
+        settings, edges, tries = row.tuned
+        chosen = (
+            f"{key} {value}{' AT AN EDGE' * (key in edges)}" for key, value in settings.items()
+        )
+        return f"{', '.join(chosen)} ({tries})" if tries else ""
+
+    return _by_setting(boards, cell)
+
+
+def _distance(row: Row, _: Row) -> str:
+    ratios, cost = row.values("distance_ratio"), 100 * row.values("cost").mean()
+    form = ".3f" if 0 < ratios.mean() < 0.05 else ".2f" if ratios.mean() < 3 else ".1f"
+    return f"{_spread(ratios, form)} ({cost:{'.1g' if cost < 1 else '.0f'}}%)"
+
+
+def _attack(row: Row, retrained: Row) -> str:
+    aucs = row.values("attack_auc")
+    if row is retrained:
+        return _spread(100 * aucs, ".1f")
+    return _spread(100 * (aucs - retrained.values("attack_auc")), "+z.1f")
+
+
+def _quality(row: Row, retrained: Row) -> str:
+    key, scale, digits = ("rmse", 1, 3) if "rmse" in row.seeds[0] else ("accuracy", 100, 1)
+    own, goal = (scale * one.values(key).mean() for one in (row, retrained))
+    return f"{own:.{digits}f}" if row is retrained else f"{own - goal:+z.{digits}f}"
+
+
+def _spread(values: np.ndarray, form: str) -> str:
+    """The mean, and the standard deviation unless there is none."""
+    deviation = f" ± {values.std(ddof=1):{form.lstrip('+')}}" if np.ptp(values) else ""
+    return f"{values.mean():{form}}{deviation}"
+
+
+def _by_setting(boards: Mapping[str, Board], cell_fn: Callable[[Row, Row], str]) -> str:
+    """`cell_fn` takes a row and that of retraining."""
+
+    def cell(board: Board, label: str) -> str:
+        if label not in board:
             return ""
-        show = COLUMNS[key][1].format
-        spread = (
-            f" ({100 * min(values):z.0f} to {100 * max(values):z.0f})"
-            if key == "gap_closed" and np.ptp(values)
-            else ""
-        )
-        return show(np.median(values) if key == "seconds" else np.mean(values)) + spread
+        if failures := board[label].failures:
+            return "n/a" if failures == len(board[label].seeds) else f"failed on {failures}"
+        return cell_fn(board[label], board[RETRAIN])
 
-    rows = [["Method", *(COLUMNS[key][0] for key in keys)], ["---", *["---:"] * len(keys)]]
-    for method, own in methods.items():
-        settings = ", ".join(f"{key} {value}" for key, value in own["settings"].items())
-        name, _, repair = method.partition(" ")
-        rows.append(
-            [
-                " ".join(filter(None, (f"`{name}`", settings, repair))),
-                *(cell(key, own.get(key)) for key in keys),
-            ]
-        )
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    labels: list[str] = []
+    for board in boards.values():  # A row that only some settings have follows its neighbour.
+        for before, label in zip([None, *board], board, strict=False):
+            if label not in labels:
+                labels.insert(labels.index(before) + 1 if before else 0, label)
+    rows = ([label, *(cell(board, label) for board in boards.values())] for label in labels)
+    return _markdown(["Method", *(SETTINGS[name].title for name in boards)], rows)
+
+
+def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
