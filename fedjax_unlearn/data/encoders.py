@@ -204,7 +204,7 @@ def fit_encoder(
         fitting: What it is for.
     """
     inputs, own = dataset.train.inputs, dataset.train.labels[rows]
-    everyone = rows if later is None else np.union1d(rows, later)
+    everyone = rows if later is None else np.flatnonzero(np.bincount(np.concatenate([rows, later])))
     if dataset.catalogue is not None:
         mean, spread = _moments(own)
         return RatingsEncoder((), 1, mean, 2.0 ** round(math.log2(spread))).extended(dataset, rows)

@@ -62,7 +62,7 @@ def _arrays(paths: Sequence[Path]) -> dict[str, np.ndarray]:
                 ) from error
     if not parts:
         raise InputError(f"{paths[0]} has no user with examples.")
-    found = arrays.stacked(parts)
+    found = arrays.stacked(sorted(parts, key=lambda part: part[0]))
     # JSON has one kind of number, and LEAF writes some classes as 3.0.
     is_whole = (found["y"] % 1 == 0).all()
     return found | {"y": found["y"].astype(np.int64)} if is_whole else found

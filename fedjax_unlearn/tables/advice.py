@@ -1,6 +1,7 @@
 """What a user should hear about a table's columns. None of it changes a model."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -63,8 +64,8 @@ def about_column(table: TextTable, column: Feature) -> str | None:
         )
     if alike := _alike(column.categories):
         return (
-            f"Column '{name}' has {name_some(alike, 3)}, which differ only in letter case and are "
-            "read as different categories."
+            f"Column '{name}' has {name_some(alike, 3)}, which differ only in letter case, width "
+            "or a full stop, and are read as different categories."
         )
     return None
 
@@ -106,8 +107,8 @@ def _mixed(categories: Sequence[str]) -> list[str]:
 
 
 def _alike(categories: Sequence[str]) -> list[str]:
-    """The spellings of one category that is written in several letter cases, if there is one."""
+    """The spellings of one category that is written in several ways, if there is one."""
     spellings: dict[str, list[str]] = {}
     for one in categories:
-        spellings.setdefault(one.casefold(), []).append(one)
+        spellings.setdefault(unicodedata.normalize("NFKC", one).casefold().rstrip("."), []).append(one)
     return next((own for own in spellings.values() if len(own) > 1), [])

@@ -42,6 +42,8 @@ def _is_sums(table: TextTable, row: int) -> bool:
 
 def _is_units(table: TextTable) -> bool:
     """Whether the first row has no number, and words over the columns of numbers."""
+    if {table.text(name)[0] for name in table.names} == {"", "-"}:  # No column has a unit.
+        return True
     over_numbers, over_text = list[str](), list[str]()
     for name in table.names:
         first, *below = table.text(name).tolist()

@@ -87,6 +87,11 @@ def test_bytes_become_fractions_for_our_models_and_stay_integers_for_others():
     np.testing.assert_array_equal(first.encode_inputs(pixels), np.float32(pixels), strict=True)
 
 
+def test_one_damaged_row_does_not_decide_the_scale():
+    x = np.concatenate([X, [[1e30, 0]]])
+    assert not encoders.fit_encoder(sources.load({"x": x, "y": [*Y, 0]}), np.arange(7)).divisor
+
+
 def test_large_targets_are_scaled():
     encoder = encoders.fit_encoder(sources.load({"x": X, "y": 3e5 + 2e4 * Y}), np.arange(6))
     assert (encoder.mean, encoder.scale) == (3.1e5, 1e4)

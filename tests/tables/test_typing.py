@@ -146,6 +146,16 @@ def test_units_under_the_header_and_totals_at_the_foot_are_no_rows(read):
     assert "units on line 2" in table.notes[1] and "totals on line 5" in table.notes[2]
 
 
+def test_a_row_of_dashes_under_the_header_is_one_of_units(read):
+    assert read("shop,mass\n,-\na,1\nb,2\n").lines.tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("twin", ["Oslo.", "\uff2fslo"])
+def test_a_category_that_is_spelt_in_two_ways_gets_a_warning(read, twin):
+    table = read(column_of("Oslo", twin, "Oslo", "Oslo"))
+    assert "read as different categories" in Schema.fit(table, ["a"]).warnings(table)[0]
+
+
 def test_the_first_reading_keeps_totals_and_has_no_dates(read):
     table = read("day,sales\n2024-01-01,1\n2024-01-02,2\nTotal,3\n", reading=1)
     assert Schema.fit(table, ["day"]).columns[0].categories == ("2024-01-01", "2024-01-02", "Total")
