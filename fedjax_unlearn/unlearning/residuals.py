@@ -20,6 +20,8 @@ from fedjax_unlearn.unlearning.optimizers import Training
 
 # Other hardware rounds differently, and local steps magnify that; another model is far off.
 NORM_TOLERANCE = 0.02
+# They magnify the rounding of a compact history's models too.
+_COMPACT_TOLERANCE = 0.25
 
 
 class Residual(NamedTuple):
@@ -70,11 +72,11 @@ class Replay:
             self._progress("Replaying", record.round + 1, self.history.stop)
             yield record
 
-    def residuals(self) -> Iterator[Residual]:
-        """One for each stored round, oldest first."""
+    def residuals(self, start: int = 0) -> Iterator[Residual]:
+        """One for each stored round from this one on, oldest first."""
         gains = self.training.gains(self.history.stop, self.history.optimizer_resets)
         tables = self.forget_set.retained.model.tables
-        for record in self.records():
+        for record in self.records(start):
             rest, compared = self._split(record, paired=True)
             gain = float(gains[record.round])
             effect, norm = _difference(record.totals, compared, gain, tables)
@@ -144,9 +146,10 @@ class Replay:
         found = self._train(group, stored, records.subsets(stored, group.clients))
         norms = dict(zip(found.cohort.tolist(), found.norms, strict=True))
         cohort = records.find(stored, group.clients)
+        tolerance = _COMPACT_TOLERANCE if self.history.is_compact else NORM_TOLERANCE
         for at, word, expected in zip(cohort, stored.cohort.tolist(), stored.norms, strict=True):
             norm = norms.get(word, np.nan)
-            allowed = np.inf if stored.estimated else NORM_TOLERANCE * expected + 1e-7
+            allowed = np.inf if stored.estimated else tolerance * expected + 1e-7
             if not abs(norm - expected) <= allowed:
                 raise InputError(
                     f"Replay gives client '{group.federation.ids[at]}' an update of norm "
