@@ -20,6 +20,7 @@ from fedjax_unlearn.tables.table import FIRST_READING
 from fedjax_unlearn.tasks import task_of
 
 UNSEEN_CLASS = -1
+_ROWS_SAMPLED, _VALUES_SAMPLED = 512, 2**24
 
 
 class Fitting(NamedTuple):
@@ -51,7 +52,7 @@ class ArrayEncoder:
         scale: See `mean`.
         dtype: Of the inputs.
         shift: Inputs become `(x - shift) / divisor`, unless these are empty.
-        divisor: One number, or one for each feature.
+        divisor: One number, or one for each feature. A table has at most one, and no `shift`.
         convention: How a table's labels such as `1,250` were read.
     """
 
@@ -104,7 +105,8 @@ class ArrayEncoder:
     def encode_inputs(self, inputs: np.ndarray | Rows | Cells) -> Any:
         """`[n, *input_shape]` of the `dtype`."""
         if isinstance(inputs, Cells) and self.schema is not None:
-            return self.schema.encode(inputs.table)
+            encoded = self.schema.encode(inputs.table)
+            return np.divide(encoded, self.divisor[0], out=encoded) if self.divisor else encoded
         if self.schema is not None:
             names = name_some(column.name for column in self.schema.columns)
             raise InputError(f"This model was trained on a table. Give it one with {names}.")
@@ -303,6 +305,10 @@ def _fit_table(
         encoder = dataclasses.replace(encoder, classes=None)
         found = encoder._labels(examples.take(rows))
         mean, scale = _moments(found[~np.isnan(found)])
+        if label is not None and fitting.is_built_in:
+            count = min(len(rows), _ROWS_SAMPLED, max(2, _VALUES_SAMPLED // schema.width))
+            sample = table.take(rows[np.linspace(0, len(rows) - 1, count, dtype=int)])
+            encoder = dataclasses.replace(encoder, divisor=scaling.shrinkage(schema.encode(sample)))
         return dataclasses.replace(encoder, mean=mean, scale=scale)
     classes = np.unique(encoder._labels(examples.take(everyone))).tolist()
     if all(one.removeprefix("-").isdecimal() for one in classes):

@@ -12,6 +12,8 @@ _LARGE_INPUTS = 16
 _LARGE_LABELS, _SMALL_LABELS = 8, 1 / 64
 # A row this many times the median one is damaged, and must not shrink the others to nothing.
 _WILD = 1e6
+# Half the curvature at which the default rate diverges, for batches of the default size.
+_STEEP, _USUAL_BATCH = 10, 20
 _BLOCK_VALUES = 2**20
 
 Scaling = tuple[tuple[float, ...], tuple[float, ...]]
@@ -46,6 +48,17 @@ def fit_inputs(inputs: Rows) -> Scaling:
         return (), ()
     spread = np.where(variance > 1e-12 * mean**2, np.sqrt(variance), np.maximum(np.abs(mean), 1))
     return tuple(np.ravel(mean).tolist()), tuple(np.ravel(spread).tolist())
+
+
+def shrinkage(inputs: np.ndarray) -> tuple[float, ...]:
+    """A power of two to divide `[n, features]` by, if there are many or they move together.
+
+    Gradient descent on a squared error diverges once its rate exceeds the inverse of the largest
+    eigenvalue of a batch's second moments. That is about the data's, plus its trace over the batch.
+    """
+    gram = inputs.astype(np.float64) @ inputs.T / len(inputs)
+    excess = (np.linalg.eigvalsh(gram)[-1] + np.trace(gram) / _USUAL_BATCH) / _STEEP
+    return (2.0 ** math.ceil(math.log2(excess) / 2),) if excess > 1 else ()
 
 
 def needs_scaling(mean: float, spread: float) -> bool:

@@ -110,5 +110,7 @@ def _alike(categories: Sequence[str]) -> list[str]:
     """The spellings of one category that is written in several ways, if there is one."""
     spellings: dict[str, list[str]] = {}
     for one in categories:
-        spellings.setdefault(unicodedata.normalize("NFKC", one).casefold().rstrip("."), []).append(one)
+        spellings.setdefault(unicodedata.normalize("NFKC", one).casefold().rstrip("."), []).append(
+            one
+        )
     return next((own for own in spellings.values() if len(own) > 1), [])

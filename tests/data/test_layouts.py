@@ -92,6 +92,16 @@ def test_one_damaged_row_does_not_decide_the_scale():
     assert not encoders.fit_encoder(sources.load({"x": x, "y": [*Y, 0]}), np.arange(7)).divisor
 
 
+@pytest.mark.parametrize(("width", "divisor"), [(3, ()), (200, (8,))])
+def test_correlated_columns_are_shrunk_until_the_default_rate_is_stable(width, divisor):
+    level = np.random.default_rng(0).normal(size=50)
+    frame = pd.DataFrame({f"band {at}": level + at for at in range(width)} | {"y": level})
+    dataset = sources.load(frame, columns=Columns("y"))
+    encoder = encoders.fit_encoder(dataset, np.arange(50))
+    inputs = encoder.encode(dataset.train).inputs
+    assert encoder.divisor == divisor and 0.05 * np.linalg.norm(inputs, 2) ** 2 / 50 < 0.5
+
+
 def test_large_targets_are_scaled():
     encoder = encoders.fit_encoder(sources.load({"x": X, "y": 3e5 + 2e4 * Y}), np.arange(6))
     assert (encoder.mean, encoder.scale) == (3.1e5, 1e4)
