@@ -52,7 +52,7 @@ class ArrayEncoder:
         scale: See `mean`.
         dtype: Of the inputs.
         shift: Inputs become `(x - shift) / divisor`, unless these are empty.
-        divisor: One number, or one for each feature. A table has at most one, and no `shift`.
+        divisor: One number, or one for each feature. A table has at most one, and a `shift` of 0.
         convention: How a table's labels such as `1,250` were read.
     """
 
@@ -308,7 +308,8 @@ def _fit_table(
         if label is not None and fitting.is_built_in:
             count = min(len(rows), _ROWS_SAMPLED, max(2, _VALUES_SAMPLED // schema.width))
             sample = table.take(rows[np.linspace(0, len(rows) - 1, count, dtype=int)])
-            encoder = dataclasses.replace(encoder, divisor=scaling.shrinkage(schema.encode(sample)))
+            if divisor := scaling.shrinkage(schema.encode(sample)):
+                encoder = dataclasses.replace(encoder, shift=(0.0,), divisor=divisor)
         return dataclasses.replace(encoder, mean=mean, scale=scale)
     classes = np.unique(encoder._labels(examples.take(everyone))).tolist()
     if all(one.removeprefix("-").isdecimal() for one in classes):
