@@ -35,7 +35,7 @@ _COHORT, _ROWS, _TOKENS, _ROUNDS = 16, 8, 32, 3
 
 
 def _peer(function: str, *args: Any) -> Any:
-    command = [_PEER.value, Path(__file__).with_name("peer.py"), function, json.dumps(args)]
+    command = [_PEER.value, str(Path(__file__).with_name("peer.py")), function, json.dumps(args)]
     return json.loads(subprocess.check_output(command).splitlines()[-1])
 
 

@@ -155,5 +155,7 @@ def test_distilgpt2_counts_on():
         model.whole(jax.eval_shape(model.init_fn, jax.random.key(0))),
     )
     (prompt,) = encoder.tokens_of(["One, two, three,"])
-    assert encoder.text_of(next_token.generate(decoder, params, prompt, 5, ())) == " four, five, six"
+    assert (
+        encoder.text_of(next_token.generate(decoder, params, prompt, 5, ())) == " four, five, six"
+    )
     assert len(source.revision) == 40 and len(encoder.tokens_of(["<|endoftext|>"])[0]) > 1
