@@ -72,6 +72,18 @@ def as_factory(model: Any) -> Callable[[ModelSpec], Any]:
     return model if is_factory else lambda spec: model
 
 
+def program_of(model: Model, inputs: np.ndarray, labels: np.ndarray) -> str:
+    """The text of a program from a model's start to its loss, which changes if the model does."""
+
+    def losses(key: jax.Array, inputs: jax.Array, labels: jax.Array) -> Any:
+        params, stats = model.init_fn(key), model.init_stats_fn and model.init_stats_fn(key)
+        mask = jnp.ones(len(labels), bool)
+        outputs, stats = model.training_outputs(params, stats, inputs, mask, key)
+        return model.loss_fn(outputs, labels), stats
+
+    return jax.jit(losses).lower(jax.random.key(0), inputs, labels).as_text()
+
+
 def _checked(module: Any, spec: ModelSpec, dtype: str = "float32") -> Model:
     """Traces the model once, so that wrong shapes fail here and do not broadcast in silence."""
     size, classifies = 7, spec.task == "classification"

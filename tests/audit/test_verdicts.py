@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from fedjax_unlearn import __version__
+from fedjax_unlearn import __version__, federated
 from fedjax_unlearn.federated import Federation
 from fedjax_unlearn.runs import InputError, Run
 from tests import samples
@@ -169,3 +169,17 @@ def test_the_strong_audit_exposes_a_method_that_does_nothing(copy):
     assert strong["model"]["auc"] > 0.85 and abs(strong["retrained"]["auc"] - 0.5) < 0.1
     assert strong["model"]["score"] < 0.5 * strong["retrained"]["score"]
     assert strong["model"]["klom"] > strong["retrained"]["klom"]
+
+
+def test_a_reference_is_not_used_once_the_model_has_been_edited(tmp_path):
+    def opened(gain):
+        model = federated.Model(
+            samples.LINE.init_fn, lambda w, x: gain * x @ w[:6], samples.LINE.loss_fn
+        )
+        if (tmp_path / "run").exists():
+            return Run.open(tmp_path / "run", model=model)
+        data = samples.save_clients(tmp_path / "data.npz", "abc", regression=True)
+        return samples.train(tmp_path / "run", data, 2, model=model)
+
+    opened(1).forget(["a"], "drop", audit=True)
+    assert (opened(1).audit().trainings, opened(2).audit(floor=False).trainings) == (0, 1)

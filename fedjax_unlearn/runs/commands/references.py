@@ -7,10 +7,14 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import numpy as np
+
 from fedjax_unlearn import hashing
+from fedjax_unlearn.data.encoders import ArrayEncoder
 from fedjax_unlearn.evaluation.scoreboard import Trained, shaken
 from fedjax_unlearn.federated import ServerState
 from fedjax_unlearn.federated.federation import Step
+from fedjax_unlearn.models import registry
 from fedjax_unlearn.runs.clients.members import Members
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage import checkpoints, ledger
@@ -37,7 +41,7 @@ class References:
 
     def __init__(self, run: Session, present: Collection[str] = ()) -> None:
         self._run, self._present, self.trainings = run, present, 0
-        self._prefix = _digest(run.manifest.round, run.manifest.roster.to_json()) + "/"
+        self._prefix = _digest(run.manifest.round, run.manifest.roster.to_json(), *_code(run)) + "/"
         self._files = {
             name.removeprefix(self._prefix): file
             for name, file in run.manifest.references.items()
@@ -228,6 +232,16 @@ class References:
             ledger.reopened(run.stored, self._present).replace(references=self.named())
         )
         return members, state
+
+
+def _code(run: Session) -> list[str]:
+    """What a user's own model computes, since it may be edited between two commands."""
+    encoder = run.federation.encoder
+    if isinstance(run.setup.model, str) or not isinstance(encoder, ArrayEncoder):
+        return []
+    inputs = np.zeros((2, *encoder.input_shape), encoder.dtype)
+    labels = np.zeros(2, np.float32 if encoder.classes is None else np.int32)
+    return [registry.program_of(run.federation.model, inputs, labels)]
 
 
 def _digest(*basis: Any) -> str:
