@@ -7,9 +7,10 @@ from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.tables.delimited import Record
 
 
-def holds_objects(content: bytes) -> bool:
-    """Whether a text starts as an object with a key does, which no header of a table would."""
-    return re.match(rb'\s*\{\s*"[^\n]*"\s*:', content) is not None
+def holds_objects(source: str, content: bytes) -> bool:
+    """Whether its name says so, or it starts as an object with a key, which no header would."""
+    is_named = re.search(r"\.(jsonl|ndjson)(\.gz)?$", source.lower())
+    return bool(is_named or re.match(rb'\s*\{\s*"[^\n]*"\s*:', content))
 
 
 def read_objects(source: str, content: bytes) -> tuple[list[str], list[Record]]:

@@ -68,7 +68,7 @@ def read_table(
         form, delimiter, line_word = f"sheet '{sheet}'", "", "row"
     else:
         encoding, content = files.to_utf8(source, content)
-        if reading > FIRST_READING and json_lines.holds_objects(content):
+        if reading > FIRST_READING and json_lines.holds_objects(source, content):
             names, records = json_lines.read_objects(source, content)
             form, delimiter = "JSON Lines", ""
         else:

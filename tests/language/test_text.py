@@ -46,6 +46,12 @@ def test_a_bad_line_is_named(tmp_path, line, cause):
         sources.load(tmp_path / "t.jsonl", None, COLUMNS)
 
 
+def test_a_file_named_as_json_lines_is_read_as_nothing_else(tmp_path):
+    (tmp_path / "t.jsonl").write_text(json.dumps(ROWS, indent=1))
+    with pytest.raises(InputError, match="line 1 is not one JSON"):
+        sources.load(tmp_path / "t.jsonl", None, COLUMNS)
+
+
 def test_shakespeares_speakers_are_clients(real_data):
     play = sources.load("shakespeare", real_data / "shakespeare")
     texts = play.train.inputs["text"]
