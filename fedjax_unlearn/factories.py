@@ -1,6 +1,7 @@
 """Loads a user's own model or method from `package.module:factory`."""
 
 import pkgutil
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -19,3 +20,8 @@ def load_factory(name: str) -> Callable[..., Any]:
     if not callable(factory):
         raise InputError(f"{name} is a {type(factory).__name__}, not a function.")
     return factory
+
+
+def is_a(value: object, module: str, name: str) -> bool:
+    """`isinstance`, for a class that is slow to import. If that is not loaded, nothing is one."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from sklearn import metrics
 
 LOW_FALSE_POSITIVE_RATE = 0.01
 NON_MEMBERS = ("forgotten_held_out", "unknown", "held_out")
@@ -21,6 +20,8 @@ def roc(members: np.ndarray, others: np.ndarray) -> dict[str, Any]:
         >>> found["auc"], found["tpr"]
         (0.75, 0.5)
     """
+    from sklearn import metrics  # It is slow to import, and training needs none of it.
+
     truth = np.repeat([1, 0], [len(members), len(others)])
     scores = np.nan_to_num(np.concatenate([members, others]), posinf=1e30, neginf=-1e30)
     fpr, tpr, _ = metrics.roc_curve(truth, scores, drop_intermediate=False)

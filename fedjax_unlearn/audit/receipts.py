@@ -6,6 +6,7 @@ from typing import Any
 from fedjax_unlearn.audit.pages import date, render
 
 SCOPE = "This covers the run's folder, not the data set, exported models or backups."
+UNREPEATABLE = "on devices that do not repeat their bits, so a fresh run cannot confirm it"
 
 _MEANINGS = {
     "forgotten": "on their data, the model is like one that never met them",
@@ -28,7 +29,9 @@ def lines(receipt: Mapping[str, Any]) -> list[tuple[str, str]]:
     ]
     removal = "approximate: the model was not retrained, and may still hold some of their data"
     if receipt["exact_since"]:
-        removal = f"exact since {date(receipt['exact_since'])}: the model was retrained without it"
+        since = date(receipt["exact_since"])
+        removal = f"{_kind(receipt)} since {since}: the model was retrained without it"
+        removal += "" if receipt["repeats"] else f", {UNREPEATABLE}"
     remains = "\n".join(f"{one['kind']}: {one['what']}" for one in receipt["remains"])
     cleared = "not yet" if remains else 'the date is not recorded; "purge" records one'
     return [
@@ -63,11 +66,21 @@ def page(receipt: Mapping[str, Any]) -> str:
         tone = "inconclusive" if verdict == "not audited" else verdict
         summary = f"The removal is approximate. Its verdict: {verdict.replace('_', ' ')}."
     elif receipt["remains"]:
-        tone, summary = "inconclusive", "The removal is exact. Some stored files derive from them."
+        tone, summary = (
+            "inconclusive",
+            f"The removal is {_kind(receipt)}. Some stored files derive from them.",
+        )
     else:
-        tone, summary = "forgotten", "The removal is exact, and nothing but this record is left."
+        tone, summary = (
+            "forgotten",
+            f"The removal is {_kind(receipt)}, and only this record is left.",
+        )
     values = {"client": receipt["client"], "tone": tone, "summary": summary, "scope": SCOPE}
     return render("receipt.html", lines=lines(receipt)[1:], **values)
+
+
+def _kind(receipt: Mapping[str, Any]) -> str:
+    return "exact" if receipt["repeats"] else "a retraining"
 
 
 def _audit(audit: Mapping[str, Any] | None) -> list[tuple[str, str]]:

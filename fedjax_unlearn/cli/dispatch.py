@@ -2,7 +2,8 @@
 
 A command is a module with `define_flags(values)`, `execute(values) -> dict` and `show(result)`,
 or a package that lists such modules in `ACTIONS`. If its flags depend on its arguments, it also
-has `define_late_flags(values, args)`, which gets them unparsed.
+has `define_late_flags(values, args)`, which gets them unparsed. If a result can fail, it has
+`exit_status(result)`.
 
 `dispatch` serves the launcher too, so what only `fedjax-unlearn` needs is imported when used.
 """
@@ -40,9 +41,10 @@ COMMANDS = {
     "scores": "Write how likely each training example is to be selected.",
     "receipt": "Show the record of each request.",
     "purge": "Delete what still derives from forgotten clients.",
+    "selftest": "Check the promises on these devices, and time a round.",
     "forest": "Random forests with exact deletion: fit, delete, add, predict, verify.",
 }
-_DISTRIBUTED = {"run", "train", "forget", "audit", "compare"}
+_DISTRIBUTED = {"run", "train", "forget", "audit", "compare", "selftest"}
 _HELP = {"-h", "--help", "-help", "--helpfull", "--helpshort"}
 
 
@@ -179,7 +181,7 @@ def _execute(name: str, command: ModuleType, values: flags.FlagValues) -> int:
             print(json.dumps(result, indent=2, allow_nan=False))
         else:
             command.show(console.harmless(result))
-    return 0
+    return command.exit_status(result) if hasattr(command, "exit_status") else 0
 
 
 def _fail(message: str) -> int:

@@ -1,6 +1,8 @@
 """What the command sets up for its own process, and a library must not."""
 
+import atexit
 import contextlib
+import gc
 import io
 import os
 import signal
@@ -9,7 +11,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from fedjax_unlearn import cache
+from fedjax_unlearn import cache, machine
 from fedjax_unlearn.interrupts import Interrupted
 
 # Every device holds a copy of the data, so more than this costs more memory than it saves time.
@@ -30,6 +32,18 @@ def use_all_cores() -> None:
         os.environ["XLA_FLAGS"] = " ".join([*patience, xla_flags]).strip()
 
 
+def ask_for_determinism() -> None:
+    """Has GPUs give the same bits each time, which exactness needs, unless the user has said."""
+    if machine.DETERMINISTIC_GPU not in (xla_flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"{machine.DETERMINISTIC_GPU}=true {xla_flags}".strip()
+
+
+def collect_less() -> None:
+    """Spares a command the collector's passes over all that its libraries hold, also as it ends."""
+    gc.set_threshold(20_000, 10, 100)
+    atexit.register(gc.freeze)
+
+
 def cache_programs() -> None:
     """Keeps compiled programs between commands, unless the user has set JAX's cache up."""
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ and "jax" not in sys.modules:
@@ -46,6 +60,9 @@ def cache_programs() -> None:
 def configured() -> Iterator[None]:
     """Uses all cores, finds factories in the current folder, and treats SIGTERM as Ctrl-C."""
     use_all_cores()
+    if "jax" not in sys.modules:
+        ask_for_determinism()
+        collect_less()
     cache_programs()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A title may hold letters that a locale lacks.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -9,9 +9,11 @@ from typing import Any
 from absl import flags
 from rich import filesize
 
+from fedjax_unlearn import machine
 from fedjax_unlearn.audit import receipts
 from fedjax_unlearn.cli import console, options
 from fedjax_unlearn.runs import Run
+from fedjax_unlearn.runs.storage import ledger
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -51,10 +53,12 @@ def show(receipt: dict[str, Any]) -> None:
 def describe(entry: Mapping[str, Any]) -> list[tuple[str, str]]:
     """A ledger entry in words."""
     kind = "approximate: the model may still hold some of these clients"
-    if entry["exact"]:
+    if entry["exact"] and not ledger.repeats(entry):
+        kind = f"a retraining without any client forgotten so far, {receipts.UNREPEATABLE}"
+    elif entry["exact"]:
         kind = "exact: the model is that of a run without any client forgotten so far"
     elif entry.get("made_exact_by"):
-        kind = f"approximate then; exact since the retraining of request {entry['made_exact_by']}"
+        kind = f"approximate then; retrained since, by request {entry['made_exact_by']}"
     keys = ("clients", "rows", "classes")
     named = [(key.capitalize(), ", ".join(map(str, entry[key]))) for key in keys if entry[key]]
     guard, cost = dict(entry["guard"]), entry["cost"]
@@ -71,6 +75,7 @@ def describe(entry: Mapping[str, Any]) -> list[tuple[str, str]]:
         ("Noise", _pairs(entry["noise"]) if entry["noise"] else "none"),
         ("Guard", f"{guard.pop('kind')} {_pairs(guard)}"),
         ("Cost", f"{cost['seconds']:.1f} s, {cost['example_gradients']:,} example gradients"),
+        *([("Devices", machine.in_words(entry["machine"]))] if "machine" in entry else []),
         ("Model before", f"SHA-256 {entry['hash_before']}"),
         ("Model after", f"SHA-256 {entry['hash_after']}"),
     ]

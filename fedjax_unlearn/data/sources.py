@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from fedjax_unlearn.data import arrays, downloads, images, leaf, ratings, tabular, text
 from fedjax_unlearn.data.dataset import Dataset
 from fedjax_unlearn.data.tabular import Columns
 from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.factories import is_a
 from fedjax_unlearn.tables import TextTable, folders, named, read_table
 from fedjax_unlearn.tables.table import FIRST_READING, READING
 
@@ -84,7 +84,7 @@ NAMES = tuple(SOURCES)
 
 
 def load(
-    dataset: str | pd.DataFrame | Mapping[Any, Any],
+    dataset: Any,
     data_dir: str | None = None,
     columns: Columns | None = None,
     as_ratings: bool = False,
@@ -119,7 +119,7 @@ def _load(
     dataset: Any, data_dir: str | None, columns: Columns, as_ratings: bool, reading: int
 ) -> Dataset:
     found: Any
-    if isinstance(dataset, pd.DataFrame):
+    if is_a(dataset, "pandas", "DataFrame"):
         found = tabular.as_table(dataset, reading)
     elif isinstance(dataset, Mapping):
         found, dataset = arrays.from_mapping(dataset, reading), "a mapping of arrays"

@@ -1,9 +1,8 @@
 """A table as a data set. Its cells stay text until an encoder is fitted to the retained rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from fedjax_unlearn.data import labels
 from fedjax_unlearn.data.dataset import Cells, Dataset, Examples, group_rows
@@ -65,7 +64,7 @@ def owners_of(table: TextTable, client: str | None) -> dict[str, np.ndarray] | N
     return None
 
 
-def as_table(frame: pd.DataFrame, reading: int = READING) -> TextTable:
+def as_table(frame: Any, reading: int = READING) -> TextTable:
     """A DataFrame's cells as text, so that it is read as its CSV file would be."""
     if frame.empty:
         raise InputError("The DataFrame is empty.")

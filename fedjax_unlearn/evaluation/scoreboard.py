@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from scipy import stats
 
 from fedjax_unlearn.audit import attacks, metrics
 from fedjax_unlearn.audit.metrics import Outputs
@@ -33,8 +32,9 @@ def trivial(found: Outputs) -> dict[str, float]:
         counts = np.bincount(found.labels[found.known], minlength=1)
         return {"trivial_accuracy": float(counts.max() / len(found.labels))}
     if found.task is NEXT_TOKEN:
-        counts = np.bincount(found.labels[found.labels >= 0], minlength=1)
-        return {"trivial_perplexity": float(np.exp(stats.entropy(counts))) if counts.any() else 1.0}
+        _, counts = np.unique(found.labels[found.labels >= 0], return_counts=True)
+        shares = counts / counts.sum()
+        return {"trivial_perplexity": float(np.exp(-shares @ np.log(shares)))}
     return {"trivial_rmse": float(found.labels.std(dtype=np.float64))}
 
 

@@ -14,7 +14,15 @@ import optax
 
 from fedjax_unlearn import accounting, tasks, trees
 from fedjax_unlearn.errors import InputError, name_some, require_among
-from fedjax_unlearn.federated import checks, placement, privacy, records, selector_states, stepping
+from fedjax_unlearn.federated import (
+    checks,
+    memory,
+    placement,
+    privacy,
+    records,
+    selector_states,
+    stepping,
+)
 from fedjax_unlearn.federated.clients import Clients, lay_out, pack_clients, padded_size
 from fedjax_unlearn.federated.feed import Feed, Shipment
 from fedjax_unlearn.federated.history import History
@@ -254,7 +262,9 @@ class Federation:
                 keep_updates=keep_updates,
             )
             data = stage.selector and stage.selector.data
-            fixed = Fixed(stage.model, guard.state if guard else optax.EmptyState(), data)
+            guard_state = guard.state if guard else optax.EmptyState()
+            state, guard_state = placement.agreed((state, guard_state), self._mesh)
+            fixed = Fixed(stage.model, guard_state, data)
             sizes = stage.clients.sizes[: len(stage.ids)]
             checks.check_batches(state.stats, sizes, recipe.batch_size)
             if recipe.noise_multiplier:
@@ -399,7 +409,7 @@ class Federation:
         few = len(cohort) * optax.tree.size(start.params) <= _FEW_NUMBERS
         each = updates or few or starts is not None
         width = max(_SLOTS, self._mesh.size) if each else max(32, padded_size(len(cohort)))
-        recipe = self.recipe._replace(server_optimizer=FED_AVG, keep_updates=each)
+        recipe = self._sized()._replace(server_optimizer=FED_AVG, keep_updates=each)
         parts, then = [], self.clients._replace(sizes=self.sizes_at(int(start.round)))
         for first in range(0, max(len(cohort), 1), width):
             slots, shipment = self._send(start, cohort[first : first + width], width)
@@ -443,12 +453,22 @@ class Federation:
     def _send(self, state: ServerState, cohort: np.ndarray, size: int) -> tuple[Any, Shipment]:
         """Puts a cohort's examples on the devices, in so many slots."""
         slots, feed = trees.grow(np.array(cohort, np.int32) + 1, [size]) - 1, self._feed()
-        width = placement.chunk_width(self.recipe.chunk_size, state.params, size, self._mesh)
+        width = placement.chunk_width(self._sized().chunk_size, state.params, size, self._mesh)
         return slots, feed.send(slots, feed.deal(slots, width), coarse=True)
+
+    def _sized(self) -> Recipe:
+        """On an accelerator, the recipe with as many clients side by side as fit in half of it."""
+        recipe, mesh = self.recipe, self._mesh
+        if recipe.chunk_size or placement.is_cpu(mesh):
+            return recipe
+        each = memory.bytes_per_client(self.model, self.clients, recipe.batch_size)
+        share = -(-min(recipe.clients_per_round or math.inf, len(self.clients.sizes)) // mesh.size)
+        fitting = placement.memory_of(mesh.local_devices[0]) // 2 // each
+        return recipe._replace(chunk_size=int(max(1, min(share, fitting))))
 
     def _selecting(self) -> Recipe:
         """The recipe with the selector, whose data is an argument of the compiled program."""
-        return self.recipe._replace(selector=self.selector and self.selector._replace(data=None))
+        return self._sized()._replace(selector=self.selector and self.selector._replace(data=None))
 
     def _stacked(self, state: ServerState) -> ServerState:
         """The state with its selectors stacked like these clients."""

@@ -48,6 +48,7 @@ class History:
         requests: The removals so far.
         initial: The state before round 0, from which a retraining starts, if `train` was given it.
         is_compact: Whether its models and sums are rounded, as a run may store them.
+        is_foreign: Whether some of it was trained on other hardware, or at another precision.
 
     Examples:
         >>> history = History("full")  # For the first call of `Federation.train`.
@@ -62,6 +63,7 @@ class History:
     _parts: tuple[Any, ...] = dataclasses.field(default=(), repr=False)
     initial: ServerState | None = dataclasses.field(default=None, repr=False)
     is_compact: bool = False
+    is_foreign: bool = False
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
@@ -73,6 +75,11 @@ class History:
     def read(self, rounds: Container[int]) -> Iterator[RoundRecord]:
         """Those of these rounds that it holds, oldest first."""
         return (record for record in self._parts if record.round in rounds)
+
+    @property
+    def repeats(self) -> bool:
+        """Whether training a stored round again can be expected to give what is stored."""
+        return not (self.is_compact or self.is_foreign)
 
     @property
     def nbytes(self) -> int:

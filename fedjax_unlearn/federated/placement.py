@@ -1,20 +1,23 @@
 """Where clients run: chunks of a cohort, dealt out over a mesh of devices."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from fedjax_unlearn import hosts
 from fedjax_unlearn.federated.clients import Shards
 from fedjax_unlearn.federated.schedule import NOBODY
 from fedjax_unlearn.trees import PyTree
 
 AXIS = "clients"
 
-# A client holds its parameters, gradients, update, optimizer state and activations.
+# A guess at all that a client holds, for a bare round. A `Federation` asks the compiler.
 _COPIES_PER_CLIENT = 16
 
 
@@ -26,6 +29,29 @@ def client_mesh(devices: Sequence[Any] | None = None) -> Mesh:
         {'clients': 1}
     """
     return Mesh(np.array(jax.devices() if devices is None else devices), (AXIS,))
+
+
+def is_cpu(mesh: Mesh) -> bool:
+    """Whether its devices share the host's cores and memory."""
+    return mesh.local_devices[0].platform == "cpu"
+
+
+def agreed(tree: PyTree, mesh: Mesh) -> PyTree:
+    """The first process's copy of a tree. What hosts work out apart may differ in its last bits."""
+    if not mesh.is_multi_process:
+        return tree
+    leaves, structure = jax.tree.flatten(jax.device_get(tree))
+    arrays = [np.asarray(leaf) for leaf in leaves]
+    content = b"".join(one.tobytes() for one in arrays)
+    digest = hashlib.sha256(content).hexdigest()
+    if not hosts.any_of(digest != hosts.by_writer(lambda: digest))[0]:
+        return tree
+    first = np.asarray(multihost_utils.broadcast_one_to_all(np.frombuffer(content, np.uint8)))
+    parts = np.split(first.astype(np.uint8), np.cumsum([one.nbytes for one in arrays]))
+    return structure.unflatten(
+        np.frombuffer(part.tobytes(), one.dtype).reshape(one.shape)
+        for part, one in zip(parts, arrays, strict=False)
+    )
 
 
 def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
@@ -74,7 +100,7 @@ def memory_of(device: Any) -> int:
 def chunk_width(chunk_size: int | None, params: PyTree, num_slots: int, mesh: Mesh) -> int:
     """Unless given: one client at a time on a CPU, which keeps it in cache; else as many as fit."""
     device = mesh.local_devices[0]
-    if chunk_size or device.platform == "cpu":
+    if chunk_size or is_cpu(mesh):
         return min(chunk_size or 1, num_slots)
     client_bytes = _COPIES_PER_CLIENT * 4 * sum(leaf.size for leaf in jax.tree.leaves(params))
     return max(1, min(-(-num_slots // mesh.size), memory_of(device) // 2 // client_bytes))

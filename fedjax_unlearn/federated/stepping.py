@@ -98,16 +98,24 @@ def _resident(
     until: int,
     most: int,
 ) -> Iterator[Any]:
+    """An accelerator is given the next rounds before the host turns to writing the last."""
     starts, state = range(int(state.round), until, most), placement.replicate(state, feed.mesh)
+    is_cpu = placement.is_cpu(feed.mesh)
+    one_fn, several_fn = _programs(donating=not is_cpu)
+    done: list[Any] = []
     for start in starts:
-        if most == 1:
-            state, info, finite = _guarded_step(recipe, state, feed.resident, fixed)
-            yield jax.device_get((state, info, finite))
-            continue
         count = min(most, until - start)
-        state, reports = _several_steps(recipe, most, np.int32(count), state, feed.resident, fixed)
+        if most == 1:
+            state, *_ = reports = one_fn(recipe, state, feed.resident, fixed)
+        else:
+            state, reports = several_fn(recipe, most, np.int32(count), state, feed.resident, fixed)
+        yield from done
         reports = jax.device_get(reports)
-        yield from (trees.nth(reports, index) for index in range(count))
+        done = [reports] if most == 1 else [trees.nth(reports, index) for index in range(count)]
+        if is_cpu:
+            yield from done
+            done = []
+    yield from done
 
 
 def _streamed(
@@ -130,13 +138,13 @@ def _streamed(
         return cohort, feed.deal(cohort, width)
 
     state = placement.replicate(state._replace(selectors=None), feed.mesh)
-    shipment = feed.send(*plan(first))
+    shipment, (step_fn, _) = feed.send(*plan(first)), _programs(not placement.is_cpu(feed.mesh))
     for round in range(first, until):
         now, following = shipment, plan(round + 1)
         state = state._replace(
             selectors=placement.replicate(trees.nth(selectors, now.cohort), feed.mesh)
         )
-        state, info, finite = _guarded_step(recipe, state, now.clients, fixed)
+        state, info, finite = step_fn(recipe, state, now.clients, fixed)
         shipment = feed.send(*following) if round + 1 < until else now
 
         after, info, finite = jax.device_get((state, info, finite))
@@ -150,7 +158,7 @@ def _streamed(
 
 def _rounds_per_dispatch(recipe: Recipe, state: ServerState, feed: Feed) -> int:
     """Several, where a small model would leave an accelerator waiting for the host."""
-    if feed.mesh.local_devices[0].platform == "cpu" or recipe.keep_updates:
+    if placement.is_cpu(feed.mesh) or recipe.keep_updates:
         return 1
     return max(1, min(_MOST_ROUNDS_PER_DISPATCH, _NUMBERS_PER_DISPATCH // optax.tree.size(state)))
 
@@ -159,7 +167,16 @@ choose_cohort = jax.jit(schedule.choose_cohort, static_argnums=3)
 _choose_in_secret = jax.jit(privacy.choose_cohort, static_argnums=3)
 
 
-@functools.partial(jax.jit, static_argnames="recipe")
+@functools.cache
+def _programs(donating: bool) -> tuple[Any, Any]:
+    """One round, and several. A CPU donates no state, since the host's copy of it is no copy."""
+    donated = ["state"] * donating
+    return (
+        jax.jit(_guarded_step, static_argnames="recipe", donate_argnames=donated),
+        jax.jit(_several_steps, static_argnames=("recipe", "most"), donate_argnames=donated),
+    )
+
+
 def _guarded_step(
     recipe: Recipe, state: ServerState, clients: Clients, fixed: Fixed
 ) -> tuple[ServerState, RoundInfo, jax.Array]:
@@ -176,7 +193,6 @@ def _guarded_step(
     return state, info, trees.is_finite(state)
 
 
-@functools.partial(jax.jit, static_argnames=("recipe", "most"))
 def _several_steps(
     recipe: Recipe,
     most: int,
@@ -186,11 +202,12 @@ def _several_steps(
     fixed: Fixed,
 ) -> tuple[ServerState, PyTree]:
     """`count` rounds, reported in `[most, ...]` leaves. One program serves for any count."""
+    step_fn, _ = _programs(donating=False)
 
     def add_round(index: jax.Array, carry: PyTree) -> PyTree:
-        report = _guarded_step(recipe, carry[0], clients, fixed)
+        report = step_fn(recipe, carry[0], clients, fixed)
         return report[0], jax.tree.map(lambda all_, one: all_.at[index].set(one), carry[1], report)
 
-    like = _guarded_step.eval_shape(recipe, state, clients, fixed)
+    like = step_fn.eval_shape(recipe, state, clients, fixed)
     empty = jax.tree.map(lambda one: jnp.zeros((most, *one.shape), one.dtype), like)
     return jax.lax.fori_loop(0, count, add_round, (state, empty))

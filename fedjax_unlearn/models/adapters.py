@@ -1,6 +1,5 @@
 """Wraps Flax Linen and NNX modules as a `Model`, and a `Model` in another scale or precision."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,29 +7,18 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.typing import DTypeLike
 
 from fedjax_unlearn import tasks
 from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.factories import is_a
 from fedjax_unlearn.federated import Model
 from fedjax_unlearn.models import batch_norm
-from fedjax_unlearn.models.spec import ModelSpec
+from fedjax_unlearn.models.spec import ModelSpec, mode_arguments
 from fedjax_unlearn.trees import PyTree
 
-# The usual names of the argument that sets a module's mode, and their values in training.
-_MODE_ARGUMENTS = {
-    "train": True,
-    "training": True,
-    "is_training": True,
-    "deterministic": False,
-    "use_running_average": False,
-}
 
-
-def as_model(
-    module: nn.Module | nnx.Module | Model, spec: ModelSpec, input_dtype: DTypeLike = jnp.float32
-) -> Model:
+def as_model(module: Any, spec: ModelSpec, input_dtype: DTypeLike = jnp.float32) -> Model:
     """Makes a `Model` of a Linen or NNX module, with the task's usual loss.
 
     The module is called on `[n, *input_shape]` inputs of `input_dtype`. If it has an argument named
@@ -48,8 +36,10 @@ def as_model(
         model = module
     elif isinstance(module, nn.Module):
         model = _from_linen(module, sample, loss_fn)
-    elif isinstance(module, nnx.Module):
-        model = _from_nnx(module, sample, loss_fn)
+    elif is_a(module, "flax.nnx", "Module"):
+        from fedjax_unlearn.models import nnx_modules
+
+        model = nnx_modules.as_model(module, sample, loss_fn)
     else:
         raise InputError(
             f"The model is a {type(module).__name__}; it must be a Linen module, an NNX module or "
@@ -136,7 +126,7 @@ def computing_in(dtype: str, model: Model) -> Model:
 
 def _from_linen(module: nn.Module, sample: np.ndarray, loss_fn: Callable[..., jax.Array]) -> Model:
     def init_variables(key: jax.Array) -> dict[str, PyTree]:
-        return dict(module.init(key, jnp.zeros_like(sample), **_mode(module, train=False)))
+        return dict(module.init(key, jnp.zeros_like(sample), **mode_arguments(module, train=False)))
 
     collections = sorted(set(jax.eval_shape(init_variables, jax.random.key(0))) - {"params"})
 
@@ -146,7 +136,7 @@ def _from_linen(module: nn.Module, sample: np.ndarray, loss_fn: Callable[..., ja
 
     def apply_fn(params: PyTree, inputs: jax.Array, stats: PyTree = None) -> Any:
         variables = {"params": params, **(stats or {})}
-        return module.apply(variables, inputs, **_mode(module, train=False))
+        return module.apply(variables, inputs, **mode_arguments(module, train=False))
 
     def train_fn(
         params: PyTree, stats: PyTree, inputs: jax.Array, mask: jax.Array, key: jax.Array
@@ -158,7 +148,7 @@ def _from_linen(module: nn.Module, sample: np.ndarray, loss_fn: Callable[..., ja
                 # Linen falls back on the "params" stream for any other that a module asks for.
                 rngs={"params": key},
                 mutable=collections,
-                **_mode(module, train=True),
+                **mode_arguments(module, train=True),
             )
         return outputs, dict(new_stats) if collections else None
 
@@ -169,78 +159,3 @@ def _from_linen(module: nn.Module, sample: np.ndarray, loss_fn: Callable[..., ja
         train_fn=train_fn,
         init_stats_fn=init_stats_fn if collections else None,
     )
-
-
-def _from_nnx(module: nnx.Module, sample: np.ndarray, loss_fn: Callable[..., jax.Array]) -> Model:
-    changing = _changed_by_training(module, sample)
-
-    def is_stat(path: Any, variable: Any) -> bool:
-        return isinstance(variable, nnx.BatchStat) or path in changing
-
-    parts: Any = nnx.split(module, nnx.Param, is_stat, ...)
-    graph, initial_params, initial_stats, rest = parts
-    has_stats = bool(jax.tree.leaves(initial_stats))
-
-    def rebuild(params: PyTree, stats: PyTree, others: PyTree) -> Any:
-        def fill(state: Any, values: PyTree) -> Any:
-            return jax.tree.unflatten(jax.tree.structure(state), jax.tree.leaves(values))
-
-        states = fill(initial_params, params), fill(initial_stats, stats), fill(rest, others)
-        return nnx.merge(graph, *states)
-
-    def apply_fn(params: PyTree, inputs: jax.Array, stats: PyTree = None) -> jax.Array:
-        copy = rebuild(params, stats, rest)
-        copy.eval()
-        return copy(inputs, **_mode(module, train=False))
-
-    def train_fn(
-        params: PyTree, stats: PyTree, inputs: jax.Array, mask: jax.Array, key: jax.Array
-    ) -> tuple[jax.Array, PyTree]:
-        others = [
-            jax.random.split(jax.random.fold_in(key, index), leaf.shape)
-            if jax.dtypes.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
-            else leaf
-            for index, leaf in enumerate(jax.tree.leaves(rest))
-        ]
-        copy = rebuild(params, stats, others)
-        copy.train()
-        for _, node in nnx.iter_graph(copy):
-            if isinstance(node, nnx.BatchNorm):
-                object.__setattr__(node, "__class__", batch_norm.nnx_subclass(type(node), mask))
-        outputs = copy(inputs, **_mode(module, train=True))
-        return outputs, nnx.to_pure_dict(nnx.state(copy, is_stat)) if has_stats else None
-
-    return Model(
-        init_fn=lambda key: nnx.to_pure_dict(initial_params),
-        apply_fn=apply_fn,
-        loss_fn=loss_fn,
-        train_fn=train_fn,
-        init_stats_fn=(lambda key: nnx.to_pure_dict(initial_stats)) if has_stats else None,
-    )
-
-
-def _changed_by_training(module: nnx.Module, sample: np.ndarray) -> set[Any]:
-    """The paths of variables of the user's own types to which a call in training assigns."""
-    is_own, changed = nnx.Not(nnx.Any(nnx.Param, nnx.BatchStat, nnx.RngState)), set[Any]()
-
-    def values(one: nnx.Module) -> dict[Any, Any]:
-        flat = nnx.to_flat_state(nnx.state(one, nnx.All(nnx.Variable, is_own)))
-        return {path: leaf for path, box in flat for leaf in jax.tree.leaves(box)}
-
-    def call(state: PyTree) -> None:
-        copy = nnx.merge(graph, state, copy=True)
-        copy.train()
-        before = values(copy)
-        copy(jnp.asarray(sample), **_mode(module, train=True))
-        changed.update(path for path, x in values(copy).items() if before.get(path, x) is not x)
-
-    if values(module):
-        graph, state = nnx.split(module)
-        jax.eval_shape(call, state)
-    return changed
-
-
-def _mode(module: Any, train: bool) -> dict[str, Any]:
-    """The keyword arguments that put a module in training or evaluation mode."""
-    names = inspect.signature(module.__call__).parameters
-    return {name: value == train for name, value in _MODE_ARGUMENTS.items() if name in names}

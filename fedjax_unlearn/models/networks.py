@@ -22,8 +22,8 @@ class MLP(nn.Module):
 class PooledConv(nn.Module):
     """A 5 by 5 convolution, and then the maximum over 2 by 2 blocks.
 
-    It multiplies patches of the image by a banded matrix. That does more arithmetic, but on a CPU
-    the gradients of XLA's convolution take several times as long.
+    On a CPU it multiplies patches of the image by a banded matrix. That does more arithmetic, but
+    the gradients of XLA's convolution take several times as long there.
     """
 
     features: int
@@ -40,6 +40,16 @@ class PooledConv(nn.Module):
         x = jnp.pad(x, ((0, 0), (edge, edge), (edge, edge), (0, 0)))
         num_rows, num_columns = x.shape[1] // 2 - 2, x.shape[2] // 2 - 2
         x = x[:, : 2 * num_rows + 4, : 2 * num_columns + 4]
+        if jax.default_backend() != "cpu":
+            y = jax.lax.conv_general_dilated(
+                x.astype(kernel.dtype),
+                kernel,
+                (1, 1),
+                "VALID",
+                dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            )
+            # The gradient of a pooling window has no deterministic kernel on a GPU.
+            return y.reshape(size, num_rows, 2, num_columns, 2, -1).max((2, 4)) + bias
 
         # A patch is six rows high. With one channel it covers two blocks, for longer vectors.
         stride = 4 if channels == 1 and num_columns % 2 == 0 else 2

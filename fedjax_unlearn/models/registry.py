@@ -9,7 +9,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from fedjax_unlearn import factories
 from fedjax_unlearn.errors import InputError
@@ -68,7 +67,9 @@ def build_model(
 
 def as_factory(model: Any) -> Callable[[ModelSpec], Any]:
     """A factory as it is, and a module or a `Model` as the factory that gives it."""
-    is_factory = callable(model) and not isinstance(model, nn.Module | nnx.Module)
+    is_factory = callable(model) and not (
+        isinstance(model, nn.Module) or factories.is_a(model, "flax.nnx", "Module")
+    )
     return model if is_factory else lambda spec: model
 
 

@@ -1,6 +1,16 @@
-"""What a model factory is told about the data."""
+"""What a model is told: about the data when it is made, and about its mode when it is called."""
 
-from typing import Literal, NamedTuple
+import inspect
+from typing import Any, Literal, NamedTuple
+
+# The usual names of the argument that sets a module's mode, and their values in training.
+_MODE_ARGUMENTS = {
+    "train": True,
+    "training": True,
+    "is_training": True,
+    "deterministic": False,
+    "use_running_average": False,
+}
 
 
 class ModelSpec(NamedTuple):
@@ -16,3 +26,9 @@ class ModelSpec(NamedTuple):
     input_shape: tuple[int, ...]
     num_outputs: int
     task: Literal["classification", "regression"]
+
+
+def mode_arguments(module: Any, train: bool) -> dict[str, Any]:
+    """The keyword arguments that put a module in training or evaluation mode."""
+    names = inspect.signature(module.__call__).parameters
+    return {name: value == train for name, value in _MODE_ARGUMENTS.items() if name in names}

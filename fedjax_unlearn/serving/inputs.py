@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from fedjax_unlearn.data import ratings, sources, tabular
 from fedjax_unlearn.data.dataset import Cells
 from fedjax_unlearn.data.encoders import ArrayEncoder
 from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.factories import is_a
 from fedjax_unlearn.tables import TextTable
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ def read(inputs: Any, reading: int) -> Any:
     """A file or a DataFrame as an array or a table, by the run's rules. The rest is as it is."""
     if isinstance(inputs, str | os.PathLike):
         return sources.load_inputs(Path(inputs), reading)
-    return tabular.as_table(inputs, reading) if isinstance(inputs, pd.DataFrame) else inputs
+    return tabular.as_table(inputs, reading) if is_a(inputs, "pandas", "DataFrame") else inputs
 
 
 def encode(encoder: ArrayEncoder, inputs: Any) -> np.ndarray:

@@ -241,6 +241,8 @@ class _Attempt:
             if change is None
             else float(np.linalg.norm(trees.ravel(change)))
         )
+        if not request.history.repeats and request.replay.error is not None:
+            info["replay_error"] = request.replay.error
         error = info.get("estimated_error", 0.0 if method.exact else None)
         request.retained.example_gradients += guard.get("examples", 0)
         stored = (method.history != "none") * request.history.nbytes + size_of(piece)

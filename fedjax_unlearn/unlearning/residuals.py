@@ -18,10 +18,9 @@ from fedjax_unlearn.trees import PyTree
 from fedjax_unlearn.unlearning.forget_set import ForgetSet, Participants
 from fedjax_unlearn.unlearning.optimizers import Training
 
-# Other hardware rounds differently, and local steps magnify that; another model is far off.
-NORM_TOLERANCE = 0.02
-# They magnify the rounding of a compact history's models too.
-_COMPACT_TOLERANCE = 0.25
+# How far a replayed update's norm may be from the stored one. Local steps magnify rounding, of
+# which other hardware or a compact history has more; another model is farther off.
+NORM_TOLERANCE, _WIDE_TOLERANCE = 0.02, 0.25
 
 
 class Residual(NamedTuple):
@@ -65,6 +64,12 @@ class Replay:
         )
         self._hashes = np.array([hashing.hash_of(name) for name in forget_set.ids], np.uint64)
         self.participants: list[Participants] = []
+        self._squares = np.zeros(2)
+
+    @property
+    def error(self) -> float | None:
+        """How far the norms replayed so far are from the stored ones, over the size of those."""
+        return float(np.sqrt(np.divide(*self._squares))) if self._squares[1] else None
 
     def records(self, start: int = 0) -> Iterator[RoundRecord]:
         """The stored rounds from this one on, as they are."""
@@ -146,16 +151,17 @@ class Replay:
         found = self._train(group, stored, records.subsets(stored, group.clients))
         norms = dict(zip(found.cohort.tolist(), found.norms, strict=True))
         cohort = records.find(stored, group.clients)
-        tolerance = _COMPACT_TOLERANCE if self.history.is_compact else NORM_TOLERANCE
+        tolerance = NORM_TOLERANCE if self.history.repeats else _WIDE_TOLERANCE
         for at, word, expected in zip(cohort, stored.cohort.tolist(), stored.norms, strict=True):
             norm = norms.get(word, np.nan)
             allowed = np.inf if stored.estimated else tolerance * expected + 1e-7
+            self._squares += (not stored.estimated) * np.array([norm - expected, expected]) ** 2
             if not abs(norm - expected) <= allowed:
                 raise InputError(
                     f"Replay gives client '{group.federation.ids[at]}' an update of norm "
                     f"{norm:.6g} in round {stored.round + 1}, where {expected:.6g} was stored: the "
-                    "model's code or the examples have changed since. Restore them, or use "
-                    "`method=retrain`."
+                    "model's code, the examples or the hardware differ too much. Restore them, "
+                    "or use `method=retrain`."
                 )
         return found
 

@@ -1,4 +1,4 @@
-"""The round and the projections lower for accelerators, and hold no call back to the host."""
+"""What accelerators are given, as far as a CPU can show it."""
 
 import jax
 import jax.numpy as jnp
@@ -6,8 +6,10 @@ import numpy as np
 import optax
 import pytest
 
-from fedjax_unlearn import federated, models, ogd
+from fedjax_unlearn import federated, models, ogd, trees
+from fedjax_unlearn.federated import memory, placement, stepping
 from fedjax_unlearn.models import adapters
+from tests import samples
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
@@ -37,3 +39,51 @@ def test_a_guarded_round_lowers(platform, stored):
 
     text = jax.export.export(jax.jit(step), platforms=[platform])(*leaves).mlir_module()
     assert "HIGHEST" in text and "callback" not in text and "lapack" not in text
+
+
+@pytest.mark.parametrize(
+    "options", [{"rounds_per_dispatch": 1}, {"rounds_per_dispatch": 3}, {"stream": True}]
+)
+def test_donating_and_dispatching_ahead_change_no_round(monkeypatch, options):
+    mesh = federated.client_mesh(jax.devices()[:1])
+    federation = samples.line_federation("abcde", chunk_size=1, mesh=mesh, **options)
+    _, *expected = samples.trained(federation, 5)
+    monkeypatch.setattr(placement, "is_cpu", lambda mesh: False)
+    start = federation.init(0)
+    state, history = federation.train(start, 5)
+    assert trees.same_bits(state, expected[0]) and trees.same_bits(start, federation.init(0))
+    assert trees.same_bits(*([one.params for one in own] for own in (history, expected[1])))
+
+    recipe = federation.recipe._replace(
+        server_optimizer=optax.chain(optax.sgd(1.0), optax.identity())
+    )
+    fixed = stepping.Fixed(federation.model, optax.EmptyState(), None)
+    lowered = stepping._programs(donating=True)[0].lower(recipe, state, federation.clients, fixed)
+    assert "aliasing_output" in lowered.as_text() or "buffer_donor" in lowered.as_text()
+
+
+def test_a_chunk_is_as_wide_as_its_activations_allow(monkeypatch):
+    model = models.as_model(models.MLP(2, (256,)), models.ModelSpec((2,), 2, "classification"))
+    examples = dict.fromkeys(range(32), (np.ones((2, 2), "f4"), np.zeros(2, int)))
+    small, large = (
+        federated.Federation(model, examples, client_optimizer=samples.SGD, batch_size=size)
+        for size in (2, 1024)
+    )
+    each = memory.bytes_per_client(model, large.clients, 1024)
+    assert each > 4 * 1024 * 256
+    monkeypatch.setattr(placement, "is_cpu", lambda mesh: False)
+    monkeypatch.setattr(placement, "memory_of", lambda device: 6 * each)
+    assert [one._sized().chunk_size for one in (small, large)] == [32 // jax.device_count(), 3]
+
+
+@pytest.mark.parametrize("shape", [(28, 28, 1), (9, 11, 3)])
+def test_an_accelerator_gets_the_same_lenet_as_plain_convolutions(monkeypatch, shape):
+    net, x = models.LeNet(3), np.float32(np.random.default_rng(0).normal(size=(2, *shape)))
+    params = jax.jit(net.init)(jax.random.key(0), x)
+    banded = jax.jit(net.apply)(params, x)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    np.testing.assert_allclose(
+        jax.jit(lambda *args: net.apply(*args))(params, x), banded, atol=1e-5
+    )
+    text = jax.jit(jax.grad(lambda params: net.apply(params, x).sum())).lower(params).as_text()
+    assert "convolution" in text and "select_and_scatter" not in text

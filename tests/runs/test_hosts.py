@@ -13,14 +13,18 @@ from fedjax_unlearn.runs import Run
 from tests.runs import faults
 
 
+def free_address():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{free.getsockname()[1]}"
+
+
 @pytest.fixture
 def start():
     started = []
 
     def start(*args):
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            address = f"127.0.0.1:{free.getsockname()[1]}"
+        address = free_address()
         command = [sys.executable, "-m", "fedjax_unlearn", *args, "--json", "--num_processes=2"]
         command += [f"--coordinator_address={address}", "--heartbeat_seconds=30"]
         env = {k: v for k, v in os.environ.items() if "_proxy" not in k.lower()}
@@ -67,3 +71,28 @@ def test_two_processes_match_one_through_a_kill_a_removal_and_an_audit(run, tmp_
         one.train(rounds + 2)
     for path, leaf in run.export().items():
         np.testing.assert_allclose(two.export()[path], leaf, atol=1e-5)
+
+
+AGREEING = """
+import sys, jax, numpy as np
+jax.distributed.initialize(
+    sys.argv[1], 2, int(sys.argv[2]), cluster_detection_method="deactivate",
+    coordinator_bind_address=sys.argv[1],
+)
+from fedjax_unlearn.federated import placement
+own = {"w": np.float32([-0.0, 1 + 1e-7 * jax.process_index()]), "on": np.array(True)}
+found = placement.agreed(own, placement.client_mesh())
+assert found["w"].tobytes() == np.float32([-0.0, 1]).tobytes() and found["on"].dtype == bool
+"""
+
+
+def test_hosts_that_differ_in_a_last_bit_take_the_first_ones():
+    env = {k: v for k, v in os.environ.items() if "_proxy" not in k.lower()}
+    env |= {"JAX_NUM_CPU_DEVICES": "1", "JAX_ENABLE_COMPILATION_CACHE": "0"}
+    command = [sys.executable, "-c", AGREEING, free_address()]
+    processes = [subprocess.Popen([*command, str(n)], env=env) for n in (0, 1)]
+    try:
+        assert [one.wait(timeout=300) for one in processes] == [0, 0]
+    finally:
+        for one in processes:
+            one.kill()

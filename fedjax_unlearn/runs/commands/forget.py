@@ -7,6 +7,7 @@ from typing import Any
 
 import optax
 
+from fedjax_unlearn import machine
 from fedjax_unlearn.data import encoders
 from fedjax_unlearn.errors import InputError, in_order, name_some
 from fedjax_unlearn.options import RemovalConfig, take_options
@@ -97,6 +98,7 @@ def forget(
             roster=target.retained.roster,
             checkpoint=checkpoints.save_state(run.store, removal.federation.encoder, removal.state),
             guards=guards,
+            machines=[entry["machine"]] if removal.method.exact else manifest.machines,
             references={} if target.forget_set.ids else references.named(),
             snapshots=manifest.snapshots | {str(number): manifest.checkpoint},
             ledger=(*manifest.ledger, entry),
@@ -125,6 +127,7 @@ def _entry(run: Session, target: Target, removal: Removal) -> dict[str, Any]:
         "hash_before": checkpoints.model_hash(run.state.params, run.state.stats),
         "hash_after": checkpoints.model_hash(removal.state.params, removal.state.stats),
         "purged": None,
+        "machine": machine.describe(),
     }
 
 
@@ -135,6 +138,11 @@ def _comment(removal: Removal, given: set[str]) -> None:
         log.warning(f"--method={name} has left the parameters as they were.")
     if removal.federation.recipe.noise_multiplier and spending.reads_data(name, guard["kind"]):
         log.warning(f"--method={name} reads data without noise, so ε does not cover this model.")
+    if (error := removal.info.get("replay_error")) is not None:
+        log.info(
+            f"The history is compact or from other hardware. Replayed updates are {error:.2%} off "
+            "their stored norms."
+        )
     idle = {
         key
         for key in given

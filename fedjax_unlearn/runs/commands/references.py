@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn import hashing
+from fedjax_unlearn import hashing, machine
 from fedjax_unlearn.data.encoders import ArrayEncoder
 from fedjax_unlearn.evaluation.scoreboard import Trained, shaken
 from fedjax_unlearn.federated import ServerState
@@ -41,7 +41,15 @@ class References:
 
     def __init__(self, run: Session, present: Collection[str] = ()) -> None:
         self._run, self._present, self.trainings = run, present, 0
-        self._prefix = _digest(run.manifest.round, run.manifest.roster.to_json(), *_code(run)) + "/"
+        self._prefix = (
+            _digest(
+                run.manifest.round,
+                run.manifest.roster.to_json(),
+                machine.arithmetic(machine.describe()),
+                *_code(run),
+            )
+            + "/"
+        )
         self._files = {
             name.removeprefix(self._prefix): file
             for name, file in run.manifest.references.items()

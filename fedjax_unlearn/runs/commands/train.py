@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from rich import filesize
 
-from fedjax_unlearn import hosts, interrupts, trees
+from fedjax_unlearn import hosts, interrupts, machine, trees
 from fedjax_unlearn.data import arrays
 from fedjax_unlearn.data.encoders import ArrayEncoder, RatingsEncoder
 from fedjax_unlearn.errors import InputError, in_order
@@ -109,6 +109,8 @@ def _train(run: Session) -> None:
             run.store.commit(manifest)
         return
     _announce(run)
+    if (here := machine.describe()) not in manifest.machines:
+        manifest = manifest.replace(machines=[*manifest.machines, here])
     journal, draft = Journal(run.store, manifest, job.rounds), run.history.draft()
 
     def checkpoint(state: ServerState) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_unlearn import npz, trees
+from fedjax_unlearn import machine, npz, trees
 from fedjax_unlearn.federated import History, ServerState
 from fedjax_unlearn.federated.aggregation import Totals
 from fedjax_unlearn.federated.history import Draft, PastRequest, size_of
@@ -52,6 +52,7 @@ class StoredHistory(History):
             PastRequest(*(one.get(key, 0) for key in PastRequest._fields))
             for one in manifest.ledger
         ]
+        here = machine.arithmetic(machine.describe())
         span = manifest.history_start, manifest.round
         kind, is_compact = manifest.config.train.history, manifest.config.train.compress_history
         return cls(
@@ -60,6 +61,7 @@ class StoredHistory(History):
             tuple(requests),
             manifest.history,
             is_compact=is_compact,
+            is_foreign=any(machine.arithmetic(one) != here for one in manifest.machines),
             store=store,
             initial_fn=initial_fn,
         )

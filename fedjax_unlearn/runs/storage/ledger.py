@@ -33,6 +33,11 @@ def clients_of(entry: Mapping[str, Any]) -> list[str]:
     return [*entry["clients"], *entry["trimmed"]]
 
 
+def repeats(entry: Mapping[str, Any]) -> bool:
+    """Whether a request ran where the same work gives the same bits. Older entries do not say."""
+    return entry.get("machine", {}).get("repeats", True)
+
+
 def moved_the_model(entry: Mapping[str, Any]) -> bool:
     """Whether a request did more than keep its leavers out of later rounds."""
     changes = entry["hash_before"] != entry["hash_after"], entry["guard"]["kind"] != "none"
@@ -172,6 +177,7 @@ def personal_receipt(store: Store, manifest: Manifest, client: str) -> dict[str,
             for one in requests
         ],
         "exact_since": exact_by and manifest.ledger[exact_by - 1]["time"],
+        "repeats": bool(exact_by) and repeats(manifest.ledger[exact_by - 1]),
         "verdict": audit["verdict"] if audit else "not audited",
         "audit": audit,
         "remains": [{key: item[key] for key in ("kind", "what")} for item in left.values()],

@@ -96,6 +96,7 @@ class Manifest:
         reading: The number of the rules by which its data is read, split and encoded.
         fits_task: Whether the labels decide the task, so that a retraining may change it.
         start: The run's copy of the arrays of `init_from`.
+        machines: Each kind of machine that has trained some of the present model's rounds.
     """
 
     config: Config
@@ -113,6 +114,7 @@ class Manifest:
     reading: int = 1
     fits_task: bool = False
     start: File | None = None
+    machines: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     def replace(self, **changes: Any) -> "Manifest":
         """A copy with some fields changed."""
@@ -153,6 +155,7 @@ class Manifest:
             "requests": len(self.ledger),
             "stored_rounds": sum(chunk.stop - chunk.start for chunk in self.history),
             "format": self.format,
+            "machines": self.machines,
             "config": self.config.options(),
         } | spending.privacy(self)
 
@@ -206,7 +209,7 @@ def _from_json(stored: dict[str, Any]) -> Manifest:
         history=tuple(Chunk(File(*file), start, stop) for file, start, stop in stored["history"]),
         history_start=stored["history_start"],
         ledger=tuple(stored["ledger"]),
-        **{key: stored[key] for key in ("reading", "fits_task") if key in stored},
+        **{key: stored[key] for key in ("reading", "fits_task", "machines") if key in stored},
         **single,
         **by_request,
     )

@@ -228,7 +228,7 @@ def _aggregate_gain(
     def aggregate(params: PyTree) -> PyTree:
         then = state._replace(params=params, stats=record.stats, round=record.round)
         is_stored = params is record.params and record.work is None and not record.estimated
-        is_stored &= not request.history.is_compact
+        is_stored &= request.history.repeats
         done = record if is_stored else group.train(then, cohort, keep=keep, updates=False)
         return aggregation.aggregate(done.totals, request.model.tables)
 

@@ -62,7 +62,7 @@ def untouched_rounds(request: Request) -> int:
     if (
         history.kind == "none"
         or history.start
-        or history.is_compact
+        or not history.repeats
         or retained.selector
         or retained.recipe.noise_multiplier
         or retained.refitted() is not retained
