@@ -20,7 +20,10 @@ from fedjax_unlearn.evaluation import groups
 from fedjax_unlearn.evaluation.relearning import relearning
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard
 from fedjax_unlearn.federated import Federation, History, ServerState
+from fedjax_unlearn.options import RemovalConfig
+from fedjax_unlearn.unlearning.forget import remove
 from fedjax_unlearn.unlearning.forget_set import split
+from fedjax_unlearn.unlearning.methods import build
 
 _TOFU = flags.DEFINE_string("tofu", None, "TOFU's full split, as JSON Lines.", required=True)
 
@@ -43,7 +46,14 @@ class Request:
 
     def remove(self, method: unlearning.Method | str) -> unlearning.Removal:
         """What a method makes of the request."""
-        return unlearning.forget(*self._trained, self._leavers, method)
+        federation, *rest = self._trained
+        return remove(
+            split(federation, self._leavers),
+            *rest,
+            build(method, {}),
+            RemovalConfig(),
+            rewrite=False,
+        )  # type: ignore[arg-type]
 
     def measure(self, removal: unlearning.Removal, retained: int = 80) -> dict[str, Any]:
         """With the loss on at most so many retained examples."""

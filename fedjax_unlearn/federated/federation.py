@@ -410,9 +410,11 @@ class Federation:
         each = updates or few or starts is not None
         width = max(_SLOTS, self._mesh.size) if each else max(32, padded_size(len(cohort)))
         recipe = self._sized()._replace(server_optimizer=FED_AVG, keep_updates=each)
+        if recipe.chunk_size:  # An empty slot of a chunk takes as long as a client.
+            recipe = recipe._replace(chunk_size=min(recipe.chunk_size, padded_size(len(cohort))))
         parts, then = [], self.clients._replace(sizes=self.sizes_at(int(start.round)))
         for first in range(0, max(len(cohort), 1), width):
-            slots, shipment = self._send(start, cohort[first : first + width], width)
+            slots, shipment = self._send(start, cohort[first : first + width], width, recipe)
             clients = shipment.clients._replace(keep=None if keep is None else keep[shipment.rows])
             if then.sizes is not self.clients.sizes:
                 clients = clients._replace(sizes=np.where(slots == NOBODY, 0, then.sizes[slots]))
@@ -444,16 +446,20 @@ class Federation:
         state, data = jax.device_get(self._stacked(state)), self.selector and self.selector.data
         scores, indices = np.zeros(self.clients.sizes.sum(), np.float32), np.arange(len(self.ids))
         for part in np.split(indices, indices[_SLOTS_SCORED::_SLOTS_SCORED]):
-            slots, shipment = self._send(state, part, min(_SLOTS_SCORED, len(indices)))
+            slots, shipment = self._send(
+                state, part, min(_SLOTS_SCORED, len(indices)), self._sized()
+            )
             own = state._replace(selectors=trees.nth(state.selectors, slots))
             found = _scores(self._selecting(), self.model, own, shipment.clients, data)
             scores += shipment.spread(found, len(scores))
         return scores
 
-    def _send(self, state: ServerState, cohort: np.ndarray, size: int) -> tuple[Any, Shipment]:
+    def _send(
+        self, state: ServerState, cohort: np.ndarray, size: int, recipe: Recipe
+    ) -> tuple[Any, Shipment]:
         """Puts a cohort's examples on the devices, in so many slots."""
         slots, feed = trees.grow(np.array(cohort, np.int32) + 1, [size]) - 1, self._feed()
-        width = placement.chunk_width(self._sized().chunk_size, state.params, size, self._mesh)
+        width = placement.chunk_width(recipe.chunk_size, state.params, size, self._mesh)
         return slots, feed.send(slots, feed.deal(slots, width), coarse=True)
 
     def _sized(self) -> Recipe:
