@@ -1,12 +1,43 @@
 """Downloads, checked against their checksums and cached."""
 
+import functools
+import logging
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
 import pooch
+from rich import filesize
 
 from fedjax_unlearn import cache
 from fedjax_unlearn.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_RETRIES = 2
+_SECONDS_BETWEEN_LINES = 10
+
+
+class _Progress:
+    """What pooch takes for a progress bar. It logs lines, which suit a batch job too."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self.total = name, 0
+        self.reset()
+
+    def reset(self) -> None:
+        self._done, self._time = 0, time.monotonic()
+
+    def update(self, size: int) -> None:
+        self._done += size
+        if time.monotonic() >= self._time + _SECONDS_BETWEEN_LINES:
+            self._time = time.monotonic()
+            of = f" of {filesize.decimal(self.total)}" if self.total else ""
+            done = min(self._done, self.total or self._done)
+            log.info(f"Downloading {self._name}: {filesize.decimal(done)}{of}.")
+
+    def close(self) -> None:
+        pass
 
 
 def fetch(name: str, base_url: str, checksums: Mapping[str, str]) -> Path | None:
@@ -21,8 +52,10 @@ def fetch(name: str, base_url: str, checksums: Mapping[str, str]) -> Path | None
         return None
     folder = cache.folder(name)
     for file, md5 in checksums.items():
+        own = Path(file).name
+        source = pooch.Pooch(folder, "", {own: f"md5:{md5}"}, {own: base_url + file}, _RETRIES)
         try:
-            pooch.retrieve(base_url + file, f"md5:{md5}", fname=Path(file).name, path=folder)
+            source.fetch(own, downloader=functools.partial(_download, own))
         except (OSError, ValueError) as error:
             cause = "its checksum is wrong" if "MD5 hash" in str(error) else type(error).__name__
             raise InputError(
@@ -30,3 +63,8 @@ def fetch(name: str, base_url: str, checksums: Mapping[str, str]) -> Path | None
                 "or pass --data_dir with a folder that holds the data set."
             ) from error
     return folder
+
+
+def _download(name: str, url: str, output: str, source: pooch.Pooch) -> None:
+    """One try, whose progress counts from zero."""
+    pooch.HTTPDownloader(progressbar=_Progress(name), timeout=60)(url, output, source)
