@@ -4,13 +4,14 @@ import contextlib
 import importlib.util
 import ipaddress
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from absl import flags
 
-from fedjax_unlearn import hosts
+from fedjax_unlearn import cache, hosts
 from fedjax_unlearn.cli import options
 from fedjax_unlearn.errors import InputError
 
@@ -37,6 +38,7 @@ def join(values: flags.FlagValues) -> None:
         settings["cluster_detection_method"] = "deactivate"
     elif int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         settings["cluster_detection_method"] = "slurm"
+        settings["local_device_ids"] = _gpus_of_task()
     elif not _on_tpu():
         if given:
             raise InputError(
@@ -57,8 +59,11 @@ def join(values: flags.FlagValues) -> None:
     jax.distributed.initialize(
         heartbeat_timeout_seconds=values.heartbeat_seconds, **given, **settings
     )
-    if jax.default_backend() == "cpu":
-        # With JAX 0.12, a CPU collective hangs if only some processes find it in the cache.
+    # With JAX 0.12, a CPU collective hangs if only some processes find it in the cache. And only
+    # process 0 writes to a cache, so ours, which is a host's own and locked, would serve no other.
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    is_ours = Path(folder or "").is_relative_to(cache.folder("compiled"))
+    if jax.default_backend() == "cpu" or (is_ours and jax.process_count() > 1):
         jax.config.update("jax_enable_compilation_cache", False)
 
 
@@ -75,6 +80,27 @@ def clean_stdout() -> Iterator[None]:
     finally:
         os.dup2(usual, 1)
         os.close(usual)
+
+
+def _gpus_of_task() -> list[int] | None:
+    """This Slurm task's share of the GPUs that it sees. JAX would take GPU `SLURM_LOCALID` alone.
+
+    `None` leaves the choice to JAX.
+    """
+    env = os.environ
+    visible = env.get("CUDA_VISIBLE_DEVICES") or env.get("ROCR_VISIBLE_DEVICES")
+    # As in "2(x3),1": two tasks on each of three nodes, and one on the fourth.
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    if not visible or not groups or env.get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    tasks_by_node = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
+    num_tasks, num_gpus = tasks_by_node[int(env["SLURM_NODEID"])], len(visible.split(","))
+    asked = env.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]  # It may start with a type.
+    share = int(asked) if asked.isdecimal() else max(1, num_gpus // num_tasks)
+    if share * num_tasks > num_gpus:  # Slurm shows each task only its own.
+        return list(range(num_gpus))
+    first = share * int(env["SLURM_LOCALID"])
+    return list(range(first, first + share))
 
 
 def _on_tpu() -> bool:
