@@ -22,6 +22,7 @@ _HEADLINE = (
     "gap_closed",
     "distance_ratio",
 )
+_COST = ("cost.seconds", "cost.example_gradients", "cost.bytes_sent", "cost.bytes_stored")
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -72,7 +73,8 @@ def _metrics(records: Sequence[Record], asked: Sequence[str]) -> list[str]:
     if not known:
         raise InputError("The points of this sweep measured nothing.")
     if not asked:
-        return [name for name in _HEADLINE if name in known] or known
+        main = [name for name in _HEADLINE if name in known]
+        return [*main, *(name for name in _COST if name in known)] if main else known
     if asked == ["all"]:
         return known
     _require_known("metrics", asked, known)

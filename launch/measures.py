@@ -19,12 +19,17 @@ def read_records(point: Point) -> list[Record]:
     result, labels = point.result(), point.spec.values
     if isinstance(result.get("results"), list):
         return [
-            Record(labels | _study_labels(row, labels), dict(_numbers(row["metrics"])))
+            Record(labels | _study_labels(row, labels), dict(_numbers(_measured(row))))
             for row in result["results"]
         ]
     if point.spec.command[0] == "train":
         result = result.get("metrics", result)
     return [Record(labels, dict(_numbers(result)))]
+
+
+def _measured(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A row's metrics and, straight after a removal, the method's cost."""
+    return {**row["metrics"], "cost": row.get("cost") or {}}
 
 
 def _study_labels(row: Mapping[str, Any], axes: Mapping[str, str]) -> dict[str, str]:

@@ -54,6 +54,19 @@ def test_rows_axes_and_measures_can_be_chosen(bench, study):
     assert (row["n"], row["seconds_mean"]) == ("6", "1.0")
 
 
+def test_each_methods_cost_is_shown_beside_the_main_measures(bench):
+    def result(seconds):
+        row = {"method": "retrain", "guard": "none", "metrics": {"accuracy": 1, "other": 0}}
+        cost = {"seconds": seconds, "example_gradients": 10}
+        return {"results": [row | {"stage": "trained"}, row | {"stage": "forgotten", "cost": cost}]}
+
+    save(bench, {"seed": "01"}, map(result, (1, 3)))
+    trained, forgotten = rows(bench)
+    assert trained["cost.seconds_mean"] == "" and "other_mean" not in trained
+    assert forgotten["cost.seconds_mean"] == "2.0"
+    assert forgotten["cost.example_gradients_mean"] == "10.0"
+
+
 def test_missing_values_and_unfinished_points_are_counted_and_never_averaged(bench):
     results = [{"gap": 1, "a": {"b": 4}}, {"gap": None, "a": {"b": 6}}, {"gap": np.nan}, None]
     save(bench, {"seed": "0123"}, results)
