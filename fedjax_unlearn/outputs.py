@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from fedjax_unlearn import atomic, hosts
+from fedjax_unlearn import atomic, hosts, paths
 from fedjax_unlearn.audit.columns import text_cell
 from fedjax_unlearn.errors import InputError
 
@@ -25,7 +25,7 @@ def require_suffix(path: Path, *suffixes: str, flag: str = "output") -> None:
 
 def apart_from(output: str | os.PathLike[str], *inputs: str | os.PathLike[str] | None) -> Path:
     """The path of an output, unless writing it would destroy one of these inputs."""
-    path = Path(output).expanduser()
+    path = paths.local(output, "output").expanduser()
     if path.resolve() in [Path(one).expanduser().resolve() for one in inputs if one is not None]:
         raise InputError(f"--output would replace {output}, which is read. Name another file.")
     return path

@@ -15,9 +15,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
-
-from fedjax_unlearn import atomic
+from fedjax_unlearn import atomic, locks
 from fedjax_unlearn.errors import InputError
 from launch.grid import Spec, has_flag
 
@@ -112,11 +110,7 @@ class Point:
         """`finished`, `running`, `queued`, `failed`, `interrupted` or `pending`."""
         if self.finished:
             return "finished"
-        try:
-            for lock in self.folder.glob("*.lock"):
-                with self.locked(lock.stem, seconds=0):
-                    pass
-        except Busy:
+        if any(locks.Lock(path).is_taken() for path in self.folder.glob("*.lock")):
             return "running"
         if self.folder in queued:
             return "queued"
@@ -126,13 +120,11 @@ class Point:
         return "interrupted" if self.workdir.exists() else "pending"
 
     @contextlib.contextmanager
-    def locked(self, worker: str, seconds: float = _LOCK_SECONDS) -> Iterator[None]:
-        """Marks the point as running. The mark ends with the process, however that ends."""
-        lock = filelock.FileLock(self.folder / f"{worker}.lock")
-        try:
-            lock.acquire(timeout=seconds)
-        except filelock.Timeout:
-            raise Busy(f"Another process is running {self.folder}.") from None
+    def locked(self, worker: str) -> Iterator[None]:
+        """Marks the point as running. The mark ends with the process, or soon after its host."""
+        lock = locks.Lock(self.folder / f"{worker}.lock")
+        if not lock.acquire(_LOCK_SECONDS):
+            raise Busy(f"Another process is running {self.folder}.")
         try:
             yield
         finally:

@@ -7,6 +7,7 @@ from typing import Any
 
 from absl import flags
 
+from fedjax_unlearn import paths
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.options import value_type
 from fedjax_unlearn.runs.config import Names
@@ -23,6 +24,8 @@ _DEFINE: dict[type, Callable[..., Any]] = {
 TYPES = {kind.__name__: kind for kind in _DEFINE}
 # Lists of these add up when a flag is repeated: none of them may be dropped in silence.
 _NAMED = ("clients", "rows", "classes", "columns", "freeze")
+_READ = ("dataset", "data_dir", "init_from", "input", "exported")
+_PATHS = (*_READ, "workdir", "output", "plot", "forest")
 
 
 class NamesFlag(flags.Flag[Any]):
@@ -43,6 +46,10 @@ def define(values: flags.FlagValues, name: str, kind: type, default: Any, text: 
         flags.DEFINE_flag(flag, values)
     else:
         _DEFINE[kind](name, default, text, flag_values=values)
+    if name in _PATHS:
+        flags.register_validator(
+            name, lambda path: bool(paths.local(path or "", name)), flag_values=values
+        )
 
 
 def define_workdir(values: flags.FlagValues) -> None:

@@ -14,13 +14,12 @@ import operator
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-
-from fedjax_unlearn import hosts
+from fedjax_unlearn import hosts, locks, paths
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.runs.storage import manifest as manifests
 from fedjax_unlearn.runs.storage.manifest import File, Manifest
@@ -28,11 +27,13 @@ from fedjax_unlearn.runs.storage.manifest import File, Manifest
 log = logging.getLogger(__name__)
 
 METRICS, TENSORBOARD = "metrics.jsonl", "tensorboard"
-_FOLDERS = ("checkpoints", "history", "guards", "references", "partition", "metrics", "staging")
-_LOCK = "run.lock"
+FOLDERS = ("checkpoints", "history", "guards", "references", "partition", "metrics", "staging")
+_LOCK, _HEARTBEAT = "run.lock", f"run{locks.HEARTBEAT}"
+# Twice as long as NFS, by default, remembers what a folder held.
+_LAG_SECONDS = 120.0
 _RESTORE = "Restore it from a copy."
 # Marks a folder as ours until the first manifest is there, so a killed start can be repeated.
-_STARTING = "run.starting"
+STARTING = "run.starting"
 # What file browsers leave in any folder that they show.
 _LITTER = (".DS_Store", "._", "Thumbs.db", "desktop.ini", ".directory")
 
@@ -41,19 +42,24 @@ class Store:
     """Reads and writes the files of one run. Unless it is `private`, a job's processes share it."""
 
     def __init__(self, folder: Path, private: bool = False) -> None:
-        self.folder = folder
+        self.folder = paths.local(folder, "workdir")
+        self._private = private
+        self._lock: locks.Lock | None = None
         self._once: Callable[[Callable[[], Any]], Any] = (
             operator.call if private else hosts.by_writer
         )
 
     def holds_run(self) -> bool:
         """Whether there is a run here. It is an error if something else is."""
+        return self._in_step(self._holds_run)
+
+    def _holds_run(self) -> bool:
         if (self.folder / manifests.NAME).exists():
             return True
         if self.folder.exists() and not self.folder.is_dir():
             raise InputError(f"{self.folder} is a file. Give --workdir a folder.")
-        names = {path.name for path in self.folder.glob("*") if not _is_litter(path)} - {_LOCK}
-        if names and _STARTING not in names:
+        names = {path.name for path in self.folder.glob("*") if not _is_litter(path)}
+        if names - {_LOCK, _HEARTBEAT} and STARTING not in names:
             raise InputError(
                 f"{self.folder} is not a run, and is not empty. Give --workdir an empty folder."
             )
@@ -72,17 +78,17 @@ class Store:
     @contextlib.contextmanager
     def writing(self, *, starting: bool = False) -> Iterator[None]:
         """Holds the run's lock, and leaves no file behind that the manifest does not name."""
-        # The operating system holds this lock, so it ends with the process.
-        lock = filelock.FileLock(self.folder / _LOCK)
+        lock, outer = locks.Lock(self.folder / _LOCK), self._lock
         try:
-            self._once(lambda: self._begin(lock, starting))
+            self._in_step(lambda: self._begin(lock, starting))
             yield
         except BaseException:
-            if lock.is_locked and (self.folder / manifests.NAME).exists():
+            if lock.is_ours and (self.folder / manifests.NAME).exists():
                 with contextlib.suppress(OSError, InputError):
                     self._tidy()
             raise
         finally:
+            self._lock = outer
             lock.release()
 
     def write(self, folder: str, name: str, write_fn: Callable[[Path], object]) -> File:
@@ -102,13 +108,13 @@ class Store:
 
     def checked(self, file: File, remedy: str = _RESTORE) -> Path:
         """The path of a file of the run, once its content is known to be as written."""
-        path = self.folder / file.path
+        path = self._visible(file)
         _require_sound(path, _digest(path) if path.exists() else None, file, remedy)
         return path
 
     def read(self, file: File, remedy: str = _RESTORE) -> bytes:
         """The content of a file of the run, once it is known to be as written."""
-        path = self.folder / file.path
+        path = self._visible(file)
         content = path.read_bytes() if path.is_file() else b""
         digest = hashlib.sha256(content).hexdigest() if path.is_file() else None
         _require_sound(path, digest, file, remedy)
@@ -142,7 +148,7 @@ class Store:
     def leftovers(self, manifest: Manifest | None) -> list[Path]:
         """What the manifest does not name: files of a step that was killed, or is under way."""
         kept = {self.folder / file.path for file in manifest.files()} if manifest else set()
-        found = [path for name in _FOLDERS for path in (self.folder / name).glob("*")]
+        found = [path for name in FOLDERS for path in (self.folder / name).glob("*")]
         found += [self.folder / METRICS] if manifest and self._view_is_stale(manifest) else []
         found += [*self.folder.glob(".report.*.partial"), *self.folder.glob(".stages.*.partial")]
         return sorted(path for path in found if path not in kept and not _is_litter(path))
@@ -156,12 +162,12 @@ class Store:
 
         def clear() -> None:
             if not (manifest := self.manifest()).round and not manifest.ledger:
-                (self.folder / _STARTING).touch()
-                for name in (manifests.NAME, *_FOLDERS, _STARTING):
+                (self.folder / STARTING).touch()
+                for name in (manifests.NAME, *FOLDERS, STARTING):
                     delete(self.folder / name)
 
         with self.writing():
-            self._once(clear)
+            self._in_step(clear)
 
     def is_sound(self, file: File) -> bool:
         """Whether a file of the run is there, and as written."""
@@ -171,7 +177,7 @@ class Store:
         """The bytes of a file or folder of the run."""
         size = 0
         with contextlib.suppress(FileNotFoundError):  # A writer may be moving a leftover.
-            for path in _files_in(self.folder / file.path):
+            for path in files_in(self.folder / file.path):
                 size += path.stat().st_size
         return size
 
@@ -182,38 +188,67 @@ class Store:
             self._replace(manifests.NAME, manifest.to_json().encode())
             self._tidy(manifest)
 
-        self._once(replace)
+        self._in_step(replace)
 
-    def _begin(self, lock: filelock.BaseFileLock, starting: bool) -> None:
+    @property
+    def _may_lag(self) -> bool:
+        """Whether another process writes for this one, perhaps on another host."""
+        return not self._private and not hosts.is_writer()
+
+    def _in_step(self, fn: Callable[[], Any]) -> Any:
+        """Has the writer call `fn`, and waits until this host sees the manifest that it left."""
+        if self._private or not hosts.are_several():
+            return fn()
+        path = self.folder / manifests.NAME
+        result, digest = hosts.by_writer(lambda: (fn(), _digest(path)))
+        if self._may_lag and not _comes_true(lambda: _digest(path) == digest, self.folder):
+            raise InputError(
+                f"This host does not see the {path} that process 0 sees. Give --workdir a folder "
+                "that all hosts share, and that no other job is writing to."
+            )
+        return result
+
+    def _visible(self, file: File) -> Path:
+        """The path of a file, which may take a while to show on another host than the writer's."""
+        path = self.folder / file.path
+        if self._may_lag:
+            _comes_true(path.exists, path.parent)
+        return path
+
+    def _require_lock(self) -> None:
+        if self._lock:
+            self._lock.require_ours()
+
+    def _begin(self, lock: locks.Lock, starting: bool) -> None:
         if starting:
             self.folder.mkdir(parents=True, exist_ok=True)
         else:
             self.manifest()
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
+        if not lock.acquire():
             raise InputError(
                 f"Another process is writing to {self.folder}, which is locked. Wait for it to end."
-            ) from None
+            )
+        self._lock = lock
         if starting:
-            if self.holds_run():
+            if self._holds_run():
                 raise InputError(f"{self.folder} already holds a run.")
-            (self.folder / _STARTING).touch()
+            (self.folder / STARTING).touch()
         self._tidy()
 
     def _new_path(self, folder: str, name: str) -> Path:
         """A path that no manifest has named."""
-        assert folder in _FOLDERS
+        assert folder in FOLDERS
         (self.folder / folder).mkdir(exist_ok=True)
         stem, dot, suffix = name.partition(".")
         return self.folder / folder / f"{stem}-{secrets.token_hex(4)}{dot}{suffix}"
 
     def _tidy(self, manifest: Manifest | None = None, waits: bool = False) -> None:
         """Deletes what the manifest does not name, and brings `metrics.jsonl` up to date."""
+        self._require_lock()
         if manifest is None and (self.folder / manifests.NAME).exists():
             manifest = self.manifest()
         if manifest:
-            delete(self.folder / _STARTING)
+            delete(self.folder / STARTING)
             file = manifest.metrics
             if file and not self.is_sound(file._replace(path=METRICS)) and self.is_sound(file):
                 self._replace(METRICS, self.read(file))
@@ -243,6 +278,7 @@ class Store:
         staged = self._new_path("staging", name)
         staged.write_bytes(content)
         _sync(staged)
+        self._require_lock()
         staged.replace(self.folder / name)
         _sync(self.folder)
 
@@ -253,6 +289,20 @@ def delete(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def _comes_true(condition: Callable[[], bool], folder: Path) -> bool:
+    """Waits for a change that another host has made in a folder, and says whether it showed."""
+    deadline = time.monotonic() + _LAG_SECONDS
+    while True:
+        with contextlib.suppress(OSError):  # Such as a stale handle of a file that was replaced.
+            if condition():
+                return True
+        if time.monotonic() > deadline:
+            return False
+        with contextlib.suppress(OSError):  # Opening a folder makes NFS check what it has cached.
+            os.close(os.open(folder, os.O_RDONLY))
+        time.sleep(0.1)
 
 
 def _require_sound(path: Path, digest: str | None, file: File, remedy: str) -> None:
@@ -266,7 +316,8 @@ def _is_litter(path: Path) -> bool:
     return path.name.startswith(_LITTER)
 
 
-def _files_in(path: Path) -> list[Path]:
+def files_in(path: Path) -> list[Path]:
+    """The file at `path`, or those under it, but for what file browsers leave."""
     return [
         one for one in (path, *sorted(path.rglob("*"))) if one.is_file() and not _is_litter(one)
     ]
@@ -275,7 +326,7 @@ def _files_in(path: Path) -> list[Path]:
 def _digest(path: Path) -> str:
     """The SHA-256 of a file, or of a folder's files in the order of their paths."""
     digest = hashlib.sha256()
-    for one in _files_in(path):
+    for one in files_in(path):
         with one.open("rb") as stream:
             while block := stream.read(1 << 20):
                 digest.update(block)
