@@ -1,6 +1,7 @@
 """Starts the processes of a job, shares the machine out among them, and passes signals on."""
 
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -14,6 +15,9 @@ from fedjax_unlearn.errors import InputError
 
 GRACE_SECONDS = 15.0
 """How long the rest of a job may take to save, or to report the cause, after one has failed."""
+
+TIMED_OUT = 124
+"""The status of a job that ran out of time, as from `timeout`."""
 
 _POLL_SECONDS = 0.02
 
@@ -82,34 +86,40 @@ class Supervisor:
         stdout: IO[Any] | None = None,
         stderr: IO[Any] | None = None,
         cwd: str | None = None,
+        seconds: float = math.inf,
     ) -> int:
-        """Runs the processes of one job. Returns the status of the first to fail, or else 0."""
+        """Runs the processes of one job. Returns the status of the first to fail, or else 0.
+
+        After `seconds` they are killed, and the status is `TIMED_OUT`.
+        """
         started: list[subprocess.Popen[bytes]] = []
         try:
             for command, share in zip(commands, shares or [Share()] * len(commands), strict=True):
                 started.append(_start(command, share, stdout=stdout, stderr=stderr, cwd=cwd))
-            return self._wait(started, forward)
+            return self._wait(started, forward, seconds)
         finally:
             for process in started:
                 if process.poll() is None:
                     os.killpg(process.pid, signal.SIGKILL)
                     process.wait()
 
-    def _wait(self, started: Sequence["subprocess.Popen[bytes]"], forward: bool) -> int:
-        failure, deadline, num_forwarded = 0, float("inf"), 0
+    def _wait(
+        self, started: Sequence["subprocess.Popen[bytes]"], forward: bool, seconds: float
+    ) -> int:
+        failure, deadline, num_forwarded = 0, time.monotonic() + seconds, 0
         while time.monotonic() < deadline:
             codes = [process.poll() for process in started]
             if not failure and (code := next(filter(None, codes), 0)):
                 failure = 128 - code if code < 0 else code
                 deadline = time.monotonic() + GRACE_SECONDS
             if None not in codes:
-                break
+                return failure
             if forward and num_forwarded < len(self._signals):
                 num_forwarded += 1
                 for process in started:
                     process.terminate()
             time.sleep(_POLL_SECONDS)
-        return failure
+        return failure or TIMED_OUT
 
 
 @contextlib.contextmanager

@@ -7,16 +7,30 @@ from collections.abc import Sequence
 from fedjax_unlearn.errors import InputError
 
 
+class Unanswered(InputError):
+    """A client ran out of time, so its request may or may not have been carried out."""
+
+
 def require(name: str, remedy: str) -> None:
     """Refuses to go on without a client."""
     if shutil.which(name) is None:
         raise InputError(f"There is no {name} on PATH. {remedy}, or look with --dry_run.")
 
 
-def call(argv: Sequence[str], stdin: str = "") -> str:
+def call(argv: Sequence[str], stdin: str = "", seconds: float | None = None) -> str:
     """Runs a client to its end, and returns its output. A failure carries the client's words."""
     # In a session of its own, Ctrl-C does not cut it off halfway through a request.
-    done = subprocess.run(argv, input=stdin, capture_output=True, text=True, start_new_session=True)
+    try:
+        done = subprocess.run(
+            argv,
+            input=stdin,
+            capture_output=True,
+            text=True,
+            start_new_session=True,
+            timeout=seconds,
+        )
+    except subprocess.TimeoutExpired:
+        raise Unanswered(f"{argv[0]} did not answer in {seconds:g} seconds.") from None
     if done.returncode:
         raise InputError(f"{argv[0]} failed with status {done.returncode}: {done.stderr.strip()}")
     return done.stdout

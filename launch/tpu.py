@@ -5,21 +5,30 @@ system. With --accelerator_type, a TPU that is missing or preempted is created, 
 end. Without it, TPUs are only used.
 """
 
+import contextlib
 import json
+import math
 import re
 import shlex
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from absl import flags
 
 from fedjax_unlearn.errors import InputError
 from launch import options, point, pool, tools
-from launch.processes import Supervisor
+from launch.processes import TIMED_OUT, Supervisor
 from launch.sweep import Point
+
+T = TypeVar("T")
 
 # The states from which a TPU does not come back by itself, or by "start".
 _LOST = ("PREEMPTED", "TERMINATED")
+_TRIES = 5
+# How long gcloud may take to list TPUs or reach their hosts, and to create or delete one.
+_ASK_SECONDS, _CHANGE_SECONDS = 600, 3600
+_SSH_FAILED = 255
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -41,6 +50,8 @@ def define_flags(values: flags.FlagValues) -> None:
     options.define_setup(values, text, python="python3")
     options.define_count(values, "max_restarts", 20, "Restart a point this often at most.", 0)
     options.define_count(values, "retry_seconds", 60, "The wait before a restart.", 0)
+    text = "Give a TPU up once it has spent this long on one point, with all waits and restarts."
+    flags.DEFINE_float("max_hours", 24, text, flag_values=values)
     flags.DEFINE_bool("keep", False, "Keep the TPUs that were created.", flag_values=values)
 
 
@@ -52,6 +63,8 @@ def execute(values: flags.FlagValues, command: Sequence[str]) -> int:
             raise InputError(f"--tpus has '{name}'. Name each once, in a-z, digits and hyphens.")
     if bool(values.accelerator_type) != bool(values.runtime_version):
         raise InputError("--accelerator_type and --runtime_version go together.")
+    if not 0 < values.max_hours < math.inf:
+        raise InputError(f"--max_hours is {values.max_hours:g}; it must be finite and above 0.")
     _, todo = options.plan(values, command)
     tpus = [Tpu(name, values) for name in values.tpus]
     if values.dry_run:
@@ -68,6 +81,7 @@ class Tpu:
     def __init__(self, name: str, values: flags.FlagValues) -> None:
         self._name, self._values = name, values
         self._created = self._set_up = self._was_ready = False
+        self._deadline = math.inf
 
     def work(self, points: Iterator[Point], supervisor: Supervisor) -> None:
         """Runs points until there are no more, and deletes the TPU if it was created for them."""
@@ -83,17 +97,22 @@ class Tpu:
         create = [self._create_command()] if self._values.accelerator_type else []
         setup = [self._setup_command()] if self._values.setup else []
         delete = [self._gcloud("delete", self._name)] if create and not self._values.keep else []
-        return [*create, *setup, *map(self._point_command, points), *delete]
+        commands = [*create]
+        for index, one in enumerate(points):
+            commands += [self._ssh("true"), *([] if index else setup), self._point_command(one)]
+        return [*commands, *delete]
 
     def _see_through(self, one: Point, supervisor: Supervisor) -> None:
         """Runs a point until it finishes, or fails on a sound TPU."""
+        self._deadline = time.monotonic() + 3600 * self._values.max_hours
         for attempt in range(self._values.max_restarts + 1):
             if attempt:
                 options.note(f"{one.name}: trying again on {self._name}.")
-                supervisor.stopping.wait(self._values.retry_seconds)
+                supervisor.stopping.wait(min(self._values.retry_seconds, self._seconds_left()))
             # After a dropped connection the point may well be running still.
             while one.state() == "running" and self._state() == "READY":
-                if supervisor.stopping.wait(max(self._values.retry_seconds, 0.1)):
+                pause = min(max(self._values.retry_seconds, 0.1), self._seconds_left())
+                if supervisor.stopping.wait(pause):
                     break
             if supervisor.stopping.is_set():
                 return
@@ -102,13 +121,14 @@ class Tpu:
             if not self._prepare(supervisor):
                 continue
             one.record_status(0)
-            status = supervisor.run([self._point_command(one)])
+            status = self._run(self._point_command(one), supervisor)
             # A network file system may take a while to show the result here.
             deadline = time.monotonic() + self._values.retry_seconds
             while status == 0 and not one.finished and time.monotonic() < deadline:
                 time.sleep(0.5)
-            # The hosts that outlive a preempted one fail too, so only the TPU's state tells.
-            if status == 0 or (one.state() == "failed" and self._state() == "READY"):
+            # The hosts that outlive a preempted or unreachable one fail too.
+            has_failed = status not in (0, _SSH_FAILED) and one.state() == "failed"
+            if status == 0 or (has_failed and self._is_sound(supervisor)):
                 return options.note(point.describe(one, status))
         raise InputError(
             f"{self._name} did not finish {one.name} in {self._values.max_restarts + 1} tries. "
@@ -128,8 +148,9 @@ class Tpu:
                 self._delete()
             options.note(f"Creating {self._name}.")
             try:
-                tools.call(self._create_command())
+                tools.call(self._create_command(), seconds=_CHANGE_SECONDS)
             except InputError as error:
+                self._created |= isinstance(error, tools.Unanswered)
                 # What worked once now lacks capacity; what never did is likely a wrong flag.
                 if not self._was_ready:
                     raise
@@ -139,29 +160,74 @@ class Tpu:
         elif state != "READY":
             options.note(f"{self._name} is {state.lower()}.")
             return False
+        # gcloud connects to each host on its own, and JAX does not wait long for a late one.
+        if not self._answers(supervisor):
+            return False
         if self._values.setup and not self._set_up and not supervisor.stopping.is_set():
-            if status := supervisor.run([self._setup_command()]):
-                if supervisor.stopping.is_set() or self._state() != "READY":
+            if status := self._run(self._setup_command(), supervisor):
+                if status == _SSH_FAILED or not self._is_sound(supervisor):
                     return False
                 raise InputError(f"--setup failed on {self._name} with status {status}.")
             self._set_up = True
         self._was_ready = True
         return not supervisor.stopping.is_set()
 
+    def _seconds_left(self) -> float:
+        """The time that this point still has. It is an error if there is none."""
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise InputError(
+                f"{self._name} has spent --max_hours={self._values.max_hours:g} on one point, and "
+                "is given up. If the point was making progress, repeat the command to resume it."
+            )
+        return left
+
+    def _run(self, command: list[str], supervisor: Supervisor, seconds: float = math.inf) -> int:
+        status = supervisor.run([command], seconds=min(seconds, self._seconds_left()))
+        if status == TIMED_OUT:
+            self._seconds_left()
+        return status
+
+    def _answers(self, supervisor: Supervisor) -> bool:
+        """Whether every host can be reached."""
+        if supervisor.stopping.is_set():
+            return False
+        if status := self._run(self._ssh("true"), supervisor, _ASK_SECONDS):
+            options.note(f"Not every host of {self._name} answers.")
+        return not status
+
+    def _is_sound(self, supervisor: Supervisor) -> bool:
+        return self._state() == "READY" and self._answers(supervisor)
+
     def _state(self) -> str | None:
         """The TPU's state, or `None` if there is no such TPU."""
-        for node in json.loads(tools.call(self._gcloud("list", "--format=json"))):
+        command = self._gcloud("list", "--format=json")
+        for node in json.loads(self._retried(lambda: tools.call(command, seconds=_ASK_SECONDS))):
             if node["name"].rpartition("/")[2] == self._name:
                 return node["state"]
         return None
 
     def _delete(self) -> None:
+        def delete() -> None:
+            with contextlib.suppress(InputError):  # A list that fails must not keep a TPU alive.
+                if self._state() is None:
+                    return
+            options.note(f"Deleting {self._name}.")
+            tools.call(self._gcloud("delete", self._name), seconds=_CHANGE_SECONDS)
+
         try:
-            if self._state() is not None:
-                options.note(f"Deleting {self._name}.")
-                tools.call(self._gcloud("delete", self._name))
+            self._retried(delete)
         except InputError as error:
             raise InputError(f"{self._name} was not deleted, and may be billed. {error}") from None
+
+    def _retried(self, request_fn: Callable[[], T]) -> T:
+        """Makes a request that is safe to repeat, since one error of gcloud's says little."""
+        for attempt in range(_TRIES - 1):
+            try:
+                return request_fn()
+            except InputError as error:
+                options.note(f"{error} Trying again.")
+                time.sleep(min(self._values.retry_seconds, 4 * 2**attempt))
+        return request_fn()
 
     def _create_command(self) -> list[str]:
         kind = f"--accelerator-type={self._values.accelerator_type}"

@@ -1,7 +1,8 @@
 """Stands in for `gcloud compute tpus tpu-vm`, with its TPUs as files in the folder $CLOUD.
 
 `NAME.tpu` holds a state. `ssh` runs its command here, once for each of two hosts. The files
-`preempt`, `drop` and `no_capacity` each make one such event happen.
+`preempt`, `drop`, `no_capacity`, `late_host`, `list_fails` and `delete_fails` each make one such
+event happen.
 """
 
 import fcntl
@@ -20,6 +21,8 @@ def happens(cloud, event):
 
 
 def ssh(cloud, tpu, command):
+    if happens(cloud, "late_host"):
+        return 255
     hosts = [
         # As on a real pod, the host that prints need not be the first.
         subprocess.Popen(
@@ -54,6 +57,8 @@ def main():
 def serve(cloud, words):
     assert words[:3] == ["compute", "tpus", "tpu-vm"]
     verb, tpu = words[3], cloud / f"{words[4]}.tpu"
+    if any(cloud.glob("*.tpu")) and happens(cloud, f"{verb}_fails"):
+        sys.exit("UNAVAILABLE")
     if verb == "list":
         nodes = [{"name": f"p/nodes/{t.stem}", "state": t.read_text()} for t in cloud.glob("*.tpu")]
         print(json.dumps(nodes))

@@ -4,8 +4,12 @@ import json
 import shlex
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+
+from fedjax_unlearn.errors import InputError
+from launch import processes, sweep, tools, tpu
 
 FLAGS = "--zone=z", "--retry_seconds=0", f"--python={sys.executable}"
 CREATE = "--accelerator_type=v4-16", "--runtime_version=v"
@@ -27,7 +31,8 @@ def requests(cloud):
 
 
 def verbs(cloud):
-    return [call[3] for call in requests(cloud)]
+    """What was done, but for the probes of the hosts."""
+    return [call[3] for call in requests(cloud) if "--command=true" not in call]
 
 
 def test_every_host_runs_each_point_and_only_created_tpus_are_deleted(bench, cloud):
@@ -37,7 +42,7 @@ def test_every_host_runs_each_point_and_only_created_tpus_are_deleted(bench, clo
     started = sorted((call["flags"]["seed"], call["rank"]) for call in bench.calls())
     assert started == [("0", "0"), ("0", "1"), ("1", "0"), ("1", "1")]
     assert [result["flags"]["x"] for result in bench.results()] == [bench.awkward] * 2
-    assert [tpu.name for tpu in cloud.glob("*.tpu")] == ["mine.tpu"]
+    assert [file.name for file in cloud.glob("*.tpu")] == ["mine.tpu"]
 
     before = requests(cloud)
     assert bench.launch("tpu", *flags, command=("train", f"--x={bench.awkward}")) == 0
@@ -69,6 +74,37 @@ def test_a_failure_on_a_sound_tpu_is_not_tried_again(bench, cloud):
     assert verbs(cloud) == ["create", "ssh", "delete"] and "told to fail" in bench.err
 
 
+def test_a_late_host_and_passing_errors_of_gcloud_are_waited_out(bench, cloud):
+    for event in ("late_host", "list_fails", "delete_fails"):
+        (cloud / event).touch()
+    assert bench.launch("tpu", *FLAGS, *CREATE, "--tpus=a") == 0
+    assert verbs(cloud) == ["create", "ssh", "delete", "delete"]
+    assert ["--command=true" in call for call in requests(cloud)[1:4]] == [True, True, False]
+    assert bench.err.count("UNAVAILABLE") == 2 and not list(cloud.glob("*.tpu"))
+
+
+def test_a_tpu_is_deleted_when_its_point_stays_locked_beyond_the_deadline(
+    bench, cloud, monkeypatch
+):
+    # The lock is taken once the TPU exists, and the clock runs on only while it is held.
+    def state(point, queued=()):
+        now[0] += 3600 * any(cloud.glob("*.tpu"))
+        return "running" if now[0] else "pending"
+
+    now = [0]
+    monkeypatch.setattr(sweep.Point, "state", state)
+    monkeypatch.setattr(tpu, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    (cloud / "late_host").touch()
+    assert bench.launch("tpu", *FLAGS, *CREATE, "--tpus=a", "--max_hours=2") == 1
+    assert "--max_hours=2" in bench.err and verbs(cloud) == ["create", "delete"]
+
+
+def test_a_client_that_hangs_is_ended():
+    assert processes.Supervisor().run([["sleep", "600"]], seconds=0.05) == processes.TIMED_OUT
+    with pytest.raises(InputError, match="did not answer"):
+        tools.call(["sleep", "600"], seconds=0.05)
+
+
 def test_a_dry_run_prints_the_requests_of_a_real_one(bench, cloud):
     flags = *FLAGS, *CREATE, "--tpus=a", "--project=p", "--create_flag=--spot", "--setup=cd '/'"
     assert bench.launch("tpu", *flags, "--dry_run") == 0
@@ -83,6 +119,7 @@ def test_a_dry_run_prints_the_requests_of_a_real_one(bench, cloud):
     [
         ([], "--tpus and --zone are required"),
         (["--tpus=a,a"], "Name each once"),
+        (["--tpus=a", "--max_hours=inf"], "must be finite"),
         (["--tpus=a"], "a in z is missing"),
         (["--tpus=a", CREATE[0]], "go together"),
         (["--tpus=a", "--accelerator_type=wrong", CREATE[1]], "INVALID_ARGUMENT"),
