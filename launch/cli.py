@@ -19,6 +19,7 @@ ACTIONS = {
     "tpu": "Run a sweep on Cloud TPU VMs.",
     "status": "List the points of a sweep, each with its state.",
     "gather": "Print a sweep's results as a table of means and spreads.",
+    "copy": "Copy a run to a bucket, or back.",
     "job": "Run one command as several processes on this machine.",
     "point": "Run one saved point of a sweep. Slurm jobs and TPU VMs call this.",
 }

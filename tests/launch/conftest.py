@@ -31,7 +31,7 @@ class Bench:
         return [sys.executable, "-S", "-E", str(script)]
 
     def words(self, action, flags, command, fake=True):
-        sweep = [] if action == "job" else [f"--sweep={self.sweep}"]
+        sweep = [] if action in ("job", "copy") else [f"--sweep={self.sweep}"]
         rest = [*([self.program] if fake else []), "--", *command] if command else []
         return [action, *sweep, *flags, *rest]
 
