@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run flags test lint test-oldest test-newest check-wheel test-slurm
+.PHONY: install run flags test lint test-oldest test-newest test-floors check-wheel test-slurm
 
 install: $(VENV)/.installed
 
@@ -37,6 +37,10 @@ test-oldest:
 
 test-newest:
 	python=$$(.ci/find-python 3.12 3.13 3.14) && $(MAKE) test VENV=.venv-newest PYTHON="$$python"
+
+# The lowest versions that pyproject.toml allows, on tests that use every dependency.
+test-floors:
+	python=$$(.ci/find-python 3.11) && .ci/test-floors "$$python"
 
 # Installs the last commit as a user would, and runs it outside the checkout.
 check-wheel:
