@@ -19,7 +19,7 @@ def describe() -> dict[str, Any]:
         "platform": device.platform,
         "device_kind": device.device_kind,
         "num_devices": jax.device_count(),
-        "precision": str(jax.config.jax_default_matmul_precision or "default"),
+        "precision": str(jax.config.values["jax_default_matmul_precision"] or "default"),
         "repeats": device.platform != "gpu" or is_asked,
         "versions": {name: importlib.metadata.version(name) for name in ("jax", "optax", "flax")},
     }

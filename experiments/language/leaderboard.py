@@ -46,14 +46,9 @@ class Request:
 
     def remove(self, method: unlearning.Method | str) -> unlearning.Removal:
         """What a method makes of the request."""
-        federation, *rest = self._trained
-        return remove(
-            split(federation, self._leavers),
-            *rest,
-            build(method, {}),
-            RemovalConfig(),
-            rewrite=False,
-        )  # type: ignore[arg-type]
+        federation, state, history = self._trained
+        request = split(federation, self._leavers), state, history
+        return remove(*request, build(method, {}), RemovalConfig(), rewrite=False)
 
     def measure(self, removal: unlearning.Removal, retained: int = 80) -> dict[str, Any]:
         """With the loss on at most so many retained examples."""

@@ -48,10 +48,9 @@ def agreed(tree: PyTree, mesh: Mesh) -> PyTree:
         return tree
     first = np.asarray(multihost_utils.broadcast_one_to_all(np.frombuffer(content, np.uint8)))
     parts = np.split(first.astype(np.uint8), np.cumsum([one.nbytes for one in arrays]))
-    return structure.unflatten(
-        np.frombuffer(part.tobytes(), one.dtype).reshape(one.shape)
-        for part, one in zip(parts, arrays, strict=False)
-    )
+    pairs = zip(parts, arrays, strict=False)
+    leaves = [np.frombuffer(part.tobytes(), one.dtype).reshape(one.shape) for part, one in pairs]
+    return jax.tree.unflatten(structure, leaves)
 
 
 def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
