@@ -1,4 +1,4 @@
-"""The default removal beside GradDiff, NPO and SimNPO, on TOFU's authors and distilgpt2.
+"""`coupled` beside GradDiff, NPO and SimNPO, on TOFU's authors and distilgpt2.
 
     python -m experiments.language.leaderboard --tofu=full.jsonl
 
@@ -32,7 +32,7 @@ OPTIONS = {"max_tokens": 32, "batch_size": 2, "client_lr": 1.0}
 OPTIONS |= {"server_optimizer": "adam", "server_lr": 0.01}  # type: ignore[dict-item]
 TUNING, REPORTED = ["0", "1"], ["2", "3"]
 RIVALS, RATES = ("grad_diff", "npo", "simnpo"), (3e-4, 1e-3, 3e-3, 1e-2)
-_TITLES = {"drop": "Doing nothing", "retrain": "Retraining", "auto": "The default"}
+_TITLES = {"drop": "Doing nothing", "retrain": "Retraining"}
 
 Trained = tuple[Federation, ServerState, History]
 
@@ -58,7 +58,7 @@ class Request:
         )
         found = self._board.sampling("retained", retained).metrics(model, ["retained", "forgotten"])
         cost = removal.cost["example_gradients"] / (len(removal.federation.ids) * ROWS * ROUNDS)
-        own = {"cost": cost, "ran": removal.method.name, "why": removal.why}
+        own = {"cost": cost}
         own |= {"estimated_error": removal.estimated_error, "settings": removal.method.settings}
         return found | self._board.closeness(model, nothing, goal) | own
 
@@ -82,12 +82,9 @@ def tune(trained: Trained) -> dict[str, float]:
 
 def report(trained: Trained, rates: dict[str, float]) -> dict[str, Any]:
     """Every method on the request that nothing was chosen on."""
-    default = unlearning.forget(*trained, REPORTED)
-    exact = default if default.method.exact else unlearning.forget(*trained, REPORTED, "retrain")
-    request = Request(trained, REPORTED, exact)
-    removals = {"drop": request.remove("drop"), "retrain": exact, "auto": default}
-    if default.method.exact:
-        removals["coupled"] = request.remove(unlearning.coupled(witnesses=2))
+    request = Request(trained, REPORTED, exact := unlearning.forget(*trained, REPORTED, "retrain"))
+    removals = {"drop": request.remove("drop"), "retrain": exact}
+    removals["coupled"] = request.remove(unlearning.coupled(witnesses=2))
     removals |= {name: request.remove(getattr(unlearning, name)(lr=x)) for name, x in rates.items()}
     return {
         name: request.measure(one)

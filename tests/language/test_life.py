@@ -36,6 +36,10 @@ def test_what_was_learnt_by_heart_is_forgotten(tiny, tmp_path, capsys):
     assert trained["forgotten_extraction_strength"] == 1 > exact["forgotten_extraction_strength"]
     assert ours["distance_ratio"] < 0.2 and rival["forgotten_loss"] > trained["forgotten_loss"]
 
+    before, after = trained["retained_loss"], ours["retained_loss"]
+    harm = run.forget(["Ann"], "coupled", dry_run=True)["info"]["harm"]
+    assert harm == pytest.approx((after - before) / max(before, 0.1), abs=1e-3)
+
     audit = run.forget(["Ann"], "drop", guard="ogd", audit=True)["audit"]
     shown, relearnt = audit["text"]["completions"][0], audit["text"]["relearning"]
     assert audit["verdict"] == "not_forgotten" and "Rome" in shown["model"]

@@ -1,6 +1,7 @@
 """Text from a file to tokens, the measures of what is known by heart, and the rivals' losses."""
 
 import json
+import types
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from fedjax_unlearn.data import sources
 from fedjax_unlearn.data.tabular import Columns
 from fedjax_unlearn.data.text import TextEncoder
 from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.options import RemovalConfig
 from fedjax_unlearn.unlearning.methods import forget_losses
 from tests import samples
 
@@ -93,3 +95,11 @@ def test_a_rival_raises_the_leavers_loss_and_spares_the_others(name):
     removal = unlearning.forget(*trained, "a", getattr(unlearning, name)(lr=0.02))
     before, after = (abs(one.params - 1) for one in (trained[1], removal.state))
     assert after[0] > before[0] + 0.05 and after[1] < before[1]
+
+
+def test_the_default_retrains_once_an_approximation_has_harmed_the_others():
+    request = types.SimpleNamespace(options=RemovalConfig())
+    choose_fn, info = unlearning.auto().choose_fn, {"estimated_error": 0.1}
+    assert choose_fn(request, [(unlearning.coupled(), info | {"harm": 0.04})]) is None
+    method, why = choose_fn(request, [(unlearning.coupled(), info | {"harm": 0.5})])
+    assert method.exact and "50%" in why

@@ -11,6 +11,7 @@ from fedjax_unlearn.unlearning.methods.coupled import REPLICATES, coupled
 from fedjax_unlearn.unlearning.methods.residual import residual
 from fedjax_unlearn.unlearning.protocol import Method, Request, factory, obstacle
 
+_MOST_HARM = 0.05
 _MORE_WITNESSES = 3
 
 
@@ -27,6 +28,7 @@ def auto(budget: float = 1 / 3, tolerance: float = 0.3) -> Method:
        after private training, whose ε covers no approximation.
     3. If `estimated_error` is over `tolerance`, it tries three times the witnesses if those are
        within the budget, and retrains if not.
+    4. On text, it retrains if `coupled` has raised the retained clients' loss by over 5%.
 
     Retraining takes no noise or guard, so a request for either keeps it to the approximations.
 
@@ -49,6 +51,8 @@ def auto(budget: float = 1 / 3, tolerance: float = 0.3) -> Method:
                 return retrain.retrain() if may_retrain else method, f"{method.name} {cause}."
         else:
             last, info = tried[-1]
+            if may_retrain and (harm := info.get("harm", 0)) > _MOST_HARM:
+                return retrain.retrain(), f"{last.name} raised the others' loss by {harm:.0%}."
             if (error := info.get("estimated_error", 0)) <= tolerance:
                 return None
             witnesses = last.settings["coupled_witnesses"]

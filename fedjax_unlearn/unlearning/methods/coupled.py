@@ -10,7 +10,7 @@ import optax
 
 from fedjax_unlearn import tasks, trees
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.federated import ServerState, aggregation, bases, records
+from fedjax_unlearn.federated import Clients, Model, ServerState, aggregation, bases, records
 from fedjax_unlearn.federated.model import evaluate
 from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.federated.round import server_step
@@ -26,6 +26,8 @@ _PROBE = 8
 _SHORT_UPDATE = 20
 # A push may be this share of the distance in any direction, and more only along the distance.
 _FREE_PUSH = 0.4
+# Beside a loss that is all but zero, any change would look large.
+_EXAMPLES_CHECKED, _LEAST_LOSS = 64, 0.1
 
 
 @factory
@@ -69,9 +71,24 @@ def coupled(witnesses: int = 1, last_rounds: int = 1) -> Method:
                 coupling.share(stored)
         if not num_rounds:
             return state, {"rounds": 0, "estimated_error": 0.0}
-        return coupling.result(), {"rounds": num_rounds, "estimated_error": coupling.error()}
+        moved, info = coupling.result(), {"rounds": num_rounds, "estimated_error": coupling.error()}
+        if request.model.loss_fn is tasks.next_token_loss:
+            info["harm"] = harm(request.model, request.retained.clients, request.key, state, moved)
+        return moved, info
 
     return Method(remove, history="joined", resets_rows=True, rewrites=True)
+
+
+def harm(
+    model: Model, retained: Clients, key: jax.Array, before: ServerState, after: ServerState
+) -> float:
+    """The share by which a removal has raised the loss on a sample of retained examples.
+
+    No witness speaks for what another client has by heart, and replicates agree in missing it.
+    """
+    examples = sampling.sample_examples(retained, _EXAMPLES_CHECKED, key)
+    old, new = (evaluate(model, x.params, x.stats, *examples)[1].mean() for x in (before, after))
+    return float(np.nan_to_num((new - old) / max(old, _LEAST_LOSS), nan=1.0).clip(max=1e3))
 
 
 class _Coupling:
