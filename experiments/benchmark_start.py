@@ -1,8 +1,8 @@
 """Whole small commands with warm caches, beside another checkout of this package.
 
-    python -m experiments.benchmark_start --other=CHECKOUT
+    python -m experiments.benchmark_start --other=CHECKOUT --other_python=PYTHON
 
-The two take turns, and each command's least time counts.
+The other runs on our dependencies, and on its own. They take turns, and the least time counts.
 """
 
 import os
@@ -19,6 +19,7 @@ from absl import app, flags
 from experiments import recording
 
 _OTHER = flags.DEFINE_string("other", None, "The root of the other checkout.", required=True)
+_OTHER_PYTHON = flags.DEFINE_string("other_python", None, "With its requirements.", required=True)
 
 COMMANDS = {
     "train": ["--dataset=data.npz", "--rounds=10"],
@@ -28,23 +29,22 @@ COMMANDS = {
 
 
 def main(_: Sequence[str]) -> None:
-    roots = {"ours": Path(__file__).parents[1], "other": Path(_OTHER.value).resolve()}
+    other = Path(_OTHER.value).resolve()
+    sides = {
+        "ours": (sys.executable, Path(__file__).parents[1]),
+        "other": (sys.executable, other),
+        "other_as_pinned": (_OTHER_PYTHON.value, other),
+    }
     seconds: dict[str, dict[str, float]] = {name: {} for name in COMMANDS}
     with tempfile.TemporaryDirectory() as folder:
         x, rows = np.random.default_rng(0).normal(size=(800, 8)), np.arange(800)
         np.savez(Path(folder) / "data.npz", x=np.float32(x), y=x[:, :3].argmax(1), client=rows % 40)
         # Bytecode is one of the caches, as it is for an installed package.
         env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{folder}/pyc"}
-        for turn in range(4):
-            for side, root in roots.items():
+        for turn in range(8):
+            for side, (python, root) in sides.items():
                 for name, own in COMMANDS.items():
-                    command = [
-                        sys.executable,
-                        "-m",
-                        "fedjax_unlearn",
-                        name,
-                        f"--workdir={side}{turn}",
-                    ]
+                    command = [python, "-m", "fedjax_unlearn", name, f"--workdir={side}{turn}"]
                     started = time.perf_counter()
                     subprocess.run(
                         [*command, *own],

@@ -5,8 +5,8 @@ import logging
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-import pooch
 from rich import filesize
 
 from fedjax_unlearn import cache
@@ -50,12 +50,18 @@ def fetch(name: str, base_url: str, checksums: Mapping[str, str]) -> Path | None
     """
     if not checksums:
         return None
+    import pooch
+
+    def download(name: str, *args: Any) -> None:
+        # Each try has its own progress, which counts from zero.
+        pooch.HTTPDownloader(progressbar=_Progress(name), timeout=60)(*args)
+
     folder = cache.folder(name)
     for file, md5 in checksums.items():
         own = Path(file).name
         source = pooch.Pooch(folder, "", {own: f"md5:{md5}"}, {own: base_url + file}, _RETRIES)
         try:
-            source.fetch(own, downloader=functools.partial(_download, own))
+            source.fetch(own, downloader=functools.partial(download, own))
         except (OSError, ValueError) as error:
             cause = "its checksum is wrong" if "MD5 hash" in str(error) else type(error).__name__
             raise InputError(
@@ -63,8 +69,3 @@ def fetch(name: str, base_url: str, checksums: Mapping[str, str]) -> Path | None
                 "or pass --data_dir with a folder that holds the data set."
             ) from error
     return folder
-
-
-def _download(name: str, url: str, output: str, source: pooch.Pooch) -> None:
-    """One try, whose progress counts from zero."""
-    pooch.HTTPDownloader(progressbar=_Progress(name), timeout=60)(url, output, source)

@@ -109,6 +109,7 @@ def _fold(*values: Any) -> jax.Array:
     return word
 
 
+@jax.jit  # So that its many uses are traced once.
 def _mix(word: jax.Array) -> jax.Array:
     """Scrambles a `uint32`, one to one (the finalizer of MurmurHash3)."""
     word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)

@@ -5,6 +5,9 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+import numpy as np
+
 from fedjax_unlearn.data import encoders, sources
 from fedjax_unlearn.data.population import Population
 from fedjax_unlearn.errors import InputError
@@ -127,4 +130,9 @@ class Session:
         """Reads a checkpoint, with the members under the encoder that it was trained with."""
         leaves, note = checkpoints.load(self.store, file)
         members = self.members(encoders.encoder_from_json(note["encoder"]))
-        return members, checkpoints.restore_state(members.init(int(leaves["seed"])), leaves)
+        init_fn = functools.partial(members.init, int(leaves["seed"]))
+        # Only a table that has grown takes initial values, and shapes are far quicker to get.
+        if members.model.tables:
+            return members, checkpoints.restore_state(init_fn(), leaves)
+        like = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(init_fn))
+        return members, checkpoints.restore_state(like, leaves)

@@ -98,7 +98,7 @@ def predict(run: Session, given: Any, at: int | str | None) -> tuple[np.ndarray,
     found, _ = evaluate(members.model, state.params, state.stats, encoded, labels)
     if encoder.classes is None:
         return found.reshape(len(encoded)), None
-    return np.asarray(jax.nn.softmax(found)), encoder.classes
+    return np.asarray(jax.jit(jax.nn.softmax)(found)), encoder.classes
 
 
 def recommend(run: Session, user: str, count: int, at: int | str | None) -> list[dict[str, Any]]:
