@@ -58,7 +58,7 @@ class Request:
         )
         found = self._board.sampling("retained", retained).metrics(model, ["retained", "forgotten"])
         cost = removal.cost["example_gradients"] / (len(removal.federation.ids) * ROWS * ROUNDS)
-        own = {"cost": cost}
+        own: dict[str, Any] = {"cost": cost}
         own |= {"estimated_error": removal.estimated_error, "settings": removal.method.settings}
         return found | self._board.closeness(model, nothing, goal) | own
 
