@@ -3,6 +3,7 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
 class MLP(nn.Module):
@@ -22,8 +23,8 @@ class MLP(nn.Module):
 class PooledConv(nn.Module):
     """A 5 by 5 convolution, and then the maximum over 2 by 2 blocks.
 
-    On a CPU it multiplies patches of the image by a banded matrix. That does more arithmetic, but
-    the gradients of XLA's convolution take several times as long there.
+    On a CPU it is one matrix product, from a block's 6 by 6 patch to its four outputs. That does
+    more arithmetic, but the gradients of XLA's convolution take several times as long there.
     """
 
     features: int
@@ -51,27 +52,29 @@ class PooledConv(nn.Module):
             # The gradient of a pooling window has no deterministic kernel on a GPU.
             return y.reshape(size, num_rows, 2, num_columns, 2, -1).max((2, 4)) + bias
 
-        # A patch is six rows high. With one channel it covers two blocks, for longer vectors.
-        stride = 4 if channels == 1 and num_columns % 2 == 0 else 2
-        x = _overlapping(x.reshape(*x.shape[:2], -1, stride * channels), 1 + 4 // stride)
-        x = _overlapping(x.swapaxes(1, 2).reshape(size, x.shape[2], num_rows + 2, -1), 3)
-        patches = x.reshape(-1, x.shape[-1])
-
-        # The band gives each block's left column, and then each block's right one.
-        starts = [*range(0, stride, 2), *range(1, stride, 2)]
         shifted = [
-            jnp.pad(kernel, ((0, 0), (at, stride - 1 - at), (0, 0), (0, 0))) for at in starts
+            jnp.pad(kernel, ((down, 1 - down), (right, 1 - right), (0, 0), (0, 0)))
+            for down, right in np.ndindex(2, 2)
         ]
-        band = jnp.concatenate(shifted, -1).reshape(-1, stride * self.features)
-        y = jnp.maximum(patches[:, : len(band)] @ band, patches[:, -len(band) :] @ band)
-        y = jnp.maximum(*jnp.split(y, 2, -1)).reshape(*x.shape[:3], -1).swapaxes(1, 2)
-        return y.reshape(size, num_rows, num_columns, -1) + bias
+        band = jnp.moveaxis(jnp.stack(shifted), -1, 1).reshape(4 * self.features, -1)
+        y = (band @ _patches(x.swapaxes(0, 3))).reshape(4, self.features, -1)
+        # As `max`, whose gradient is slower since it shares ties.
+        y = jnp.where(y.argmax(0) == np.arange(4)[:, None, None], y, 0).sum(0) + bias[:, None]
+        return y.reshape(self.features, num_rows, num_columns, size).swapaxes(0, 3)
 
 
-def _overlapping(x: jax.Array, count: int) -> jax.Array:
-    """Joins each run of `count` neighbours on the third of four axes into one vector."""
-    length = x.shape[2] - count + 1
-    return jnp.concatenate([x[:, :, shift : shift + length] for shift in range(count)], -1)
+def _patches(x: jax.Array) -> jax.Array:
+    """Every other 6 by 6 patch of `[channels, height, width, batch]` images, as a column each.
+
+    With the batch last, and even pixels apart from odd ones, every copy moves long runs of memory.
+    """
+    channels, height, width, size = x.shape
+    x = jnp.stack(jnp.unstack(x.reshape(channels, height, width // 2, 2, size), axis=3))
+    x = jnp.stack(jnp.unstack(x.reshape(2 * channels, height // 2, 2, width // 2 * size), axis=2))
+    row = (width // 2 - 2) * size
+    x = jnp.concatenate([x[..., at * size : at * size + row] for at in range(3)], 1)
+    x = x.reshape(12 * channels, height // 2 * row)
+    return jnp.concatenate([x[:, at * row : (at + height // 2 - 2) * row] for at in range(3)])
 
 
 class LeNet(nn.Module):

@@ -83,15 +83,24 @@ def test_a_model_that_does_not_fit_is_refused(name, match):
 
 @pytest.mark.parametrize("padding", ["SAME", "VALID"])
 @pytest.mark.parametrize("shape", [(9, 12, 3), (10, 7, 1), (7, 45, 1)])
-def test_the_banded_product_is_a_convolution_and_a_pooling(shape, padding):
+def test_the_one_product_is_a_convolution_and_a_pooling(shape, padding):
     rng = np.random.default_rng(0)
     x, kernel, bias = (
         np.float32(rng.normal(size=size)) for size in [(2, *shape), (5, 5, shape[-1], 4), 4]
     )
     variables = {"params": {"kernel": kernel, "bias": bias}}
-    expected = nn.max_pool(nn.Conv(4, (5, 5), padding=padding).apply(variables, x), (2, 2), (2, 2))
-    actual = jax.jit(networks.PooledConv(4, padding).apply)(variables, x)
+
+    def plain(variables, x):
+        return nn.max_pool(nn.Conv(4, (5, 5), padding=padding).apply(variables, x), (2, 2), (2, 2))
+
+    expected, plain_vjp_fn = jax.vjp(plain, variables, x)
+    actual, vjp_fn = jax.vjp(jax.jit(networks.PooledConv(4, padding).apply), variables, x)
     np.testing.assert_allclose(actual, expected, atol=2e-5)
+    weights = np.float32(rng.normal(size=expected.shape))
+    for own, usual in zip(
+        *map(jax.tree.leaves, (vjp_fn(weights), plain_vjp_fn(weights))), strict=True
+    ):
+        np.testing.assert_allclose(own, usual, atol=5e-5)
 
 
 class Normalised(nnx.Module):
