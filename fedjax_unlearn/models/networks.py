@@ -58,8 +58,9 @@ class PooledConv(nn.Module):
         ]
         band = jnp.moveaxis(jnp.stack(shifted), -1, 1).reshape(4 * self.features, -1)
         y = (band @ _patches(x.swapaxes(0, 3))).reshape(4, self.features, -1)
-        # As `max`, whose gradient is slower since it shares ties.
-        y = jnp.where(y.argmax(0) == np.arange(4)[:, None, None], y, 0).sum(0) + bias[:, None]
+        # This is `y.max(0)`. XLA shares a reduction among threads, at a loss when all are busy.
+        is_largest = y.argmax(0) == np.arange(4)[:, None, None]
+        y = sum(jnp.unstack(jnp.where(is_largest, y, 0)), bias[:, None])
         return y.reshape(self.features, num_rows, num_columns, size).swapaxes(0, 3)
 
 
