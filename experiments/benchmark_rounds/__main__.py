@@ -80,7 +80,8 @@ def _rounds(name: str, folder: Path) -> dict[str, Any]:
 
     workload = WORKLOADS[name]
     path = workload.save(Path(_DATA_DIR.value), folder / "data.npz")
-    run = Run.create(folder / "run", dataset=path, **workload.options())
+    # The peers do not evaluate either.
+    run = Run.create(folder / "run", dataset=path, eval_every=0, **workload.options())
     ours = recording.steady(recording.round_seconds(run, 42 if name == "w2" else 22))
     if _PROFILE.value:
         with jax.profiler.trace(f"{_PROFILE.value}/{name}", create_perfetto_trace=True):
