@@ -147,13 +147,35 @@ def bank() -> list[Figures]:
     return [_stored(lambda ids: ["retired"], dataset=path, hidden=[32], rounds=30, **columns)]
 
 
-def backdoor() -> list[Figures]:
-    """One of 30 MNIST clients has planted a backdoor."""
+def _images(count: int) -> dict[str, Any]:
     mnist = data.read_mnist(Path(_DATA_DIR.value) / "mnist")
     assert mnist.test is not None
-    x, y = mnist.train.take(slice(9000))
-    arrays = {"x": x, "y": y, "x_test": mnist.test.inputs, "y_test": mnist.test.labels}
-    options = {"dataset": arrays, "num_clients": 30, "backdoor_clients": ["0"], "rounds": 80}
+    x, y = mnist.train.take(slice(count))
+    return {"x": x, "y": y, "x_test": mnist.test.inputs, "y_test": mnist.test.labels}
+
+
+def compact() -> list[dict[str, Figures]]:
+    """The same requests with a whole history and a compact one, with and without server Adam."""
+    options = {"dataset": _images(12_000), "num_clients": 60, "partition": "dirichlet:0.3"}
+    return [
+        {
+            form: _stored(
+                lambda ids: ["0"],
+                compress_history=form == "compact",
+                rounds=ROUNDS,
+                seed=seed,
+                **options | server,
+            )
+            for form in ("whole", "compact")
+        }
+        for server in ({}, {"server_optimizer": "adam", "server_lr": 0.003})
+        for seed in (10, 11, 12)
+    ]
+
+
+def backdoor() -> list[Figures]:
+    """One of 30 MNIST clients has planted a backdoor."""
+    options = {"dataset": _images(9000), "num_clients": 30, "backdoor_clients": ["0"], "rounds": 80}
     return [
         _stored(lambda ids: ["0"], "residual", partition=partition, seed=seed, **options)
         for seed, partition in ((7, "iid"), (8, "dirichlet:0.3"))
@@ -171,6 +193,7 @@ PARTS: dict[str, Callable[[], Any]] = {
     "scheduled": functools.partial(honest, "scheduled"),
     **{f"adult_{name}": functools.partial(adult, name) for name in ("fedavg", "server_adam")},
     **{part.__name__: part for part in (sampled, rows, eight, fifty, bank, backdoor, movielens)},
+    "compact": compact,
 }
 
 
