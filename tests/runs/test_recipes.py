@@ -8,6 +8,7 @@ import pytest
 from fedjax_unlearn.runs import InputError, Run
 from fedjax_unlearn.runs.clients import optimizers
 from fedjax_unlearn.runs.config import TrainConfig
+from fedjax_unlearn.runs.storage import compact
 from tests import samples
 
 SCHEDULED = {"client_lr_schedule": "cosine", "server_lr_schedule": "linear", "warmup_rounds": 2}
@@ -121,6 +122,15 @@ def test_epsilon_counts_every_round_that_read_a_clients_data(data, tmp_path):
     for page in (tmp_path / "b.html", run.workdir / "report.html"):
         text = page.read_text()
         assert f"ε = {covered['epsilon']:.3g}" in text and "request 2 (coupled)" in text
+
+
+def test_a_compact_sum_keeps_its_small_values_and_loses_no_more_when_packed_again():
+    sums = np.random.default_rng(0).choice([-1, 1], (2, 1100)) * np.geomspace(1e-3, 1, 1100)
+    sums = np.random.default_rng(0).permuted(sums, axis=1).astype(np.float32)
+    once = compact.unpack(compact.pack({"totals/updates/w": sums}))
+    np.testing.assert_allclose(once["totals/updates/w"], sums, rtol=0.27)
+    twice = compact.unpack(compact.pack(once))
+    np.testing.assert_allclose(twice["totals/updates/w"], once["totals/updates/w"], rtol=1e-5)
 
 
 def test_a_compact_history_is_a_third_the_size_and_removes_as_well(tmp_path):

@@ -1,7 +1,9 @@
 """The compact form of a history's arrays: whole numbers, with a scale for each block of values.
 
 A round's model takes 12 bits a value, and its sum 8. The sum can be coarser, since a removal only
-takes differences of it, in which its error all but cancels. Small leaves stay as they are.
+takes differences of it, in which its error all but cancels. It is the sum's signed square root that
+is rounded (companding): an adaptive server optimizer magnifies small values, so they need the finer
+steps. Small leaves stay as they are.
 """
 
 import math
@@ -34,15 +36,19 @@ def unpack(packed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     for key in (key for key in packed if key.startswith(f"{_PREFIX}shape/")):
         name, shape = key.removeprefix(f"{_PREFIX}shape/"), packed[key].tolist()
         codes = packed[f"{_PREFIX}high/{name}"].astype(np.int16)
-        if (low := packed.get(f"{_PREFIX}low/{name}")) is not None:
-            codes = codes << 4 | np.concatenate([low & 15, low >> 4], -1)
-        values = (codes * packed[f"{_PREFIX}scale/{name}"]).reshape(shape[0], -1)
-        arrays[name] = values[:, : math.prod(shape[1:])].reshape(shape)
+        scale = packed[f"{_PREFIX}scale/{name}"]
+        if (low := packed.get(f"{_PREFIX}low/{name}")) is None:
+            values = codes * np.abs(codes) * scale**2
+        else:
+            values = (codes << 4 | np.concatenate([low & 15, low >> 4], -1)) * scale
+        arrays[name] = values.reshape(shape[0], -1)[:, : math.prod(shape[1:])].reshape(shape)
     return arrays
 
 
 def _round(array: np.ndarray, bits: int) -> dict[str, np.ndarray]:
     rows = array.reshape(len(array), -1)
+    if bits == 8:
+        rows = np.sign(rows) * np.sqrt(np.abs(rows))
     blocks = np.pad(rows, ((0, 0), (0, -rows.shape[1] % _BLOCK))).reshape(len(rows), -1, _BLOCK)
     scale = np.abs(blocks).max(-1, keepdims=True) / (2 ** (bits - 1) - 1)
     codes = np.rint(blocks / np.where(scale > 0, scale, 1)).astype(np.int16)
