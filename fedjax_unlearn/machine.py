@@ -5,6 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from fedjax_unlearn import __version__
+
 DETERMINISTIC_GPU = "--xla_gpu_deterministic_ops"
 
 
@@ -15,13 +17,14 @@ def describe() -> dict[str, Any]:
     device = jax.local_devices()[0]
     flags = [one for one in os.environ.get("XLA_FLAGS", "").split() if DETERMINISTIC_GPU in one]
     is_asked = bool(flags) and not flags[-1].endswith(("=false", "=0"))
+    versions = {name: importlib.metadata.version(name) for name in ("jax", "optax", "flax")}
     return {
         "platform": device.platform,
         "device_kind": device.device_kind,
         "num_devices": jax.device_count(),
         "precision": str(jax.config.values["jax_default_matmul_precision"] or "default"),
         "repeats": device.platform != "gpu" or is_asked,
-        "versions": {name: importlib.metadata.version(name) for name in ("jax", "optax", "flax")},
+        "versions": versions | {"fedjax_unlearn": __version__},
     }
 
 

@@ -7,13 +7,12 @@ import json
 import logging
 import os
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from fedjax_unlearn import outputs, trees
+from fedjax_unlearn import outputs, paths, trees
 from fedjax_unlearn.data import encoders
 from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.serving import inputs as reading
@@ -34,7 +33,7 @@ class Exported:
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._folder = Path(folder).expanduser()
+        self._folder = paths.local(folder, "exported").expanduser()
         if not (self._folder / ABOUT).is_file():
             raise InputError(
                 f'{folder} is no exported model: it has no {ABOUT}. "export" writes one if its '

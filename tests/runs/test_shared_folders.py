@@ -11,6 +11,7 @@ from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.runs import Run
 from fedjax_unlearn.runs.storage import store as stores
 from fedjax_unlearn.runs.storage.store import Store
+from fedjax_unlearn.serving import Exported
 from launch import cli as launcher
 from launch import grid, sweep
 from tests.runs import faults
@@ -116,3 +117,7 @@ def test_an_address_is_refused_from_python_too(run, tmp_path, monkeypatch):
         Run("gs://-")
     with pytest.raises(InputError, match="--output cannot be a memory:// address"):
         run.export("memory://bucket/model.npz")
+    with pytest.raises(InputError, match="--dataset cannot be a memory:// address"):
+        Run.create("new", dataset="memory://bucket/rows.csv")
+    with pytest.raises(InputError, match="--exported cannot be a memory:// address"):
+        Exported("memory://bucket/model")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn import hashing, hub
+from fedjax_unlearn import hashing, hub, paths
 from fedjax_unlearn.data import partitions, sources
 from fedjax_unlearn.data.dataset import Dataset
 from fedjax_unlearn.data.population import Population, Splits
@@ -48,7 +48,7 @@ def with_absolute_paths(options: Mapping[str, Any]) -> dict[str, Any]:
         if options.get(key) is not None and (
             key == "data_dir" or options[key] not in (*sources.NAMES, IN_MEMORY)
         ):
-            options[key] = str(Path(options[key]).expanduser().resolve())
+            options[key] = str(paths.local(options[key], key).expanduser().resolve())
     if isinstance(model := options.get("model"), str) and model.startswith(hub.PREFIX):
         name = model.removeprefix(hub.PREFIX)
         if name.startswith((".", "~", "/")) or Path(name).is_dir():
