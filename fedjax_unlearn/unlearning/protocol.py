@@ -117,13 +117,15 @@ def factory(make_fn: Callable[_Settings, Method]) -> Callable[_Settings, Method]
 
     @functools.wraps(make_fn)
     def make(*args: _Settings.args, **kwargs: _Settings.kwargs) -> Method:
-        method, bound = make_fn(*args, **kwargs), inspect.signature(make_fn).bind(*args, **kwargs)
+        bound = inspect.signature(make_fn).bind(*args, **kwargs)
         bound.apply_defaults()
+        # A NumPy scalar would round differently from the Python number that the ledger replays.
+        for key, value in bound.arguments.items():
+            if isinstance(value, np.generic):
+                bound.arguments[key] = value.item()
+        method = make_fn(*bound.args, **bound.kwargs)
         name = make_fn.__name__ if method.name == "custom" else method.name
-        settings = {
-            f"{name}_{key}": value.item() if isinstance(value, np.generic) else value
-            for key, value in bound.arguments.items()
-        }
+        settings = {f"{name}_{key}": value for key, value in bound.arguments.items()}
         return method._replace(name=name, settings=settings)
 
     return make

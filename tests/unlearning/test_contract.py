@@ -10,7 +10,7 @@ import pytest
 
 from fedjax_unlearn import federated, hashing, trees, unlearning
 from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.unlearning import guards, methods
+from fedjax_unlearn.unlearning import guards, methods, protocol
 from fedjax_unlearn.unlearning.methods import METHODS
 from tests import samples
 
@@ -81,6 +81,16 @@ def test_a_second_request_of_the_same_shapes_compiles_nothing(trained, name, cap
 def test_its_factory_is_public_and_carries_its_settings(name):
     method = getattr(unlearning, "add_noise" if name == "noise" else name)()
     assert method.name == name and method.settings == methods.build(name, {}).settings
+
+
+def test_a_factory_computes_with_the_numbers_that_it_records():
+    @protocol.factory
+    def thirds(first, second):
+        return unlearning.Method(lambda state, request: (first / 3, second / 3))
+
+    method = thirds(np.float32(1), second=np.float32(2))
+    assert method.settings == {"thirds_first": 1, "thirds_second": 2}
+    assert [float(one) for one in method.remove_fn(None, None)] == [1 / 3, 2 / 3]
 
 
 @pytest.mark.parametrize("guard", guards.GUARDS)
