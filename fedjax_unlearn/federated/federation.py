@@ -15,6 +15,7 @@ import optax
 from fedjax_unlearn import accounting, tasks, trees
 from fedjax_unlearn.errors import InputError, name_some, require_among
 from fedjax_unlearn.federated import (
+    between_rounds,
     checks,
     memory,
     placement,
@@ -23,8 +24,8 @@ from fedjax_unlearn.federated import (
     selector_states,
     stepping,
 )
-from fedjax_unlearn.federated.clients import Clients, lay_out, pack_clients, padded_size
-from fedjax_unlearn.federated.feed import Feed, Shipment
+from fedjax_unlearn.federated.clients import Clients, lay_out, pack_clients
+from fedjax_unlearn.federated.feed import Feed
 from fedjax_unlearn.federated.history import History
 from fedjax_unlearn.federated.model import Model
 from fedjax_unlearn.federated.records import RoundRecord
@@ -40,11 +41,6 @@ from fedjax_unlearn.federated.selector import Selector
 from fedjax_unlearn.federated.stepping import Fixed, Recipe
 from fedjax_unlearn.trees import PyTree
 
-# Clients whose updates are on the devices at once.
-_SLOTS = 8
-# Up to this many numbers in a cohort's updates, fetching them beats compiling a second program.
-_FEW_NUMBERS = 2**23
-_SLOTS_SCORED = 1024
 # How often a history keeps the server optimizer's state, if that is at most so many models large.
 _ROUNDS_PER_CHECKPOINT, _MOST_STATE = 32, 4
 UNGUARDED = optax.identity()
@@ -403,37 +399,18 @@ class Federation:
             updates: Whether the record holds each client's update beside the totals.
             starts: Each client's own parameters to start from. A client may then appear twice.
         """
-        model = self.model if loss_fn is None else self.model._replace(loss_fn=loss_fn)
-        start = jax.device_get(state._replace(opt_state=(), selectors=None))
-        start = start._replace(round=np.int32(start.round))
-        few = len(cohort) * optax.tree.size(start.params) <= _FEW_NUMBERS
-        each = updates or few or starts is not None
-        width = max(_SLOTS, self._mesh.size) if each else max(32, padded_size(len(cohort)))
-        recipe = self._sized()._replace(server_optimizer=FED_AVG, keep_updates=each)
-        if recipe.chunk_size:  # An empty slot of a chunk takes as long as a client.
-            recipe = recipe._replace(chunk_size=min(recipe.chunk_size, padded_size(len(cohort))))
-        parts, then = [], self.clients._replace(sizes=self.sizes_at(int(start.round)))
-        for first in range(0, max(len(cohort), 1), width):
-            slots, shipment = self._send(start, cohort[first : first + width], width, recipe)
-            clients = shipment.clients._replace(keep=None if keep is None else keep[shipment.rows])
-            if then.sizes is not self.clients.sizes:
-                clients = clients._replace(sizes=np.where(slots == NOBODY, 0, then.sizes[slots]))
-            own = [*(starts or ())[first : first + width], *[start.params] * width][:width]
-            totals, _, done = _train_cohort(
-                recipe,
-                model,
-                start,
-                clients,
-                np.where(slots == NOBODY, NOBODY, np.arange(width, dtype=np.int32)),
-                None if work is None else np.float32(work),
-                jax.tree.map(lambda p, *x: np.stack(x, dtype=p.dtype), start.params, *own)
-                if each
-                else None,
-            )
-            done = done if updates else done._replace(updates=None, touched=None)
-            info = RoundInfo(slots, done, totals, keep)  # type: ignore[arg-type]
-            parts.append(records.record_round(start, info, then))
-        return records.join(parts)
+        return between_rounds.train_cohort(
+            self._sized(),
+            self.model if loss_fn is None else self.model._replace(loss_fn=loss_fn),
+            self._feed(),
+            state,
+            cohort,
+            sizes=self.sizes_at(int(state.round)),
+            keep=keep,
+            work=work,
+            updates=updates,
+            starts=starts,
+        )
 
     def server_step(
         self, params: PyTree, opt_state: optax.OptState, aggregate: PyTree
@@ -443,24 +420,10 @@ class Federation:
 
     def scores(self, state: ServerState) -> np.ndarray:
         """`[examples]`, the probability that each is trained on in its client's next round."""
-        state, data = jax.device_get(self._stacked(state)), self.selector and self.selector.data
-        scores, indices = np.zeros(self.clients.sizes.sum(), np.float32), np.arange(len(self.ids))
-        for part in np.split(indices, indices[_SLOTS_SCORED::_SLOTS_SCORED]):
-            slots, shipment = self._send(
-                state, part, min(_SLOTS_SCORED, len(indices)), self._sized()
-            )
-            own = state._replace(selectors=trees.nth(state.selectors, slots))
-            found = _scores(self._selecting(), self.model, own, shipment.clients, data)
-            scores += shipment.spread(found, len(scores))
-        return scores
-
-    def _send(
-        self, state: ServerState, cohort: np.ndarray, size: int, recipe: Recipe
-    ) -> tuple[Any, Shipment]:
-        """Puts a cohort's examples on the devices, in so many slots."""
-        slots, feed = trees.grow(np.array(cohort, np.int32) + 1, [size]) - 1, self._feed()
-        width = placement.chunk_width(recipe.chunk_size, state.params, size, self._mesh)
-        return slots, feed.send(slots, feed.deal(slots, width), coarse=True)
+        data = self.selector and self.selector.data
+        return between_rounds.scores(
+            self._selecting(), self.model, self._feed(), self._stacked(state), data, len(self.ids)
+        )
 
     def _sized(self) -> Recipe:
         """On an accelerator, the recipe with as many clients side by side as fit in half of it."""
@@ -525,13 +488,3 @@ _server_step = jax.jit(server_step, static_argnums=0)
 @functools.partial(jax.jit, static_argnums=0)
 def _init(recipe: Recipe, model: Model, *args: Any) -> ServerState:
     return recipe.algorithm(model).init(*args)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _train_cohort(recipe: Recipe, model: Model, *args: Any) -> Any:
-    return recipe.algorithm(model).train_cohort(*args)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _scores(recipe: Recipe, model: Model, *args: Any) -> jax.Array:
-    return recipe.algorithm(model).scores(*args)
