@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -30,6 +31,14 @@ def real_data():
     if not folder.is_dir():
         pytest.skip(f"No data sets in {folder}; set FEDJAX_UNLEARN_TEST_DATA.")
     return folder
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _room_to_compile():
+    """Compiled programs hold memory maps. Linux allows 65,530, and XLA crashes beyond that."""
+    maps = Path("/proc/self/maps")
+    if "jax" in sys.modules and maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        sys.modules["jax"].clear_caches()
 
 
 @pytest.fixture(scope="module")
