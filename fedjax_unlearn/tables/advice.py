@@ -1,7 +1,6 @@
 """What a user should hear about a table's columns. None of it changes a model."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -110,7 +109,5 @@ def _alike(categories: Sequence[str]) -> list[str]:
     """The spellings of one category that is written in several ways, if there is one."""
     spellings: dict[str, list[str]] = {}
     for one in categories:
-        spellings.setdefault(unicodedata.normalize("NFKC", one).casefold().rstrip("."), []).append(
-            one
-        )
+        spellings.setdefault(spelling.folded(one), []).append(one)
     return next((own for own in spellings.values() if len(own) > 1), [])

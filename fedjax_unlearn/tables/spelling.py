@@ -3,6 +3,7 @@
 import contextlib
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -75,3 +76,8 @@ def to_numbers(texts: Sequence[str], mark: str) -> np.ndarray:
             numbers = np.fromiter(map(float, texts), float, len(texts))
             return np.where(np.isfinite(numbers), numbers, np.nan)
     return np.fromiter((to_number(text, mark) for text in texts), float, len(texts))
+
+
+def folded(text: str) -> str:
+    """What its spellings share that differ in letter case, width or a full stop."""
+    return unicodedata.normalize("NFKC", text).casefold().rstrip(".")

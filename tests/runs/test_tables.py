@@ -104,6 +104,14 @@ def test_an_id_that_lost_its_zeros_is_pointed_out(tmp_path, frame, caplog):
     assert "looks like '007', which was forgotten" in caplog.text
 
 
+def test_other_spellings_of_a_leaver_are_pointed_out(tmp_path, caplog):
+    ids = ["Ana", "ANA", "Ana.", "\uff21na", "Anna"]
+    run = samples.train(tmp_path / "run", dict.fromkeys(ids, samples.rows_of("a")), 1)
+    assert run.forget(["Ana"], "drop")["clients"] == ["Ana"]
+    warned = [name for name in ids if f"'{name}' stays, and looks like 'Ana'" in caplog.text]
+    assert warned == ids[1:4]
+
+
 def test_a_client_whose_only_row_is_held_out_can_leave(tmp_path, frame):
     frame["shop"] = np.arange(len(frame))
     data = save(frame, tmp_path / "t.csv")

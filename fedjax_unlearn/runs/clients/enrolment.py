@@ -136,7 +136,7 @@ def admit_newcomers(manifest: Manifest, population: Population) -> tuple[Roster,
         growth=roster.growth | steps,
     )
     new = sorted(population.owners.keys() - {*roster.members, *roster.unknown, *roster.passed_over})
-    for name, leaver in _look_alikes(new, manifest.forgotten).items():
+    for name, leaver in look_alikes(new, manifest.forgotten).items():
         log.warning(
             f"Client '{name}' joins, and looks like '{leaver}', which was forgotten. If they are "
             f'the same, run "forget --clients={name}" before training goes on.'
@@ -155,7 +155,7 @@ def require_unaltered(
                 f"The data of client {name_some(altered)} has changed in "
                 f'{manifest.config.data.dataset}: it has more rows. "update" adds them.'
             )
-        twins = _look_alikes(missing, population.owners.keys() - manifest.roster.members.keys())
+        twins = look_alikes(missing, population.owners.keys() - manifest.roster.members.keys())
         hint = f" It has {name_some(twins.values())}, but ids are text." if twins else ""
         raise InputError(
             f"The data of client {name_some(missing or altered)} "
@@ -231,15 +231,15 @@ def _grown(roster: Roster, population: Population) -> dict[str, int]:
     return {name: count for name, count in counts.items() if count}
 
 
-def _look_alikes(ids: Collection[str], others: Collection[str]) -> dict[str, str]:
+def look_alikes(ids: Collection[str], others: Collection[str]) -> dict[str, str]:
     """Those of the others that a spreadsheet or a typist could have made of these ids."""
 
     def plain(name: str) -> object:
         number = spelling.to_number(name, ".")
-        return number if abs(number) < 2**53 else "".join(name.casefold().split())
+        return number if abs(number) < 2**53 else "".join(spelling.folded(name).split())
 
     known = {plain(name): name for name in others} if ids else {}
-    return {name: known[plain(name)] for name in ids if plain(name) in known}
+    return {name: known[plain(name)] for name in ids if known and plain(name) in known}
 
 
 def _pruned(erasure: Erasure, population: Population) -> Erasure:

@@ -75,6 +75,11 @@ def resolve(
             "That would forget every client and leave no model. Keep at least one, or delete "
             "the run's folder."
         )
+    for name, leaver in enrolment.look_alikes(remaining.members, leavers).items():
+        log.warning(
+            f"Client '{name}' stays, and looks like '{leaver}', which leaves. If they are the "
+            "same, forget both."
+        )
     forgotten = Forgotten(before, after, sorted({*named, *changed}), leavers)
     retained = run.members(run.federation.encoder, remaining).guarded(run.guards)
     joined = min((run.federation.joined[name] for name in forgotten.clients), default=0)
