@@ -9,17 +9,17 @@ import jax
 import numpy as np
 
 from fedjax_unlearn import factories, hub, trees
-from fedjax_unlearn.data.encoders import ArrayEncoder, Encoder, Fitting, RatingsEncoder
+from fedjax_unlearn.data.encoders import Encoder, Fitting, RatingsEncoder
 from fedjax_unlearn.data.population import Forgotten, Population, Sample
 from fedjax_unlearn.data.text import TextEncoder
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.evaluation import groups
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard
-from fedjax_unlearn.federated import Clients, Federation, Model, Selector, ServerState
+from fedjax_unlearn.federated import Clients, Federation, Selector, ServerState
 from fedjax_unlearn.federated.federation import LazyClients
-from fedjax_unlearn.models import ModelSpec, adapters, recommender, registry
+from fedjax_unlearn.models import ModelSpec
 from fedjax_unlearn.models.pretrained import Start
-from fedjax_unlearn.runs.clients import language, optimizers
+from fedjax_unlearn.runs.clients import language, networks, optimizers
 from fedjax_unlearn.runs.config import TrainConfig
 from fedjax_unlearn.runs.storage.manifest import Roster
 from fedjax_unlearn.selection.registry import build_selector
@@ -142,7 +142,9 @@ class Members(Federation):
             model = language.model(config, encoder, setup.start)
             keywords |= language.placement(config, encoder)
         else:
-            model = _model(setup.model, config.hidden, config.compute_dtype, encoder, setup.start)
+            model = networks.build(
+                setup.model, config.hidden, config.compute_dtype, encoder, setup.start
+            )
         super().__init__(
             model,
             LazyClients(sorted(roster.members), self._read, self._read_arrivals),
@@ -245,23 +247,3 @@ class Members(Federation):
         return sample.pack(), build_selector(
             name, validation=validation, clean=population.noise and clean
         )
-
-
-# Cached, so that equal options give the same objects, and nothing is compiled again.
-@functools.lru_cache(maxsize=16)
-def _model(
-    name: Any,
-    hidden: tuple[int, ...],
-    dtype: str,
-    encoder: ArrayEncoder | RatingsEncoder,
-    start: Start,
-) -> Model:
-    if isinstance(encoder, RatingsEncoder):
-        if name != "recommender":
-            raise InputError("That --model does not take ratings. Use --model=recommender.")
-        model = recommender.recommender(dict(encoder.vocabularies))
-    else:
-        spec = ModelSpec(encoder.input_shape, len(encoder.classes or [0]), encoder.task)  # type: ignore[arg-type]
-        model = registry.build_model(name, spec, hidden, encoder.dtype)
-    model = adapters.computing_in(dtype, adapters.scaled(model, encoder.mean, encoder.scale))
-    return start.applied_to(model)
