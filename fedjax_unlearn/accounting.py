@@ -2,13 +2,20 @@
 
 import collections
 import functools
+import math
 from collections.abc import Iterable
 from typing import Any
+
+import numpy as np
 
 from fedjax_unlearn.errors import InputError
 
 SENSITIVITY = 2
 """How many clipping norms the sum can move by when one client's data is replaced by any other."""
+# In float32, `jax.random.normal` gives values from -5.42 to 5.22.
+_FLOAT32_REACH = 5.2
+# The sampled bound fails in float64 for far more noise. Counting less noise only raises ε.
+_MOST_NOISE = 1e6
 
 
 def accounting_library() -> Any:
@@ -25,6 +32,10 @@ def epsilon(
 ) -> float:
     """For each client, against someone who sees the model after every one of these rounds.
 
+    Two bounds on a round's Rényi divergence hold at every order: that of Wang, Balle and
+    Kasiviswanathan for a sample without replacement, and that of a round with all clients. The
+    first is the larger when most clients are drawn, so each order takes the smaller of the two.
+
     Args:
         populations: For each round, how many clients it could draw from.
         cohort: How many it drew, without replacement; `None` for all.
@@ -34,6 +45,8 @@ def epsilon(
     if not 0 < delta < 1:
         raise InputError(f"delta is {delta}; it must be between 0 and 1.")
     rounds = tuple(collections.Counter(filter(None, populations)).items())
+    if not noise_multiplier:
+        return math.inf if rounds else 0.0
     return _epsilon(rounds, cohort, noise_multiplier, delta)
 
 
@@ -42,9 +55,53 @@ def _epsilon(
     rounds: tuple[tuple[int, int], ...], cohort: int | None, noise_multiplier: float, delta: float
 ) -> float:
     dp = accounting_library()
-    accountant = dp.rdp.RdpAccountant(neighboring_relation=dp.NeighboringRelation.REPLACE_ONE)
-    gaussian = dp.GaussianDpEvent(noise_multiplier / SENSITIVITY)
+
+    def one_round(event: Any) -> Any:
+        relation = dp.NeighboringRelation.REPLACE_ONE
+        return dp.rdp.RdpAccountant(neighboring_relation=relation).compose(event)
+
+    gaussian = dp.GaussianDpEvent(min(noise_multiplier, _MOST_NOISE) / SENSITIVITY)
+    unsampled = one_round(gaussian)
+    total = np.zeros_like(unsampled.rdp)
     for population, count in rounds:
         drawn = min(cohort or population, population)
-        accountant.compose(dp.SampledWithoutReplacementDpEvent(population, drawn, gaussian), count)
-    return float(accountant.get_epsilon(delta))
+        with np.errstate(all="ignore"):
+            sampled = one_round(
+                dp.SampledWithoutReplacementDpEvent(population, drawn, gaussian)
+            ).rdp
+        # The library would turn a bound that rounding has made negative or NaN into an ε of 0.
+        total += count * np.where(sampled > 0, np.minimum(sampled, unsampled.rdp), unsampled.rdp)
+    return float(dp.rdp.compute_epsilon(unsampled.orders, total, delta)[0])
+
+
+def cut_tail_delta(rounds: int, noise_multiplier: float, num_params: int) -> float:
+    """A bound on what to add to δ for rounds whose noise came from float32 `jax.random.normal`.
+
+    That noise is Gaussian within `T = 5.2` standard deviations in each coordinate, and stops soon
+    after. The sampled bound compares three sums, each at most `s = 2 / noise_multiplier` standard
+    deviations from the others: with a client's data, with its replacement, and with another client
+    in its slot. While an output is within `T` of all three in every coordinate, cut noise gives it
+    as Gaussian noise does, so δ grows by at most the chance of any other output. The k-th largest
+    coordinate of a shift of norm `s` is at most `s / √k`. With `Q` the Gaussian's upper tail, that
+    chance is therefore at most `2 Σₖ Q(T - s / √k)` in each round.
+
+    The bound holds at every ε. It grows by 2e-7 for each parameter and round, so for a large model
+    it reaches 1, which guarantees nothing.
+
+    Args:
+        rounds: How many rounds had that noise.
+        noise_multiplier: The noise's standard deviation over the clipping norm.
+        num_params: The number of parameters that got noise.
+
+    Examples:
+        >>> f"{cut_tail_delta(rounds=30, noise_multiplier=4.0, num_params=1):.0e}"
+        '8e-05'
+    """
+    shift = SENSITIVITY / noise_multiplier if noise_multiplier else math.inf
+    chance, first = 0.0, 1
+    while first <= num_params:
+        # The terms fall with k, so the first of a block bounds the others.
+        count = min(1 + first // 100, num_params + 1 - first)
+        chance += count * math.erfc((_FLOAT32_REACH - shift / math.sqrt(first)) / math.sqrt(2))
+        first += count
+    return min(1.0, rounds * chance)

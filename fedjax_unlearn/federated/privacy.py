@@ -3,7 +3,8 @@
 A round draws m of N clients without replacement, clips each update to the norm C, adds Gaussian
 noise of `noise_multiplier * C` to their plain sum, and divides by m. Neighbouring federations
 differ in one client's data, so the sum's sensitivity is 2C. The cohort and the noise come from a
-key that the operating system gives, and that is never stored.
+key that the operating system gives, and that is never stored. `gaussian.noise_like` says why the
+noise's tails add nothing to δ.
 """
 
 import secrets
@@ -11,10 +12,10 @@ import secrets
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from fedjax_unlearn import hosts
 from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.federated import gaussian
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.model import Model
 from fedjax_unlearn.federated.schedule import NOBODY
@@ -61,7 +62,7 @@ def noisy_mean(
     total: PyTree, cohort: jax.Array, spread: float, secret: jax.Array, round: jax.Array
 ) -> PyTree:
     """A sum with noise, over the cohort's size. A client that failed counts, with no update."""
-    noise = optax.tree.random_like(_key(secret, _NOISE, round), total)
+    noise = gaussian.noise_like(_key(secret, _NOISE, round), total)
     count = jnp.maximum((cohort != NOBODY).sum(), 1).astype(jnp.float32)
     return jax.tree.map(lambda x, y: (x + spread * y) / count.astype(x.dtype), total, noise)
 

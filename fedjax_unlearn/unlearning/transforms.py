@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from fedjax_unlearn.federated import gaussian
 from fedjax_unlearn.trees import PyTree
 
 
@@ -57,11 +58,21 @@ def correction(residual: PyTree, steps: int = 1) -> optax.GradientTransformation
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def noise(scale: float, key: jax.Array, at_step: int = 0) -> optax.GradientTransformationExtraArgs:
+def noise(
+    scale: float, key: jax.Array, at_step: int = 0, *, full_tails: bool = True
+) -> optax.GradientTransformationExtraArgs:
     """Adds `N(0, scale²)` to every entry of one update, the one numbered `at_step` from 0.
 
     It goes last in a chain, since a projection would take noise out again. The key is not part
     of the state, so that a checkpoint does not give the noise away.
+
+    Args:
+        scale: The noise's standard deviation.
+        key: The source of the noise.
+        at_step: The number of the update that gets the noise.
+        full_tails: Whether the noise has tails without end, and the whole `scale` in both parts of
+            a complex entry. `gaussian_sigma`'s guarantee needs both. Otherwise the noise is that
+            of `jax.random.normal`, which in float32 never passes 5.42 times `scale`.
 
     Examples:
         >>> from fedjax_unlearn import ogd
@@ -85,7 +96,8 @@ def noise(scale: float, key: jax.Array, at_step: int = 0) -> optax.GradientTrans
 
         # Drawn in half precision, a Gaussian has few values and no tails.
         wide = jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype.itemsize < 4 else x, updates)
-        updates = jax.tree.map(add, updates, optax.tree.random_like(key, wide))
+        draw_fn = gaussian.noise_like if full_tails else optax.tree.random_like
+        updates = jax.tree.map(add, updates, draw_fn(key, wide))
         return updates, NoiseState(jnp.maximum(state.steps_to_noise - 1, -1))
 
     return optax.GradientTransformationExtraArgs(init, update)

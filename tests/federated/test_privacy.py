@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from scipy import special, stats
 
 from fedjax_unlearn import accounting, federated, trees, unlearning
 from fedjax_unlearn.errors import InputError
@@ -55,11 +56,89 @@ def test_epsilon_is_the_accountants_for_the_clients_of_each_round(line, examples
     federation = federated.Federation(
         line, examples, joined={"e": 3}, clients_per_round=2, **SGD, **PRIVATE
     )
-    accountant = dp.rdp.RdpAccountant(neighboring_relation=dp.NeighboringRelation.REPLACE_ONE)
+    relation, gaussian = dp.NeighboringRelation.REPLACE_ONE, dp.GaussianDpEvent(1.5)
+    orders, total = dp.rdp.RdpAccountant().orders, 0
     for population, rounds in ((4, 3), (5, 7)):
-        event = dp.SampledWithoutReplacementDpEvent(population, 2, dp.GaussianDpEvent(1.5))
-        accountant.compose(event, rounds)
-    assert federation.epsilon(10, 1e-5) == pytest.approx(accountant.get_epsilon(1e-5))
+        event = dp.SampledWithoutReplacementDpEvent(population, 2, gaussian)
+        sampled = dp.rdp.RdpAccountant(orders, relation).compose(event).rdp
+        total += rounds * np.minimum(sampled, orders / (2 * 1.5**2))
+    expected = dp.rdp.compute_epsilon(orders, total, 1e-5)[0]
+    assert federation.epsilon(10, 1e-5) == pytest.approx(expected)
+
+
+def gaussian_delta(epsilon, shift):
+    """The exact δ of one Gaussian mechanism whose mean moves by `shift` standard deviations."""
+    near, far = (special.log_ndtr(sign * shift / 2 - epsilon / shift) for sign in (1, -1))
+    return np.exp(near) - np.exp(epsilon + far)
+
+
+@pytest.mark.parametrize("noise", [0.05, 4.0, 1e4])
+def test_a_smaller_cohort_never_spends_more_and_the_whole_one_no_less_than_it_must(noise):
+    spent = [accounting.epsilon([100] * 50, cohort, noise, 1e-5) for cohort in (1, 99, None)]
+    assert 0 < spent[0] <= spent[1] <= spent[2]
+    assert gaussian_delta(spent[2], np.sqrt(50) * accounting.SENSITIVITY / noise) <= 1e-5
+
+
+def test_epsilon_is_defined_for_no_rounds_no_noise_and_any_amount_of_noise():
+    assert accounting.epsilon([0, 0], 2, 1.0, 1e-5) == accounting.epsilon([], 2, 0.0, 1e-5) == 0
+    assert accounting.epsilon([5], 2, 0.0, 1e-5) == np.inf
+    assert accounting.epsilon([5], 2, 1e12, 1e-5) < 0.01
+
+
+@pytest.mark.parametrize("noise", [0.5, 4.0, 50.0])
+@pytest.mark.parametrize("num_params", [1, 30, 5000])
+def test_the_delta_of_cut_tails_covers_the_outputs_that_a_neighbour_cannot_give(noise, num_params):
+    # The largest value that `jax.random.normal` makes of 23 random bits.
+    reach, shift = special.ndtri(1 - 1.5 * 2.0**-24), accounting.SENSITIVITY / noise
+    bound = accounting.cut_tail_delta(3, noise, num_params)
+    for moved in (1, num_params):
+        beyond = special.ndtr(shift / np.sqrt(moved) - reach) - special.ndtr(-reach)
+        assert 1 - (1 - beyond) ** (3 * moved) <= bound
+    terms = special.ndtr(shift / np.sqrt(np.arange(1, num_params + 1)) - 5.2)
+    assert 1 - 1e-9 <= bound / min(1, 3 * 2 * terms.sum()) < 1.01
+
+
+def audited_epsilon(noise, cohort, rounds, delta, trials=3000):
+    """The stated ε, and a lower bound on the true one from runs on two neighbouring data sets.
+
+    The client `a` pulls the one parameter up with all its clipping norm in one data set, and down
+    in the other. The attack says "up" if a run has moved the parameter beyond a threshold. The
+    bound holds with 99% confidence, over all the thresholds together.
+    """
+    pull = federated.Model(lambda key: np.zeros(1, "f4"), lambda w, x: x @ w, lambda x, y: -x * y)
+    keywords = SGD | {"clip_norm": 1.0, "noise_multiplier": noise, "clients_per_round": cohort}
+    moves = []
+    for label in (100.0, -100.0):
+        labels = {"a": label, "b": -100.0}
+        examples = {name: (np.ones((1, 1), "f4"), np.float32([y])) for name, y in labels.items()}
+        federation = federated.Federation(pull, examples, rounds_per_dispatch=500, **keywords)
+        # The updates do not depend on the parameter, so the pieces of one long run are independent.
+        steps = federation.rounds(federation.init(0), trials * rounds)
+        each = np.array([step.after.params - step.before.params for step in steps])
+        moves.append(each.reshape(trials, rounds).sum(1))
+    spread = noise * np.sqrt(rounds) / (cohort or 2)
+    thresholds = -rounds + spread * np.arange(1, 4)
+    hits, false_alarms = ((own[:, None] > thresholds).sum(0) for own in moves)
+    risk = 0.01 / (2 * len(thresholds))
+    # These are the limits of Clopper and Pearson.
+    least = np.nan_to_num(stats.beta.ppf(risk, hits, trials - hits + 1))
+    most = np.nan_to_num(stats.beta.ppf(1 - risk, false_alarms + 1, trials - false_alarms), nan=1)
+    return federation.epsilon(rounds, delta), np.log(((least - delta) / most).max())
+
+
+@pytest.mark.parametrize(("noise", "cohort", "rounds"), [(5.0, None, 2), (3.0, 1, 1)])
+def test_an_attack_on_neighbours_stays_under_epsilon_unless_noise_is_missing(
+    noise, cohort, rounds, monkeypatch
+):
+    stated, found = audited_epsilon(noise, cohort, rounds, delta=1e-2)
+    assert 0 < found < stated
+
+    whole = privacy.noisy_mean
+    monkeypatch.setattr(
+        privacy, "noisy_mean", lambda total, at, spread, *key: whole(total, at, spread / 3, *key)
+    )
+    stated, found = audited_epsilon(noise, cohort, rounds, delta=1e-2)
+    assert found > stated
 
 
 def test_what_epsilon_would_not_cover_is_refused(line, examples):
