@@ -5,56 +5,134 @@ Only JSON and safetensors are fetched or read: no pickle, and no code.
 
 import contextlib
 import functools
+import glob
 import hashlib
 import importlib
 import json
-from pathlib import Path
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from fedjax_unlearn.errors import InputError
 
 PREFIX = "hf:"
-_WEIGHTS = "model*.safetensors"
-_FILES = ("config.json", "tokenizer.json", _WEIGHTS)
+FIRST_READING, READING = 1, 2
+"""The rules by which a model's files are read. A run keeps those that it began with.
+
+The second are those of `transformers`. The first take every `model*.safetensors` for weights, drop
+the stored head of a tied model, and tokenise a prompt apart from its text.
+"""
+
+_CONFIG, _TOKENIZER = "config.json", "tokenizer.json"
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_ANY_WEIGHTS = "model*.safetensors"
+# A folder's revision has this prefix, unless it was pinned under the first reading.
+_DIGEST_PREFIX = "sha256:"
 
 
 class Pretrained(NamedTuple):
-    """A model at one revision.
+    """A model at one revision. A file of the hub is fetched when it is first asked for.
 
     Attributes:
         name: Its name on the hub, or the absolute path of its folder.
-        revision: The hub's commit, or the SHA-256 of a folder's files.
+        revision: The hub's commit, or the SHA-256 of the files of a folder that are read.
+        reading: See `READING`.
     """
 
     name: str
     revision: str
-
-    @property
-    def folder(self) -> Path:
-        """Where its files are. They are fetched if the cache lacks them."""
-        if not Path(self.name).is_absolute():
-            return _snapshot(self.name, self.revision)
-        if _digest(folder := Path(self.name)) != self.revision:
-            raise InputError(f"The model in {folder} has changed since the run began. Restore it.")
-        return folder
+    reading: int = READING
 
     def config(self) -> dict[str, Any]:
         """The content of `config.json`."""
-        try:
-            return dict(json.loads((self.folder / "config.json").read_bytes()))
-        except (json.JSONDecodeError, UnicodeDecodeError, TypeError) as error:
-            raise InputError(f"The config.json of {self.name} is damaged ({error}).") from error
+        self._require_unchanged()
+        return self._json(self._find(_CONFIG)[0])
 
-    def weight_files(self) -> list[Path]:
-        """One file, or the shards."""
-        return sorted(self.folder.glob(_WEIGHTS))
+    def tokenizer_file(self) -> Path:
+        """The path of `tokenizer.json`."""
+        self._require_unchanged()
+        return self._find(_TOKENIZER)[0]
+
+    def weight_files(self) -> dict[Path, set[str] | None]:
+        """Each shard with the tensors that the index finds in it, or one file with `None`."""
+        self._require_unchanged()
+        return self._weights()[1]
+
+    def _weights(self) -> tuple[list[Path], dict[Path, set[str] | None]]:
+        """The index if there is one, and the `weight_files`."""
+        if self.reading == FIRST_READING:
+            return [], dict.fromkeys(self._find(_ANY_WEIGHTS))
+        named = self._json(self._find(_CONFIG)[0]).get("transformers_weights")
+        choices = [self._pattern(named, _CONFIG)] if named else [_WEIGHTS, _INDEX]
+        first = self._find(*choices)[0]
+        if first.suffix != ".json":
+            return [], {first: None}
+        places = self._json(first).get("weight_map")
+        if not places or not isinstance(places, dict):
+            raise InputError(f"The {first.name} of {self.name} is damaged: it has no weight_map.")
+        shards: dict[str, set[str]] = {}
+        for tensor, name in places.items():
+            shards.setdefault(self._pattern(name, first.name), set()).add(tensor)
+        return [first], {self._find(pattern)[0]: shards[pattern] for pattern in sorted(shards)}
+
+    def _pattern(self, name: Any, named_by: str) -> str:
+        """A pattern for just the file of weights that another of the model's files names."""
+        path = PurePosixPath(str(name))
+        is_safe = path.name.endswith((".safetensors", ".safetensors.index.json"))
+        if not is_safe or path.is_absolute() or ".." in path.parts:
+            raise InputError(
+                f"The {named_by} of {self.name} names {name!r}. Only safetensors within the "
+                "model's folder are read."
+            )
+        return glob.escape(str(path))
+
+    def _find(self, *patterns: str) -> list[Path]:
+        """The files that match, those of the first pattern first. There is at least one."""
+        folder = Path(self.name)
+        if not folder.is_absolute():
+            folder = _snapshot(self.name, self.revision, patterns)
+        found = _matches(folder, patterns)
+        if not found:
+            wanted = " or ".join(patterns).replace("*", "")
+            why = " Pickled weights are never loaded." * (_WEIGHTS in wanted)
+            raise InputError(f"The model {self.name} has no {wanted}.{why}")
+        return found
+
+    def _json(self, path: Path) -> dict[str, Any]:
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"The {path.name} of {self.name} is damaged ({error}).") from error
+
+    def _require_unchanged(self) -> None:
+        if Path(self.name).is_absolute() and self._digest() != self.revision:
+            raise InputError(
+                f"The model in {self.name} has changed since the run began. Restore it."
+            )
+
+    def _digest(self) -> str:
+        files = [*self._find(_CONFIG), *self._find(_TOKENIZER)]
+        index, weights = self._weights()
+        digests = (
+            _file_digest(path, path.stat().st_size, path.stat().st_mtime_ns)
+            for path in (*files, *index, *weights)
+        )
+        prefix = "" if self.reading == FIRST_READING else _DIGEST_PREFIX
+        return prefix + hashlib.sha256(b"".join(digests)).hexdigest()
 
 
 def pin(name: str, revision: str | None = None) -> Pretrained:
-    """The model as it is now, or at a branch, tag or commit of the hub."""
-    if Path(name).is_absolute():
-        return Pretrained(name, revision or _digest(Path(name)))
-    return Pretrained(name, _snapshot(name, revision).name)
+    """The model as it is now, or at a branch, tag or commit of the hub.
+
+    Of a model on the hub, only `config.json` is fetched, so that the model can be refused before
+    its weights are downloaded.
+    """
+    if not Path(name).is_absolute():
+        return Pretrained(name, _snapshot(name, revision, (_CONFIG,)).name)
+    if not revision:
+        return Pretrained(name, Pretrained(name, "")._digest())
+    reading = READING if revision.startswith(_DIGEST_PREFIX) else FIRST_READING
+    return Pretrained(name, revision, reading)
 
 
 def library(name: str) -> Any:
@@ -66,39 +144,36 @@ def library(name: str) -> Any:
 
 
 @functools.cache
-def _snapshot(name: str, revision: str | None) -> Path:
-    hub = library("huggingface_hub")
+def _snapshot(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
+    """The cache's folder for this revision, with whichever of these files the model has."""
+    hub, errors = library("huggingface_hub"), library("huggingface_hub.errors")
+    download = functools.partial(
+        hub.snapshot_download, name, revision=revision, allow_patterns=list(patterns)
+    )
     # A pinned model that is in the cache needs no network, and no progress bar.
     with contextlib.suppress(OSError, ValueError):
         if revision:
-            cached = hub.snapshot_download(
-                name, revision=revision, allow_patterns=list(_FILES), local_files_only=True
-            )
-            _files_in(Path(cached), name)
-            return Path(cached)
+            cached = Path(download(local_files_only=True))
+            if _matches(cached, patterns):
+                return cached
+    token = 'set HF_TOKEN to an access token, or run "hf auth login"'
     try:
-        folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=list(_FILES)))
+        return Path(download())
     except Exception as error:  # It passes on those of its HTTP library, which share no base.
+        if any(isinstance(one, errors.GatedRepoError) for one in (error, error.__cause__)):
+            raise InputError(
+                f"'{name}' is gated. Accept its terms on its page of the Hugging Face hub, and "
+                f"{token}."
+            ) from error
+        cause = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"'{name}' is no folder, and could not be fetched from the Hugging Face hub "
-            f"({str(error).strip().splitlines()[0]}). Check the name, or give --model=hf:FOLDER."
+            f"'{name}' is no folder, and could not be fetched from the Hugging Face hub ({cause}). "
+            f"Check the name, or give --model=hf:FOLDER. For a private model, {token}."
         ) from error
-    _files_in(folder, name)
-    return folder
 
 
-def _files_in(folder: Path, name: str) -> list[Path]:
-    found = {pattern: sorted(folder.glob(pattern)) for pattern in _FILES}
-    for pattern in (one for one, paths in found.items() if not paths):
-        why = " Pickled weights are never loaded." * (pattern == _WEIGHTS)
-        raise InputError(f"The model {name} has no {pattern.replace('*', '')}.{why}")
-    return [path for paths in found.values() for path in paths]
-
-
-def _digest(folder: Path) -> str:
-    files = _files_in(folder, str(folder))
-    digests = (_file_digest(path, path.stat().st_size, path.stat().st_mtime_ns) for path in files)
-    return hashlib.sha256(b"".join(digests)).hexdigest()
+def _matches(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    return [path for one in patterns for path in sorted(folder.glob(one)) if path.is_file()]
 
 
 @functools.lru_cache(maxsize=64)

@@ -14,7 +14,6 @@ from fedjax_unlearn.data import labels, scaling, vocabularies
 from fedjax_unlearn.data.dataset import Catalogue, Cells, Dataset, Examples, Rows
 from fedjax_unlearn.data.text import TextEncoder
 from fedjax_unlearn.errors import InputError, name_some
-from fedjax_unlearn.hub import Pretrained
 from fedjax_unlearn.tables import Schema
 from fedjax_unlearn.tables.table import FIRST_READING
 from fedjax_unlearn.tasks import task_of
@@ -257,15 +256,14 @@ def encoder_to_json(encoder: Encoder) -> dict[str, Any]:
     if isinstance(encoder, RatingsEncoder):
         return vars(encoder) | {"kind": "ratings", "vocabularies": dict(encoder.vocabularies)}
     if isinstance(encoder, TextEncoder):
-        return dataclasses.asdict(encoder) | {"kind": "text"}
+        return encoder.to_json() | {"kind": "text"}
     return vars(encoder) | {"kind": "arrays", "schema": encoder.schema and encoder.schema.to_json()}
 
 
 def encoder_from_json(stored: Mapping[str, Any]) -> Encoder:
     """Undoes `encoder_to_json`."""
     if stored["kind"] == "text":
-        source = stored["source"] and Pretrained(*stored["source"])
-        return TextEncoder(source, stored["length"], stored["has_prompts"])
+        return TextEncoder.from_json(stored)
     if stored["kind"] == "ratings":
         pairs = ((field, tuple(values)) for field, values in stored["vocabularies"].items())
         return RatingsEncoder(

@@ -3,8 +3,10 @@
 import collections
 import dataclasses
 import functools
+import itertools
+import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,6 +18,8 @@ from fedjax_unlearn.data.tabular import Columns, owners_of
 from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.hub import Pretrained
 from fedjax_unlearn.tables import TextTable, files
+
+log = logging.getLogger(__name__)
 
 # With no pretrained tokenizer, tokens are UTF-8's bytes, and this one around each text.
 _BOUNDARY = 256
@@ -104,12 +108,41 @@ class TextEncoder:
 
     @functools.cached_property
     def stops(self) -> list[int]:
-        """The tokens that end a text. Training appends the first."""
-        found = self.source.config().get("eos_token_id") if self.source else _BOUNDARY
-        return [] if found is None else np.ravel(found).tolist()
+        """The tokens that end a text, of those that the model has. Training appends the first."""
+        if self.source is None:
+            return [_BOUNDARY]
+        config = self.source.config()
+        named, size = config.get("eos_token_id"), config["vocab_size"]
+        if named is None or named == []:
+            return []
+        listed = named if isinstance(named, list) else [named]
+        if self._is_first_reading:  # Such a run has trained on the last token for any beyond it.
+            return [min(token, size - 1) for token in listed]
+        found = [token for token in listed if type(token) is int and 0 <= token < size]
+        if not found:
+            raise InputError(
+                f"The config.json of {self.source.name} has eos_token_id={named!r}, and the "
+                f"model's tokens are 0 to {size - 1}. Set it to the token that ends a text, or to "
+                "null."
+            )
+        return found
+
+    def require_tokens_under(self, size: int) -> None:
+        """Refuses a pretrained tokenizer that can give a token beyond a model's `size` tokens."""
+        assert self.source is not None
+        vocabulary = _tokenizer(self.source).get_vocab()
+        tokens = [*vocabulary.values(), *self.tokens_of([""])[0], *self.stops]
+        if max(tokens) >= size:
+            raise InputError(
+                f"The tokenizer of {self.source.name} has tokens that its model lacks: up to "
+                f"{max(tokens)}, where vocab_size is {size}."
+            )
 
     def extended(self, dataset: Dataset, rows: np.ndarray, is_strict: bool = True) -> "TextEncoder":
-        """The encoder for more rows, which is this one."""
+        """The encoder for more rows, which is this one. If `is_strict`, it warns of cut texts."""
+        if is_strict and len(rows):
+            for warning in self._cuts(self._sizes(dataset.train.take(rows)), "new examples"):
+                log.warning(f"{warning} Only a new run can have a larger --max_tokens.")
         return self
 
     def encode(self, examples: Examples, catalogue: Any = None) -> Examples:
@@ -125,21 +158,18 @@ class TextEncoder:
 
     def warnings(self, examples: Examples) -> list[str]:
         """What a user should hear about these training rows, unless they teach nothing at all."""
-        sizes = np.array([list(map(len, pair)) for pair in self._pairs(examples)])
-        # An example that loses only the token that ends it has lost nothing of its text.
-        cut = np.sum(sizes.sum(1) - bool(self.stops) > self.length + 1)
-        idle = np.sum(sizes[:, 0] > self.length)
-        if idle == len(sizes):
+        sizes = self._sizes(examples)
+        if (sizes[:, 0] > self.length).all():
             raise InputError(f"Every prompt fills --max_tokens={self.length}. Raise it.")
-        text = f"{cut:,} of {len(sizes):,} examples are cut at --max_tokens={self.length}"
-        return [f"{text}{f', {idle:,} of them within the prompt' * bool(idle)}."] * bool(cut)
+        return self._cuts(sizes, "examples")
 
-    def tokens_of(self, texts: Sequence[str], starts: bool = True) -> list[list[int]]:
-        """With any token that `starts` a text. What spells a special token stays plain text."""
+    def tokens_of(self, texts: Sequence[str]) -> list[list[int]]:
+        """With any token that starts a text. What spells a special token stays plain text."""
         if self.source is None:
-            return [[*[_BOUNDARY] * starts, *text.encode(errors="replace")] for text in texts]
-        found = _tokenizer(self.source).encode_batch(list(texts), add_special_tokens=starts)
-        return [one.ids for one in found]
+            return [[_BOUNDARY, *text.encode(errors="replace")] for text in texts]
+        if self._is_first_reading:
+            return [one.ids for one in _tokenizer(self.source).encode_batch(list(texts))]
+        return [[*_starts(self.source), *one.ids] for one in self._bare(texts)]
 
     def text_of(self, tokens: Sequence[int]) -> str:
         """Undoes `tokens_of`."""
@@ -147,16 +177,83 @@ class TextEncoder:
             return bytes(x for x in tokens if x != _BOUNDARY).decode(errors="replace")
         return _tokenizer(self.source).decode(list(tokens))
 
+    def to_json(self) -> dict[str, Any]:
+        """The encoder as plain data. A `source` with no `reading` has the first."""
+        stored = dataclasses.asdict(self)
+        if self.source is None:
+            return stored
+        name, revision, reading = self.source
+        stored["source"] = [name, revision]
+        return stored if self._is_first_reading else stored | {"reading": reading}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "TextEncoder":
+        """Undoes `to_json`."""
+        source = None
+        if stored["source"]:
+            name, revision = stored["source"]
+            source = Pretrained(name, revision, stored.get("reading", hub.FIRST_READING))
+        return cls(source, stored["length"], stored["has_prompts"])
+
+    @property
+    def _is_first_reading(self) -> bool:
+        return self.source is not None and self.source.reading == hub.FIRST_READING
+
+    def _sizes(self, examples: Examples) -> np.ndarray:
+        """`[n, 2]`, the number of tokens in each prompt and in each text."""
+        return np.array([list(map(len, pair)) for pair in self._pairs(examples)])
+
+    def _cuts(self, sizes: np.ndarray, what: str) -> list[str]:
+        """A warning, if any examples of these `_sizes` are cut."""
+        # An example that loses only the token that ends it has lost nothing of its text.
+        cut = np.sum(sizes.sum(1) - bool(self.stops) > self.length + 1)
+        idle = np.sum(sizes[:, 0] > self.length)
+        text = f"{cut:,} of {len(sizes):,} {what} are cut at --max_tokens={self.length}"
+        return [f"{text}{f', {idle:,} of them within the prompt' * bool(idle)}."] * bool(cut)
+
+    def _bare(self, texts: Sequence[str]) -> list[Any]:
+        """The pretrained tokenizer's encodings, with no special token around them."""
+        return _tokenizer(self.source).encode_batch(list(texts), add_special_tokens=False)
+
     def _pairs(self, examples: Examples) -> list[tuple[list[int], list[int]]]:
+        """For each example, the tokens that carry no loss, and the tokens after them that do."""
         prompts, texts = examples.inputs["prompt"], examples.inputs["text"]
         spaced = [" " * bool(prompt) + text for prompt, text in zip(prompts, texts, strict=True)]
-        answers = [[*one, *self.stops[:1]] for one in self.tokens_of(spaced, starts=False)]
-        return list(zip(self.tokens_of(prompts), answers, strict=True))
+        if self.source is None:
+            answers = [list(text.encode(errors="replace")) for text in spaced]
+            pairs = list(zip(self.tokens_of(prompts), answers, strict=True))
+        elif self._is_first_reading:
+            answers = [one.ids for one in self._bare(spaced)]
+            pairs = list(zip(self.tokens_of(prompts), answers, strict=True))
+        else:
+            # A tokenizer may mark the start of its input, or merge across the space.
+            joined = self._bare([one + text for one, text in zip(prompts, spaced, strict=True)])
+            pairs = []
+            for prompt, encoding in zip(prompts, joined, strict=True):
+                count = _tokens_within(len(prompt), encoding.offsets)
+                pairs.append(([*_starts(self.source), *encoding.ids[:count]], encoding.ids[count:]))
+        return [(prompt, [*text, *self.stops[:1]]) for prompt, text in pairs]
+
+
+def _tokens_within(num_characters: int, offsets: Sequence[tuple[int, int]]) -> int:
+    """How many tokens lie wholly within a text's first characters, given the span of each."""
+    for count, (_, stop) in enumerate(offsets):
+        if stop > num_characters or not num_characters:
+            return count
+    return len(offsets)
+
+
+@functools.lru_cache(maxsize=4)
+def _starts(source: Pretrained) -> list[int]:
+    """The special tokens that the tokenizer puts before a text, and not those that it appends."""
+    probe = _tokenizer(source).encode("a")
+    leading = itertools.takewhile(lambda sequence: sequence is None, probe.sequence_ids)
+    return probe.ids[: len(list(leading))]
 
 
 @functools.lru_cache(maxsize=4)
 def _tokenizer(source: Pretrained) -> Any:
-    path, library = source.folder / "tokenizer.json", hub.library("tokenizers")
+    path, library = source.tokenizer_file(), hub.library("tokenizers")
     try:
         tokenizer = library.Tokenizer.from_file(str(path))
     except Exception as error:  # It has no class of its own.

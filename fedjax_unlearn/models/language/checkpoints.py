@@ -1,9 +1,12 @@
 """Hugging Face's layouts: reads a pretrained model, and writes adapters as PEFT reads them."""
 
+import contextlib
 import functools
 import json
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -29,12 +32,37 @@ _FIXED = {
     "rope_interleaved": False,
     "sliding_window": None,
 }
-# Buffers that older checkpoints hold, and the head where it is a copy of the embedding.
-_UNUSED = re.compile(r".*\.(attn\.bias|attn\.masked_bias|inv_freq)|lm_head\.weight")
+# Buffers that older checkpoints hold.
+_UNUSED = re.compile(r".*\.(attn\.bias|attn\.masked_bias|inv_freq)")
+_HEAD = "lm_head.weight"
+_EMBEDDINGS = {"gpt2": "transformer.wte.weight", "llama": "model.embed_tokens.weight"}
 
 
+@functools.lru_cache(maxsize=4)
 def architecture(source: Pretrained) -> Architecture:
-    """What `config.json` describes. Whatever is not implemented is refused by name."""
+    """The model that `transformers` would load from these files.
+
+    That is the `configured` one, except that a stored head which differs from the embedding is used
+    even if the configuration ties the two.
+    """
+    arch = configured(source)
+    size = sum(math.prod(shape) for shape in _shapes(arch).values())
+    limits.require_memory(4 * size, f"A model of {size:,} parameters", "Choose a smaller --model.")
+    if not arch.is_tied or source.reading == hub.FIRST_READING:
+        return arch
+    files = _files_by_key(source)
+    keys = [key for key in (*_spellings(_EMBEDDINGS[arch.family]), _HEAD) if key in files]
+    if _HEAD not in keys or len(keys) == 1:
+        return arch
+    embedding, head = (_tensor(files[key], key) for key in (keys[0], _HEAD))
+    return arch._replace(is_tied=np.array_equal(embedding, head))
+
+
+def configured(source: Pretrained) -> Architecture:
+    """What `config.json` describes, without a look at the weights.
+
+    Whatever is not implemented is refused by name.
+    """
     config = source.config()
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     config |= {"rope_type": rope.get("type")} | rope
@@ -105,31 +133,62 @@ def with_base(model: Model, source: Pretrained) -> Model:
 # One copy serves every model and run that is built on it.
 @functools.lru_cache(maxsize=1)
 def _weights(source: Pretrained) -> dict[str, jax.Array]:
-    arch, safetensors = architecture(source), hub.library("safetensors")
-    like = jax.eval_shape(next_token.as_model(Decoder(arch)).init_fn, jax.random.key(0))
-    shapes = {path: leaf.shape for path, leaf in trees.flatten(like).items()}
-    size = sum(leaf.size for leaf in jax.tree.leaves(like))
-    limits.require_memory(4 * size, f"A model of {size:,} parameters", "Choose a smaller --model.")
-    paths, found = {path.replace("/", "."): path for path in shapes}, {}
-    # A checkpoint of the decoder alone has no prefix.
-    paths |= {key.split(".", 1)[1]: path for key, path in paths.items() if key != "lm_head.weight"}
-    for file in source.weight_files():
-        try:
-            with safetensors.safe_open(file, "np") as tensors:
-                for key in tensors.keys():  # noqa: SIM118
-                    if key in paths:
-                        array = tensors.get_tensor(key).astype(np.float32, copy=False)
-                        found[paths[key]] = jnp.asarray(array.T if _is_flipped(key) else array)
-                    elif not _UNUSED.fullmatch(key):
-                        raise InputError(f"{source.name} has {key}, which is not implemented.")
-        except safetensors.SafetensorError as error:
-            raise InputError(f"{file} is damaged ({error}). Get a sound copy.") from error
+    arch, files = architecture(source), _files_by_key(source)
+    shapes, embedding = _shapes(arch), _EMBEDDINGS[arch.family]
+    paths = {key: path for path in shapes for key in _spellings(path.replace("/", "."))}
+    # Of a tied pair, a file may hold both or either.
+    if arch.is_tied and files.keys().isdisjoint(_spellings(embedding)):
+        paths[_HEAD] = embedding
+    found = {}
+    for key, file in files.items():
+        if key in paths:
+            array = _tensor(file, key)
+            found[paths[key]] = jnp.asarray(array.T if _is_flipped(key) else array)
+        elif key != _HEAD and not _UNUSED.fullmatch(key):
+            raise InputError(f"{source.name} has {key}, which is not implemented.")
     if wrong := [path for path, shape in shapes.items() if np.shape(found.get(path, 0)) != shape]:
         raise InputError(
             f"The weights of {source.name} lack {name_some(wrong, 3)}, or have other shapes than "
             "its config.json gives."
         )
     return found
+
+
+@functools.lru_cache(maxsize=4)
+def _shapes(arch: Architecture) -> dict[str, tuple[int, ...]]:
+    """The shape of each parameter, by its path."""
+    like = jax.eval_shape(next_token.as_model(Decoder(arch)).init_fn, jax.random.key(0))
+    return {path: leaf.shape for path, leaf in trees.flatten(like).items()}
+
+
+def _spellings(key: str) -> tuple[str, ...]:
+    """The key, and the key without its prefix, as a checkpoint of the decoder alone has it."""
+    return (key,) if key == _HEAD else (key, key.split(".", 1)[1])
+
+
+def _files_by_key(source: Pretrained) -> dict[str, Path]:
+    """The file that holds each tensor. Where two shards hold a tensor, the index decides."""
+    held, indexed = {}, {}
+    for file, listed in source.weight_files().items():
+        with _opened(file) as tensors:
+            held |= dict.fromkeys(tensors.keys(), file)
+            indexed |= dict.fromkeys(set(tensors.keys()).intersection(listed or ()), file)
+    return held | indexed
+
+
+def _tensor(file: Path, key: str) -> np.ndarray:
+    with _opened(file) as tensors:
+        return tensors.get_tensor(key).astype(np.float32, copy=False)
+
+
+@contextlib.contextmanager
+def _opened(file: Path) -> Iterator[Any]:
+    safetensors = hub.library("safetensors")
+    try:
+        with safetensors.safe_open(file, "np") as tensors:
+            yield tensors
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{file} is damaged ({error}). Get a sound copy.") from error
 
 
 def _is_flipped(key: str) -> bool:

@@ -36,11 +36,19 @@ def require_fit(config: Config, is_text: bool) -> None:
         raise InputError(f"--{flag} is not for text. Leave it out.")
 
 
-def unfitted_encoder(config: TrainConfig) -> TextEncoder:
-    """The tokenizer, once the model is known to take its tokens and so many of them."""
-    encoder = TextEncoder(config.pretrained, config.max_tokens or 0)
-    if encoder.source and encoder.vocabulary > checkpoints.architecture(encoder.source).vocabulary:
-        raise InputError(f"The tokenizer of {encoder.source.name} has tokens that its model lacks.")
+def unfitted_encoder(config: TrainConfig, stored: TextEncoder | None = None) -> TextEncoder:
+    """The tokenizer, once the model is known to take its tokens and so many of them.
+
+    Args:
+        config: The run's options.
+        stored: The encoder that the run has, if any. Its way of reading the model is kept.
+    """
+    source = config.pretrained
+    if source:
+        source = stored.source if stored else hub.pin(source.name, source.revision)
+    encoder = TextEncoder(source, config.max_tokens or 0)
+    if source:
+        encoder.require_tokens_under(checkpoints.configured(source).vocabulary)
     if encoder.length > encoder.context:
         raise InputError(
             f"--max_tokens is {encoder.length}, and the model takes {encoder.context}."
@@ -57,7 +65,7 @@ def decoder(config: TrainConfig, encoder: TextEncoder) -> Decoder:
 
 def model(config: TrainConfig, encoder: TextEncoder, start: Start) -> Model:
     """The same as a `Model`, on its frozen base if it has one."""
-    return _model(decoder(config, encoder), config.pretrained, config.compute_dtype, start)
+    return _model(decoder(config, encoder), encoder.source, config.compute_dtype, start)
 
 
 def placement(config: TrainConfig, encoder: TextEncoder) -> dict[str, Any]:
