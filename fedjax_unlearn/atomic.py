@@ -1,27 +1,174 @@
-"""Writes a user's file in one step, so that a failure leaves the older one whole."""
+"""Writes a user's file or folder in one step, so that a failure leaves the older one whole.
+
+New content is staged under a hidden name that ends in `.partial`. A writer that is killed leaves
+that behind, and the next writer of the same path deletes it.
+"""
 
 import contextlib
+import fcntl
+import glob
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO
+
+# Within a folder whose files are being replaced: their old and new content, and a link to either.
+_SWITCH = ".switch.partial"
+_OLD, _NEW, _CURRENT = "old", "new", "current"
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Opens a file that takes the place of `path` once it is whole."""
     path = path.resolve()  # Replacing a link would leave the old content in the file behind it.
-    path.parent.mkdir(parents=True, exist_ok=True)
-    staged = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    staged = _staging_name(path)
     try:
-        with staged.open("xb") as stream:
-            if path.exists():
-                shutil.copymode(path, staged)
+        with _creating(staged, like=path) as stream:
+            _lock(stream.fileno())
             yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        staged.replace(path)
+            _flush(stream)
+            staged.replace(path)
     finally:
         staged.unlink(missing_ok=True)
+
+
+def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Writes files by name into a folder, all in the same instant. Its other files stay.
+
+    A new folder is staged beside its place and renamed. In a folder that exists, each name first
+    becomes a symbolic link to its old content, by way of one shared link. Renaming the shared link
+    switches every name to its new content, and the names then become plain files again. The folder
+    itself is never moved, so it may be a mount point or a process's working directory.
+
+    On a file system without symbolic links, the files are replaced one after another, once all
+    are written.
+    """
+    folder = folder.resolve()
+    if folder.exists():
+        _delete_abandoned(folder)
+        with _holding(folder):
+            _settle(folder)
+            try:
+                _switch(folder, files)
+            finally:
+                _settle(folder)
+        return
+    staged = _staging_name(folder)
+    staged.mkdir()
+    try:
+        with _holding(staged):
+            _write_all(staged, files, like=folder)
+            staged.replace(folder)
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+
+
+def staged_copies(path: Path) -> list[Path]:
+    """What has been staged to replace `path`, by writers that are at work or were killed."""
+    return list(path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"))
+
+
+def _switch(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Leaves each name as a link to its new content."""
+    switch = folder / _SWITCH
+    for name in files:
+        _delete_abandoned(folder / name)
+    for side in (_OLD, _NEW):
+        (switch / side).mkdir(parents=True)
+    _write_all(switch / _NEW, files, like=folder)
+    try:
+        (switch / _CURRENT).symlink_to(_OLD)
+    except OSError:
+        for name in files:
+            (switch / _NEW / name).replace(folder / name)
+        return
+
+    def point(link: Path, target: Path) -> None:
+        (switch / "link").symlink_to(target)
+        (switch / "link").replace(link)
+
+    for name in files:
+        if (folder / name).exists():
+            _duplicate(folder / name, switch / _OLD / name)
+        point(folder / name, Path(_SWITCH, _CURRENT, name))
+    point(switch / _CURRENT, Path(_NEW))
+
+
+def _settle(folder: Path) -> None:
+    """Ends a switch at any stage: each link becomes the file that it leads to, if there is one."""
+    for path in list(folder.iterdir()):
+        if path.is_symlink() and path.readlink() == Path(_SWITCH, _CURRENT, path.name):
+            if path.exists():
+                path.resolve().replace(path)
+            else:
+                path.unlink()
+    if (folder / _SWITCH).exists():
+        shutil.rmtree(folder / _SWITCH)
+
+
+def _duplicate(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source.resolve())
+    except OSError:
+        shutil.copy2(source, target)
+
+
+def _write_all(folder: Path, files: Mapping[str, bytes], like: Path) -> None:
+    for name, content in files.items():
+        with _creating(folder / name, like / name) as stream:
+            stream.write(content)
+            _flush(stream)
+
+
+@contextlib.contextmanager
+def _creating(path: Path, like: Path) -> Iterator[IO[bytes]]:
+    """Opens a new file, with the permissions of the file that it is to replace."""
+    with path.open("xb") as stream:
+        if like.exists():
+            shutil.copymode(like, path)
+        yield stream
+
+
+def _flush(stream: IO[bytes]) -> None:
+    stream.flush()
+    os.fsync(stream.fileno())
+
+
+def _staging_name(path: Path) -> Path:
+    """An unused name beside `path`, whose folder is made and rid of abandoned copies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _delete_abandoned(path)
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+
+
+def _delete_abandoned(path: Path) -> None:
+    """Deletes the staged copies of `path` that no living writer has locked."""
+    for staged in staged_copies(path):
+        spared = (BlockingIOError, FileNotFoundError, PermissionError)
+        with contextlib.suppress(*spared), _holding(staged, fcntl.LOCK_SH | fcntl.LOCK_NB):
+            if staged.is_dir():
+                shutil.rmtree(staged)
+            else:
+                staged.unlink()
+
+
+@contextlib.contextmanager
+def _holding(path: Path, operation: int = fcntl.LOCK_EX) -> Iterator[None]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        _lock(descriptor, operation)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _lock(descriptor: int, operation: int = fcntl.LOCK_EX) -> None:
+    """Locks an open file or folder until it is closed, if its file system has locks."""
+    try:
+        fcntl.flock(descriptor, operation)
+    except BlockingIOError:
+        raise
+    except OSError:
+        return

@@ -44,17 +44,17 @@ def write_parameters(path: Path, arrays: Mapping[str, Any]) -> None:
 
 
 def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Writes files by name. None takes an older one's place until all are written.
+    """Writes files by name, which all take the places of older ones in the same instant.
 
-    The folder must be new or empty, or else hold the first of them, as an earlier export does.
+    The folder must be new or empty, or else hold the first of them, whole or staged, as an earlier
+    export does. Its other files stay. One process of a job writes.
     """
-    names = {path.name for path in folder.glob("[!.]*")}
-    if folder.is_file() or (names and next(iter(files)) not in names):
+    first = folder / next(iter(files))
+    has_files = any(path.exists() for path in folder.glob("[!.]*"))
+    if folder.is_file() or (has_files and not first.exists() and not atomic.staged_copies(first)):
         raise InputError(f"{folder} is there, and is no exported model. Name another --output.")
-    with contextlib.ExitStack() as stack:
-        for name, content in files.items():
-            (stream := stack.enter_context(replacing(folder / name))).write(content)
-            stream.flush()
+    if hosts.is_writer():
+        atomic.replace_files(folder, files)
 
 
 def write_predictions(path: Path, predictions: np.ndarray, classes: Sequence[Any] | None) -> None:

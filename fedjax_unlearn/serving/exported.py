@@ -1,12 +1,15 @@
 """Reads an exported folder, and predicts with its `jax.export` program."""
 
+import contextlib
 import dataclasses
 import hashlib
 import io
 import json
 import logging
+import math
 import os
-from collections.abc import Collection, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -23,6 +26,9 @@ FORMAT = 1
 ABOUT, PARAMS, PROGRAM = "model.json", "params.npz", "program.jaxexport"
 # Rows in one call. Each new size is compiled, so the last block is filled up.
 _BLOCK = 256
+# An export may replace the files between the reading of one and of the next.
+_READINGS = 3
+_COMPILING = threading.Lock()
 
 
 class Exported:
@@ -30,6 +36,7 @@ class Exported:
 
     Attributes:
         classes: The label of each column of a prediction, or `None` for values.
+        params: The parameters by path. They can be read even if this JAX cannot load the program.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -40,17 +47,14 @@ class Exported:
                 "--output has no suffix."
             )
         try:
-            self._about = about = json.loads((self._folder / ABOUT).read_bytes())
-            if about["format"] > FORMAT:
-                raise InputError(f"{folder} is from a newer version of fedjax_unlearn. Upgrade.")
-            params, program = map(self._checked, (PARAMS, PROGRAM))
-            self.classes = about["classes"]
+            self._about, params, self._program = self._read()
+            self.classes = self._about["classes"]
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{folder} is damaged ({error}). Export it again.") from error
-        self._params = jax.device_put(dict(np.load(io.BytesIO(params))))
-        self._call = jax.jit(jax.export.deserialize(bytearray(program)).call)
+        self.params: dict[str, np.ndarray] = dict(np.load(io.BytesIO(params)))
+        self._predict_fn: Callable[[Any], jax.Array] | None = None
 
     def predict(self, inputs: Any, output: str | os.PathLike[str] | None = None) -> np.ndarray:
         """What `Run.predict` gives for these inputs. It is also written to any `output`."""
@@ -97,12 +101,58 @@ class Exported:
     def _in_blocks(self, inputs: Any) -> np.ndarray:
         size = len(jax.tree.leaves(inputs)[0])
         blocks = (np.arange(at, at + _BLOCK).clip(max=size - 1) for at in range(0, size, _BLOCK))
-        return np.concatenate([self._call(self._params, trees.nth(inputs, x)) for x in blocks])[
-            :size
-        ]
+        return np.concatenate([self._call(trees.nth(inputs, rows)) for rows in blocks])[:size]
 
-    def _checked(self, name: str) -> bytes:
-        content = (self._folder / name).read_bytes()
-        if hashlib.sha256(content).hexdigest() != self._about["sha256"][name]:
-            raise ValueError(f"{name} has changed")
-        return content
+    def _call(self, block: Any) -> jax.Array:
+        with _COMPILING:
+            if self._predict_fn is None:
+                self._predict_fn = self._compile(block)
+        return self._predict_fn(block)
+
+    def _compile(self, block: Any) -> Callable[[Any], jax.Array]:
+        """`block -> predictions`, for blocks of this shape."""
+        params = jax.device_put(self.params)
+        try:
+            program = jax.export.deserialize(bytearray(self._program))
+            with _nothing_cached():
+                compiled = jax.jit(program.call).lower(params, block).compile()
+        except Exception as error:  # Each layer of JAX and XLA that refuses has its own type.
+            version = self._about.get("jax_version")
+            writer = f"JAX {version}" if version else "an unrecorded version of JAX"
+            raise InputError(
+                f"The program in {self._folder} was written by {writer}, and JAX {jax.__version__} "
+                f"cannot load it ({str(error)[:200]}). Export the run again, or install the JAX "
+                f"that wrote it. The parameters in {PARAMS} are whole: NumPy reads them, and "
+                '"train --init_from" starts from them.'
+            ) from error
+        return lambda block: compiled(params, block)
+
+    def _read(self) -> tuple[dict[str, Any], bytes, bytes]:
+        """The description, the parameters and the program, all of one export."""
+        for _ in range(_READINGS - 1):
+            with contextlib.suppress(OSError, ValueError):
+                return self._read_once()
+        return self._read_once()
+
+    def _read_once(self) -> tuple[dict[str, Any], bytes, bytes]:
+        about = json.loads((self._folder / ABOUT).read_bytes())
+        if about["format"] > FORMAT:
+            raise InputError(f"{self._folder} is from a newer version of fedjax_unlearn. Upgrade.")
+        contents = {name: (self._folder / name).read_bytes() for name in (PARAMS, PROGRAM)}
+        for name, content in contents.items():
+            if hashlib.sha256(content).hexdigest() != about["sha256"][name]:
+                raise ValueError(f"{name} has changed")
+        return about, contents[PARAMS], contents[PROGRAM]
+
+
+@contextlib.contextmanager
+def _nothing_cached() -> Iterator[None]:
+    """Keeps a program out of JAX's cache on disk: it holds scales and features of the data."""
+    # JAX reads `jax_enable_compilation_cache` once in a process, and this option at every write.
+    option = "jax_persistent_cache_min_compile_time_secs"
+    usual = jax.config.values[option]
+    jax.config.update(option, math.inf)
+    try:
+        yield
+    finally:
+        jax.config.update(option, usual)

@@ -109,5 +109,6 @@ def _write(
     np.savez(stream := io.BytesIO(), **arrays)  # type: ignore[arg-type]
     files = {PROGRAM: program, PARAMS: stream.getvalue()}
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    whole = {"format": FORMAT, "version": __version__, "sha256": digests, **about}
+    versions = {"version": __version__, "jax_version": jax.__version__}
+    whole = {"format": FORMAT, **versions, "sha256": digests, **about}
     outputs.write_folder(folder, files | {ABOUT: json.dumps(whole, indent=1).encode()})

@@ -1,8 +1,11 @@
 """An exported folder predicts as its run does, once the run and the data are gone."""
 
+import hashlib
 import json
 import shutil
+from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -86,3 +89,49 @@ def test_it_replaces_only_an_export_and_notices_damage(run, tmp_path):
     for name, cause in {"served": "has changed", "mine": "damaged", "run": "no exported"}.items():
         with pytest.raises(InputError, match=cause):
             Exported(tmp_path / name)
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """A regression on a table, as commit 220a45f exported it."""
+    return shutil.copytree(Path(__file__).parent / "fixtures" / "export-1", tmp_path / "stored")
+
+
+def test_an_export_of_an_earlier_release_predicts_as_its_run_did(stored):
+    table = pd.read_csv(stored / "expected.csv")
+    found = Exported(stored / "served").predict(table)
+    # A few float32 roundings.
+    np.testing.assert_allclose(found, table.expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("writer", ["0.1.2", None])
+def test_the_parameters_outlast_a_program_that_no_longer_loads(run, tmp_path, writer):
+    expected = run.export(folder := tmp_path / "served")
+    about = json.loads((folder / "model.json").read_text())
+    assert about.pop("jax_version") == jax.__version__
+    # Bytecode that this XLA does not know, in a file that is otherwise whole.
+    program = (folder / "program.jaxexport").read_bytes().replace(b"ML\xefR", b"ML\xefS")
+    (folder / "program.jaxexport").write_bytes(program)
+    about["sha256"]["program.jaxexport"] = hashlib.sha256(program).hexdigest()
+    (folder / "model.json").write_text(
+        json.dumps(about | ({"jax_version": writer} if writer else {}))
+    )
+
+    served = Exported(folder)
+    samples.assert_same_model(served.params, expected)
+    with pytest.raises(InputError, match=f"{writer or 'unrecorded'}.*{jax.__version__}") as refusal:
+        served.predict(np.zeros((1, 6)))
+    assert "params.npz" in str(refusal.value)
+
+
+def test_a_folder_that_is_replaced_while_it_is_read_gives_the_new_model(run, stored, monkeypatch):
+    read_bytes, expected = Path.read_bytes, {}
+
+    def read_and_export(path):
+        content = read_bytes(path)
+        monkeypatch.undo()
+        expected.update(run.export(stored / "served"))
+        return content
+
+    monkeypatch.setattr(Path, "read_bytes", read_and_export)
+    samples.assert_same_model(Exported(stored / "served").params, expected)
