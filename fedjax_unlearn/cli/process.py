@@ -11,7 +11,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from fedjax_unlearn import cache, machine
+from fedjax_unlearn import machine
+from fedjax_unlearn.cli import program_cache
 from fedjax_unlearn.interrupts import Interrupted
 
 # Every device holds a copy of the data, so more than this costs more memory than it saves time.
@@ -44,18 +45,6 @@ def collect_less() -> None:
     atexit.register(gc.freeze)
 
 
-def cache_programs() -> None:
-    """Keeps compiled programs between commands, unless the user has set JAX's cache up."""
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ and "jax" not in sys.modules:
-        try:
-            (folder := cache.folder("compiled")).mkdir(parents=True, exist_ok=True)
-        except OSError:
-            return
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(1 << 30))
-
-
 @contextlib.contextmanager
 def configured() -> Iterator[None]:
     """Uses all cores, finds factories in the current folder, and treats SIGTERM as Ctrl-C."""
@@ -63,11 +52,16 @@ def configured() -> Iterator[None]:
     if "jax" not in sys.modules:
         ask_for_determinism()
         collect_less()
-    cache_programs()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A title may hold letters that a locale lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     if "" not in sys.path:
         sys.path.append("")
+    with program_cache.in_use(), _sigterm_as_interrupt():
+        yield
+
+
+@contextlib.contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
