@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from fedjax_unlearn import trees
-from fedjax_unlearn.federated import placement, records
+from fedjax_unlearn.federated import placement, programs, records
 from fedjax_unlearn.federated.clients import padded_size
 from fedjax_unlearn.federated.feed import Feed, Shipment
 from fedjax_unlearn.federated.model import Model
@@ -40,6 +40,7 @@ def train_cohort(
     starts: Sequence[PyTree] | None,
 ) -> RoundRecord:
     """`Federation.train_cohort`, where the clients have their first `sizes` examples."""
+    programs.make_room(state.params)
     start = jax.device_get(state._replace(opt_state=(), selectors=None))
     start = start._replace(round=np.int32(start.round))
     few = len(cohort) * optax.tree.size(start.params) <= _FEW_NUMBERS
@@ -78,8 +79,9 @@ def scores(
     """`Federation.scores`, from a state whose selectors are stacked, and the selector's `data`."""
     state, indices = jax.device_get(state), np.arange(num_clients)
     found = np.zeros(feed.clients.sizes.sum(), np.float32)
+    width = min(_SLOTS_SCORED, padded_size(num_clients))
     for part in np.split(indices, indices[_SLOTS_SCORED::_SLOTS_SCORED]):
-        slots, shipment = _send(recipe, feed, state, part, min(_SLOTS_SCORED, num_clients))
+        slots, shipment = _send(recipe, feed, state, part, width)
         own = state._replace(selectors=trees.nth(state.selectors, slots))
         found += shipment.spread(_scores(recipe, model, own, shipment.clients, data), len(found))
     return found

@@ -8,12 +8,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from fedjax_unlearn import trees
 from fedjax_unlearn.federated import placement
 from fedjax_unlearn.federated.clients import Clients, Shards, padded_size
 from fedjax_unlearn.federated.schedule import NOBODY
 
 # A CPU's devices share one memory, and each holds a copy.
 _MOST_RESIDENT_ON_CPU = 1 << 30
+# Padding of up to so many bytes is cheaper than compiling the round for more sizes.
+_MOST_PADDING = 1 << 24
 
 
 class Shipment(NamedTuple):
@@ -56,7 +59,7 @@ class Feed:
     @functools.cached_property
     def resident(self) -> Clients | None:
         """All the clients on every device, or `None` if they are streamed."""
-        return None if self._stream else placement.replicate(self.clients.in_memory(), self.mesh)
+        return None if self._stream else placement.replicate(_rounded_up(self.clients), self.mesh)
 
     def deal(self, cohort: np.ndarray, width: int) -> np.ndarray:
         """`[devices, chunks, width]`, the slots as a round will deal them."""
@@ -109,6 +112,17 @@ _deal = jax.jit(placement.deal, static_argnums=(1, 2))
 def _row_bytes(clients: Clients) -> int:
     leaves = jax.tree.leaves(clients.inputs)
     return sum(math.prod(leaf.shape[1:]) * leaf.dtype.itemsize for leaf in leaves)
+
+
+def _rounded_up(clients: Clients) -> Clients:
+    """The clients in memory, with their rows padded to a power of two if that takes little room."""
+    clients, num_rows = clients.in_memory(), len(clients.labels)
+    power = 1 << (num_rows - 1).bit_length()
+    if (power - num_rows) * _row_bytes(clients) > _MOST_PADDING:
+        return clients
+    by_row = clients.inputs, clients.labels, clients.keep
+    inputs, labels, keep = jax.tree.map(lambda leaf: trees.grow(leaf, [power]), by_row)
+    return clients._replace(inputs=inputs, labels=labels, keep=keep)
 
 
 def _coarse_size(needed: int, clients: Clients) -> int:

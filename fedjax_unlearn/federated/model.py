@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from fedjax_unlearn import trees
 from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn.federated import programs
 from fedjax_unlearn.trees import PyTree
 
 # Examples evaluated at once. More would push a convolution's activations out of a CPU's cache.
@@ -44,6 +46,10 @@ class Table(NamedTuple):
 class Model(NamedTuple):
     """A model as pure functions. The first three are enough for most.
 
+    Whatever a function closes over is compiled in, and JAX may cache compiled programs on disk. So
+    bind anything that is fitted to data with `jax.tree_util.Partial`: its arrays and numbers are
+    arguments of the compiled programs, and other values need no new compile.
+
     Attributes:
         init_fn: `key -> params`.
         apply_fn: `(params, inputs) -> [n, classes]` logits or `[n]` values, for evaluation. A
@@ -74,11 +80,15 @@ class Model(NamedTuple):
 
         The `held` tables get no gradient. Equal arguments compile only once.
         """
-        return jax.tree_util.Partial(_holding(held), self, stats)
+        return Partial(_holding(held), self.without_start(), stats)
 
     def bind_holding(self, stats: PyTree, tables: tuple[Table, ...]) -> Callable[..., jax.Array]:
         """The same as `bind`."""
         return self.bind(stats, tables)
+
+    def without_start(self) -> "Model":
+        """The model without its `init_fn`, whose data only initialisation needs."""
+        return self._replace(init_fn=None)  # type: ignore[arg-type]
 
     def whole(self, params: PyTree) -> PyTree:
         """The trained parameters with the frozen ones, as `apply_fn` takes them."""
@@ -103,12 +113,20 @@ class Model(NamedTuple):
         return not self == other
 
 
-# As an argument of a compiled function, its frozen parameters are data and the rest is static.
-jax.tree_util.register_pytree_node(
-    Model,
-    lambda model: ((model.frozen,), model._replace(tables=tuple(model.tables))[:-1]),
-    lambda functions, frozen: Model._make((*functions, *frozen)),
-)
+def _flatten(model: Model) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Frozen parameters and `Partial` functions are data. The other fields are static."""
+    *fields, frozen = model._replace(tables=tuple(model.tables))
+    data = [field if isinstance(field, Partial) else None for field in fields]
+    static = tuple(None if isinstance(field, Partial) else field for field in fields)
+    return (*data, frozen), static
+
+
+def _unflatten(static: tuple[Any, ...], data: tuple[Any, ...]) -> Model:
+    pairs = zip((*static, None), data, strict=True)
+    return Model._make(child if field is None else field for field, child in pairs)
+
+
+jax.tree_util.register_pytree_node(Model, _flatten, _unflatten)
 
 
 def freeze(model: Model, params: PyTree, *patterns: str) -> Model:
@@ -145,6 +163,7 @@ def evaluate(
     model: Model, params: PyTree, stats: PyTree, inputs: PyTree, labels: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The outputs and losses on `[n, ...]` host examples, computed in blocks of one shape."""
+    programs.make_room(params)
     params, stats = jax.device_put((params, stats))
     size, blocks = len(labels), []
     block = _BLOCK if np.ndim(labels) < 2 else max(1, _POSITIONS // np.shape(labels)[1])

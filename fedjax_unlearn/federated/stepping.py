@@ -11,7 +11,7 @@ import optax
 from jax.sharding import Mesh
 
 from fedjax_unlearn import trees
-from fedjax_unlearn.federated import placement, privacy, schedule
+from fedjax_unlearn.federated import placement, privacy, programs, schedule
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.feed import Feed
 from fedjax_unlearn.federated.model import Model
@@ -83,6 +83,7 @@ def dispatch(
         until: The number of rounds that the last state has had.
         most: Rounds in one compiled call. It is chosen for the device by default.
     """
+    programs.make_room(state.params)
     fixed = placement.replicate(fixed, feed.mesh)
     if feed.resident is None:
         return _streamed(recipe, state, feed, fixed, until)
@@ -110,7 +111,10 @@ def _resident(
         else:
             state, reports = several_fn(recipe, most, np.int32(count), state, feed.resident, fixed)
         yield from done
-        reports = jax.device_get(reports)
+        after, info, finite = jax.device_get(reports)
+        if info.keep is not None:  # The devices' copy of the clients may have more padding.
+            info = info._replace(keep=info.keep[..., : len(feed.clients.labels)])
+        reports = after, info, finite
         done = [reports] if most == 1 else [trees.nth(reports, index) for index in range(count)]
         if is_cpu:
             yield from done

@@ -1,5 +1,6 @@
 """Wraps Flax Linen and NNX modules as a `Model`, and a `Model` in another scale or precision."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
 from fedjax_unlearn import tasks
@@ -89,20 +91,18 @@ def taking_floats(model: Model) -> Model:
 
 
 def scaled(model: Model, mean: float, scale: float) -> Model:
-    """Makes a regression model's outputs `mean + scale * outputs`. Its loss stays unscaled."""
+    """Makes a regression model's outputs `mean + scale * outputs`. Its loss stays unscaled.
+
+    The mean and the scale are fitted to clients' labels, so they are arguments of compiled
+    programs and not constants in them.
+    """
     if (mean, scale) == (0, 1):
         return model
-
-    def train_fn(*args: Any) -> tuple[jax.Array, PyTree]:
-        outputs, stats = model.training_outputs(*args)
-        return mean + scale * outputs.astype(jnp.float32), stats
-
+    bound = _inner(model), float(mean), float(scale)
     return model._replace(
-        apply_fn=lambda *args: mean + scale * model.apply_fn(*args),
-        loss_fn=lambda outputs, labels: model.loss_fn(
-            (outputs - mean) / scale, (labels - mean) / scale
-        ),
-        train_fn=train_fn,
+        apply_fn=Partial(_scaled_apply, *bound),
+        loss_fn=Partial(_scaled_loss, *bound),
+        train_fn=Partial(_scaled_train, *bound),
     )
 
 
@@ -110,18 +110,42 @@ def computing_in(dtype: str, model: Model) -> Model:
     """Casts parameters and inputs for each training step. What is kept stays as wide as it is."""
     if dtype == "float32":
         return model
+    return model._replace(train_fn=Partial(_narrow_train_fn(dtype), _inner(model)))
 
+
+def _inner(model: Model) -> Model:
+    """What a wrapper needs of a model. The wrapper's caller fills in the frozen parameters."""
+    return model.without_start()._replace(frozen=None)
+
+
+def _scaled_apply(model: Model, mean: float, scale: float, *args: Any) -> jax.Array:
+    return mean + scale * model.apply_fn(*args)
+
+
+def _scaled_loss(
+    model: Model, mean: float, scale: float, outputs: jax.Array, labels: jax.Array
+) -> jax.Array:
+    return model.loss_fn((outputs - mean) / scale, (labels - mean) / scale)
+
+
+def _scaled_train(model: Model, mean: float, scale: float, *args: Any) -> tuple[jax.Array, PyTree]:
+    outputs, stats = model.training_outputs(*args)
+    return mean + scale * outputs.astype(jnp.float32), stats
+
+
+@functools.cache  # The same function for the same type, so that nothing is compiled again.
+def _narrow_train_fn(dtype: str) -> Callable[..., tuple[jax.Array, PyTree]]:
     def narrow(x: jax.Array) -> jax.Array:
         return x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
     def train_fn(
-        params: PyTree, stats: PyTree, inputs: PyTree, *args: Any
+        model: Model, params: PyTree, stats: PyTree, inputs: PyTree, *args: Any
     ) -> tuple[jax.Array, PyTree]:
         params, inputs = jax.tree.map(narrow, (params, inputs))
         outputs, new = model.training_outputs(params, stats, inputs, *args)
         return outputs.astype(jnp.float32), jax.tree.map(lambda a, b: a.astype(b.dtype), new, stats)
 
-    return model._replace(train_fn=train_fn)
+    return train_fn
 
 
 def _from_linen(module: nn.Module, sample: np.ndarray, loss_fn: Callable[..., jax.Array]) -> Model:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from fedjax_unlearn import trees
 from fedjax_unlearn.errors import InputError, name_some
@@ -44,22 +45,19 @@ class Start:
         """The model from this start. A leaf with no array that fits it starts as it would have."""
         if not self.arrays and not self.patterns:
             return model
-        given = self._fitting(model)
-
-        def filled(tree: PyTree, prefix: str = "") -> PyTree:
-            return trees.map_named(
-                lambda path, x: jnp.asarray(given.get(_key(prefix, path), x), jnp.result_type(x)),
-                tree,
-            )
-
-        held = model
+        # The arrays may have been trained on clients' data, so they are not compiled in.
+        given, held = self._fitting(model), model
         if self.patterns:
             key = jax.random.key(np.uint32(self.seed), impl="threefry2x32")
-            held = freeze(model, filled(jax.jit(model.init_fn)(key)), *self.patterns)
-        gaps, stats_fn = dict.fromkeys(held.frozen or ()), model.init_stats_fn
+            held = freeze(model, _whole_start(model, given, key), *self.patterns)
+        gaps = dict.fromkeys(held.frozen or ())
+        given = {path: array for path, array in given.items() if path not in gaps}
+        stats = {path: array for path, array in given.items() if path.split("/")[0] == "stats"}
+        bare = model._replace(frozen=None)
         return held._replace(
-            init_fn=lambda key: filled(trees.replace(model.init_fn(key), gaps)),
-            init_stats_fn=stats_fn and (lambda key: filled(stats_fn(key), "stats")),
+            init_fn=Partial(_start_params, bare, given, gaps),
+            init_stats_fn=model.init_stats_fn
+            and Partial(_start_stats, bare.without_start(), stats),
         )
 
     def check(self, model: Model, num_outputs: int) -> None:
@@ -93,6 +91,28 @@ class Start:
         return {
             path: array for path, array in self.arrays.items() if array.shape == shapes.get(path)
         }
+
+
+def _filled(tree: PyTree, given: Mapping[str, np.ndarray], prefix: str = "") -> PyTree:
+    return trees.map_named(
+        lambda path, x: jnp.asarray(given.get(_key(prefix, path), x), jnp.result_type(x)), tree
+    )
+
+
+@jax.jit
+def _whole_start(model: Model, given: Mapping[str, np.ndarray], key: jax.Array) -> PyTree:
+    return _filled(model.init_fn(key), given)
+
+
+def _start_params(
+    model: Model, given: Mapping[str, np.ndarray], gaps: Mapping[str, None], key: jax.Array
+) -> PyTree:
+    return _filled(trees.replace(model.init_fn(key), gaps), given)
+
+
+def _start_stats(model: Model, given: Mapping[str, np.ndarray], key: jax.Array) -> PyTree:
+    assert model.init_stats_fn is not None
+    return _filled(model.init_stats_fn(key), given, "stats")
 
 
 def _shapes(model: Model) -> dict[str, tuple[int, ...]]:

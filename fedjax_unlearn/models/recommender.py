@@ -102,45 +102,52 @@ def recommender(vocabularies: Mapping[str, Sequence[str]]) -> Model:
     else the vocabulary holds. Users start at zero, which is also row 0: a user who is unknown,
     has not trained yet or was reset gets the same predictions.
     """
-    towers = Towers()
-
-    def embed(params: PyTree, inputs: PyTree) -> dict[str, jax.Array]:
-        return {
-            field: jnp.where((inputs[field] != 0)[..., None], table[inputs[field]], 0)
-            for field, table in params["embeddings"].items()
-        }
-
-    def init_fn(key: jax.Array) -> PyTree:
-        embeddings = {
-            field: _initial_rows(key, field, values) for field, values in vocabularies.items()
-        }
-        inputs = {field: jnp.zeros(1, jnp.int32) for field in vocabularies}
-        inputs |= {field: jnp.zeros((1, 15), jnp.int32) for field in ("genres", "title")}
-        embedded = embed({"embeddings": embeddings}, inputs)
-        variables = towers.init(key, embedded, inputs["title"] != 0, train=False)
-        return {"embeddings": embeddings, "towers": variables["params"]}
-
-    def apply_fn(params: PyTree, inputs: PyTree, key: jax.Array | None = None) -> jax.Array:
-        variables, rngs = {"params": params["towers"]}, None if key is None else {"dropout": key}
-        arguments = embed(params, inputs), inputs["title"] != 0, key is not None
-        return towers.apply(variables, *arguments, rngs=rngs)  # type: ignore[return-value]
-
-    def train_fn(
-        params: PyTree, stats: None, inputs: PyTree, mask: jax.Array, key: jax.Array
-    ) -> tuple[jax.Array, None]:
-        return apply_fn(params, inputs, key), stats
-
-    return Model(init_fn, apply_fn, squared_error, TABLES, train_fn)
+    # The hashes tell which values clients had, so they are arguments of compiled programs.
+    hashes = {field: _hashes(field, values) for field, values in vocabularies.items()}
+    return Model(jax.tree_util.Partial(_init, hashes), _apply, squared_error, TABLES, _train)
 
 
-def _initial_rows(key: jax.Array, field: str, values: Sequence[str]) -> jax.Array:
+def _hashes(field: str, values: Sequence[str]) -> np.ndarray:
+    """`[values, 2]`, the 64-bit hash of each as two `uint32`."""
+    hashes = np.array([hashing.hash_of(field, value) for value in values], "<u8")
+    return hashes.view("<u4").reshape(-1, 2)
+
+
+def _embed(params: PyTree, inputs: PyTree) -> dict[str, jax.Array]:
+    return {
+        field: jnp.where((inputs[field] != 0)[..., None], table[inputs[field]], 0)
+        for field, table in params["embeddings"].items()
+    }
+
+
+def _init(hashes: Mapping[str, jax.Array], key: jax.Array) -> PyTree:
+    embeddings = {field: _initial_rows(key, field, own) for field, own in hashes.items()}
+    inputs = {field: jnp.zeros(1, jnp.int32) for field in hashes}
+    inputs |= {field: jnp.zeros((1, 15), jnp.int32) for field in ("genres", "title")}
+    embedded = _embed({"embeddings": embeddings}, inputs)
+    variables = Towers().init(key, embedded, inputs["title"] != 0, train=False)
+    return {"embeddings": embeddings, "towers": variables["params"]}
+
+
+def _apply(params: PyTree, inputs: PyTree, key: jax.Array | None = None) -> jax.Array:
+    variables, rngs = {"params": params["towers"]}, None if key is None else {"dropout": key}
+    arguments = _embed(params, inputs), inputs["title"] != 0, key is not None
+    return Towers().apply(variables, *arguments, rngs=rngs)  # type: ignore[return-value]
+
+
+def _train(
+    params: PyTree, stats: None, inputs: PyTree, mask: jax.Array, key: jax.Array
+) -> tuple[jax.Array, None]:
+    return _apply(params, inputs, key), stats
+
+
+def _initial_rows(key: jax.Array, field: str, hashes: jax.Array) -> jax.Array:
     width = 16 if field.startswith("user_") else 32
     if field == "user":
-        return jnp.zeros((1 + len(values), width), jnp.float32)
+        return jnp.zeros((1 + len(hashes), width), jnp.float32)
 
-    def row(words: jax.Array | np.ndarray) -> jax.Array:
+    def row(words: jax.Array) -> jax.Array:
         row_key = jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1])
         return _SPREADS.get(field, 0.1) * jax.random.normal(row_key, (width,), jnp.float32)
 
-    hashes = np.array([hashing.hash_of(field, value) for value in values], "<u8")
-    return jnp.pad(jax.vmap(row)(hashes.view("<u4").reshape(-1, 2)), ((1, 0), (0, 0)))
+    return jnp.pad(jax.vmap(row)(hashes), ((1, 0), (0, 0)))

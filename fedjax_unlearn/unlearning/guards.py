@@ -154,11 +154,19 @@ def _ogd(request: Request, before: PyTree, state: ServerState, change: PyTree) -
     inputs, labels = sampling.sample_examples(leavers, capacity // per_example, key)
     piece: Piece = Protected(state.params, state.stats, inputs, labels, variant)
     if len(labels) * per_example * size <= _MAX_STORED:
-        piece = Directions(
-            ogd.output_gradients(apply_fn, state.params, inputs, labels, variant=variant)
-        )
+        piece = Directions(_gradients(apply_fn, state.params, inputs, labels, variant))
     counts = {"examples": len(labels), "examples_dropped": int(leavers.sizes.sum()) - len(labels)}
     return piece, {"variant": variant, "capacity": capacity} | counts
+
+
+def _gradients(
+    apply_fn: Callable[..., jax.Array], params: PyTree, inputs: PyTree, labels: Any, variant: str
+) -> PyTree:
+    """`ogd.output_gradients` on the host. Padding lets leavers of most sizes share a program."""
+    size, padded = len(labels), padded_size(len(labels))
+    examples = trees.nth((inputs, labels), np.arange(padded).clip(max=size - 1))
+    found = jax.device_get(ogd.output_gradients(apply_fn, params, *examples, variant=variant))
+    return jax.tree.map(lambda rows: rows[: len(rows) // padded * size].copy(), found)
 
 
 def _direction(request: Request, before: PyTree, state: ServerState, change: PyTree) -> Made:
@@ -203,7 +211,7 @@ def _projection(model: Model, params: PyTree, pieces: Sequence[Piece]) -> Guard:
     unstored = [piece for piece in pieces if isinstance(piece, Protected)]
     if not stored and not unstored:
         return _NO_GUARD
-    tx = _unstored_tx(model) if unstored else _stored_tx(_count_rows(stored))
+    tx = _UNSTORED_TX if unstored else _stored_tx(_count_rows(stored))
     state = tx.init(params)
     if stored:
         state = ogd.protect(state, _join_rows(stored))
@@ -267,7 +275,8 @@ def _without_private_rows(model: Model, change: PyTree) -> PyTree:
 def _count_rows(stored: Sequence[PyTree]) -> int:
     """The rows of all pieces, rounded up so that most requests leave the round compiled."""
     count = sum(len(jax.tree.leaves(directions)[0]) for directions in stored)
-    return min(padded_size(count), -(-count // 64) * 64)
+    step = max(64, (1 << count.bit_length()) // 8)
+    return min(padded_size(count), -(-count // step) * step)
 
 
 def _join_rows(stored: Sequence[PyTree]) -> PyTree:
@@ -278,11 +287,8 @@ def _join_rows(stored: Sequence[PyTree]) -> PyTree:
 # Cached, so that an equal guard is the same object and the round is not compiled again.
 _stored_tx = functools.cache(ogd.project)
 _NO_GUARD = Guard(UNGUARDED, optax.EmptyState())
-
-
-@functools.lru_cache(maxsize=16)
-def _unstored_tx(model: Model) -> optax.GradientTransformation:
-    return ogd.project_examples(model.apply_fn, capacity=np.iinfo(np.int32).max)
+# Each piece brings the function whose outputs it protects, so this serves every model.
+_UNSTORED_TX = ogd.project_examples(lambda params, inputs: inputs, capacity=np.iinfo(np.int32).max)
 
 
 def _shared_outputs(model: Model, stats: PyTree) -> Callable[[PyTree, PyTree], jax.Array]:
