@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import glob
 import hashlib
 import os
 from pathlib import Path
@@ -45,6 +46,9 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
         >>> forest.predict([[7.25]]).tolist(), forest.delete([3]).predict([[7.25]]).tolist()
         (['a'], ['b'])
     """
+
+    # Default ids that were also the index label of another row, in the DataFrame given to `fit`.
+    _unclear_ids: frozenset[int] = frozenset()
 
     def __init__(
         self,
@@ -94,19 +98,36 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
         fitted = Fitted(settings, rows, num_threads=self._num_threads())
         validate_data(self, x, skip_check_array=True)
         self._fitted, self._roles, self._layout = fitted, dict[str, str](), dict[str, Any]()
+        self._unclear_ids = inputs.misplaced_labels(x) if row_ids is None else frozenset()
         return self
 
-    def delete(self, row_ids: Any) -> Self:
+    def delete(self, row_ids: Any, *, are_positions: bool = False) -> Self:
         """Deletes the rows with these `[k]` ids. The work is done when this returns.
+
+        Args:
+            row_ids: The ids. A request that could mean other rows is refused.
+            are_positions: Confirms that the ids are positions in the DataFrame given to `fit`, and
+                not labels of its index. It is needed only if `fit` had no `row_ids`, and only for
+                a number that is one row's position and another row's label.
 
         Examples:
             >>> forest = DareForestClassifier(2).fit([[1], [2], [9]], list("aab"))
             >>> forest.delete([1]).row_ids_.tolist()
             [0, 2]
         """
-        ids = inputs.to_ids(row_ids, "row_ids")
+        given = inputs.to_list(row_ids, "row_ids")
+        ids = inputs.to_ids(given, "row_ids")
         with self._require_fitted().locked():
             slots = self._fitted.store.slots
+            if self._fitted.store.num_text_ids:
+                inputs.require_one_spelling(given, slots, "row_ids")
+            unclear = [one for one in ids if one in self._unclear_ids]
+            if unclear and not are_positions:
+                raise InputError(
+                    f"In the DataFrame given to fit, {name_some(unclear)} is one row's position "
+                    "and another row's index label. Pass are_positions=True for positions, or fit "
+                    "with row_ids=X.index to delete by label."
+                )
             if unknown := [one for one in ids if one not in slots]:
                 raise InputError(
                     f"The forest has no row with id {name_some(unknown)}: it is unknown, or "
@@ -125,7 +146,8 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
             >>> forest.delete_clients(["q"]).row_ids_.tolist()
             [0]
         """
-        leavers = dict.fromkeys(inputs.to_ids(clients, "clients"))
+        given = inputs.to_list(clients, "clients")
+        leavers = dict.fromkeys(inputs.to_ids(given, "clients"))
         with self._require_fitted().locked():
             owners = self._fitted.store.clients
             if not owners:
@@ -133,6 +155,7 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
                     "This forest's rows have no clients. Fit it with clients (--client_column), "
                     "or delete rows by their ids."
                 )
+            inputs.require_one_spelling(given, set(owners.values()), "clients")
             ids = [one for one, client in owners.items() if client in leavers]
             found = {owners[one] for one in ids}
             if unknown := [client for client in leavers if client not in found]:
@@ -140,7 +163,7 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
                     f"The forest has no rows of client {name_some(unknown)}: it is unknown, or "
                     "already deleted."
                 )
-            return self.delete(ids)
+            return self.delete([str(one) for one in ids], are_positions=True)
 
     def add(self, X: Any, y: Any, row_ids: Any, clients: Any = None) -> Self:
         """Adds rows, which may bring new classes and categories. Arguments are as for `fit`.
@@ -211,7 +234,11 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, atomically. It holds the training rows: guard it as you do the data."""
-        with atomic.replacing(Path(path)) as stream:
+        path = Path(path).resolve()
+        # A save that was killed leaves a copy, which would outlive the rows deleted since.
+        for stale in path.parent.glob(f".{glob.escape(path.name)}.????????.partial"):
+            stale.unlink(missing_ok=True)
+        with atomic.replacing(path) as stream:
             stream.write(self._to_bytes())
 
     @classmethod

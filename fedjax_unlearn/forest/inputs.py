@@ -4,7 +4,7 @@ import collections
 import math
 import numbers
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.forest.store import Id
 
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_WRITTEN_INTEGER = re.compile(r"\s*([+-]?)0*([0-9]{1,18})(\.0*)?\s*")
 _NUMBER = (int, float, np.integer, np.floating, np.bool_)
 _INFERRED_NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal")
 _LABEL_TYPES = {"U": "text", "S": "bytes", "M": "dates", "m": "durations", "O": "objects"}
@@ -103,14 +104,41 @@ def require_unweighted(sample_weight: Any = None) -> None:
         )
 
 
+def to_list(values: Any, name: str) -> list[Any]:
+    """Ids as they were given, in a list. One id is a list of one."""
+    if isinstance(values, pd.DataFrame):
+        raise InputError(f"{name} is a DataFrame. Pass one of its columns, or its index.")
+    if isinstance(values, Mapping):
+        raise InputError(f"{name} is a mapping, whose keys or values could be meant. Pass a list.")
+    if isinstance(values, str | bytes | bytearray) or not isinstance(values, Iterable):
+        return [values]
+    return np.atleast_1d(values).tolist() if isinstance(values, np.ndarray) else list(values)
+
+
+def require_one_spelling(given: Iterable[Any], known: Iterable[Id], name: str) -> None:
+    """Refuses a number, such as 7, that could have been parsed from a known id such as `"007"`."""
+    numbers_given = {int(one) for one in given if not isinstance(one, str)}
+    for one in known if numbers_given else ():
+        written = _WRITTEN_INTEGER.fullmatch(one) if isinstance(one, str) else None
+        if written and int(written[1] + written[2]) in numbers_given:
+            number = int(written[1] + written[2])
+            raise InputError(
+                f"{name} holds the number {number}, which could mean the id '{number}' or the id "
+                f"{one!r}. Pass the id as text."
+            )
+
+
+def misplaced_labels(x: Any) -> frozenset[int]:
+    """The numbers that are one row's position in a DataFrame, and another row's index label."""
+    if not isinstance(x, pd.DataFrame) or not pd.api.types.is_any_real_numeric_dtype(x.index):
+        return frozenset()
+    labels, positions = x.index.to_numpy(np.float64, na_value=np.nan), np.arange(len(x))
+    return frozenset(positions[np.isin(positions, labels[labels != positions])].tolist())
+
+
 def to_ids(values: Any, name: str, num_rows: int | None = None, unique: bool = True) -> list[Id]:
     """Ids as whole numbers or text. `7`, `7.0` and `"7"` are one id, and `"007"` is another."""
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
-        values = [values]
-    elif isinstance(values, np.ndarray):
-        values = np.atleast_1d(values).tolist()
-    elif isinstance(values, pd.DataFrame):
-        raise InputError(f"{name} is a DataFrame. Pass one of its columns, or its index.")
+    values = to_list(values, name)
     ids = [one if type(one) is int and abs(one) < 10**18 else _to_id(one, name) for one in values]
     if num_rows is not None:
         _require_length(name, len(ids), num_rows)

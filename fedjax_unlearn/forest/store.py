@@ -48,6 +48,7 @@ class TrainingSet:
         slots: The slot of each id.
         clients: The client of each id, if rows have clients.
         class_counts: `[classes]`, the rows of each.
+        num_text_ids: How many of the ids are text.
     """
 
     def __init__(self, kinds: np.ndarray, classes: np.ndarray) -> None:
@@ -67,6 +68,7 @@ class TrainingSet:
         self.slots: dict[Id, int] = {}
         self.clients: dict[Id, Id] = {}
         self.class_counts = np.zeros(len(classes), np.int64)
+        self.num_text_ids = 0
         self._num_values = np.zeros(len(kinds) - num_bits, np.int64)
 
     def insert(self, batch: Batch) -> np.ndarray:
@@ -86,6 +88,7 @@ class TrainingSet:
         rows.alive[slots] = True
         self.slots.update(zip(batch.ids, slots.tolist(), strict=True))
         self.clients.update(zip(batch.ids, batch.clients or (), strict=False))
+        self.num_text_ids += sum(isinstance(one, str) for one in batch.ids)
         self._count(slots, 1)
         return slots
 
@@ -95,6 +98,7 @@ class TrainingSet:
         for one in ids if self.clients else ():
             del self.clients[one]
         self.rows.alive[slots] = False
+        self.num_text_ids -= sum(isinstance(one, str) for one in ids)
         self._count(slots, -1)
         return slots
 

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from sklearn.datasets import load_iris
 
+from fedjax_unlearn import hashing
 from fedjax_unlearn.cli import main
 from fedjax_unlearn.forest import DareForestClassifier
 
@@ -56,6 +57,38 @@ def test_deleting_a_client_gives_the_file_of_a_table_that_never_held_it(run):
 
     assert run("add --forest=f --dataset=leaver.csv")["rows"] == 150
     assert Path("f").read_bytes() == whole
+
+
+@pytest.mark.parametrize("request_flag", ["--rows=Qid", "--clients=Qowner"])
+def test_no_byte_in_the_folder_recalls_a_deleted_row(run, request_flag):
+    table = pd.read_csv("all.csv", dtype=str, keep_default_na=False)
+    table = table.assign(day=["2020-01-02", "2021-03-04"] * 75, flag=["0", "1"] * 75, rare="")
+    numbers = {"a": 91.03125, "b": -7654.375, "c": 3.14159, "d": 1e-7, "flag": 77.5, "rare": 41.25}
+    texts = {
+        "id": "Qid",
+        "owner": "Qowner",
+        "soil": "Qsoil",
+        "species": "Qspecies with a long name",
+    }
+    table.loc[150] = texts | {"day": "1987-06-05"} | {key: str(x) for key, x in numbers.items()}
+    table.to_csv("with.csv", index=False)
+    table[:150].to_csv("without.csv", index=False)
+    days = np.datetime64("1987-06-05").astype(int)
+    values = [*numbers.values(), days, hashing.hash_of("category", "Qsoil") >> 11]
+    stored = [np.float64(value).tobytes() for value in values]
+    stored += [b"Qid", b"Qowner", texts["species"].encode("utf-32-le")]
+
+    def found(words):
+        files = [path.read_bytes() for path in Path("kept").iterdir()]
+        return [word for word in words if any(word in file for file in files)]
+
+    Path("kept").mkdir()
+    run(f"fit --forest=kept/f --dataset=with.csv {ROLES}")
+    assert found(stored) == stored
+    assert run(f"delete --forest=kept/f {request_flag}")["deleted"] == 1
+    assert found([*stored, *(cell.encode() for cell in table.loc[150])]) == []
+    run(f"fit --forest=never --dataset=without.csv {ROLES}")
+    assert Path("kept/f").read_bytes() == Path("never").read_bytes()
 
 
 def test_predictions_match_columns_by_name_and_take_unseen_categories(run):

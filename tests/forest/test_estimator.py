@@ -142,6 +142,10 @@ def test_a_drawn_seed_and_the_fitted_settings_last():
         ("delete", [[np.nan]], "fractional"),
         ("delete", [Y == 1], "boolean mask"),
         ("delete", [pd.Series([True, False])], "boolean mask"),
+        ("delete", [[0, 1, 0, 0, 0, 0]], "repeated"),
+        ("delete", [{1: True, 2: False}], "mapping"),
+        ("delete", [bytearray(b"\1")], "flat list"),
+        ("delete_clients", [{"a": [0]}], "mapping"),
         ("delete", [[[1, 2]]], "flat list"),
         ("delete", [range(6)], "every row"),
         ("delete_clients", [["a", "z"]], "no rows of client 'z'"),
@@ -226,3 +230,26 @@ def test_weights_are_refused_unless_they_are_equal():
     DareForestClassifier(2).fit(X, Y, sample_weight=np.full(len(Y), 2.0))
     with pytest.raises(ValueError, match="no sample_weight"):
         DareForestClassifier(2).fit(X, Y, sample_weight=1 + Y)
+
+
+@pytest.mark.parametrize("twin", ["007", "7.0", " 7", "+7"])
+@pytest.mark.parametrize("method", ["delete", "delete_clients"])
+def test_a_number_that_could_be_either_of_two_ids_is_refused(method, twin):
+    ids = [7, twin, 70, "a", "b", "c", "d"]
+    forest = DareForestClassifier(3).fit(X, Y, ids, ids)
+    for number in (7, [7.0], np.array([70, 7]), iter([7])):
+        with pytest.raises(ValueError, match="Pass the id as text"):
+            getattr(forest, method)(number)
+    getattr(forest, method)([70, "7"])
+    assert set(forest.row_ids_) == {twin, *"abcd"}
+
+
+def test_a_position_that_is_another_rows_label_is_refused():
+    frame = pd.DataFrame(X, index=[1, 0, 2, 30, 3, 50, 60])
+    forest = DareForestClassifier(3).fit(frame, Y, clients=list("abbbbbb"))
+    for number in (0, 1, 3):
+        with pytest.raises(ValueError, match="another row's index label"):
+            forest.delete([number])
+    forest.delete([2, 4]).delete([3], are_positions=True).delete_clients("a")
+    assert forest.row_ids_.tolist() == [1, 5, 6]
+    assert 0 not in forest.fit(frame, Y, frame.index).delete([0]).row_ids_

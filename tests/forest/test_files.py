@@ -63,6 +63,12 @@ def test_a_failed_save_keeps_the_older_file(tmp_path, monkeypatch):
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (b"older", [path])
 
 
+def test_a_save_deletes_what_a_killed_save_has_left(tmp_path):
+    (tmp_path / ".f[1].0123abcd.partial").write_bytes(b"rows that are deleted by now")
+    fit_fixture().save(tmp_path / "f[1]")
+    assert [path.name for path in tmp_path.iterdir()] == ["f[1]"]
+
+
 def test_saving_goes_through_a_link_and_keeps_permissions(tmp_path):
     target, link = tmp_path / "target", tmp_path / "link"
     target.touch(mode=0o600)

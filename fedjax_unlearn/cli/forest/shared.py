@@ -1,7 +1,6 @@
 """What the actions share: their flags, the forest's file, and the data set."""
 
 import contextlib
-import glob
 import importlib
 import logging
 from collections.abc import Iterator
@@ -65,9 +64,6 @@ def sole_writer(path: Path) -> Iterator[None]:
     """Waits for other commands that change this forest: a race could undo a deletion."""
     path = path.resolve()
     with filelock.FileLock(path.with_name(f".{path.name}.lock")):
-        # A save that was killed leaves a copy, which would outlive the rows deleted later.
-        for stale in path.parent.glob(f".{glob.escape(path.name)}.????????.partial"):
-            stale.unlink()
         yield
 
 
