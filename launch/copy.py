@@ -124,3 +124,13 @@ def _require_earlier(stored: Manifest, new: Manifest, url: str) -> None:
     is_behind = new.round < stored.round or len(new.ledger) < len(stored.ledger)
     if is_behind or not set(stored.forgotten) <= set(new.forgotten):
         raise InputError(f"{url} has rounds or requests that this run lacks. Copy it from there.")
+    pairs = list(zip(stored.ledger, new.ledger, strict=False))
+    if any(old["time"] != entry["time"] for old, entry in pairs):
+        raise InputError(f"{url} has other requests than this run. Copy it from there.")
+    # A retraining starts the history again, but that takes a further request.
+    has_more = len(new.ledger) == len(stored.ledger) and new.history_start < stored.history_start
+    if has_more or any(old["purged"] and not entry["purged"] for old, entry in pairs):
+        raise InputError(
+            f"{url} has been purged, and this run would bring back what went. Purge this run "
+            "first, or copy it from there."
+        )

@@ -2,7 +2,9 @@
 
 import json
 import shlex
+import signal
 import tempfile
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from launch.sweep import Point
 
 _CHECKOUT = Path(__file__).parents[1]
 _MAIN = "main"
+_WATCH_SECONDS = 0.5
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -29,9 +32,18 @@ def execute(values: flags.FlagValues, command: Sequence[str]) -> int:
         raise InputError("--folder is required: the folder of one point of a sweep.")
     point = Point.open(Path(values.folder).absolute())
     with processes.supervised() as supervisor:
+        if values.worker != _MAIN:
+            threading.Thread(target=_watch, args=(point, supervisor), daemon=True).start()
         status = run(point, supervisor, srun=values.srun, worker=values.worker)
     options.note(describe(point, status))
     return status
+
+
+def _watch(point: Point, supervisor: Supervisor) -> None:
+    """Treats the launcher's request to stop as one SIGTERM, unless a signal has come first."""
+    while not supervisor.stopping.wait(_WATCH_SECONDS):
+        if point.must_stop:
+            supervisor.receive(signal.SIGTERM)
 
 
 def shell_command(python: str) -> str:

@@ -25,6 +25,7 @@ TAKEN = ("finished", "running", "queued")
 _SPEC, _RESULT, _STATUS, _WORKDIR = "point.json", "result.json", "exit_status", "run"
 _LONGEST_NAME = 120
 # The exit statuses of a command that was told to stop, as opposed to one that failed.
+_STOP = "stop"
 _STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 # Long enough for another process's look at the lock to end.
 _LOCK_SECONDS = 1.0
@@ -71,10 +72,20 @@ class Point:
         return [*executable(self.spec.program), *words, *workdir, "--json"]
 
     def save(self) -> None:
-        """Writes what the point runs, and drops the record of an earlier failure."""
+        """Writes what the point runs, and drops the record of an earlier failure or stop."""
         self.folder.mkdir(parents=True, exist_ok=True)
         self._write(_SPEC, json.dumps(self.spec._asdict(), indent=2))
         self.record_status(0)
+        (self.folder / _STOP).unlink(missing_ok=True)
+
+    def ask_to_stop(self) -> None:
+        """Makes the point save and stop, on hosts that no signal from this machine reaches."""
+        self._write(_STOP, "")
+
+    @property
+    def must_stop(self) -> bool:
+        """Whether `ask_to_stop` has been called since the point was last launched."""
+        return (self.folder / _STOP).exists()
 
     def _write(self, name: str, text: str) -> None:
         """Writes a file of the point, whole or not at all."""

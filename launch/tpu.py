@@ -50,6 +50,8 @@ def define_flags(values: flags.FlagValues) -> None:
     options.define_setup(values, text, python="python3")
     options.define_count(values, "max_restarts", 20, "Restart a point this often at most.", 0)
     options.define_count(values, "retry_seconds", 60, "The wait before a restart.", 0)
+    text = "How long a point may take to save, after Ctrl-C or before its TPU is deleted."
+    options.define_count(values, "save_seconds", 120, text, 0)
     text = "Give a TPU up once it has spent this long on one point, with all waits and restarts."
     flags.DEFINE_float("max_hours", 24, text, flag_values=values)
     flags.DEFINE_bool("keep", False, "Keep the TPUs that were created.", flag_values=values)
@@ -82,6 +84,7 @@ class Tpu:
         self._name, self._values = name, values
         self._created = self._set_up = self._was_ready = False
         self._deadline = math.inf
+        self._started: Point | None = None
 
     def work(self, points: Iterator[Point], supervisor: Supervisor) -> None:
         """Runs points until there are no more, and deletes the TPU if it was created for them."""
@@ -89,8 +92,13 @@ class Tpu:
             for one in points:
                 self._see_through(one, supervisor)
         finally:
-            if self._created and not self._values.keep:
-                self._delete()
+            deletes = self._created and not self._values.keep
+            try:
+                if deletes or supervisor.stopping.is_set():
+                    self._stop_point()
+            finally:
+                if deletes:
+                    self._delete()
 
     def rehearse(self, points: Sequence[Point]) -> list[list[str]]:
         """The commands for these points, if a TPU that may be created is missing."""
@@ -121,6 +129,7 @@ class Tpu:
             if not self._prepare(supervisor):
                 continue
             one.record_status(0)
+            self._started = one
             status = self._run(self._point_command(one), supervisor)
             # A network file system may take a while to show the result here.
             deadline = time.monotonic() + self._values.retry_seconds
@@ -134,6 +143,17 @@ class Tpu:
             f"{self._name} did not finish {one.name} in {self._values.max_restarts + 1} tries. "
             "See gcloud's messages above."
         )
+
+    def _stop_point(self) -> None:
+        """Has the point that was started last save and stop, and waits for that."""
+        one, deadline = self._started, time.monotonic() + self._values.save_seconds
+        if one is None or one.finished:
+            return
+        one.ask_to_stop()
+        while one.state() == "running":
+            if time.monotonic() >= deadline:
+                return options.note(f"{one.name} has not stopped within --save_seconds.")
+            time.sleep(0.1)
 
     def _prepare(self, supervisor: Supervisor) -> bool:
         """Brings the TPU to where it can run a point, and says whether it got there."""

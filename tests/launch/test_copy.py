@@ -82,3 +82,16 @@ def test_nothing_newer_foreign_or_damaged_is_taken(bench, copy, bucket, run, tmp
     bucket.pipe(bucket.find(f"{URL}/history")[0], b"damaged")
     assert copy(URL, tmp_path / "new") == 1 and "is damaged" in bench.err
     assert not (tmp_path / "new" / "run.json").exists()
+
+
+def test_a_copy_undoes_no_purge_and_no_request(bench, copy, bucket, run, tmp_path):
+    run.forget(["a"], "retrain")
+    shutil.copytree(run.workdir, tmp_path / "unpurged")
+    run.purge()
+    assert copy(run.workdir, URL) == 0
+    purged = bucket.cat(bucket.find(URL))
+    assert copy(tmp_path / "unpurged", URL) == 1 and "has been purged" in bench.err
+    (entry,) = Store(run.workdir).manifest().ledger
+    step(run, ledger=(entry | {"time": "2000-01-01T00:00:00Z"},))
+    assert copy(run.workdir, URL) == 1 and "other requests" in bench.err
+    assert bucket.cat(bucket.find(URL)) == purged

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import signal
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -67,6 +68,19 @@ def test_a_point_that_outlives_its_connection_is_not_started_twice(bench, cloud)
     bench.hold.unlink()
     assert launcher.wait(60) == 0
     assert verbs(cloud) == ["create", "ssh"] and len(bench.calls()) == 2
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_ctrl_c_makes_every_host_save_before_the_launcher_ends(bench, cloud, keep):
+    bench.hold.touch()
+    flags = *FLAGS, *CREATE, "--tpus=a", f"--keep={keep}"
+    launcher = bench.start("tpu", *flags)
+    bench.wait_until(lambda: len(bench.calls()) == 2)
+    launcher.send_signal(signal.SIGINT)
+    assert launcher.wait(60) == 130
+    assert [file.read_text() for file in bench.sweep.glob("*/run/saved.*")] == ["1", "1"]
+    assert (cloud / "a.tpu").exists() == keep and bench.states() == ["interrupted"]
+    assert bench.launch("tpu", *flags) == 0 and bench.results()[0]["resumed"]
 
 
 def test_a_failure_on_a_sound_tpu_is_not_tried_again(bench, cloud):
