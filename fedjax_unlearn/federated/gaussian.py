@@ -51,7 +51,7 @@ def noise_like(key: jax.Array, tree: PyTree) -> PyTree:
             draw = jax.lax.complex(*draw.reshape(2, leaf.size))
         return draw.reshape(leaf.shape).astype(dtype)
 
-    return structure.unflatten(map(shaped, draws, leaves, dtypes))
+    return jax.tree.unflatten(structure, map(shaped, draws, leaves, dtypes))
 
 
 def _normal(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:

@@ -79,6 +79,12 @@ def noise(
         >>> residual, key = jnp.ones(3), jax.random.key(0)
         >>> tx = optax.chain(correction(residual, 5), ogd.project(2), noise(0.01, key, at_step=4))
     """
+    # `inject_hyperparams` makes an array of `at_step`, and keeps it in its state with the key.
+    if isinstance(at_step, jax.Array):
+        raise ValueError(
+            "at_step is an array; it must be an int. With `optax.inject_hyperparams`, pass "
+            '`static_args=("key", "at_step")`, or a checkpoint would hold the key of the noise.'
+        )
 
     def init(params: optax.Params) -> NoiseState:
         return NoiseState(jnp.int32(at_step))

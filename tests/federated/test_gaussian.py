@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from scipy import special, stats
 
@@ -58,3 +59,11 @@ def test_noise_without_full_tails_is_that_of_jax():
     tx = unlearning.noise(1.0, key, full_tails=False)
     expected = jax.random.normal(jax.random.split(key, 1)[0], (5,))
     np.testing.assert_array_equal(tx.update(zeros, tx.init(zeros))[0], expected)
+
+
+def test_inject_hyperparams_does_not_put_the_key_of_the_noise_in_the_state():
+    key, zeros = jax.random.key(0), jnp.zeros(5)
+    with pytest.raises(ValueError, match="static_args"):
+        optax.inject_hyperparams(unlearning.noise)(1.0, key).init(zeros)
+    tx = optax.inject_hyperparams(unlearning.noise, static_args=("key", "at_step"))(1.0, key)
+    assert list(tx.init(zeros).hyperparams) == ["scale"]

@@ -168,7 +168,8 @@ def _spellings(key: str) -> tuple[str, ...]:
 
 def _files_by_key(source: Pretrained) -> dict[str, Path]:
     """The file that holds each tensor. Where two shards hold a tensor, the index decides."""
-    held, indexed = {}, {}
+    held: dict[str, Path] = {}
+    indexed: dict[str, Path] = {}
     for file, listed in source.weight_files().items():
         with _opened(file) as tensors:
             held |= dict.fromkeys(tensors.keys(), file)
