@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import optax
 
-from fedjax_unlearn import accounting, tasks, trees
+from fedjax_unlearn import tasks, trees
 from fedjax_unlearn.errors import InputError, name_some, require_among
 from fedjax_unlearn.federated import (
     between_rounds,
@@ -27,6 +27,7 @@ from fedjax_unlearn.federated import (
 from fedjax_unlearn.federated.clients import Clients, lay_out, pack_clients
 from fedjax_unlearn.federated.feed import Feed
 from fedjax_unlearn.federated.history import History
+from fedjax_unlearn.federated.lineage import Lineage, checksum
 from fedjax_unlearn.federated.model import Model
 from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.federated.round import (
@@ -39,6 +40,7 @@ from fedjax_unlearn.federated.round import (
 from fedjax_unlearn.federated.schedule import NOBODY
 from fedjax_unlearn.federated.selector import Selector
 from fedjax_unlearn.federated.stepping import Fixed, Recipe
+from fedjax_unlearn.spending import UNBOUNDED, Spending
 from fedjax_unlearn.trees import PyTree
 
 # How often a history keeps the server optimizer's state, if that is at most so many models large.
@@ -72,6 +74,22 @@ class LazyClients(NamedTuple):
     ids: Sequence[str]
     load_fn: Callable[[], tuple[Clients, Selector | None]]
     arrivals_fn: Callable[[], np.ndarray | None] = lambda: None
+
+
+class Refit(NamedTuple):
+    """Carries a model over to an encoder that was fitted again, without the leavers.
+
+    Attributes:
+        federation: The federation under that encoder.
+        state_fn: Converts a state.
+        record_fn: Converts a round of the history; `None` if those stay as they are.
+        error: How far that moves the outputs on retained examples, over their spread.
+    """
+
+    federation: "Federation"
+    state_fn: Callable[[ServerState], ServerState] = lambda state: state
+    record_fn: Callable[[RoundRecord], RoundRecord] | None = None
+    error: float = 0.0
 
 
 class Step(NamedTuple):
@@ -173,6 +191,7 @@ class Federation:
         self._joins = {int(one) for own in rounds.values() for one in np.unique(own)}
         self._arrivals = functools.cache(examples.arrivals_fn)
         self.guards: GuardSchedule | None = None
+        self._lineage = Lineage()
         self._stream, self._rounds_per_dispatch = stream, rounds_per_dispatch
         self._mesh = mesh = self.recipe.mesh or placement.client_mesh()
         # Copies of this federation share what is loaded.
@@ -203,13 +222,20 @@ class Federation:
         return np.bincount(owners[arrivals <= round], minlength=len(sizes)).astype(sizes.dtype)
 
     def epsilon(self, rounds: int, delta: float) -> float:
-        """The ε that its first so many rounds spend, for each client; infinite without noise."""
+        """The ε of each client once the model has had so many rounds; infinite without noise.
+
+        A removal's federation includes what was spent up to that removal, and by it.
+        """
+        past = self._lineage
+        return past.spending.plus(self.spending(past.round, rounds)).epsilon(delta)
+
+    def spending(self, start: int, until: int) -> Spending:
+        """The privacy that training from one round up to another spends."""
         if not self.recipe.noise_multiplier:
-            return math.inf
+            return UNBOUNDED
         joined = np.sort([self.joined.get(name, 0) for name in self.ids])
-        counts = np.searchsorted(joined, np.arange(rounds), "right").tolist()
-        cohort, noise = self.recipe.clients_per_round, self.recipe.noise_multiplier
-        return accounting.epsilon(counts, cohort, noise, delta)
+        counts = tuple(np.searchsorted(joined, np.arange(start, until), "right").tolist())
+        return Spending(counts, self.recipe.clients_per_round, self.recipe.noise_multiplier)
 
     def init(self, seed: int) -> ServerState:
         """The state before round 0."""
@@ -229,7 +255,11 @@ class Federation:
         first = int(state.round)
         if history is None:
             history = History("full" if self.recipe.keep_updates else "replay", first, first)
-        history.require_round(first)
+        history.require_state(state)
+        lineage = (
+            history.lineage or state.lineage or Lineage(trained=None if first else frozenset())
+        )
+        self.require_retained(lineage)
         if first == 0:
             history = dataclasses.replace(history, initial=state)
         draft, left_out = history.draft(), set[str]()
@@ -240,11 +270,22 @@ class Federation:
         if left_out:
             text = f"Client {name_some(sorted(left_out))} sent updates that were not finite."
             warnings.warn(f"{text} Those were left out.", stacklevel=2)
-        return jax.device_put(state), draft.done(first + rounds)
+        until, trained = first + rounds, lineage.trained
+        if trained is not None:
+            trained = trained.union(c for c in self.ids if self.joined.get(c, 0) < until)
+        lineage = lineage.replace(
+            checksum=checksum(state.params),
+            round=until,
+            trained=trained,
+            spending=lineage.spending.plus(self.spending(lineage.round, until)),
+        )
+        history = dataclasses.replace(draft.done(until), lineage=lineage)
+        return jax.device_put(state).descending_from(lineage), history
 
     def rounds(self, state: ServerState, until: int, keep_updates: bool = False) -> Iterator[Step]:
         """Yields each round until the state has had `until`, with every update if asked for."""
-        failing: set[str] = set()
+        lineage, failing = state.lineage, set[str]()
+        self.require_retained(lineage)
         for stage, stop in self.stages(int(state.round), until) if until > state.round else ():
             if stage is None:
                 state = state._replace(round=np.int32(stop))
@@ -274,7 +315,8 @@ class Federation:
                 recipe, stage._stacked(state), stage._feed(), fixed, stop, self._rounds_per_dispatch
             ):
                 selectors = selector_states.keep(after.selectors, stage.clients)
-                step = Step(stage, state, state := after._replace(selectors=selectors), info)
+                after = after._replace(selectors=selectors).descending_from(lineage)
+                step, state = Step(stage, state, after, info), after
                 # One bad client alone in its cohort is no divergence; several in a row are.
                 failing = set() if info.seats.weights.any() else failing | set(step.left_out)
                 if not finite or len(failing) >= min(2, len(stage.ids)):
@@ -319,6 +361,10 @@ class Federation:
         """The federation with all that was fitted to data fitted again, to these clients alone."""
         return self
 
+    def refit(self, state: ServerState) -> Refit | None:
+        """How to carry a model over to `refitted()`, or `None` if its layers do not allow that."""
+        return Refit(self)
+
     def fitted(self, state: ServerState) -> ServerState:
         """The state of an earlier stage, as this one takes it."""
         return state
@@ -353,7 +399,28 @@ class Federation:
             rounds_per_dispatch=self._rounds_per_dispatch,
             **self.recipe._asdict(),
         )
-        return part.guarded(self.guards)
+        return part.guarded(self.guards).continuing(self._lineage)
+
+    def continuing(self, lineage: Lineage) -> Self:
+        """The federation that trains on after a removal, and counts the privacy spent before."""
+        other = copy.copy(self)
+        other._lineage = lineage
+        return other
+
+    def require_retained(self, lineage: Lineage | None) -> None:
+        """Refuses to train a model on examples that were removed from it."""
+        removed = lineage.removed if lineage else {}
+        back = []
+        for at, name in enumerate(self.ids if removed else ()):
+            if name in removed:
+                round, kept = removed[name]
+                if kept is None or self.sizes_at(max(round - 1, 0))[at] > kept:
+                    back.append(name)
+        if back:
+            raise InputError(
+                f"This federation has examples of client {name_some(back)} that were removed from "
+                "the model, and would bring them back. Use the last removal's `federation`."
+            )
 
     def guarded(self, guards: GuardSchedule | None) -> Self:
         """The federation under these guards, in place of its own."""

@@ -5,13 +5,14 @@ again when it leaves. This history is in memory. A stored run's is on disk, behi
 """
 
 import dataclasses
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
 
 from fedjax_unlearn.errors import InputError
+from fedjax_unlearn.federated.lineage import Lineage, checksum
 from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.federated.round import ServerState
 
@@ -49,6 +50,7 @@ class History:
         initial: The state before round 0, from which a retraining starts, if `train` was given it.
         is_compact: Whether its models and sums are rounded, as a run may store them.
         is_foreign: Whether some of it was trained on other hardware, or at another precision.
+        lineage: Who trained the model that it ends in, who was removed, and the privacy spent.
 
     Examples:
         >>> history = History("full")  # For the first call of `Federation.train`.
@@ -64,6 +66,7 @@ class History:
     initial: ServerState | None = dataclasses.field(default=None, repr=False)
     is_compact: bool = False
     is_foreign: bool = False
+    lineage: Lineage | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
@@ -96,16 +99,43 @@ class History:
         """The history without any round, for a removal that writes them all again."""
         return dataclasses.replace(self, start=0, _parts=())
 
+    def mapped(self, record_fn: Callable[[RoundRecord], RoundRecord]) -> Self:
+        """The history in which `record_fn` has replaced every round."""
+        draft = dataclasses.replace(self, _parts=()).draft()
+        for record in self:
+            draft.put(record_fn(record))
+        return draft.done(self.stop)
+
+    def epsilon(self, delta: float) -> float:
+        """The ε that its rounds and requests have spent, for each client.
+
+        A retraining reads the retained clients' data again, so its rounds count too. After any
+        round or removal that read data without noise, ε is infinite.
+        """
+        return (self.lineage or Lineage()).spending.epsilon(delta)
+
     def draft(self) -> "Draft[Any]":
         """Starts another history, which has these rounds unless others are put in their place."""
         return Draft(self)
 
-    def require_round(self, round: int) -> None:
-        """Refuses to go with a state that has had another number of rounds."""
-        if round != self.stop:
+    def require_state(self, state: ServerState) -> None:
+        """Refuses a state other than the one that it ends in."""
+        remedy = "Pass the state and the history that one call returned."
+        if int(state.round) != self.stop:
             raise InputError(
-                f"The state has had {round} rounds, and the history ends after {self.stop}. Pass "
-                "the state and the history that one call returned."
+                f"The state has had {int(state.round)} rounds, and the history ends after "
+                f"{self.stop}. {remedy}"
+            )
+        if self.lineage is None:
+            return
+        if state.lineage is not None:
+            is_other = state.lineage != self.lineage
+        else:
+            is_other = checksum(state.params) in self.lineage.superseded - {self.lineage.checksum}
+        if is_other or (self.initial is not None and self.initial.seed != state.seed):
+            raise InputError(
+                "The state and the history are from different trainings, or from either side of a "
+                f"removal. {remedy}"
             )
 
 

@@ -14,6 +14,7 @@ from fedjax_unlearn.federated import aggregation, bases, checks, placement, priv
 from fedjax_unlearn.federated.aggregation import Totals
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.cohort import CohortResult, CohortTrainer, Slots
+from fedjax_unlearn.federated.lineage import Lineage
 from fedjax_unlearn.federated.local import Broadcast, LocalTrainer
 from fedjax_unlearn.federated.model import Model
 from fedjax_unlearn.federated.selector import Selector
@@ -25,7 +26,17 @@ FED_AVG = optax.sgd(1.0)
 """The server optimizer that adds the aggregate to the model."""
 
 
-class ServerState(NamedTuple):
+class _Carried(NamedTuple):
+    params: PyTree
+    stats: PyTree
+    opt_state: optax.OptState
+    client_bases: list[PyTree]
+    seed: Any
+    round: Any
+    selectors: PyTree = None
+
+
+class ServerState(_Carried):
     """All that is carried from round to round.
 
     Attributes:
@@ -36,15 +47,20 @@ class ServerState(NamedTuple):
         seed: With `round` and a client's id, the source of all randomness.
         round: The number of rounds done.
         selectors: Each client's selector. Every leaf is `[clients, ...]`, like `Clients.sizes`.
+        lineage: Its past, if `train` or `forget` returned it. This is no part of the pytree, so it
+            compiles nothing again, and a JAX transformation drops it.
     """
 
-    params: PyTree
-    stats: PyTree
-    opt_state: optax.OptState
-    client_bases: list[PyTree]
-    seed: Any
-    round: Any
-    selectors: PyTree = None
+    lineage: Lineage | None = None
+
+    def descending_from(self, lineage: Lineage | None) -> "ServerState":
+        """The same state with this lineage."""
+        state = ServerState(*self)
+        state.lineage = lineage
+        return state
+
+    def _replace(self, **fields: Any) -> "ServerState":  # type: ignore[override]
+        return super()._replace(**fields).descending_from(self.lineage)
 
 
 class RoundInfo(NamedTuple):

@@ -1,18 +1,22 @@
 """`forget`: one request, from the choice of a method to the history and the guard after it."""
 
+import dataclasses
+import functools
 import secrets
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from fedjax_unlearn import hosts, trees
+from fedjax_unlearn import hosts, spending, trees
 from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.federated import Federation, History, ServerState, selector_states, statistics
 from fedjax_unlearn.federated.federation import Step
 from fedjax_unlearn.federated.history import PastRequest, size_of
+from fedjax_unlearn.federated.lineage import Lineage, Removed, checksum
 from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.options import RemovalConfig, take_options
 from fedjax_unlearn.progress import Progress, silent
@@ -91,7 +95,11 @@ def forget(
     config = take_options(RemovalConfig, options)
     if options:
         raise InputError(f"forget has no option {name_some(options)}.")
-    return remove(split(federation, leavers), state, history, methods.build(method, {}), config)
+    removal = remove(split(federation, leavers), state, history, methods.build(method, {}), config)
+    name = removal.method.name
+    if federation.recipe.noise_multiplier and spending.reads_data(name, removal.guard["kind"]):
+        warnings.warn(f"{name} reads data without noise, so ε is now infinite.", stacklevel=2)
+    return removal
 
 
 def remove(
@@ -117,8 +125,10 @@ def remove(
         progress: Told how the work is getting on.
         on_step: Told of each round of a retraining.
     """
-    started, state = time.perf_counter(), jax.device_put(state)
+    started = time.perf_counter()
     check(method, Replay(forget_set, state, history), options)
+    lineage = history.lineage or state.lineage or Lineage(trained=None)
+    state = jax.device_put(state)
     attempts: list[_Attempt] = []
 
     def attempt(method: Method) -> _Attempt:
@@ -134,7 +144,7 @@ def remove(
             attempts.append(attempt(choice[0]).run())
             why = choice[1]
 
-    removal = attempts[-1].finish()
+    removal = _with_lineage(attempts[-1].finish(), lineage, forget_set, state)
     spent = [sum(one.spent(unit) for one in attempts) for unit in ("example_gradients", "messages")]
     stored = int(removal.cost["bytes_stored"])
     return removal._replace(why=why, cost=cost_of(started, *spent, state.params, stored))  # type: ignore[call-arg]
@@ -148,7 +158,36 @@ def check(method: Method, replay: Replay, options: RemovalConfig) -> None:
         raise InputError(f"The method's guard is {method.guard!r}. Use one of {name_some(kinds)}.")
     if cause := obstacle(method, replay, options):
         way_out = "Leave them out" if method.exact else "`method=retrain` always works"
+        if "leavers' rows" in cause:
+            way_out = f"Point `dataset` at a copy that has them; or {way_out}"
         raise InputError(f"`method={method.name}` {cause}. {way_out}.")
+
+
+def _with_lineage(
+    removal: Removal, lineage: Lineage, forget_set: ForgetSet, before: ServerState
+) -> Removal:
+    """Has the state, the history and the federation record who left, and the privacy spent."""
+    retained, now = removal.federation, int(before.round)
+    kept = {}
+    if forget_set.sources is not None:
+        kept = dict(zip(retained.ids, retained.sizes_at(max(now - 1, 0)).tolist(), strict=False))
+    spent = lineage.spending.plus(retained.spending(lineage.round, now))
+    if removal.method.exact:
+        spent = spent.plus(retained.spending(0, now))
+    elif spending.reads_data(removal.method.name, removal.guard["kind"]):
+        spent = spending.UNBOUNDED
+    lineage = lineage.replace(
+        checksum=checksum(removal.state.params),
+        round=now,
+        removed={**lineage.removed, **{c: Removed(now, kept.get(c)) for c in forget_set.ids}},
+        superseded=lineage.superseded | {checksum(before.params)},
+        spending=spent,
+    )
+    return removal._replace(
+        state=removal.state.descending_from(lineage),
+        federation=retained.continuing(lineage),
+        history=dataclasses.replace(removal.history, lineage=lineage),
+    )
 
 
 class _Attempt:
@@ -232,6 +271,12 @@ class _Attempt:
             for record in request.replay.records(self._unread):
                 if (rest := request.replay.without_leavers(record)) is not record:
                     self._log(rest)
+        # A guard holds inputs and directions of the old encoder, so that stays until a purge.
+        is_guarded = isinstance(federation.guards, Guards) and federation.guards.live(now)
+        is_final = method.exact or method.keeps_state or is_guarded
+        refit = None if is_final else federation.refit(state)
+        if refit and refit.record_fn:
+            self._first = 0
         resets = not (method.keeps_state or method.rewrites or method.exact)
         past = PastRequest(now, self._first, method.exact, method.rebuilds, resets)
 
@@ -247,6 +292,10 @@ class _Attempt:
         request.retained.example_gradients += guard.get("examples", 0)
         stored = (method.history != "none") * request.history.nbytes + size_of(piece)
         history, cost = self._draft.done(now, past), {"bytes_stored": stored}
+        if refit:
+            federation, state = refit.federation, refit.state_fn(state)
+            if refit.record_fn and self._rewrite:
+                history = history.mapped(refit.record_fn)
         return Removal(state, federation, history, method, None, error, info, cost, guard, noise)  # type: ignore[arg-type]
 
     def _clean_up(self, noise: dict[str, Any] | None) -> tuple[ServerState, PyTree]:
@@ -264,7 +313,7 @@ class _Attempt:
             params = _reset_unused_rows(federation, params, request.training.initial.params)
         change = trees.minus(params, before.params)
         if noise:
-            params = _add_noise(params, noise["scale"], self._noise_key())
+            params = _add_noise(params, noise["scale"], self._noise_key(), "epsilon" in noise)
 
         selectors = selector_states.without(before.selectors, request.replay.forget_set.ids)
         state = before._replace(params=params, selectors=selectors)
@@ -316,9 +365,9 @@ class _Attempt:
         return sampling.request_key("noise", seed, self._number)
 
 
-@jax.jit
-def _add_noise(params: PyTree, scale: float, key: jax.Array) -> PyTree:
-    tx = transforms.noise(scale, key)
+@functools.partial(jax.jit, static_argnums=3)
+def _add_noise(params: PyTree, scale: float, key: jax.Array, full_tails: bool) -> PyTree:
+    tx = transforms.noise(scale, key, full_tails=full_tails)
     return tx.update(params, tx.init(params))[0]
 
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import optax
 
-from fedjax_unlearn import trees
-from fedjax_unlearn.errors import InputError, require_among
-from fedjax_unlearn.federated import Clients, Federation, ServerState, schedule
+from fedjax_unlearn import naming, trees
+from fedjax_unlearn.errors import InputError, name_some, require_among
+from fedjax_unlearn.federated import Clients, Federation, History, ServerState, schedule
 from fedjax_unlearn.federated.records import RoundRecord
 
 Leavers: TypeAlias = Iterable[Any] | Mapping[Any, Any]
@@ -40,19 +40,19 @@ class ForgetSet(NamedTuple):
 
 def split(federation: Federation, leavers: Leavers) -> ForgetSet:
     """Splits a federation into what stays and what goes."""
-    leavers = [leavers] if isinstance(leavers, str | int | np.integer) else leavers
-    parts = leavers if isinstance(leavers, Mapping) else dict.fromkeys(leavers, slice(None))
-    named = {str(name): part for name, part in parts.items()}
+    if isinstance(leavers, Mapping):
+        named = {str(name): part for name, part in leavers.items()}
+        if len(named) < len(leavers):
+            raise InputError("Two of the leavers' ids are the same as text, such as 7 and '7'.")
+    else:
+        named = {str(name): slice(None) for name in naming.as_list(leavers, "leavers")}
     require_among(named, federation.ids, "this federation")
     clients, ids = federation.clients, []
     goes = np.zeros(clients.sizes.sum(), bool)
     for name, offset, size in zip(federation.ids, clients.offsets, clients.sizes, strict=False):
         if name in named:
             own = goes[offset : offset + size]
-            try:
-                own[named[name]] = True
-            except IndexError as error:
-                raise InputError(f"Client '{name}' has {size} examples: {error}.") from None
+            own[_chosen(name, named[name], size)] = True
             ids += [name] * bool(own.any())
     if not ids:
         return ForgetSet((), 0, federation, None, None)
@@ -66,6 +66,40 @@ def split(federation: Federation, leavers: Leavers) -> ForgetSet:
         federation.where(goes),
         sources if len(sources) else None,
     )
+
+
+def _chosen(name: str, part: Any, size: int) -> slice | np.ndarray:
+    """Checks the examples that a request names of one client: a slice, a mask or positions."""
+    if isinstance(part, slice):
+        return part
+    chosen = np.asarray(list(part) if isinstance(part, set | frozenset) else part)
+    if chosen.dtype == bool and chosen.shape == (size,):
+        return chosen
+    if chosen.ndim > 1 or (chosen.size and chosen.dtype.kind not in "iu"):
+        raise InputError(
+            f"Client '{name}' has {size} examples. Give the positions of those that go, or a mask "
+            f"of {size} truth values; to remove the whole client, give its id in a list."
+        )
+    naming.require_positions(chosen.ravel().tolist(), size, f"The examples of client '{name}'")
+    if ((chosen >= size) | (chosen < -size)).any():
+        raise InputError(f"Client '{name}' has {size} examples, at positions 0 to {size - 1}.")
+    return chosen.astype(int)
+
+
+def require_together(forget_set: ForgetSet, state: ServerState, history: History) -> None:
+    """Refuses a federation, a state and a history that are not of one training."""
+    history.require_state(state)
+    lineage = history.lineage or state.lineage
+    for part in filter(None, (forget_set.retained, forget_set.trained)):
+        part.require_retained(lineage)
+        if lineage and lineage.trained is not None:
+            early = (name for name in part.ids if part.joined.get(name, 0) < lineage.round)
+            strangers = [name for name in early if name not in lineage.trained]
+            if strangers:
+                raise InputError(
+                    f"Client {name_some(strangers)} has not trained this model. Pass the "
+                    "federation that did, or give newcomers their first round in `joined`."
+                )
 
 
 class Participants:

@@ -132,7 +132,10 @@ def factory(make_fn: Callable[_Settings, Method]) -> Callable[_Settings, Method]
 
 
 def obstacle(method: Method, replay: Replay, options: RemovalConfig | None = None) -> str | None:
-    """Why a method cannot serve a request, as the rest of a sentence that starts with its name."""
+    """Why a method cannot serve a request, as the rest of a sentence that starts with its name.
+
+    It states a fact and gives no advice, since the ledger keeps it as the reason for a retraining.
+    """
     forget_set, history, options = replay.forget_set, replay.history, options or RemovalConfig()
     if method.exact:
         return "is exact, and takes no noise or guard" if options.alters_the_model else None
@@ -157,10 +160,8 @@ def obstacle(method: Method, replay: Replay, options: RemovalConfig | None = Non
     needs_rows = method.needs_leavers or (options.guard or method.guard) in ("ogd", "penalty")
     replays = history.kind == "replay" and method.history != "none" and not method.rebuilds
     if forget_set.trained is None and (needs_rows or replays or forget_set.sources is not None):
-        return (
-            f"needs the leavers' rows, and those of {name_some(forget_set.ids)} are missing or "
-            "have changed. Point `dataset` at a copy that has them"
-        )
+        whose = name_some(forget_set.ids)
+        return f"needs the leavers' rows, and those of {whose} are missing or have changed"
     if method.needs_leavers and forget_set.examples is None:
         return "needs training examples, and those rows were held out"
     return None

@@ -15,7 +15,7 @@ from fedjax_unlearn.federated.aggregation import Totals
 from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.progress import Progress, silent
 from fedjax_unlearn.trees import PyTree
-from fedjax_unlearn.unlearning.forget_set import ForgetSet, Participants
+from fedjax_unlearn.unlearning.forget_set import ForgetSet, Participants, require_together
 from fedjax_unlearn.unlearning.optimizers import Training
 
 # How far a replayed update's norm may be from the stored one. Local steps magnify rounding, of
@@ -56,7 +56,7 @@ class Replay:
         history: History,
         progress: Progress = silent,
     ) -> None:
-        history.require_round(int(state.round))
+        require_together(forget_set, state, history)
         self.forget_set, self.state, self.history = forget_set, state, history
         self.training, self._progress = (
             Training(forget_set.retained, state, history.initial),

@@ -160,5 +160,6 @@ def test_the_default_removal_retrains_with_fresh_noise():
     assert one.method.name == "retrain" and "ε" in one.why
     assert not trees.same_bits(one.state.params, other.state.params)
     # An approximation must leave the noise in.
-    moved = unlearning.forget(*trained, ["3"], "coupled").info["correction_norm"]
+    with pytest.warns(UserWarning, match="ε is now infinite"):
+        moved = unlearning.forget(*trained, ["3"], "coupled").info["correction_norm"]
     assert 0 < moved < 0.5 * one.info["correction_norm"]

@@ -13,6 +13,7 @@ from fedjax_unlearn.unlearning.protocol import Method, Request, factory, obstacl
 
 _MOST_HARM = 0.05
 _MORE_WITNESSES = 3
+_MOST_REFIT_ERROR = 0.01
 
 
 @factory
@@ -25,7 +26,8 @@ def auto(budget: float = 1 / 3, tolerance: float = 0.3) -> Method:
        with 1 witness, or with 3 (2 if those are over the budget) if the server's optimizer has a
        state.
     2. It retrains if that cannot run, or would take over `budget` of retraining's gradients; and
-       after private training, whose ε covers no approximation.
+       after private training, whose ε covers no approximation; and where the model cannot be
+       carried over to the classes, categories and scales of the retained clients.
     3. If `estimated_error` is over `tolerance`, it tries three times the witnesses if those are
        within the budget, and retrains if not.
     4. On text, it retrains if `coupled` has raised the retained clients' loss by over 5%.
@@ -48,7 +50,10 @@ def auto(budget: float = 1 / 3, tolerance: float = 0.3) -> Method:
                 return retrain.retrain(), "An approximation would read data that ε does not cover."
             method, reason = _approximation(request, budget)
             if cause := obstacle(method, request.replay, request.options):
-                return retrain.retrain() if may_retrain else method, f"{method.name} {cause}."
+                reason = f"An approximation by {method.name} {cause.replace('`', '')}."
+                return retrain.retrain() if may_retrain else method, reason
+            if may_retrain and (cause := _only_retraining(request)):
+                return retrain.retrain(), cause
         else:
             last, info = tried[-1]
             if may_retrain and (harm := info.get("harm", 0)) > _MOST_HARM:
@@ -67,6 +72,17 @@ def auto(budget: float = 1 / 3, tolerance: float = 0.3) -> Method:
         return None if tried else (method, f"{reason} Retraining takes no noise or guard.".strip())
 
     return Method(_never_called, choose_fn=choose)
+
+
+def _only_retraining(request: Request) -> str | None:
+    """Why an approximation that could run would not serve."""
+    refit = request.retained.federation.refit(request.replay.state)
+    if refit is None or refit.error > _MOST_REFIT_ERROR:
+        return (
+            "The classes, categories or scales are other ones without the leavers, and only a "
+            "retraining can take this model to them."
+        )
+    return None
 
 
 def _approximation(request: Request, budget: float) -> tuple[Method, str]:
