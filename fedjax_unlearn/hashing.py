@@ -38,3 +38,8 @@ def permutation(size: int, *key: object) -> np.ndarray:
 def lowest(ids: Iterable[str], count: int, *key: object) -> list[str]:
     """Samples the `count` ids with the lowest hashes; dropping one id swaps only its own slot."""
     return sorted(ids, key=lambda name: hash_of(*key, name))[:count]
+
+
+def masked(name: str) -> str:
+    """What stands for a name that may no longer be stored, and must still be recognised."""
+    return f"sha256:{hashlib.sha256(name.encode()).hexdigest()[:16]}"

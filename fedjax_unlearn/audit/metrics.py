@@ -61,6 +61,19 @@ class Outputs(NamedTuple):
         }
 
 
+def aligned(models: Sequence[Outputs]) -> list[Outputs]:
+    """Outputs on the same texts, cut to the tokens that the shortest context has room for.
+
+    A model whose longest text was a leaver's has a longer context than its retraining.
+    """
+    lengths = {one.labels.shape[1:] for one in models}
+    if len(lengths) < 2:
+        return list(models)
+    (length,) = min(lengths)
+    cut = [(one.values[..., :length], one.labels[:, :length]) for one in models]
+    return [Outputs(values, NEXT_TOKEN.loss_fn(values, labels), labels) for values, labels in cut]
+
+
 def finite_or_none(value: float) -> float | None:
     """A float for strict JSON."""
     return float(value) if math.isfinite(value) else None

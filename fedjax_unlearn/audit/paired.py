@@ -120,10 +120,11 @@ class Closeness(NamedTuple):
     @classmethod
     def of(cls, models: Models, whose: str) -> "Closeness":
         """Measures them."""
-        shaken = models.shaken or models.retrained
-        name, (*losses, shaken_losses) = metrics.misfits_by_example([*models.compared, shaken])
-        goal = models.retrained.predictions()
-        own, effect, floor = (one.predictions() - goal for one in (*models[:2], shaken))
+        everyone = metrics.aligned([*models.compared, models.shaken or models.retrained])
+        model, nothing, retrained, *_, shaken = everyone
+        name, (*losses, shaken_losses) = metrics.misfits_by_example(everyone)
+        goal = retrained.predictions()
+        own, effect, floor = (one.predictions() - goal for one in (model, nothing, shaken))
         size = float(np.linalg.norm(effect))
         ratio, trace, floor_ratio = (
             metrics.finite_or_none(one / size) if size else None

@@ -77,7 +77,7 @@ def timeline(audit: Audit) -> Figure:
                     *zip(*points, strict=True), style, color=_MODEL_COLOURS["model"], label=label
                 )
         for name, marker in (("nothing", "x"), ("retrained", "+")):
-            if (value := audit.metrics[name].get(measure)) is not None:
+            if (value := audit.metrics.get(name, {}).get(measure)) is not None:
                 axes.plot(
                     audit.round,
                     value,
@@ -116,7 +116,7 @@ def quality_against_cost(audit: Audit) -> Figure:
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     for axes, measure in zip(figure.subplots(1, 2), _measures(audit.metrics["model"]), strict=True):
         for name, title in MODELS.items():
-            if (value := audit.metrics[name].get(measure)) is not None:
+            if (value := audit.metrics.get(name, {}).get(measure)) is not None:
                 cost = audit.cost.get(name, {}).get("example_gradients", 0)
                 axes.plot(cost, value, "o", ms=9, color=_MODEL_COLOURS[name], label=title)
         axes.set_xlabel("Example gradients")
@@ -129,7 +129,7 @@ def quality_against_cost(audit: Audit) -> Figure:
 def _measures(metrics: Result) -> list[str]:
     """A run's best measures of what is left of the leavers, and of the model's quality."""
     traces = ("backdoor_success", "forgotten_rmse", "forgotten_loss", "forgotten_accuracy")
-    choices = traces, ("accuracy", "rmse", "perplexity", "retained_loss")
+    choices = (*traces, "retained_loss"), ("accuracy", "rmse", "perplexity", "retained_loss")
     return [next((m for m in row if metrics.get(m) is not None), row[-1]) for row in choices]
 
 

@@ -1,15 +1,21 @@
-"""One person's receipt in words, for the terminal and as a page. Loads no NumPy."""
+"""The evidence that outlasts a purge: a person's receipt, and the verdicts. Loads no NumPy."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from fedjax_unlearn.audit import columns
 from fedjax_unlearn.audit.pages import date, render
+from fedjax_unlearn.audit.result import MEASURED_ON, VERDICTS
 
 SCOPE = "This covers the run's folder, not the data set, exported models or backups."
 UNREPEATABLE = "on devices that do not repeat their bits, so a fresh run cannot confirm it"
 
+# Near the start of each file that holds no more than the ledger does.
+_RECORD = "fedjax_unlearn record"
 _MEANINGS = {
-    "forgotten": "on their data, the model is like one that never met them",
+    "forgotten": "the model is like one that never met them",
     "not_forgotten": "the model still holds their data",
     "over_forgotten": "the model is oddly bad at their data, which marks them out",
     "damaged": "the removal has hurt the model",
@@ -38,6 +44,7 @@ def lines(receipt: Mapping[str, Any]) -> list[tuple[str, str]]:
         ("Client", receipt["client"]),
         *requests,
         ("Removal", removal),
+        ("Model after it", f"SHA-256 {receipt['model_hash']}"),
         *_audit(receipt["audit"]),
         *training(receipt),
         ("Still derived from their data", remains or "nothing but this record"),
@@ -50,10 +57,11 @@ def training(facts: Mapping[str, Any]) -> list[tuple[str, str]]:
     """The lines on private training and on starting weights, where a run has those."""
     found = []
     if spent := facts.get("privacy"):
-        found += [
-            ("Privacy", f"ε = {spent['epsilon']:.3g} at δ = {spent['delta']:g}, for each client"),
-            ("Not covered by ε", "\n".join(spent["not_covered"])),
-        ]
+        if spent["epsilon"] is None:
+            found.append(("Privacy", f"no finite ε holds: {'; '.join(spent['unbounded_by'])}"))
+        else:
+            bound = f"ε = {spent['epsilon']:.3g} at δ = {spent['delta']:.3g}, for each client"
+            found += [("Privacy", bound), ("Not covered by ε", "\n".join(spent["not_covered"]))]
     if facts.get("pretrained"):
         found.append(("Starting weights", "given; no removal reaches what they had already learnt"))
     return found
@@ -76,7 +84,38 @@ def page(receipt: Mapping[str, Any]) -> str:
             f"The removal is {_kind(receipt)}, and only this record is left.",
         )
     values = {"client": receipt["client"], "tone": tone, "summary": summary, "scope": SCOPE}
-    return render("receipt.html", lines=lines(receipt)[1:], **values)
+    return render("receipt.html", record=_RECORD, lines=lines(receipt)[1:], **values)
+
+
+def purged_report(ledger: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    """The files that take the place of an audit's report: each client's last verdict, or none."""
+    per_client = {name: own for entry in ledger for name, own in entry.get("audits", {}).items()}
+    if not per_client:
+        return {}
+    worst = min((own["verdict"] for own in per_client.values()), key=VERDICTS.index)
+    keys = ("request", "time", "round", "method", "exact", "hash_after")
+    requests = [{key: entry[key] for key in keys} for entry in ledger]
+    report = {
+        "generator": _RECORD,
+        "verdict": worst,
+        "per_client": per_client,
+        "requests": requests,
+    }
+    values = {"leavers": columns.worst_first(per_client), "figures": columns.PER_CLIENT}
+    values |= {"meanings": _MEANINGS, "measured_on": MEASURED_ON}  # type: ignore[dict-item]
+    return {
+        "report.json": json.dumps(report, indent=1),
+        "report.html": render("purged.html", record=_RECORD, **report, **values),
+    }
+
+
+def is_record(path: Path) -> bool:
+    """Whether a file is a receipt's page or a purged report. Those hold nobody's data."""
+    try:
+        with path.open("rb") as stream:
+            return f'"{_RECORD}"'.encode() in stream.read(200)
+    except OSError:
+        return False
 
 
 def _kind(receipt: Mapping[str, Any]) -> str:
@@ -90,5 +129,6 @@ def _audit(audit: Mapping[str, Any] | None) -> list[tuple[str, str]]:
     return [
         ("Verdict", f"{audit['verdict'].replace('_', ' ')}: {_MEANINGS[audit['verdict']]}"),
         ("Audited", f"{date(audit['time'])}, after round {audit['round']}, on {which}"),
+        ("Measured on", MEASURED_ON[audit.get("measured_on", "forgotten")]),
         ("Audited model", f"SHA-256 {audit['model_hash']}"),
     ]

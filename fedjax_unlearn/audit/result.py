@@ -6,6 +6,14 @@ from typing import Any
 VERDICTS = ("not_forgotten", "damaged", "over_forgotten", "inconclusive", "forgotten")
 """From the worst to the best."""
 
+_NOT_THEIRS = ", which cannot show what the model recalls of the forgotten rows themselves"
+MEASURED_ON = {
+    "forgotten": "the forgotten rows",
+    "held_out": f"held-out rows{_NOT_THEIRS}",
+    "retained": f"the retained clients' rows{_NOT_THEIRS}",
+}
+"""The groups of examples that a verdict can rest on, in words."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Judgement:
@@ -16,7 +24,10 @@ class Judgement:
             `inconclusive` and `forgotten`.
         reason: The rule that decided it, with its figures.
         per_client: By id, a leaver's `verdict`, `reason`, `gap_closed`, `distance_ratio`, `floor`
-            and number of `examples`, and the `trace`: the share of its effect that is left.
+            and number of `examples`, the `trace` (the share of its effect that is left), and the
+            group that it was `measured_on`.
+        measured_on: `forgotten` for the leavers' own rows. Where those are gone, `held_out` or
+            `retained`. If both were used, they are joined by a comma.
         gap_closed: On all the leavers' training loss: 0 is doing nothing, 1 is retraining, and
             `None` means that those two are equal.
         gap_spread: Its standard deviation between seeds or, with no other seed, its standard error
@@ -37,6 +48,7 @@ class Judgement:
     floor: float | None
     findings: list[dict[str, Any]]
     attack: dict[str, Any] | None
+    measured_on: str = "forgotten"
 
     def to_json(self) -> dict[str, Any]:
         """The judgement as plain data."""
@@ -48,13 +60,14 @@ class Audit:
     """The audit of a run. The fields are the keys of `audit --json`, and include a `Judgement`'s.
 
     Where a field holds several models, `model` is the run's, `nothing` is the run had its requests
-    only kept the leavers out of later rounds, and `retrained` never met them.
+    only kept the leavers out of later rounds, and `retrained` never met them. There is no `nothing`
+    if both the leavers' rows and the model from before their request are gone.
 
     Attributes:
         exact: Whether the model is a retraining.
         round: The number of rounds of every model compared.
-        clients: Those whose forgotten examples were audited.
-        not_audited: Forgotten clients whose rows the data no longer has.
+        clients: Those that were judged.
+        not_audited: Those that keep an earlier verdict, since their rows have gone in the meantime.
         requests: The number, round and method of each request.
         metrics: Each model's measures, as in `run --json`.
         cost: Of all the requests together, and of one retraining.
@@ -95,6 +108,7 @@ class Audit:
     privacy: dict[str, Any] | None = None
     pretrained: bool = False
     text: dict[str, Any] | None = None
+    measured_on: str = "forgotten"
 
     def to_json(self) -> dict[str, Any]:
         """The audit as plain data."""

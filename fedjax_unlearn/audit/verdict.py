@@ -8,7 +8,7 @@ import numpy as np
 from fedjax_unlearn.audit import attacks
 from fedjax_unlearn.audit.metrics import Outputs
 from fedjax_unlearn.audit.paired import Attack, Closeness, Finding, Models
-from fedjax_unlearn.audit.result import VERDICTS, Judgement
+from fedjax_unlearn.audit.result import MEASURED_ON, VERDICTS, Judgement
 from fedjax_unlearn.errors import in_order
 from fedjax_unlearn.tasks import NEXT_TOKEN
 
@@ -26,6 +26,23 @@ AUC_TOLERANCE = 0.1
 FEW_EXAMPLES = 10
 
 
+class Absent(NamedTuple):
+    """A leaver whose rows are gone, and which is judged on the inputs that remain.
+
+    Attributes:
+        nothing: The outputs on those inputs of a model that still holds the leaver, if any does.
+        is_alone: Whether it is the only leaver in that model, so that no other can hide it.
+    """
+
+    nothing: Outputs | None
+    is_alone: bool = True
+
+
+def remaining_group(groups: Collection[str]) -> str | None:
+    """The group that stands for data other than the leavers'."""
+    return next((name for name in ("held_out", "retained") if name in groups), None)
+
+
 def judge_models(
     groups: Mapping[str, Models],
     owners: Mapping[str, np.ndarray],
@@ -33,66 +50,85 @@ def judge_models(
     exact: Collection[str] = (),
     planters: Collection[str] | None = None,
     baselines: Mapping[str, Outputs] | None = None,
+    absent: Mapping[str, Absent] | None = None,
 ) -> Judgement:
     """Judges each leaver, and gives the worst of their verdicts.
 
     Args:
-        groups: The models on `forgotten`, and on whichever other groups of a scoreboard there are.
+        groups: The models on whichever groups of a scoreboard there are.
         owners: For `forgotten`, and for `forgotten_held_out` if known, each example's client.
         exact: The leavers that a retraining is known to have removed.
         planters: The clients that planted the backdoor, if that is known.
         baselines: For some leavers, another model's outputs on `forgotten` to stand for doing
             nothing: one in which the removal of others does not pass for theirs.
+        absent: The leavers that have no example in `forgotten`.
     """
-    forgotten, rows = groups["forgotten"], _rows_by_owner(owners["forgotten"])
+    forgotten, rows = groups.get("forgotten"), _rows_by_owner(owners.get("forgotten", np.empty(0)))
     held_out_rows = _rows_by_owner(owners.get("forgotten_held_out", np.empty(0)))
     source = next((name for name in attacks.NON_MEMBERS if name in groups), None)
-    elsewhere = next((name for name in ("held_out", "retained") if name in groups), None)
+    elsewhere = remaining_group(groups)
     quality, is_damaged = _quality(elsewhere, groups[elsewhere]) if elsewhere else (None, False)
     shared = _Shared(
         quality,
         is_damaged,
         Closeness.of(groups[elsewhere], "the") if elsewhere else None,
         groups["backdoor"].quality("backdoor success") if "backdoor" in groups else None,
-        Attack.on(forgotten, groups[source]) if source else None,
+        Attack.on(forgotten, groups[source]) if source and forgotten else None,
     )
     per_client: dict[str, dict[str, Any]] = {}
-    for client in in_order(rows):
-        nothing = (baselines or {}).get(client, forgotten.nothing)
-        own, attack = forgotten._replace(nothing=nothing).take(rows[client]), shared.attack
-        if source and len(rows) > 1:
-            others = groups[source]
-            others = others.take(held_out_rows[client]) if client in held_out_rows else others
-            attack = Attack.on(own, others)
-        closeness = Closeness.of(own, "the leaver's")
-        if client in exact:
-            verdict, reason = "forgotten", "A retraining has removed the leaver, which is exact."
+    for client in in_order([*rows, *(absent or ())]):
+        suspect = planters is None or client in planters
+        if forgotten and client in rows:
+            nothing = (baselines or {}).get(client, forgotten.nothing)
+            own, attack = forgotten._replace(nothing=nothing).take(rows[client]), shared.attack
+            if source and len(rows) > 1:
+                others = groups[source]
+                others = others.take(held_out_rows[client]) if client in held_out_rows else others
+                attack = Attack.on(own, others)
+            closeness, group, limits = Closeness.of(own, "the leaver's"), "forgotten", ""
+            rules = _rules(closeness, attack, shared, suspect)
         else:
-            suspect = planters is None or client in planters
-            verdict, reason = next(_rules(closeness, attack, shared, suspect))
-        per_client[client] = {"verdict": verdict, "reason": reason} | closeness.figures()
+            assert absent and elsewhere
+            nothing = absent[client].nothing or groups[elsewhere].retrained
+            closeness = Closeness.of(groups[elsewhere]._replace(nothing=nothing), "the")
+            group = elsewhere
+            limits = f" Its rows are gone, so it was measured on {MEASURED_ON[group]}."
+            rules = _rules_without_rows(closeness, absent[client], shared, suspect)
+        if client in exact:
+            rules = iter([("forgotten", "A retraining has removed the leaver, which is exact.")])
+        verdict, reason = next(rules)
+        per_client[client] = {"verdict": verdict, "reason": reason + limits, "measured_on": group}
+        per_client[client] |= closeness.figures()
+        if group != "forgotten":  # A gap in others' loss says nothing of the leaver.
+            per_client[client]["gap_closed"] = None
 
     def badness(client: str) -> tuple[int, bool, float]:
         own = per_client[client]
         return -VERDICTS.index(own["verdict"]), client not in exact, own["distance_ratio"] or 0
 
-    worst, pooled = max(per_client, key=badness), Closeness.of(forgotten, "the leavers'")
+    pooled = Closeness.of(forgotten, "the leavers'") if forgotten else shared.closeness
+    assert pooled is not None
+    worst = max(per_client, key=badness)
     reason, loss = per_client[worst]["reason"], pooled.loss
     if len(per_client) > 1:
         count = sum(one["verdict"] == "forgotten" for one in per_client.values())
-        reason = f"{count:,} of {len(rows):,} are forgotten, and {worst!r} fares worst. {reason}"
-    gap, attack = abs(loss.target - loss.nothing), shared.attack
+        tally = f"{count:,} of {len(per_client):,} are forgotten"
+        reason = f"{tally}, and {worst!r} fares worst. {reason}"
+    gap, attack = abs(loss.target - loss.nothing) if forgotten else 0, shared.attack
     findings = loss, shared.quality, shared.backdoor, attack and attack.auc
     return Judgement(
         verdict=per_client[worst]["verdict"],
         reason=reason,
         per_client=per_client,
-        gap_closed=pooled.gap_closed,
-        gap_spread=(loss.spread if forgotten.others else pooled.loss_error) / gap if gap else None,
+        gap_closed=pooled.gap_closed if forgotten else None,
+        gap_spread=(loss.spread if loss.retrained[1:] else pooled.loss_error) / gap
+        if gap
+        else None,
         distance_ratio=pooled.distance_ratio,
         floor=pooled.floor,
         findings=[one._asdict() for one in findings if one],
         attack=attack.to_json() | {"non_members": source} if attack else None,
+        measured_on=",".join(sorted({one["measured_on"] for one in per_client.values()})),
     )
 
 
@@ -133,6 +169,32 @@ def _rules(
             )
             yield "inconclusive", reason
     yield verdict, reason
+
+
+def _rules_without_rows(
+    closeness: Closeness, absent: Absent, shared: _Shared, may_have_planted: bool
+) -> Iterator[tuple[str, str]]:
+    """Like `_rules`, by the leaver's effect on the predictions for other inputs."""
+    backdoor = shared.backdoor if may_have_planted else None
+    if backdoor and backdoor.model - backdoor.target > BACKDOOR_TOLERANCE:
+        yield "not_forgotten", f"The backdoor has survived: {backdoor}."
+    if shared.is_damaged:
+        yield "damaged", f"The removal has hurt the model: {shared.quality}."
+    if closeness.is_equal:
+        yield "forgotten", "The model's predictions are the retraining's."
+    ratio, trace, floor = closeness.distance_ratio, closeness.trace, closeness.floor or 0
+    if ratio is None or trace is None:
+        yield "inconclusive", "No model that holds the leaver is left to measure its effect by."
+        return
+    figures = f"the distance ratio is {ratio:.2f}, and the trace {trace:.2f}"
+    is_left = trace > TRACE_TOLERANCE + floor**2 / 2
+    if is_left and ratio**2 - trace**2 < NEAR**2:
+        yield "not_forgotten", f"The model still shows the leaver's effect: {figures}."
+    if is_left or ratio >= min(max(NEAR, FLOORS * floor), FAR):
+        yield "inconclusive", f"The model is like neither retraining nor doing nothing: {figures}."
+    if not absent.is_alone:
+        yield "inconclusive", f"The removal of other leavers may pass for this one's: {figures}."
+    yield "forgotten", f"The model is like the retrained one: {figures}."
 
 
 def _by_closeness(closeness: Closeness) -> tuple[str, str]:

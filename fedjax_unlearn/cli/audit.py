@@ -1,7 +1,7 @@
 """Judges each leaver against the paired retraining, and writes report.html into the run's folder.
 
-It needs the leavers' rows: once they are erased, point --dataset at an older copy. To adopt its
-retraining as the run's model, follow it with "forget --method=retrain", which then trains nothing.
+A leaver whose rows are gone is judged on the inputs that remain. To adopt the audit's retraining
+as the run's model, follow it with "forget --method=retrain", which then trains nothing.
 """
 
 from typing import Any
@@ -44,7 +44,8 @@ def show(audit: dict[str, Any]) -> None:
     if rest := worst_first[_CLIENTS_SHOWN:]:
         print(f"The report has the other {len(rest):,}, of which none fares worse.")
     print()
-    rows = [([title], audit["metrics"][name]) for name, title in columns.MODELS.items()]
+    metrics = audit["metrics"]
+    rows = [([title], metrics[name]) for name, title in columns.MODELS.items() if name in metrics]
     results.metrics_table(rows, *columns.details("distance_ratio", "attack_auc", "relearnt_loss"))
     if strong := audit["strong"]:
         print()

@@ -31,6 +31,7 @@ COMMANDS = {
     "train": "Start, resume or continue a run.",
     "forget": "Remove clients from a run.",
     "audit": "Judge the forgetting so far, and write a report.",
+    "verify": "Check the stored files, and a retraining against a fresh one.",
     "compare": "Try removal methods side by side, and leave the run as it was.",
     "update": "Take the new clients and rows of a newer copy of the data.",
     "status": "Show a run's round and clients.",
@@ -44,7 +45,7 @@ COMMANDS = {
     "selftest": "Check the promises on these devices, and time a round.",
     "forest": "Random forests with exact deletion: fit, delete, add, predict, verify.",
 }
-_DISTRIBUTED = {"run", "train", "forget", "audit", "compare", "selftest"}
+_DISTRIBUTED = {"run", "train", "forget", "audit", "verify", "compare", "update", "selftest"}
 _HELP = {"-h", "--help", "-help", "--helpfull", "--helpshort"}
 
 

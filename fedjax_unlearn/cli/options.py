@@ -24,7 +24,7 @@ _DEFINE: dict[type, Callable[..., Any]] = {
 TYPES = {kind.__name__: kind for kind in _DEFINE}
 # Lists of these add up when a flag is repeated: none of them may be dropped in silence.
 _NAMED = ("clients", "rows", "classes", "columns", "freeze")
-_READ = ("dataset", "data_dir", "init_from", "input", "exported")
+_READ = ("dataset", "public_dataset", "data_dir", "init_from", "input", "exported")
 _PATHS = (*_READ, "workdir", "output", "plot", "forest")
 
 

@@ -1,4 +1,4 @@
-"""Deletes all that derives from forgotten clients, except the training state and the ledger."""
+"""Deletes all that derives from forgotten clients, except the model and the requests' record."""
 
 from typing import Any
 
@@ -10,8 +10,10 @@ from fedjax_unlearn.runs import Run
 
 def define_flags(values: flags.FlagValues) -> None:
     options.define_workdir(values)
-    options.define(values, "drop_guard", bool, False, "Delete the guard too.")
+    text = "Delete the guard too, from which the leavers' rows can be rebuilt."
+    options.define(values, "drop_guard", bool, True, text)
     options.define(values, "dry_run", bool, False, "Only say what would be deleted and ruled out.")
+    options.define_locations(values)
 
 
 def execute(values: flags.FlagValues) -> dict[str, Any]:

@@ -33,7 +33,9 @@ def _usual_names(part: str, suffix: str) -> list[str]:
 
 
 _NAMES = {part + suffix: _usual_names(part, suffix) for part in _PARTS for suffix in _SPLITS} | {
-    "client": ["client", "clients", "client_id", "client_ids", "client_train", "train_clients"]
+    "client": ["client", "clients", "client_id", "client_ids", "client_train", "train_clients"],
+    "client_test": ["client_test", "test_clients"],
+    "client_val": ["client_val", "val_clients"],
 }
 
 
@@ -43,7 +45,7 @@ def read_npz(path: Path, reading: int = READING) -> Dataset:
 
 
 def read_npz_folder(paths: Sequence[Path], ids: Sequence[str]) -> Dataset:
-    """Reads one file for each client. Their test and validation rows are pooled."""
+    """Reads one file for each client. Its test and validation rows leave when it does."""
     files = [read_npz(path) for path in paths]
     found: dict[str, np.ndarray] = {}
     for suffix, use in (("", "train"), ("_test", "test"), ("_val", "validation")):
@@ -80,17 +82,20 @@ def stacked(clients: Sequence[tuple[Any, Any, Any]]) -> dict[str, np.ndarray]:
 def as_dataset(path: Path | str, arrays: dict[str, np.ndarray]) -> Dataset:
     """Checks arrays under our own keys. Integer inputs stay integers."""
     train = _examples(path, arrays, "")
-    held_out = {}
-    for suffix in ("_test", "_val"):
+    held_out, held_out_owners = {}, {}
+    for suffix, use in (("_test", "test"), ("_val", "validation")):
         if f"x{suffix}" in arrays or f"y{suffix}" in arrays:
-            held_out[suffix] = examples = _examples(path, arrays, suffix)
+            held_out[use] = examples = _examples(path, arrays, suffix)
+            if f"client{suffix}" in arrays:
+                held_out_owners[use] = _owners(path, arrays, suffix, len(examples.labels))
             if examples.inputs.shape[1:] != train.inputs.shape[1:]:
                 raise InputError(
                     f"{path}: rows of x{suffix} have shape {examples.inputs.shape[1:]}, "
                     f"and rows of x have {train.inputs.shape[1:]}."
                 )
-    owners = _owners(path, arrays["client"], len(train.labels)) if "client" in arrays else None
-    return Dataset(train, owners, held_out.get("_test"), held_out.get("_val"))
+    owners = _owners(path, arrays, "", len(train.labels)) if "client" in arrays else None
+    test, validation = held_out.get("test"), held_out.get("validation")
+    return Dataset(train, owners, test, validation, held_out_owners=held_out_owners)
 
 
 def read_npz_inputs(path: Path) -> np.ndarray:
@@ -238,11 +243,14 @@ def _column(path: Path | str, array: np.ndarray, key: str, size: int) -> np.ndar
     return array.ravel()
 
 
-def _owners(path: Path | str, client: np.ndarray, size: int) -> dict[str, np.ndarray]:
-    client = _column(path, client, "client", size)
+def _owners(
+    path: Path | str, arrays: dict[str, np.ndarray], suffix: str, size: int
+) -> dict[str, np.ndarray]:
+    key = f"client{suffix}"
+    client = _column(path, arrays[key], key, size)
     client = client.astype(str) if client.dtype.kind == "O" else client
     if client.dtype.kind not in "iuUS":
-        raise InputError(f"{path}: client is {client.dtype}; ids must be integers or strings.")
+        raise InputError(f"{path}: {key} is {client.dtype}; ids must be integers or strings.")
     ids, codes = np.unique(client, return_inverse=True)
     ids = np.strings.decode(ids, errors="backslashreplace") if ids.dtype.kind == "S" else ids
     return group_rows(codes, ids.astype(str).tolist())

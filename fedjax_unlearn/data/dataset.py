@@ -91,6 +91,7 @@ class Dataset:
         settled: Options that were not given, as the data has decided them. A run stores these,
             so that erasing rows cannot change them.
         reading: The number of the rules that it is read, split and encoded by.
+        held_out_owners: For `test` and `validation`, each client's rows, if the data says so.
     """
 
     train: Examples
@@ -100,6 +101,9 @@ class Dataset:
     catalogue: Catalogue | None = None
     settled: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     reading: int = READING
+    held_out_owners: Mapping[str, Mapping[str, np.ndarray]] = dataclasses.field(
+        default_factory=dict
+    )
 
     @property
     def is_text(self) -> bool:

@@ -28,11 +28,11 @@ def files_of(path: Path) -> tuple[list[Path], list[Path]]:
 
 
 def read_leaf(path: Path) -> Dataset:
-    """Reads a file or a folder. The test files' rows are pooled, as the test set."""
+    """Reads a file or a folder. A user's rows in the test files leave when the user does."""
     train, test = files_of(path)
     found = _arrays(train)
     if test:
-        found |= {f"{key}_test": one for key, one in _arrays(test).items() if key != "client"}
+        found |= {f"{key}_test": one for key, one in _arrays(test).items()}
     return arrays.as_dataset(path, found)
 
 

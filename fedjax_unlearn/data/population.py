@@ -82,6 +82,8 @@ class Population:
         self.dataset, self.splits, self._all_rows = dataset, splits, owners
         self.backdoor = Backdoor(splits.backdoor_label, splits.backdoor_fraction)
         self.noise = None if splits.label_noise is None else noise.parse_noise(splits.label_noise)
+        self.has_own_ids = owners is dataset.owners
+        self._absent: frozenset[str] = frozenset()
         self._erase(erasures)
         self._grow(growth or {})
 
@@ -120,6 +122,17 @@ class Population:
         if client not in self.owners:
             return None
         return hashlib.sha256(self._hashes(client).tobytes()).hexdigest()[:32]
+
+    def starts_with(self, client: str, fingerprint: str, without: Iterable[Sequence[int]]) -> bool:
+        """Whether the client's first rows have this fingerprint, once some have gone in turn."""
+        hashes, digest = self._hashes(client), hashlib.sha256()
+        for places in without:
+            hashes = np.delete(hashes, [place for place in places if place < len(hashes)])
+        for word in hashes:
+            digest.update(word.tobytes())
+            if digest.hexdigest().startswith(fingerprint):
+                return True
+        return False
 
     def rows_before_growth(self, client: str, fingerprint: str) -> int | None:
         """If the client has the rows of this fingerprint and then more, how many the first are."""
@@ -172,11 +185,22 @@ class Population:
             self._plant(sample, encoder)
         return sample
 
+    def without_held_out_of(self, clients: Collection[str]) -> "Population":
+        """The same data, less these clients' rows in its own test and validation sets."""
+        other = copy.copy(self)
+        other._absent = frozenset(clients)
+        return other
+
     def held_out(self, use: str, clients: Iterable[str], encoder: Encoder) -> Examples:
         """The data's own `test` or `validation` set or, without one, these clients' such rows."""
-        if (examples := getattr(self.dataset, use)) is None:
-            return self.sample(clients, use, encoder).examples
-        return encoder.encode(examples.take(~self._is_erased(examples)))
+        examples = getattr(self.dataset, use)
+        if examples is not None:
+            stays, owners = ~self._is_erased(examples), self.dataset.held_out_owners.get(use, {})
+            for name in self._absent.intersection(owners):
+                stays[owners[name]] = False
+            if stays.any():
+                return encoder.encode(examples.take(stays))
+        return self.sample(clients, use, encoder).examples
 
     def rows_of(self, clients: Iterable[str], use: str) -> np.ndarray:
         """`rows`, for one client after another in text order."""
@@ -263,7 +287,11 @@ class Population:
     def _is_erased(self, examples: Examples) -> np.ndarray:
         if not self._erased_classes:
             return np.zeros(len(examples.labels), bool)
-        return np.isin(self.class_names(examples), self._erased_classes)
+        names, codes = np.unique(self.class_names(examples), return_inverse=True)
+        erased = set(self._erased_classes)
+        return np.array([bool({one, hashing.masked(one)} & erased) for one in names.tolist()])[
+            codes
+        ]
 
     def _without(
         self, owners: Mapping[str, np.ndarray], erasures: Sequence[Any]

@@ -101,7 +101,8 @@ class Scoreboard:
     def closeness(self, model: Trained, nothing: Trained, retrained: Trained) -> dict[str, Any]:
         """`gap_closed`, `distance` and `distance_ratio`, on the leavers' training examples."""
         found = (self.outputs(one, ["forgotten"]) for one in (model, nothing, retrained))
-        if not (outputs := [one["forgotten"] for one in found if one]):
+        outputs = metrics.aligned([one["forgotten"] for one in found if one])
+        if not outputs:
             return dict.fromkeys(("gap_closed", "distance", "distance_ratio"))
         own, unmoved = (metrics.distance(one, outputs[2]) for one in outputs[:2])
         return {

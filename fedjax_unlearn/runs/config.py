@@ -22,6 +22,10 @@ from fedjax_unlearn.options import (
 IN_MEMORY = "<in memory>"
 """What a run stores in place of data or a model that was given as an object."""
 
+NAMED_DATA_SETS = (
+    *("digits", "iris", "mnist", "mnist-writers", "fashion-mnist", "cifar10", "adult"),
+    *("movielens-1m", "movielens-100k", "shakespeare"),
+)
 OPTIMIZERS = ("sgd", "momentum", "adam", "adamw", "adagrad", "rmsprop", "yogi")
 SCHEDULES = ("constant", "cosine", "linear")
 
@@ -43,8 +47,15 @@ def as_named(given: Iterable[Any], known: Container[str]) -> list[Any]:
     """
     if not isinstance(given, Names):
         return list(given)
-    lists = ([text] if text in known else parts for text, parts in given.written.items())
-    return [name for own in lists for name in own]
+    names: list[str] = []
+    for text, parts in given.written.items():
+        if text in known and len(parts) > 1 and all(part in known for part in parts):
+            raise InputError(
+                f"{text!r} is one name, and also a list of {name_some(parts)}. For the one, put it "
+                f"in double quotes, as in '\"{text}\"'; for the list, repeat the flag for each."
+            )
+        names += [text] if text in known else parts
+    return names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,13 +64,17 @@ class DataConfig(Options):
 
     dataset: str = option(
         "digits",
-        "digits, iris, mnist, mnist-writers, fashion-mnist, cifar10, adult, movielens-1m, "
-        "movielens-100k, shakespeare; or the path of an .npz file, a table, LEAF's JSON, a folder "
-        "with one such file for each client, or a folder or zip of ratings.",
+        f"{', '.join(NAMED_DATA_SETS)}; or the path of an .npz file, a table, LEAF's JSON, a "
+        "folder with one such file for each client, or a folder or zip of ratings.",
         changeable=True,
     )
     data_dir: str | None = option(
         None, "A folder that holds the named data set, to read in place of a download.", None, True
+    )
+    public_dataset: str | None = option(
+        None,
+        "Public or made-up rows, laid out like --dataset, to which the classes, categories and "
+        "scales are fitted in place of the clients' rows. Private training on your data needs it.",
     )
     label_column: str | None = option(None, "In a table, the column to predict.")
     client_column: str | None = option(None, "In a table, the column of clients' ids.")
@@ -229,8 +244,10 @@ class AuditConfig(Options):
     floor: bool | None = option(
         None, "Retrain from a shaken start too; if not given, where a verdict may hang on it."
     )
-    leave_one_in: bool = option(
-        False, "For each leaver, train the run with it alone, so that no other can hide it."
+    leave_one_in: bool | None = option(
+        None,
+        "Train the run with each leaver alone, so that no other can hide it; if not given, for "
+        "each of several leavers that would otherwise pass.",
     )
     num_references: int = option(0, "Retrainings with other seeds, for the spread.", at_least(0))
     strong: bool = option(False, "Add U-LiRA, KLoM and the NeurIPS 2023 score, from shadows.")

@@ -5,7 +5,6 @@ The methods import what they need when called, so that `status` and `receipt` lo
 
 import contextlib
 import logging
-import numbers
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -18,7 +17,7 @@ from fedjax_unlearn.options import take_options
 from fedjax_unlearn.progress import Progress, silent
 from fedjax_unlearn.runs.commands import purge
 from fedjax_unlearn.runs.config import IN_MEMORY, AuditConfig
-from fedjax_unlearn.runs.storage import ledger
+from fedjax_unlearn.runs.storage import receipts
 from fedjax_unlearn.runs.storage.store import Store
 
 if TYPE_CHECKING:
@@ -120,7 +119,7 @@ class Run:
         audit: bool = False,
         **options: Any,
     ) -> dict[str, Any]:
-        """Removes clients, rows or classes from the model and from all later rounds.
+        """Removes clients, rows or classes, one kind at a time, from the model and later rounds.
 
         Args:
             clients: The leavers' ids. `retrain` may have none: it then makes all earlier removals
@@ -143,7 +142,7 @@ class Run:
         moved = _take_locations(options)
         with enrolment.reading_once():
             with self._session(dict(moved), writing=not dry_run) as run:
-                target = erasures.resolve(run, *map(_as_list, (clients, rows, classes)))
+                target = erasures.resolve(run, clients, rows, classes)
                 entry = forget.forget(run, target, method, options, dry_run)
             if method is not None and not dry_run:
                 self._objects["method"] = method
@@ -174,7 +173,7 @@ class Run:
 
         names = [methods] if isinstance(methods, str | Method) else list(methods or ())
         with self._session(_take_locations(options)) as run:
-            target = erasures.resolve(run, *map(_as_list, (clients, rows, classes)))
+            target = erasures.resolve(run, clients, rows, classes)
             return compare.compare(run, target, names, continue_rounds, seeds, options)
 
     def audit(self, **options: Any) -> Audit:
@@ -190,13 +189,34 @@ class Run:
         with self._session(moved, writing=True) as run:
             return audit.audit(run, config)
 
-    def update(self, dataset: Any = None, data_dir: PathLike | None = None) -> dict[str, Any]:
-        """Takes a newer copy of the data. Its new clients and rows count from the next round."""
-        from fedjax_unlearn.runs.commands import train
+    def verify(self, **moved: Any) -> dict[str, Any]:
+        """Checks the files against the manifest and, after a retraining, trains again.
+
+        Returns:
+            Whether all is `verified`, the `reason`, the `damaged` files, and whether a fresh
+            training gave the `same_bits`; that is `None` if there was none.
+        """
+        from fedjax_unlearn.runs.commands import verify
+
+        with self._session(moved) as run:
+            return verify.verify(run)
+
+    def update(
+        self, dataset: Any = None, data_dir: PathLike | None = None, *, accept_changes: bool = False
+    ) -> dict[str, Any]:
+        """Takes a newer copy of the data. Its new clients and rows count from the next round.
+
+        Args:
+            dataset: The copy, if it is not where the run last read it.
+            data_dir: Likewise, for a named data set.
+            accept_changes: Whether to take it though clients have lost or changed rows. That loss
+                is a request in the ledger, and is served by a retraining.
+        """
+        from fedjax_unlearn.runs.commands import update
 
         moved = _take_locations({"dataset": dataset, "data_dir": data_dir})
-        with self._session(moved, writing=True, keep=True) as run, ledger.dating(self._store):
-            return dict(train.update(run))
+        with self._session(moved, writing=True, keep=True) as run, receipts.dating(self._store):
+            return update.update(run, accept_changes)
 
     def status(self) -> dict[str, Any]:
         """The `round`, and the ids of `clients` in training, `unknown` and `forgotten`."""
@@ -213,25 +233,43 @@ class Run:
             if output is not None:
                 raise InputError("A page is the receipt of one person. Name one with --client.")
             with self._store.reading():
-                return ledger.receipt(self._store, self._store.manifest())
+                return receipts.receipt(self._store, self._store.manifest())
         with self._store.reading():
-            found = ledger.personal_receipt(self._store, self._store.manifest(), str(client))
+            found = receipts.personal_receipt(self._store, self._store.manifest(), str(client))
         if output is not None:
             from fedjax_unlearn import outputs
-            from fedjax_unlearn.audit import receipts
+            from fedjax_unlearn.audit.receipts import page
 
             outputs.require_suffix(path := self._output(output), ".html", ".htm")
             with outputs.replacing(path) as stream:
-                stream.write(receipts.page(found).encode())
+                stream.write(page(found).encode())
         return found
 
-    def purge(self, *, drop_guard: bool = False, dry_run: bool = False) -> dict[str, Any]:
-        """Deletes what derives from forgotten clients, but for the model and the ledger."""
+    def purge(
+        self, *, drop_guard: bool = True, dry_run: bool = False, **moved: Any
+    ) -> dict[str, Any]:
+        """Deletes what derives from forgotten clients, but for the model and the requests' record.
+
+        Args:
+            drop_guard: Whether the guards go too. The leavers' rows can be rebuilt from one.
+            dry_run: Only say what would be deleted, and what that rules out.
+            **moved: `dataset` or `data_dir`. The data is read if the encoder must be fitted again.
+        """
+        locations = _take_locations(moved)
+        if moved:
+            raise InputError(f"A purge has no option {name_some(moved)}.")
+
+        def session() -> "Session":
+            from fedjax_unlearn.runs.session import Session
+
+            objects = self._objects | _take_objects(locations)
+            return Session(self._store, self._progress, locations, objects, self._opening)
+
         if dry_run:
             with self._store.reading():
-                return purge.purge(self._store, drop_guard=drop_guard, dry_run=True)
-        with self._store.writing(), ledger.dating(self._store):
-            return purge.purge(self._store, drop_guard=drop_guard, dry_run=False)
+                return purge.purge(self._store, session, drop_guard=drop_guard, dry_run=True)
+        with self._store.writing(), receipts.dating(self._store):
+            return purge.purge(self._store, session, drop_guard=drop_guard, dry_run=False)
 
     def export(
         self, output: PathLike | None = None, *, at: int | str | None = None, **moved: Any
@@ -248,6 +286,11 @@ class Run:
         from fedjax_unlearn import outputs
         from fedjax_unlearn.runs.commands import serve
 
+        if output is not None and self.workdir.resolve() in self._output(output).resolve().parents:
+            raise InputError(
+                f"--output is within {self.workdir}, where the model would outlive later requests. "
+                "Name a place outside the run's folder."
+            )
         with self._session(moved) as run:
             arrays = serve.parameters(run, at)
             if output is not None and not (path := self._output(output)).suffix:
@@ -320,6 +363,8 @@ class Run:
         path = outputs.apart_from(output, dataset, *read)
         if path.suffix.lower() in (".csv", ".npz") and path.resolve().parent == Path(dataset):
             raise InputError(f"--output would put {output} among the data. Name another folder.")
+        if self._store.reserves(path) or path.resolve() == self.workdir.resolve():
+            raise InputError(f"--output would put {output} among the run's files. Name another.")
         return path
 
     @contextlib.contextmanager
@@ -370,7 +415,7 @@ def _take_objects(options: dict[str, Any]) -> dict[str, Any]:
     """Returns the options that are objects, and leaves `IN_MEMORY` in their place."""
     objects = {
         key: options[key]
-        for key in ("dataset", "model", "init_from")
+        for key in ("dataset", "model", "init_from", "public_dataset")
         if not isinstance(options.get(key), str | os.PathLike | None)
     }
     options.update(dict.fromkeys(objects, IN_MEMORY))
@@ -385,10 +430,3 @@ def _take_locations(options: dict[str, Any]) -> dict[str, Any]:
     """Removes the options that say where the data is, and returns those that are set."""
     locations = {key: options.pop(key, None) for key in ("dataset", "data_dir")}
     return {key: value for key, value in locations.items() if value is not None}
-
-
-def _as_list(clients: Any) -> list[object]:
-    """One id as a list of one, so that `"17"` is not the clients 1 and 7."""
-    if isinstance(clients, str | numbers.Integral):
-        return [clients]
-    return clients if isinstance(clients, list) else list(clients)

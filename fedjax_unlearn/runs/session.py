@@ -83,7 +83,16 @@ class Session:
         if file := self.manifest.start:
             arrays, _ = checkpoints.load(self.store, file)
             start = dataclasses.replace(start, arrays=arrays)
-        return Setup(self.config.train, model, lambda: self.population, task, start)
+        setup = Setup(self.config.train, model, lambda: self.population, task, start)
+        if self.manifest.encoder_is_public or self.config.train.pretrained:
+            self.store.checked(self.manifest.checkpoint)
+            note = checkpoints.read_note(self.store, self.manifest.checkpoint)
+            stored: Any = encoders.encoder_from_json(note["encoder"])
+            setup = setup._replace(
+                public_encoder=stored if self.manifest.encoder_is_public else None,
+                text_encoder=stored if self.config.train.pretrained else None,
+            )
+        return setup._replace(excluded=self.config.data.exclude_clients)
 
     @functools.cached_property
     def trained(self) -> tuple[Members, ServerState]:

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from fedjax_unlearn import __version__, federated
+from fedjax_unlearn import __version__, federated, trees, unlearning
 from fedjax_unlearn.federated import Federation
 from fedjax_unlearn.runs import InputError, Run
 from tests import samples
@@ -58,7 +58,12 @@ def test_dropping_a_memorised_client_is_not_forgetting(copy, monkeypatch):
     monkeypatch.setattr(Federation, "rounds", None)
     assert dataclasses.replace(copy.audit(), time=audit.time, trainings=2) == audit
     copy.purge()
-    assert not [*copy.workdir.glob("report.*"), *copy.workdir.glob("references/*")]
+    assert not [*copy.workdir.glob("report.[ct]*"), *copy.workdir.glob("references/*")]
+    kept = json.loads((copy.workdir / "report.json").read_text())
+    (own,), page = kept["per_client"].values(), (copy.workdir / "report.html").read_text()
+    assert (own["verdict"], own["distance_ratio"]) == ("not_forgotten", audit.distance_ratio)
+    assert audit.model_hash in page and "<script" not in page and "base64" not in page
+    assert "loss" not in json.dumps(kept)
 
 
 def test_a_retraining_is_forgotten_and_other_seeds_give_the_spread(copy):
@@ -92,16 +97,18 @@ def test_too_much_is_no_success(copy, options, expected):
     assert copy.audit().verdict in expected
 
 
-def test_an_audit_needs_a_request_and_its_rows(run, tmp_path, caplog):
+def test_an_audit_needs_a_request_and_takes_an_older_copy(run, tmp_path):
     with pytest.raises(InputError, match="Nobody"):
         run.audit()
     with pytest.raises(InputError, match="dry run"):
         run.forget(["a"], audit=True, dry_run=True)
     older = shutil.copy(data := tmp_path / "data.npz", tmp_path / "older.npz")
     samples.save_clients(data, "bcdef")
-    assert run.forget(["a"], "retrain", audit=True)["audit"] is None
-    assert "older copy" in caplog.text and run.status()["forgotten"] == ["a"]
-    assert run.audit(dataset=older).verdict == "forgotten"
+    assert run.forget(["a"], "retrain", audit=True)["audit"]["measured_on"] == "retained"
+    with pytest.raises(InputError, match="older copy"):
+        run.audit(strong=True)
+    audit = run.audit(dataset=older)
+    assert (audit.verdict, audit.measured_on) == ("forgotten", "forgotten")
     assert run.status()["config"]["dataset"] == str(data)
 
 
@@ -183,3 +190,24 @@ def test_a_reference_is_not_used_once_the_model_has_been_edited(tmp_path):
 
     opened(1).forget(["a"], "drop", audit=True)
     assert (opened(1).audit().trainings, opened(2).audit(floor=False).trainings) == (0, 1)
+
+
+@pytest.mark.parametrize("by_rows", [False, True])
+def test_a_large_leaver_does_not_mask_a_small_one_of_the_same_request(tmp_path, by_rows):
+    """The method gives the model of a run without `large`, and so leaves all of `small` in."""
+    x, y = samples.rows_of("b")
+    nudges, wrong = np.arange(4).repeat(len(x))[:, None] / 99, (y + 1) % 3
+    odd = {"large": (np.tile(x, (4, 1)) + nudges, np.tile(wrong, 4)), "small": (x[:5], wrong[:5])}
+    data = samples.save_clients(tmp_path / "data.npz", "acd", changed=odd)
+    run = samples.train(tmp_path / "run", data)
+    partly = samples.train(tmp_path / "partly", data, exclude_clients=["large"]).export()
+    method = unlearning.Method(lambda s, _: (s._replace(params=trees.fill(s.params, partly)), {}))
+    if by_rows:
+        owners = np.load(data)["client"]
+        run.forget(rows=np.flatnonzero(np.isin(owners, list(odd)))[:-1], method=method)
+    else:
+        run.forget(list(odd), method)
+
+    assert run.audit(leave_one_in=False).per_client["small"]["verdict"] == "forgotten"
+    small = run.audit().per_client["small"]
+    assert small["verdict"] == "not_forgotten" and small["distance_ratio"] > 0.8

@@ -1,10 +1,10 @@
 """Schedules, clipping, privacy and fine-tuning in a stored run, each with forgetting."""
 
-import dp_accounting as dp
 import numpy as np
 import optax
 import pytest
 
+from fedjax_unlearn import accounting
 from fedjax_unlearn.runs import InputError, Run
 from fedjax_unlearn.runs.clients import optimizers
 from fedjax_unlearn.runs.config import TrainConfig
@@ -14,7 +14,13 @@ from tests import samples
 SCHEDULED = {"client_lr_schedule": "cosine", "server_lr_schedule": "linear", "warmup_rounds": 2}
 SCHEDULED |= {"server_optimizer": "adam", "server_lr": 0.01, "server_eps": 1e-3}
 SCHEDULED |= {"weight_decay": 0.01, "clip_norm": 0.1, "freeze": ["Dense_0/*"]}
-PRIVATE = {"clip_norm": 0.5, "noise_multiplier": 4.0, "clients_per_round": 3}
+PUBLIC = {"x": np.zeros((3, 6)), "y": np.arange(3)}
+PRIVATE = {
+    "public_dataset": PUBLIC,
+    "clip_norm": 0.5,
+    "noise_multiplier": 4.0,
+    "clients_per_round": 3,
+}
 
 
 @pytest.fixture
@@ -84,7 +90,7 @@ def test_starting_weights_must_fit_but_for_the_head(run, data, tmp_path, caplog)
         "No parameter matches": {"freeze": ["dense*"]},
         "every parameter": {"freeze": ["*"]},
         "schedule ends": {"client_lr_schedule": "linear", "warmup_rounds": 5, "rounds": 5},
-        "needs a --clip_norm": {"noise_multiplier": 1},
+        "needs a --clip_norm": {"noise_multiplier": 1, "public_dataset": PUBLIC},
         "--weighting=uniform": PRIVATE | {"weighting": "examples"},
         "--selection": PRIVATE | {"selection": "random"},
     }.items():
@@ -99,12 +105,8 @@ def test_starting_weights_must_fit_but_for_the_head(run, data, tmp_path, caplog)
 
 def test_epsilon_counts_every_round_that_read_a_clients_data(data, tmp_path):
     def spent(**rounds):
-        accountant = dp.rdp.RdpAccountant(neighboring_relation=dp.NeighboringRelation.REPLACE_ONE)
-        for name, count in rounds.items():
-            population = {"five": 5, "six": 6}[name]
-            event = dp.SampledWithoutReplacementDpEvent(population, 3, dp.GaussianDpEvent(2.0))
-            accountant.compose(event, count)
-        return pytest.approx(accountant.get_epsilon(1e-5))
+        counts = [{"five": 5, "six": 6}[name] for name, n in rounds.items() for _ in range(n)]
+        return pytest.approx(accounting.epsilon(counts, 3, 4.0, 1e-5))
 
     run = samples.train(tmp_path / "run", data, 4, **PRIVATE)
     assert run.status()["privacy"]["epsilon"] == spent(six=4)
@@ -118,10 +120,10 @@ def test_epsilon_counts_every_round_that_read_a_clients_data(data, tmp_path):
 
     run.forget(["b"], "coupled", audit=True)
     found = run.receipt("b", tmp_path / "b.html")["privacy"]
-    assert found["not_covered"][:-1] == covered["not_covered"]
+    assert found["epsilon"] is None and found["not_covered"] == covered["not_covered"]
     for page in (tmp_path / "b.html", run.workdir / "report.html"):
         text = page.read_text()
-        assert f"ε = {covered['epsilon']:.3g}" in text and "request 2 (coupled)" in text
+        assert "no finite ε holds" in text and "request 2 (coupled)" in text
 
 
 def test_a_compact_sum_keeps_its_small_values_and_loses_no_more_when_packed_again():

@@ -75,10 +75,10 @@ def test_purge_deletes_what_the_receipt_lists(run):
     assert "residual" in run.purge(dry_run=True)["rules_out"][0]
     assert samples.contents(run.workdir) == before
 
-    assert {one["kind"] for one in run.purge()["remains"]} == {"model", "guard"}
+    assert {one["kind"] for one in run.purge(drop_guard=False)["remains"]} == {"model", "guard"}
     left = {"/".join(path.parts[:2]) for path in samples.contents(run.workdir)}
     assert left == {"run.json", *listed["model"], *listed["guard"]}
-    assert [one["kind"] for one in run.purge(drop_guard=True)["remains"]] == ["model"]
+    assert [one["kind"] for one in run.purge()["remains"]] == ["model"]
     samples.assert_same_model(run, model)
 
 

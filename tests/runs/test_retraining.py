@@ -45,10 +45,9 @@ def test_for_a_user_with_an_item_of_its_own(tmp_path):
     np.testing.assert_allclose(run.predict(pairs), [one["rating"] for one in unrated], rtol=1e-6)
 
     run.forget([1], "residual")
-    # A user's row starts at zero. Row 0 is padding, and user 1 has row 1.
-    assert not run.export()["embeddings/user"][1].any()
+    # Row 0 is padding. The user's row has gone, with that of the film that only they had seen.
+    assert [len(run.export()[f"embeddings/{key}"]) for key in ("user", "item")] == [1 + 4, 1 + 12]
     run.train(4)
-    assert not run.export()["embeddings/user"][1].any()
 
     run.forget(method="retrain")
     fresh = train("fresh", range(2, 6))

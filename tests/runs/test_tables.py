@@ -93,15 +93,18 @@ def test_a_leaver_decides_neither_task_nor_type(tmp_path, frame, column, theirs,
     assert run.status()["config"]["task"] == fresh.status()["config"]["task"]
 
 
-def test_an_id_that_lost_its_zeros_is_pointed_out(tmp_path, frame, caplog):
+def test_an_id_that_lost_its_zeros_is_pointed_out(tmp_path, frame):
     frame = frame[frame.shop != "7"]
     run = Run.create(tmp_path / "run", dataset=save(frame, tmp_path / "t.csv"), **COLUMNS)
     save(frame.replace({"shop": {"007": "7"}}), tmp_path / "t.csv")
     with pytest.raises(InputError, match=r"'007' is missing.*It has '7', but ids are text"):
         run.train(1)
+    with pytest.raises(InputError, match="one client spelt in two ways"):
+        run.update(accept_changes=True)
     run.forget(["007"], "retrain")
-    assert run.update()["joined"] == ["7"]
-    assert "looks like '007', which was forgotten" in caplog.text
+    with pytest.raises(InputError, match="looks like '007', which was forgotten"):
+        run.update()
+    assert run.update(accept_changes=True)["joined"] == ["7"]
 
 
 def test_other_spellings_of_a_leaver_are_pointed_out(tmp_path, caplog):

@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 
 from fedjax_unlearn import hashing, hub, paths
-from fedjax_unlearn.data import partitions, sources
+from fedjax_unlearn.data import encoders, partitions, sources
 from fedjax_unlearn.data.dataset import Dataset
+from fedjax_unlearn.data.encoders import Encoder
 from fedjax_unlearn.data.population import Population, Splits
 from fedjax_unlearn.data.tabular import Columns
 from fedjax_unlearn.errors import InputError, name_some, require_among
 from fedjax_unlearn.runs import presets
 from fedjax_unlearn.runs.clients import language
+from fedjax_unlearn.runs.clients.members import Setup
 from fedjax_unlearn.runs.config import IN_MEMORY, Config, DataConfig, Names, as_named
-from fedjax_unlearn.runs.storage.manifest import Erasure, File, Manifest, Roster
+from fedjax_unlearn.runs.storage.manifest import File, Manifest, Roster
 from fedjax_unlearn.runs.storage.store import Store
 from fedjax_unlearn.tables import spelling
 from fedjax_unlearn.tables.table import READING
@@ -27,7 +29,7 @@ from fedjax_unlearn.tasks import task_of
 
 log = logging.getLogger(__name__)
 
-_SYNTHETIC_CLIENTS = 10
+_SYNTHETIC_CLIENTS, _PUBLIC_TOKENS = 10, 256
 _READ = contextvars.ContextVar[dict[tuple[str, str | None], Dataset]]("data sets read")
 
 
@@ -44,7 +46,7 @@ def reading_once() -> Iterator[None]:
 def with_absolute_paths(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options with paths that hold from any folder."""
     options = dict(options)
-    for key in ("dataset", "data_dir", "init_from"):
+    for key in ("dataset", "data_dir", "init_from", "public_dataset"):
         if options.get(key) is not None and (
             key == "data_dir" or options[key] not in (*sources.NAMES, IN_MEMORY)
         ):
@@ -106,64 +108,82 @@ def enrol(options: Mapping[str, Any], given: Any = None) -> tuple[Config, Popula
     return (
         config,
         population,
-        _admit(Roster([], {}, {}, unknown, passed_over), population, members, 0),
+        admit(Roster([], {}, {}, unknown, passed_over), population, members, 0),
     )
-
-
-def admit_newcomers(manifest: Manifest, population: Population) -> tuple[Roster, list[str]]:
-    """The roster with the clients that the run has not met, and with members' further rows.
-
-    Both count from the next round on. Returns it with the newcomers.
-    """
-    roster = manifest.roster
-    if manifest.partition is not None:
-        raise InputError(
-            f"This run's clients are synthetic (--partition={manifest.config.data.partition}), so "
-            "new rows belong to nobody. Only a run on data with client ids can be updated."
-        )
-    if back := [name for name in manifest.forgotten if name in population.owners]:
-        raise InputError(
-            f"Client {name_some(back)} was forgotten, and {manifest.config.data.dataset} has "
-            "rows with that id. Erase those rows; a forgotten id cannot join again."
-        )
-    grown = _grown(roster, population)
-    require_unaltered(manifest, population, but=grown)
-    steps = {c: [*roster.growth.get(c, ()), [len(roster.intakes), n]] for c, n in grown.items()}
-    roster = dataclasses.replace(
-        roster,
-        erasures=[_pruned(one, population) for one in roster.erasures],
-        fingerprints=roster.fingerprints | {c: str(population.fingerprint(c)) for c in grown},
-        growth=roster.growth | steps,
-    )
-    new = sorted(population.owners.keys() - {*roster.members, *roster.unknown, *roster.passed_over})
-    for name, leaver in look_alikes(new, manifest.forgotten).items():
-        log.warning(
-            f"Client '{name}' joins, and looks like '{leaver}', which was forgotten. If they are "
-            f'the same, run "forget --clients={name}" before training goes on.'
-        )
-    return (_admit(roster, population, new, manifest.round) if new or grown else roster), new
 
 
 def require_unaltered(
     manifest: Manifest, population: Population, but: Collection[str] = ()
 ) -> None:
     """Refuses data in which a member's rows differ from those that it trained on."""
-    if altered := population.altered(manifest.roster.fingerprints, but):
-        missing = [name for name in altered if name not in population.owners]
-        if set(altered) <= _grown(manifest.roster, population).keys():
-            raise InputError(
-                f"The data of client {name_some(altered)} has changed in "
-                f'{manifest.config.data.dataset}: it has more rows. "update" adds them.'
-            )
+    altered, dataset = population.altered(manifest.roster.fingerprints, but), manifest.config.data
+    if not altered:
+        return
+    missing = [name for name in altered if name not in population.owners]
+    if set(altered) <= grown(manifest.roster, population).keys():
+        raise InputError(
+            f"The data of client {name_some(altered)} has changed in {dataset.dataset}: it has "
+            'more rows. "update" adds them.'
+        )
+    if missing:
         twins = look_alikes(missing, population.owners.keys() - manifest.roster.members.keys())
         hint = f" It has {name_some(twins.values())}, but ids are text." if twins else ""
         raise InputError(
-            f"The data of client {name_some(missing or altered)} "
-            f"{'is missing from' if missing else 'has changed in'} {manifest.config.data.dataset} "
-            f"since training{'' if missing else ', in its values or in the order of its rows'}"
-            f".{hint} Point --dataset or --data_dir at an unchanged copy, or remove the client "
-            'with "forget --method=retrain", which does without its rows.'
+            f"The data of client {name_some(missing)} is missing from {dataset.dataset}.{hint} "
+            'If the client has left, "forget" removes it without its rows, and "update '
+            '--accept_changes" takes the data as it is now. Otherwise point --dataset or '
+            "--data_dir at an unchanged copy."
         )
+    raise InputError(
+        f"The data of client {name_some(altered)} has changed in {dataset.dataset} since training, "
+        'in its values or in the order of its rows. "update --accept_changes" takes the data as it '
+        "is now, and removes the lost rows from the model. Otherwise point --dataset or --data_dir "
+        "at an unchanged copy."
+    )
+
+
+def public_encoder(
+    config: Config, population: Population, setup: Setup, given: Any
+) -> Encoder | None:
+    """The encoder of a run that may not fit one to its clients: it is released with no noise."""
+    data, dataset = config.data, population.dataset
+    if data.public_dataset is None and not config.train.noise_multiplier:
+        return None
+    if dataset.catalogue is not None:
+        if data.public_dataset is None:
+            return None  # Private training refuses embedding tables.
+        raise InputError("--public_dataset is not for ratings, whose users are the clients.")
+    if dataset.is_text:
+        if data.public_dataset is not None:
+            raise InputError("Text needs no --public_dataset: --max_tokens says all that it would.")
+        encoder = language.unfitted_encoder(config.train)
+        length = encoder.length or min(_PUBLIC_TOKENS, encoder.context)
+        return dataclasses.replace(encoder, length=length, has_prompts=bool(data.prompt_column))
+    if data.public_dataset is not None:
+        public = dataclasses.replace(data, dataset=data.public_dataset, task=setup.task)
+        dataset = _load_public(config._replace(data=public), given, dataset.reading)
+    elif data.dataset not in sources.NAMES:
+        raise InputError(
+            "Private training cannot fit the classes, categories and scales to the clients' rows, "
+            "since those are released with the model and would give rows away. Give "
+            "--public_dataset a file like your data with public or made-up rows: each class and "
+            "category at least once, and numbers of the usual size."
+        )
+    fitting = encoders.Fitting(setup.task, isinstance(setup.model, str))
+    return encoders.fit_encoder(dataset, np.arange(len(dataset.train.labels)), fitting=fitting)
+
+
+def _load_public(config: Config, given: Any, reading: int) -> Dataset:
+    """Public rows belong to nobody, so they need no column of clients."""
+    data = config.data
+    try:
+        return _load(config, given, reading)
+    except InputError:
+        if data.client_column is None:
+            raise
+    return _load(
+        config._replace(data=dataclasses.replace(data, client_column=None)), given, reading
+    )
 
 
 def load_population(store: Store, manifest: Manifest, given: Any) -> Population:
@@ -222,7 +242,7 @@ def _find_rows(dataset: Dataset, hashes: Mapping[str, np.ndarray]) -> dict[str, 
     return owners
 
 
-def _grown(roster: Roster, population: Population) -> dict[str, int]:
+def grown(roster: Roster, population: Population) -> dict[str, int]:
     """For each member that has more rows after those that it had, how many it had."""
     counts = {
         name: population.rows_before_growth(name, roster.fingerprints[name])
@@ -242,19 +262,8 @@ def look_alikes(ids: Collection[str], others: Collection[str]) -> dict[str, str]
     return {name: known[plain(name)] for name in ids if known and plain(name) in known}
 
 
-def _pruned(erasure: Erasure, population: Population) -> Erasure:
-    """The erasure without the hashes of rows that the user has erased since."""
-    everything, rows = population.after([]), {}
-    for name, hashes in erasure.rows.items():
-        present = {
-            f"{word:016x}" for word in population.dataset.row_hashes[everything.rows(name, "all")]
-        }
-        if left := sorted(present.intersection(hashes)):
-            rows[name] = left
-    return erasure._replace(rows=rows)
-
-
-def _admit(roster: Roster, population: Population, clients: list[str], round: int) -> Roster:
+def admit(roster: Roster, population: Population, clients: list[str], round: int) -> Roster:
+    """The roster with one more intake, from which these clients train."""
     return dataclasses.replace(
         roster,
         intakes=[*roster.intakes, round],

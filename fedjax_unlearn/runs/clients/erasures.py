@@ -3,10 +3,11 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedjax_unlearn import naming
 from fedjax_unlearn.data.population import Forgotten
 from fedjax_unlearn.errors import InputError, in_order, name_some, require_among
 from fedjax_unlearn.evaluation.groups import CURVE_GROUPS
@@ -15,7 +16,7 @@ from fedjax_unlearn.runs.clients import enrolment
 from fedjax_unlearn.runs.clients.members import Members
 from fedjax_unlearn.runs.config import as_named
 from fedjax_unlearn.runs.session import Session
-from fedjax_unlearn.runs.storage.manifest import Erasure, Manifest
+from fedjax_unlearn.runs.storage.manifest import Erasure, Manifest, Roster
 from fedjax_unlearn.unlearning.forget_set import ForgetSet
 
 log = logging.getLogger(__name__)
@@ -46,16 +47,21 @@ class Target(NamedTuple):
 
 def resolve(
     run: Session,
-    clients: Sequence[object] = (),
-    rows: Sequence[object] = (),
-    classes: Sequence[object] = (),
+    clients: Any = (),
+    rows: Any = (),
+    classes: Any = (),
 ) -> Target:
     """Checks what a request names: clients by id, rows by their place in the data, and classes."""
-    before, roster, named = (
-        run.population,
-        run.manifest.roster,
-        _checked_clients(run.manifest, clients),
-    )
+    given = {"clients": clients, "rows": rows, "classes": classes}
+    lists = {key: naming.as_list(one, key) for key, one in given.items()}
+    kinds, (clients, rows, classes) = [key for key in lists if lists[key]], lists.values()
+    if len(kinds) > 1:
+        raise InputError(
+            f"--{kinds[0]} with --{kinds[1]} could mean all of both, or only what they share. Make "
+            "one request for each; for a part of a client's data, give --rows alone."
+        )
+    before, roster = run.population, run.manifest.roster
+    named = _checked_clients(run.manifest, clients)
     enrolment.require_unaltered(run.manifest, before, but=set(named))
     erasure = _erasure(run, rows, classes) if rows or classes else None
     erasures = [*roster.erasures, *filter(None, [erasure])]
@@ -91,6 +97,16 @@ def resolve(
         retained,
         retained.forget_set(forgotten, joined, has_rows),
     )
+
+
+def of_losses(run: Session, roster: Roster, clients: Sequence[str]) -> Target:
+    """The request for rows that these clients no longer have. `roster` is the one afterwards."""
+    population, before = run.population, run.manifest.roster
+    leavers = [name for name in clients if name not in roster.members]
+    forgotten = Forgotten(population, population, sorted(clients), leavers)
+    retained = run.members(run.federation.encoder, roster)
+    joined = min(before.intakes[before.members[name]] for name in clients)
+    return Target([], [], forgotten, retained, retained.forget_set(forgotten, joined, False))
 
 
 def _checked_clients(manifest: Manifest, clients: Sequence[object]) -> list[str]:
@@ -131,6 +147,7 @@ def _erasure(
         row for row in named_rows if not str(row).isdecimal() or int(str(row)) >= len(labels)
     ]:
         raise InputError(f"--rows has {name_some(wrong)}; rows count from 0 to {len(labels) - 1}.")
+    naming.require_positions(named_rows, len(labels), "--rows")
     wanted = np.unique([int(str(row)) for row in named_rows]).astype(np.int64)
     # Synthetic clients find their rows by content, so a row stands for its copies there.
     keys = hashes if run.manifest.partition else np.arange(len(labels))

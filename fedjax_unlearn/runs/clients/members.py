@@ -16,16 +16,18 @@ from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.evaluation import groups
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard
 from fedjax_unlearn.federated import Clients, Federation, Selector, ServerState
-from fedjax_unlearn.federated.federation import LazyClients
+from fedjax_unlearn.federated.federation import LazyClients, Refit
 from fedjax_unlearn.models import ModelSpec
 from fedjax_unlearn.models.pretrained import Start
-from fedjax_unlearn.runs.clients import language, networks, optimizers
+from fedjax_unlearn.runs.clients import language, networks, optimizers, refitting
 from fedjax_unlearn.runs.config import TrainConfig
 from fedjax_unlearn.runs.storage.manifest import Roster
 from fedjax_unlearn.selection.registry import build_selector
 from fedjax_unlearn.tasks import task_of
 from fedjax_unlearn.unlearning.forget_set import ForgetSet
 
+# On so many retained rows, a model under a new encoder is compared with the old one.
+_ROWS_COMPARED = 1024
 # Options that `Federation` takes as they are.
 _PASSED_ON = (
     "batch_size",
@@ -71,6 +73,9 @@ class Setup(NamedTuple):
         population_fn: Reads the data.
         task: A table's task, unless its labels are to decide.
         start: The starting weights, and what is frozen.
+        public_encoder: The encoder, if it is not to be fitted to the clients.
+        text_encoder: A stored run's, whose way of reading a pretrained model is kept.
+        excluded: The clients of `--exclude_clients`.
     """
 
     config: TrainConfig
@@ -78,6 +83,9 @@ class Setup(NamedTuple):
     population_fn: Callable[[], Population]
     task: str | None = None
     start: Start = Start()
+    public_encoder: Encoder | None = None
+    text_encoder: TextEncoder | None = None
+    excluded: Collection[str] = ()
 
     def fit(self, rosters: Mapping[int, Roster], is_strict: bool = False) -> "Members":
         """The members, with encoders fitted as `train` and `update` would have fitted them.
@@ -88,12 +96,16 @@ class Setup(NamedTuple):
         """
         everyone = rosters[min(rosters)]
         population, encoders = self.population_fn().after(everyone.erasures), dict[int, Encoder]()
-        text = language.unfitted_encoder(self.config) if population.dataset.is_text else None
+        text = None
+        if population.dataset.is_text:
+            text = language.unfitted_encoder(self.config, self.text_encoder)
         fitting = Fitting(self.task, isinstance(self.model, str), is_strict, text)
         for intake, start in enumerate(everyone.intakes):
             rows = population.added_by(intake, everyone.members, "train")
             if len(rows) and encoders:
                 encoders[start] = encoders[max(encoders)].extended(population.dataset, rows, False)
+            elif len(rows) and self.public_encoder:
+                encoders[start] = self.public_encoder
             elif len(rows):
                 founders = [name for name, at in everyone.members.items() if at <= intake]
                 later = population.rows_of(everyone.members, "train")
@@ -137,6 +149,7 @@ class Members(Federation):
         self.setup, self.encoder, self.roster, config = setup, encoder, roster, setup.config
         self._rosters, self._encoders = rosters or {0: roster}, encoders or {0: encoder}
         self._refit = functools.cache(lambda: setup.fit({0: roster}))
+        self._carried: dict[str, Refit | None] = {}  # Copies of this federation share it.
         keywords = {name: getattr(config, name) for name in _PASSED_ON}
         if isinstance(encoder, TextEncoder):
             model = language.model(config, encoder, setup.start)
@@ -156,8 +169,12 @@ class Members(Federation):
     @functools.cached_property
     def population(self) -> Population:
         """The data, less what the roster has erased, and less the rows of later intakes."""
-        population = self.setup.population_fn().after(self.roster.erasures)
-        return population.as_of(len(self.roster.intakes) - 1)
+        roster, population = self.roster, self.setup.population_fn()
+        if population.has_own_ids:
+            known = {*roster.members, *roster.unknown, *roster.passed_over}
+            absent = (roster.left | (population.dataset.owners or {}).keys()) - known
+            population = population.without_held_out_of(absent.union(self.setup.excluded))
+        return population.after(roster.erasures).as_of(len(roster.intakes) - 1)
 
     @functools.cached_property
     def scoreboard(self) -> Scoreboard:
@@ -209,6 +226,21 @@ class Members(Federation):
     def refitted(self) -> Federation:
         fresh = self._refit()
         return self if set(fresh._encoders.values()) == {self.encoder} else fresh
+
+    def refit(self, state: ServerState) -> Refit | None:
+        encoder = self._refit().encoder
+        if encoder == self.encoder:
+            return Refit(self)
+        if "refit" not in self._carried:
+            rows, dataset = self.population.rows_of(self.ids, "train"), self.population.dataset
+            count = _ROWS_COMPARED // getattr(encoder, "length", 1) or 1
+            raw = dataset.train.take(rows[:: -(-len(rows) // count)])
+            old, new = (
+                refitting.Fitted(one, one.encoder, one.encoder.encode(raw, dataset.catalogue))
+                for one in (self, Members(self.setup, encoder, self.roster))
+            )
+            self._carried["refit"] = refitting.carry_over(old, new, state, raw)
+        return self._carried["refit"]
 
     def fitted(self, state: ServerState) -> ServerState:
         """A table's rows for later clients have their initial values."""

@@ -13,7 +13,7 @@ from fedjax_unlearn.audit import paired, report, verdict
 from fedjax_unlearn.audit.metrics import Outputs
 from fedjax_unlearn.audit.result import Audit, Judgement
 from fedjax_unlearn.data.population import Forgotten
-from fedjax_unlearn.errors import InputError, in_order, name_some
+from fedjax_unlearn.errors import InputError, in_order
 from fedjax_unlearn.evaluation import shadowing
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard, Trained, marks
 from fedjax_unlearn.options import RemovalConfig
@@ -22,7 +22,7 @@ from fedjax_unlearn.runs.commands import texts
 from fedjax_unlearn.runs.commands.references import BEFORE_TRAINING, References
 from fedjax_unlearn.runs.config import AuditConfig
 from fedjax_unlearn.runs.session import Session
-from fedjax_unlearn.runs.storage import checkpoints, ledger
+from fedjax_unlearn.runs.storage import checkpoints, ledger, receipts
 from fedjax_unlearn.runs.storage.manifest import Roster
 from fedjax_unlearn.unlearning import methods
 
@@ -37,44 +37,48 @@ def audit(run: Session, config: AuditConfig) -> Audit:
             'Nobody has been forgotten yet. Use "forget", or try methods with "compare".'
         )
     enrolment.require_unaltered(manifest, run.population)
-    gone, erased = _gone(run)
-    board, references = run.federation.scoreboard_with(gone), References(run, gone.leavers)
-    if not board.num_examples(run.federation, ["forgotten"]):
-        raise InputError(
-            "An audit needs the training rows that were forgotten, and the data no longer has "
-            "them (or a purge has taken a synthetic partition). Point --dataset at an older copy."
-        )
-    if erased:
-        log.warning(
-            f"The rows of client {name_some(erased)} are gone, so the audit leaves them out."
-        )
-    # The shadows come first, since they may need a method that has to be given again.
-    everyone = references.timeline()[BEFORE_TRAINING]
-    strong = _strong(run, gone, everyone, board, config.num_shadows) if config.strong else None
+    gone = _gone(run)
+    board, references = run.federation.scoreboard_with(gone), References(run, gone)
+    has_rows, strong = bool(board.num_examples(run.federation, ["forgotten"])), None
+    if config.strong:
+        if not has_rows:
+            raise InputError(
+                "--strong needs the training rows that were forgotten, and the data no longer has "
+                "them. Leave it out, or point --dataset at an older copy."
+            )
+        # The shadows come first, since they may need a method that has to be given again.
+        everyone = references.timeline()[BEFORE_TRAINING]
+        strong = _strong(run, gone, everyone, board, config.num_shadows)
 
     retrained = references.retrained()
-    models = {"model": run.trained, "nothing": references.nothing(), "retrained": retrained}
-    judgement = _judge(run, config, gone, board, references, models)
-    text, further = (
-        texts.evidence(models, gone, board) if run.population.dataset.is_text else (None, {})
-    )
+    nothing = references.nothing() if has_rows else references.nothing_without_rows()
+    models = {"model": run.trained, "nothing": nothing or retrained, "retrained": retrained}
+    judgement, not_audited = _Trial(run, config, gone, board, references, models).judge()
+    text, further = None, dict[str, dict[str, Any]]()
+    if has_rows and run.population.dataset.is_text:
+        text, further = texts.evidence(models, gone, board)
+    metrics = {
+        name: board.metrics(one)
+        | further.get(name, {})
+        | board.closeness(one, models["nothing"], retrained)
+        | {"attack_auc": judgement.attack[name]["auc"] if judgement.attack else None}
+        for name, one in models.items()
+        if nothing or name != "nothing"
+    }
+    facts = judgement.to_json()
+    if nothing is None:
+        facts["findings"] = [one | {"nothing": None} for one in judgement.findings]
     result = Audit(
-        **judgement.to_json(),
+        **facts,
         exact=not ledger.approximate_requests(manifest),
         round=manifest.round,
-        clients=in_order(gone.clients),
-        not_audited=erased,
+        clients=list(judgement.per_client),
+        not_audited=not_audited,
         requests=[
             {k: entry[k] for k in ("request", "round", "method", "exact")}
             for entry in manifest.ledger
         ],
-        metrics={
-            name: board.metrics(one)
-            | further.get(name, {})
-            | board.closeness(one, models["nothing"], retrained)
-            | {"attack_auc": judgement.attack[name]["auc"] if judgement.attack else None}
-            for name, one in models.items()
-        },
+        metrics=metrics,
         cost={"model": _total_cost(run), "retrained": references.cost_of_retraining()},
         curve=_curve(run, board),
         strong=strong,
@@ -83,83 +87,153 @@ def audit(run: Session, config: AuditConfig) -> Audit:
         time=ledger.now(),
         version=__version__,
         model_hash=checkpoints.model_hash(run.state.params, run.state.stats),
-        **ledger.training_facts(manifest),
+        **receipts.training_facts(manifest),
     )
     # From the stored manifest, since --dataset may name an older copy for this audit alone.
-    run.store.commit(ledger.audited(run.stored, result).replace(references=references.named()))
+    audited = ledger.audited(run.stored, result, gone.clients)
+    run.store.commit(audited.replace(references=references.named()))
     for name, content in report.files(result).items() if hosts.is_writer() else ():
         with outputs.replacing(run.store.folder / name) as stream:
             stream.write(content.encode())
     return result
 
 
-def _judge(
-    run: Session,
-    config: AuditConfig,
-    gone: Forgotten,
-    board: Scoreboard,
-    references: References,
-    models: Mapping[str, Trained],
-) -> Judgement:
-    """Judges without the floor first, since a leaver that passes without it passes with it."""
-    model, nothing, retrained = (board.outputs(one) for one in models.values())
-    others = [board.outputs(references.other_seed(n)) for n in range(config.num_references)]
-    owners = {}
-    for group, use in (("forgotten", "train"), ("forgotten_held_out", "test")):
-        sample = gone.sample(use, run.federation.encoder)
-        owners[group] = np.array(sample.clients)[sample.owners]
-    baselines = _baselines(run, config, gone, board, references)
+class _Trial:
+    """Judges with as few trainings as the verdicts allow.
 
-    def judge(shaken: Mapping[str, Outputs] | None) -> Judgement:
-        return verdict.judge_models(
-            paired.by_group(model, nothing, retrained, shaken, others),
-            owners,
-            exact=set(gone.clients) - baselines.keys(),
-            planters=run.config.data.backdoor_clients,
-            baselines=baselines,
-        )
-
-    judgement, needs_floor = judge(None), config.floor
-    if needs_floor is None:
-        is_cheap = references.nothing_is_at_hand or len(run.manifest.ledger) > 1
-        needs_floor = references.has_floor or (judgement.verdict != "forgotten" and is_cheap)
-        if not needs_floor and judgement.verdict != "forgotten":
-            log.info("The floor would take a third training, and was taken as 0. --floor adds it.")
-    if needs_floor:
-        return judge(board.outputs(references.shaken()))
-    return judgement
-
-
-def _baselines(
-    run: Session, config: AuditConfig, gone: Forgotten, board: Scoreboard, references: References
-) -> dict[str, Outputs]:
-    """Doing nothing, for each client that no retraining has removed.
-
-    It holds as few other leavers as can be had, or their removal would pass for this one's.
+    A leaver that passes without the floor passes with it. A leaver that fails beside the model
+    with all the leavers in it needs no model of its own.
     """
 
-    def outputs_of(model: Trained) -> Outputs:
-        return board.outputs(model, ["forgotten"])["forgotten"]
-
-    requests, baselines = ledger.approximate_requests(run.manifest), dict[str, Outputs]()
-    if not requests:
-        return baselines
-    shared, now = outputs_of(references.nothing(requests[0]["request"])), outputs_of(run.trained)
-    for at, entry in enumerate(requests):
+    def __init__(
+        self,
+        run: Session,
+        config: AuditConfig,
+        gone: Forgotten,
+        board: Scoreboard,
+        references: References,
+        models: Mapping[str, Trained],
+    ) -> None:
+        self._run, self._config, self._board, self._references = run, config, board, references
+        self._outputs = [board.outputs(one) for one in models.values()]
+        self._others = [
+            board.outputs(references.other_seed(n)) for n in range(config.num_references)
+        ]
+        self._owners = {}
+        for group, use in (("forgotten", "train"), ("forgotten_held_out", "test")):
+            sample = gone.sample(use, run.federation.encoder)
+            self._owners[group] = np.array(sample.clients, str)[sample.owners]
+        self._present = set(self._owners["forgotten"].tolist())
+        self._requests = ledger.approximate_requests(run.manifest)
+        self._everyone = {name for one in run.manifest.ledger for name in ledger.clients_of(one)}
+        self._approximate = {name for one in self._requests for name in ledger.clients_of(one)}
         # For a leaver that was only dropped, the model is doing nothing, until it is rebuilt.
-        is_moved = ledger.moved_the_model(entry) or any(one["rebuilt"] for one in requests[at:])
-        for client in set(ledger.clients_of(entry)).intersection(gone.clients):
-            if config.leave_one_in and client in gone.leavers:
-                baselines[client] = outputs_of(references.with_only(client))
-            elif is_moved and baselines.get(client) is not now:
-                baselines[client] = shared
+        self._dropped = {
+            name
+            for at, entry in enumerate(self._requests)
+            if not ledger.moved_the_model(entry)
+            and not any(one["rebuilt"] for one in self._requests[at:])
+            for name in ledger.clients_of(entry)
+        }
+
+    def judge(self) -> tuple[Judgement, list[str]]:
+        """The judgement, and the clients that keep an earlier verdict."""
+        baselines, absent = self._baselines(), self._absent()
+        config, references = self._config, self._references
+        # The removal of one leaver moves the predictions on the others' rows too.
+        is_shared = sum(map(_num_subjects, self._requests)) > 1
+        unproven = baselines.keys() - self._dropped if is_shared else set()
+        if config.leave_one_in is False:
+            unproven = set()
+        (model, nothing, retrained), shaken, kept = self._outputs, None, list[str]()
+        while True:
+            judgement = verdict.judge_models(
+                paired.by_group(model, nothing, retrained, shaken, self._others),
+                self._owners,
+                exact=self._everyone - self._approximate,
+                planters=self._run.config.data.backdoor_clients,
+                baselines=baselines,
+                absent=absent,
+            )
+            verdicts = {name: own["verdict"] for name, own in judgement.per_client.items()}
+            due = {
+                name for name in unproven if config.leave_one_in or verdicts[name] == "forgotten"
+            }
+            unclear = [name for name in absent if verdicts[name] == "inconclusive"]
+            unclear = [name for name in unclear if self._was_audited(name)]
+            if due:
+                baselines |= {
+                    c: self._on("forgotten", references.with_only(c)) for c in sorted(due)
+                }
+                unproven -= due
+            elif 0 < len(unclear) < len(verdicts):
+                kept += unclear
+                absent = {name: one for name, one in absent.items() if name not in unclear}
+            elif shaken is None and self._needs_floor(judgement):
+                shaken = self._board.outputs(references.shaken())
             else:
-                baselines[client] = now
-    return baselines
+                return judgement, in_order(kept)
+
+    def _needs_floor(self, judgement: Judgement) -> bool:
+        if self._config.floor is not None:
+            return self._config.floor
+        references = self._references
+        if references.has_floor or judgement.verdict == "forgotten":
+            return references.has_floor
+        if (
+            references.nothing_is_at_hand
+            or references.trainings > 2
+            or self._run.manifest.ledger[1:]
+        ):
+            return True
+        log.info("The floor would take a third training, and was taken as 0. --floor adds it.")
+        return False
+
+    def _baselines(self) -> dict[str, Outputs]:
+        """Doing nothing, for each leaver with rows that no retraining has removed."""
+        clients = self._approximate & self._present
+        if not clients:
+            return {}
+        shared = self._on("forgotten", self._references.nothing(self._requests[0]["request"]))
+        now = self._outputs[0]["forgotten"]
+        return {name: now if name in self._dropped else shared for name in clients}
+
+    def _absent(self) -> dict[str, verdict.Absent]:
+        """Doing nothing on the inputs that remain, for each leaver whose rows are gone."""
+        now, nothing, _ = self._outputs
+        group, absent = verdict.remaining_group(now), {}
+        assert group is not None
+        last = self._requests[-1] if self._requests else None
+        first = self._references.first_with_snapshot()
+        for entry in self._run.manifest.ledger:
+            for name in set(ledger.clients_of(entry)) - self._present:
+                if name in self._dropped:
+                    absent[name] = verdict.Absent(now[group])
+                elif first is None or entry["request"] < first:
+                    absent[name] = verdict.Absent(None)
+                elif entry is last and _num_subjects(entry) == 1:
+                    before = self._references.nothing(entry["request"])
+                    absent[name] = verdict.Absent(self._on(group, before))
+                else:
+                    is_in = first == 1 or not self._present
+                    absent[name] = verdict.Absent(nothing[group] if is_in else None, False)
+        return absent
+
+    def _was_audited(self, client: str) -> bool:
+        requests = [one for one in self._run.manifest.ledger if client in ledger.clients_of(one)]
+        return client in requests[-1].get("audits", {})
+
+    def _on(self, group: str, model: Trained) -> Outputs:
+        return self._board.outputs(model, [group])[group]
 
 
-def _gone(run: Session) -> tuple[Forgotten, list[str]]:
-    """What the requests took, as far as the data still has it, and the clients that it lacks."""
+def _num_subjects(entry: Mapping[str, Any]) -> int:
+    """How many verdicts of a request could hide each other. Classes are judged as a whole."""
+    return 1 if entry["classes"] else len(ledger.clients_of(entry))
+
+
+def _gone(run: Session) -> Forgotten:
+    """What the requests took, as far as the data still has it."""
     before, manifest = run.population.after([]), run.manifest
     leavers = [name for name in manifest.forgotten if name in before.owners]
     trimmed = [
@@ -167,8 +241,7 @@ def _gone(run: Session) -> tuple[Forgotten, list[str]]:
         for name in manifest.roster.members
         if len(before.owners[name]) > len(run.population.owners[name])
     ]
-    gone = Forgotten(before, run.population, [*leavers, *trimmed], leavers)
-    return gone, in_order(set(manifest.forgotten) - set(leavers))
+    return Forgotten(before, run.population, [*leavers, *trimmed], leavers)
 
 
 def _strong(

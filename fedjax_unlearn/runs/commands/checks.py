@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from fedjax_unlearn import limits
-from fedjax_unlearn.data.encoders import ArrayEncoder, RatingsEncoder
+from fedjax_unlearn.data.encoders import ArrayEncoder, Encoder, RatingsEncoder
+from fedjax_unlearn.data.population import Population
 from fedjax_unlearn.data.text import TextEncoder
 from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.federated import Federation, ServerState
@@ -101,6 +102,17 @@ def describe(members: Members, config: Config, given: Collection[str]) -> None:
         warnings.append("--table_lr has no effect: the model has no embedding tables.")
     for warning in warnings:
         log.warning(warning)
+
+
+def require_encodable(encoder: Encoder, population: Population, rows: np.ndarray) -> None:
+    """Refuses rows that a public encoder has no class or type for."""
+    try:
+        encoder.extended(population.dataset, rows)
+    except InputError as error:
+        raise InputError(
+            f"The data does not fit --public_dataset, which must have the same columns and every "
+            f"class. {str(error).replace('The new rows', 'The rows').split(' Leave those')[0]}"
+        ) from error
 
 
 def require_private(members: Members, config: Config) -> None:

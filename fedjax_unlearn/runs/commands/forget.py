@@ -5,16 +5,18 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import optax
 
-from fedjax_unlearn import machine
+from fedjax_unlearn import machine, spending
 from fedjax_unlearn.data import encoders
+from fedjax_unlearn.data.population import Forgotten
 from fedjax_unlearn.errors import InputError, in_order, name_some
 from fedjax_unlearn.options import RemovalConfig, take_options
 from fedjax_unlearn.runs.clients.erasures import Target
 from fedjax_unlearn.runs.commands.references import References
 from fedjax_unlearn.runs.session import Session
-from fedjax_unlearn.runs.storage import checkpoints, ledger, spending
+from fedjax_unlearn.runs.storage import checkpoints, ledger
 from fedjax_unlearn.runs.storage.metrics import Journal
 from fedjax_unlearn.unlearning import Method, Removal, methods
 from fedjax_unlearn.unlearning.forget import remove
@@ -46,6 +48,7 @@ def forget(
     name: Method | str | None,
     options: Mapping[str, Any],
     dry_run: bool,
+    why: str | None = None,
 ) -> dict[str, Any]:
     """Returns the ledger's entry, with the metrics before and after, which the ledger omits."""
     # The settings of an approximation that `auto` could choose are a request for that one.
@@ -54,8 +57,7 @@ def forget(
     )
     name, growth = name or next(implied, "auto"), target.retained.roster.growth
     if name == "auto" and growth.keys() & set(target.forget_set.ids) & set(target.retained.ids):
-        log.info("Only a retraining can take some rows from a client that was given more.")
-        name = "retrain"
+        name, why = "retrain", "Only a retraining can take rows from a client that was given more."
     (method,), config = plan([name], options)
     journal = Journal(run.store, run.manifest, run.manifest.round, afresh=True)
     references = References(run)
@@ -71,9 +73,15 @@ def forget(
         progress=run.progress,
         on_step=(lambda step: None) if dry_run else journal.add,
     )
+    removal = removal._replace(why=why or removal.why)
     _comment(removal, options.keys() - method.settings.keys())
     refitted = encoders.changes(run.federation.encoder, removal.federation.encoder)
-    if (start := run.setup.start).arrays and removal.federation.model != run.federation.model:
+    start = run.setup.start
+    if (
+        removal.method.exact
+        and start.arrays
+        and removal.federation.encoder != run.federation.encoder
+    ):
         unfit = set(start.fresh(removal.federation.model)) - set(start.fresh(run.federation.model))
         if unfit:
             refitted.append(f"the starting weights no longer fit {name_some(sorted(unfit))}")
@@ -94,6 +102,8 @@ def forget(
         if manifest.fits_task:
             data = dataclasses.replace(run.config.data, task=removal.federation.encoder.task)
             manifest = manifest.replace(config=run.config._replace(data=data))
+        if removal.method.exact or removal.federation.encoder == target.retained.refitted().encoder:  # type: ignore[attr-defined]
+            manifest = manifest.replace(encoder_as_of=number)
         manifest = manifest.replace(
             roster=target.retained.roster,
             checkpoint=checkpoints.save_state(run.store, removal.federation.encoder, removal.state),
@@ -119,6 +129,7 @@ def _entry(run: Session, target: Target, removal: Removal) -> dict[str, Any]:
         "rows": target.rows,
         "classes": target.classes,
         "trimmed": in_order(set(target.forgotten.clients) - set(leavers)),
+        "places": _places(target.forgotten) if target.rows else {},
         "intakes": {name: run.manifest.roster.members[name] for name in leavers},
         "method": removal.method.name,
         "settings": dict(removal.method.settings),
@@ -131,13 +142,23 @@ def _entry(run: Session, target: Target, removal: Removal) -> dict[str, Any]:
     }
 
 
+def _places(forgotten: Forgotten) -> dict[str, list[int]]:
+    """Where the forgotten rows stood among their clients', by which an old copy can be told."""
+    before, after = forgotten.before, forgotten.after
+    return {
+        name: np.flatnonzero(~np.isin(before.rows(name, "all"), after.rows(name, "all"))).tolist()
+        for name in forgotten.clients
+        if name not in forgotten.leavers
+    }
+
+
 def _comment(removal: Removal, given: set[str]) -> None:
     """Says where a removal does less than its name or its flags suggest."""
     name, guard, guards = removal.method.name, removal.guard, removal.federation.guards
     if removal.info["correction_norm"] == 0 and not removal.noise and name != "drop":
         log.warning(f"--method={name} has left the parameters as they were.")
     if removal.federation.recipe.noise_multiplier and spending.reads_data(name, guard["kind"]):
-        log.warning(f"--method={name} reads data without noise, so ε does not cover this model.")
+        log.warning(f"--method={name} reads data without noise, so no finite ε holds any more.")
     if (error := removal.info.get("replay_error")) is not None:
         log.info(
             f"The history is compact or from other hardware. Replayed updates are {error:.2%} off "

@@ -1,58 +1,72 @@
-"""Deletes what derives from forgotten clients, but for the training state and the ledger."""
+"""Deletes what derives from forgotten clients, but for the model and the record of requests."""
 
 import logging
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
+from fedjax_unlearn import atomic
+from fedjax_unlearn.audit import receipts as pages
+from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.runs.storage import ledger
 from fedjax_unlearn.runs.storage.manifest import Manifest
+from fedjax_unlearn.runs.storage.receipts import Inventory
 from fedjax_unlearn.runs.storage.store import Store, delete
+
+if TYPE_CHECKING:
+    from fedjax_unlearn.runs.session import Session
 
 log = logging.getLogger(__name__)
 
 
-def purge(store: Store, *, drop_guard: bool, dry_run: bool) -> dict[str, Any]:
-    """Purges, or with `dry_run` only says what that would delete, keep and rule out."""
+def purge(
+    store: Store, session_fn: Callable[[], "Session"], *, drop_guard: bool, dry_run: bool
+) -> dict[str, Any]:
+    """Purges, or with `dry_run` only says what that would delete, keep and rule out.
+
+    Most purges read no data and load no JAX. `session_fn` opens the run for those that must.
+    """
     before = store.manifest()
-    spared = {"model", "hashes"} if drop_guard else {"model", "hashes", "guard"}
-    found: dict[str, dict[str, Any]] = {}
-    for entry in before.ledger:
-        for item in ledger.remains(store, before, entry["request"]):
-            # A later request's list of a kind holds an earlier one's.
-            found[item["kind"]] = item
+    found = {item["kind"]: item for item in Inventory(store, before).of_all()}
+    spared = {"model", "foreign", *["guard"] * (not drop_guard)}
+    if any(one.rows for one in _without_needless_hashes(before).roster.erasures):
+        spared.add("hashes")
     deleted = {kind: item for kind, item in found.items() if kind not in spared}
+    remains = [item for kind, item in found.items() if kind in spared]
     if not dry_run and before.ledger:
-        after = _without(store, before, set(deleted))
+        after = _with_data(_without(store, before, set(deleted)), session_fn)
         if after != before:
             store.commit(after)
-        for name in deleted.get("reports", {"paths": ()})["paths"]:
-            delete(store.folder / name)
+        if "reports" in deleted:
+            _replace_reports(store, after, deleted["reports"]["paths"])
         store.sweep()
+        remains = Inventory(store, after).of_all()
     if "guard" in found and not drop_guard:
         log.warning(
             "The guard stays. It holds the leavers' examples, or gradients from which those can be "
             "reconstructed. --drop_guard deletes it, and with it the protection of later rounds."
         )
+    if "foreign" in found:
+        names = name_some(found["foreign"]["paths"])
+        log.warning(f"{names} is not the run's, and stays. Receipts list it until it is moved.")
     return {
         "dry_run": dry_run,
         "deleted": list(deleted.values()),
-        "remains": [item for kind, item in found.items() if kind in spared],
+        "remains": remains,
         "rules_out": _consequences(before, set(deleted)),
     }
 
 
 def _without(store: Store, manifest: Manifest, kinds: set[str]) -> Manifest:
-    """The manifest that no longer names these kinds of file."""
+    """The manifest that no longer names these kinds of file, and has no note on anyone's rows."""
     if "partition" in kinds and manifest.partition is not None:
-        # It loads JAX, which most purges can do without.
         from fedjax_unlearn.runs.clients import enrolment
 
         hashes = enrolment.read_partition(store, manifest.partition)
-        gone = set(manifest.forgotten)
-        retained = {name: own for name, own in hashes.items() if name not in gone}
+        retained = {name: own for name, own in hashes.items() if name not in manifest.roster.left}
         for name, erased in (pair for one in manifest.roster.erasures for pair in one.rows.items()):
             if name in retained:
-                own = retained[name]
-                retained[name] = own[[f"{word:016x}" not in erased for word in own]]
+                gone = set(erased)
+                retained[name] = retained[name][[f"{x:016x}" not in gone for x in retained[name]]]
         manifest = manifest.replace(partition=enrolment.save_partition(store, retained))
     emptied: dict[str, dict[str, Any]] = {
         "history": {"history": (), "history_start": manifest.round},
@@ -63,8 +77,61 @@ def _without(store: Store, manifest: Manifest, kinds: set[str]) -> Manifest:
     }
     for kind in kinds & emptied.keys():
         manifest = manifest.replace(**emptied[kind])
-    entries = (entry | {"purged": entry["purged"] or ledger.now()} for entry in manifest.ledger)
+    manifest, now = ledger.without_notes(_without_needless_hashes(manifest)), ledger.now()
+    entries = (entry | {"purged": entry["purged"] or now} for entry in manifest.ledger)
     return manifest.replace(ledger=tuple(entries))
+
+
+def _without_needless_hashes(manifest: Manifest) -> Manifest:
+    """Hashes keep rows out, which a client that has left, or a purged partition, does anyway."""
+    members = () if manifest.partition else manifest.roster.members
+    return manifest.with_erasures(
+        [
+            one._replace(rows={name: own for name, own in one.rows.items() if name in members})
+            for one in manifest.roster.erasures
+        ]
+    )
+
+
+def _with_data(manifest: Manifest, session_fn: Callable[[], "Session"]) -> Manifest:
+    """Takes out what only the data can tell: an encoder's entries, and rows of a class."""
+    count = len(manifest.ledger)
+    is_stale = manifest.encoder_as_of < count and not manifest.guards
+    has_classes = any(entry["classes"] for entry in manifest.ledger[manifest.partition_as_of :])
+    if not is_stale and not (manifest.partition and has_classes):
+        return manifest
+    from fedjax_unlearn.runs.clients import enrolment
+    from fedjax_unlearn.runs.storage import checkpoints
+
+    try:
+        run = session_fn()
+        enrolment.require_unaltered(run.manifest, run.population)
+        refit = run.federation.refit(run.state) if is_stale else None
+    except InputError as error:
+        log.warning(f"A part of this purge needs the data, and is left for the next. {error}")
+        return manifest
+    if manifest.partition and has_classes:
+        owners, left = run.population.owners, manifest.roster.left
+        hashes = {c: run.population.dataset.row_hashes[owners[c]] for c in owners if c not in left}
+        partition = enrolment.save_partition(run.store, hashes)
+        manifest = manifest.replace(partition=partition, partition_as_of=count)
+    if refit is None:
+        return manifest
+    encoder = refit.federation.encoder  # type: ignore[attr-defined]
+    if encoder != run.federation.encoder:
+        checkpoint = checkpoints.save_state(run.store, encoder, refit.state_fn(run.state))
+        manifest = ledger.with_outdated_audits(manifest).replace(checkpoint=checkpoint)
+    return manifest.replace(encoder_as_of=count)
+
+
+def _replace_reports(store: Store, manifest: Manifest, names: list[str]) -> None:
+    """Leaves the verdicts in place of the reports."""
+    files = pages.purged_report(manifest.ledger)
+    for name, content in files.items():
+        with atomic.replacing(store.folder / name) as stream:
+            stream.write(content.encode())
+    for name in set(names) - files.keys():
+        delete(store.folder / name)
 
 
 def _consequences(manifest: Manifest, kinds: set[str]) -> list[str]:

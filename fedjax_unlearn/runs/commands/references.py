@@ -4,13 +4,14 @@ import dataclasses
 import hashlib
 import json
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from fedjax_unlearn import hashing, machine
 from fedjax_unlearn.data.encoders import ArrayEncoder
+from fedjax_unlearn.data.population import Forgotten
 from fedjax_unlearn.evaluation.scoreboard import Trained, shaken
 from fedjax_unlearn.federated import ServerState
 from fedjax_unlearn.federated.federation import Step
@@ -19,7 +20,7 @@ from fedjax_unlearn.runs.clients.members import Members
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage import checkpoints, ledger
 from fedjax_unlearn.runs.storage.history import StoredHistory
-from fedjax_unlearn.runs.storage.manifest import Chunk, File, Roster
+from fedjax_unlearn.runs.storage.manifest import Chunk, Erasure, File, Roster
 from fedjax_unlearn.runs.storage.metrics import Journal
 from fedjax_unlearn.unlearning import Method, Request, retrain
 from fedjax_unlearn.unlearning.forget_set import Participants, cost_of
@@ -33,14 +34,15 @@ class References:
 
     Args:
         run: The run.
-        present: The forgotten clients whose rows the data still has.
+        gone: The forgotten rows that the data still has.
 
     Attributes:
         trainings: How many models were not in the run yet.
     """
 
-    def __init__(self, run: Session, present: Collection[str] = ()) -> None:
-        self._run, self._present, self.trainings = run, present, 0
+    def __init__(self, run: Session, gone: Forgotten | None = None) -> None:
+        self._run, self.trainings = run, 0
+        self._present, self._read = (gone.leavers, gone.clients) if gone else ((), ())
         self._prefix = (
             _digest(
                 run.manifest.round,
@@ -98,8 +100,9 @@ class References:
     def nothing(self, request: int = 1) -> Trained:
         """The run, had this request and the later ones only kept leavers out of later rounds.
 
-        The request must be the first, or follow a retraining. The model from before it is taken as
-        it is if no round has come since, and else trains on from there.
+        The model from before the request is taken as it is if no round has come since, and else
+        trains on from there. If a purge has taken that model, the run is trained again with the
+        leavers' rows, and the request must then be the first or follow a retraining.
         """
         run, rosters, entry = self._run, self.timeline(request), self._first_move(request)
         if entry is None:
@@ -120,6 +123,23 @@ class References:
         members = Members(run.setup, encoder, run.manifest.roster, rosters)
         return self._train(name, "Training on without the removal", members, state)
 
+    def first_with_snapshot(self) -> int | None:
+        """The first request from which `nothing` needs none of the leavers' rows."""
+        manifest, first, is_at_hand = self._run.manifest, None, True
+        for entry in reversed(manifest.ledger):
+            if ledger.moved_the_model(entry):
+                snapshot = manifest.snapshots.get(str(entry["request"]))
+                is_at_hand = snapshot is not None and self._run.store.is_sound(snapshot)
+            if not is_at_hand:
+                break
+            first = entry["request"]
+        return first
+
+    def nothing_without_rows(self) -> Trained | None:
+        """`nothing`, for as many of the last requests as no purge has covered."""
+        first = self.first_with_snapshot()
+        return None if first is None else self.nothing(first)
+
     @property
     def nothing_is_at_hand(self) -> bool:
         """Whether doing nothing is a model that the run has had, and so takes no training."""
@@ -128,16 +148,26 @@ class References:
             entry["round"] == manifest.round and str(entry["request"]) in manifest.snapshots
         )
 
-    def with_only(self, leaver: str) -> Trained:
+    def with_only(self, client: str) -> Trained:
         """The run in which no other leaver ever trained, and this one did until its request."""
-        manifest = self._run.manifest
-        entry = next(one for one in manifest.ledger if leaver in one["clients"])
-        members = manifest.roster.members | {leaver: entry["intakes"][leaver]}
+        manifest, roster = self._run.manifest, self._run.manifest.roster
+        own = [e for e in ledger.approximate_requests(manifest) if client in ledger.clients_of(e)]
+        requests, members = {entry["request"] for entry in own}, dict(roster.members)
+        for entry in own:
+            # A forgotten class comes back for all its clients, who then share one training.
+            back = entry["clients"] if entry["classes"] else {client} & set(entry["clients"])
+            members |= {name: entry["intakes"][name] for name in back if name in self._present}
+        erasures = [
+            Erasure(one.request, [], {c: rows for c, rows in one.rows.items() if c != client})
+            if one.request in requests
+            else one
+            for one in roster.erasures
+        ]
         rosters = {
-            BEFORE_TRAINING: dataclasses.replace(manifest.roster, members=members),
-            entry["round"]: manifest.roster,
+            BEFORE_TRAINING: dataclasses.replace(roster, members=members, erasures=erasures),
+            own[-1]["round"]: roster,
         }
-        name, task = f"only/{self._digest_of(rosters)}", f"Training with {leaver!r} alone"
+        name, task = f"only/{self._digest_of(rosters)}", f"Training with {client!r} alone"
         return self._train(name, task, self._run.setup.fit(rosters))
 
     def timeline(self, request: int = 1) -> dict[int, Roster]:
@@ -236,9 +266,7 @@ class References:
         self._files |= {name: file} | more_fn()
         self.trainings += 1
         # From the stored manifest, since --dataset may name an older copy for this audit alone.
-        run.store.commit(
-            ledger.reopened(run.stored, self._present).replace(references=self.named())
-        )
+        run.store.commit(ledger.reopened(run.stored, self._read).replace(references=self.named()))
         return members, state
 
 

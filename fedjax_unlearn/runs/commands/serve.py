@@ -57,8 +57,6 @@ def parameters(run: Session, at: int | str | None) -> dict[str, np.ndarray]:
 
 def export(run: Session, folder: Path, at: int | str | None) -> None:
     """Writes the folder that predicts without the run."""
-    if run.store.folder.resolve() in (folder.resolve(), *folder.resolve().parents):
-        raise InputError(f"--output is within {run.store.folder}, where no purge would find it.")
     members, state = model_at(run, at)
     if isinstance(members.encoder, TextEncoder):
         if (source := members.encoder.source) is None:

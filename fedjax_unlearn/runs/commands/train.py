@@ -1,4 +1,4 @@
-"""Starts a run, trains it with checkpoints on the way, and lets new clients join."""
+"""Starts a run, and trains it with checkpoints on the way."""
 
 import dataclasses
 import logging
@@ -12,8 +12,8 @@ from rich import filesize
 
 from fedjax_unlearn import hosts, interrupts, machine, trees
 from fedjax_unlearn.data import arrays
-from fedjax_unlearn.data.encoders import ArrayEncoder, RatingsEncoder
-from fedjax_unlearn.errors import InputError, in_order
+from fedjax_unlearn.data.encoders import RatingsEncoder
+from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import ServerState
 from fedjax_unlearn.models.pretrained import Start
 from fedjax_unlearn.runs.clients import enrolment
@@ -44,7 +44,11 @@ def start(
     fits_task = "task" in dataset.settled and options.get("task") is None
     task = None if fits_task else config.data.task
     setup = Setup(config.train, own_model(model, opening), lambda: population, task)
+    public = enrolment.public_encoder(config, population, setup, objects.get("public_dataset"))
+    setup = setup._replace(public_encoder=public, excluded=config.data.exclude_clients)
     members = setup.fit({0: roster}, is_strict=True)
+    if public and not dataset.is_text:
+        checks.require_encodable(public, population, population.rows_of(roster.members, "all"))
     checks.require_room(members)
     start = _start(config, objects.get("init_from", config.train.init_from), members)
     members = Members(setup._replace(start=start), members.encoder, roster)
@@ -59,7 +63,9 @@ def start(
         raise InputError(f"The initial parameters of --model={config.train.model} are not finite.")
     with store.writing(starting=True):
         manifest = Manifest(config, roster, save_state(store, members.encoder, state))
-        manifest = manifest.replace(reading=dataset.reading, fits_task=fits_task)
+        manifest = manifest.replace(
+            reading=dataset.reading, fits_task=fits_task, encoder_is_public=public is not None
+        )
         if start.arrays:
             copy = checkpoints.save(store, "checkpoints", "start", dict(start.arrays), {})
             manifest = manifest.replace(start=copy)
@@ -140,36 +146,6 @@ def _train(run: Session) -> None:
                     f"Saved at round {done} of {job.rounds}. The same command goes on from there."
                 )
                 raise interrupts.Interrupted(stopping, message)
-
-
-def update(run: Session) -> Mapping[str, Any]:
-    """Lets the new clients and rows of a newer copy of the data count from the next round on."""
-    before = run.manifest.roster
-    roster, newcomers = enrolment.admit_newcomers(run.manifest, run.population)
-    manifest = run.manifest.replace(roster=roster)
-    if roster.intakes != before.intakes:
-        population, intake = run.population.grown(roster.growth), len(before.intakes)
-        dataset, old = population.dataset, run.federation.encoder
-        rows = population.added_by(intake, roster.members, "train")
-        encoder = old.extended(dataset, rows)
-        if isinstance(encoder, ArrayEncoder) and encoder.schema:
-            encoder.schema.require_room(dataset.train.inputs.table)
-            table = dataset.train.inputs.table.take(
-                population.added_by(intake, roster.members, "all")
-            )
-            encoder.schema.encode(table)  # Held-out rows must fit the types too.
-            for warning in encoder.schema.strangers(table):
-                log.warning(warning)
-        if encoder != old:
-            state = run.members(encoder, roster).fitted(run.state)
-            manifest = manifest.replace(checkpoint=save_state(run.store, encoder, state))
-    run.store.commit(manifest)
-    return {
-        "round": manifest.round,
-        "joined": in_order(newcomers),
-        "grown": in_order(c for c, own in roster.growth.items() if own != before.growth.get(c)),
-        "clients": in_order(roster.members),
-    }
 
 
 def _announce(run: Session) -> None:

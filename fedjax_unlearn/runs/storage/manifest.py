@@ -11,8 +11,13 @@ from fedjax_unlearn.errors import InputError, in_order
 from fedjax_unlearn.runs.config import Config
 from fedjax_unlearn.runs.storage import spending
 
-FORMAT = 2
+FORMAT = 3
 NAME = "run.json"
+# The keys that earlier releases did not write.
+_OPTIONAL = (
+    *("reading", "fits_task", "machines"),
+    *("encoder_as_of", "partition_as_of", "encoder_is_public", "extra_delta"),
+)
 
 
 class File(NamedTuple):
@@ -51,6 +56,7 @@ class Roster:
         erasures: Rows and classes that no longer count, whether or not the data still has them.
         growth: For each client that was given more rows, pairs of an intake and of how many rows
             the client had before it.
+        left: Clients that have been forgotten. The ledger stores them.
     """
 
     intakes: list[int]
@@ -60,10 +66,12 @@ class Roster:
     passed_over: list[str]
     erasures: list[Erasure] = dataclasses.field(default_factory=list)
     growth: dict[str, list[list[int]]] = dataclasses.field(default_factory=dict)
+    left: frozenset[str] = frozenset()
 
     def to_json(self) -> dict[str, Any]:
         """The roster under its stored keys."""
         fields = {key: one for key, one in vars(self).items() if one or key != "growth"}
+        del fields["left"]
         return {"strikes" if key == "erasures" else key: one for key, one in fields.items()}
 
     def without(self, leavers: list[str]) -> "Roster":
@@ -73,6 +81,7 @@ class Roster:
             self,
             members={name: at for name, at in self.members.items() if name not in gone},
             fingerprints={name: one for name, one in self.fingerprints.items() if name not in gone},
+            left=self.left | gone,
         )
 
 
@@ -97,6 +106,10 @@ class Manifest:
         fits_task: Whether the labels decide the task, so that a retraining may change it.
         start: The run's copy of the arrays of `init_from`.
         machines: Each kind of machine that has trained some of the present model's rounds.
+        encoder_as_of: How many requests had been made when the encoder was last fitted.
+        partition_as_of: How many had been made when the partition last lost forgotten classes.
+        encoder_is_public: Whether the encoder owes nothing to the clients, and so stays as it is.
+        extra_delta: What earlier releases' privacy noise, whose tails were cut, adds to δ.
     """
 
     config: Config
@@ -115,15 +128,25 @@ class Manifest:
     fits_task: bool = False
     start: File | None = None
     machines: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    encoder_as_of: int = 0
+    partition_as_of: int = 0
+    encoder_is_public: bool = False
+    extra_delta: float = 0.0
 
     def replace(self, **changes: Any) -> "Manifest":
         """A copy with some fields changed."""
         return dataclasses.replace(self, **changes)
 
+    def with_erasures(self, erasures: list[Erasure]) -> "Manifest":
+        """A copy whose roster has these erasures."""
+        return self.replace(roster=dataclasses.replace(self.roster, erasures=erasures))
+
     @property
     def format(self) -> int:
         """The oldest format that holds this run. A release that reads data otherwise refuses it."""
-        return FORMAT if self.reading > 1 or self.roster.growth else 1
+        if self.encoder_is_public or any(entry.get("masked") for entry in self.ledger):
+            return 3
+        return 2 if self.reading > 1 or self.roster.growth else 1
 
     @property
     def forgotten(self) -> list[str]:
@@ -181,7 +204,7 @@ def read_manifest(folder: Path) -> Manifest:
         # A writer deletes every file that the manifest does not name, so it must be sound.
         if stored.pop("checksum") != _checksum(stored):
             raise ValueError("its checksum has changed")
-        return _from_json(stored)
+        return _from_json(stored, folder)
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -192,7 +215,7 @@ def _checksum(fields: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
-def _from_json(stored: dict[str, Any]) -> Manifest:
+def _from_json(stored: dict[str, Any], folder: Path) -> Manifest:
     single: dict[str, Any] = {
         key: stored.get(key) and File(*stored[key])
         for key in ("checkpoint", "partition", "metrics", "start")
@@ -202,14 +225,21 @@ def _from_json(stored: dict[str, Any]) -> Manifest:
         for key in ("guards", "snapshots", "references")
     }
     erasures = [Erasure(*one) for one in stored["roster"].pop("strikes")]
-    return Manifest(
+    left = frozenset(name for entry in stored["ledger"] for name in entry["clients"])
+    stored.setdefault(
+        "encoder_as_of", max([0, *(e["request"] for e in stored["ledger"] if e["exact"])])
+    )
+    manifest = Manifest(
         config=Config.from_options(stored["config"]),
-        roster=Roster(erasures=erasures, **stored["roster"]),
+        roster=Roster(erasures=erasures, left=left, **stored["roster"]),
         round=stored["round"],
         history=tuple(Chunk(File(*file), start, stop) for file, start, stop in stored["history"]),
         history_start=stored["history_start"],
         ledger=tuple(stored["ledger"]),
-        **{key: stored[key] for key in ("reading", "fits_task", "machines") if key in stored},
+        **{key: stored[key] for key in _OPTIONAL if key in stored},
         **single,
         **by_request,
     )
+    if "extra_delta" not in stored:
+        return manifest.replace(extra_delta=spending.delta_of_cut_tails(manifest, folder))
+    return manifest

@@ -1,29 +1,60 @@
 """What a private run has spent, from its manifest alone. Loads no JAX."""
 
 import itertools
+import math
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedjax_unlearn import accounting
+from fedjax_unlearn.runs.config import NAMED_DATA_SETS
+from fedjax_unlearn.spending import Spending, reads_data
 
 if TYPE_CHECKING:
     from fedjax_unlearn.runs.storage.manifest import Manifest
 
-_NEVER_COVERED = (
-    "who the clients are",
-    "what is fitted to the data: classes, categories and scales",
-    "the run's folder: its history, metrics and audits",
-)
+_NEVER_COVERED = ("who the clients are", "the run's folder: its history, metrics and audits")
 
 
 def privacy(manifest: "Manifest") -> dict[str, Any]:
     """`{"privacy": ...}` with `epsilon`, `delta` and what is `not_covered`; `{}` without noise.
 
-    It is against someone who sees every model that the run has held. A retraining reads the others'
-    data again, so its rounds count on top of those that it replaces.
+    ε is against someone who sees every model that the run has held. It is `None` if no finite ε
+    holds, and `unbounded_by` then says why.
     """
-    config, ledger, roster = manifest.config.train, manifest.ledger, manifest.roster
+    config = manifest.config.train
     if not config.noise_multiplier:
         return {}
+    causes = [
+        f"request {one['request']} ({one['method']}) read data without noise"
+        for one in manifest.ledger
+        if reads_data(one["method"], one["guard"]["kind"])
+    ]
+    if not manifest.encoder_is_public and manifest.config.data.dataset not in NAMED_DATA_SETS:
+        causes.append("the classes, categories and scales were fitted to the data without noise")
+    epsilon = math.inf if causes else _spending(manifest).epsilon(config.dp_delta)
+    start = ["the starting weights"] * bool(config.init_from or config.pretrained)
+    facts = {
+        "epsilon": epsilon if math.isfinite(epsilon) else None,
+        "delta": min(1.0, config.dp_delta + manifest.extra_delta),
+        "not_covered": [*_NEVER_COVERED, *start],
+        "unbounded_by": causes,
+    }
+    return {"privacy": facts}
+
+
+def delta_of_cut_tails(manifest: "Manifest", folder: Path) -> float:
+    """What the rounds of a run from release 220a45f add to δ, since their noise ended at 5.4σ."""
+    noise = manifest.config.train.noise_multiplier
+    if not noise:
+        return 0.0
+    # Noise cannot be compressed, so each parameter takes over two bytes of the checkpoint.
+    size = sum(path.stat().st_size for path in (folder / manifest.checkpoint.path).rglob("*"))
+    return accounting.cut_tail_delta(len(_spending(manifest).populations), noise, size // 2)
+
+
+def _spending(manifest: "Manifest") -> Spending:
+    """A retraining reads the others' data again, so its rounds count on top of the run's."""
+    config, ledger, roster = manifest.config.train, manifest.ledger, manifest.roster
     joins = [roster.intakes[at] for at in roster.members.values()]
     leavers = [(one, roster.intakes[at]) for one in ledger for at in one["intakes"].values()]
 
@@ -38,18 +69,4 @@ def privacy(manifest: "Manifest") -> dict[str, Any]:
     for entry in (one for one in ledger if one["exact"]):
         later = [(at, entry["round"]) for one, at in leavers if one["request"] > entry["request"]]
         counts += populations(later, entry["round"])
-    requests = [
-        f"request {one['request']} ({one['method']}), which read data without noise"
-        for one in ledger
-        if reads_data(one["method"], one["guard"]["kind"])
-    ]
-    noise, delta = config.noise_multiplier, config.dp_delta
-    spent = accounting.epsilon(counts, config.clients_per_round, noise, delta)
-    start = ["the starting weights"] * bool(config.init_from or config.pretrained)
-    not_covered = [*_NEVER_COVERED, *start, *requests]
-    return {"privacy": {"epsilon": spent, "delta": delta, "not_covered": not_covered}}
-
-
-def reads_data(method: str, guard: str) -> bool:
-    """Whether a removal puts something into the model that is from data and has no noise."""
-    return method not in ("retrain", "drop", "noise") or guard != "none"
+    return Spending(tuple(counts), config.clients_per_round, config.noise_multiplier)

@@ -1,7 +1,7 @@
 """A run's folder: one writer at a time, and steps that happen wholly or not at all.
 
 No file is ever changed in place. A step writes new files under new names, and then replaces the
-manifest in one rename. Whatever the manifest does not name is deleted by the next writer, unless
+manifest in one rename. The next writer deletes those that the manifest does not name, unless
 a reader, which may have an older manifest, is at work.
 """
 
@@ -12,6 +12,7 @@ import json
 import logging
 import operator
 import os
+import re
 import secrets
 import shutil
 import time
@@ -28,6 +29,10 @@ log = logging.getLogger(__name__)
 
 METRICS, TENSORBOARD = "metrics.jsonl", "tensorboard"
 FOLDERS = ("checkpoints", "history", "guards", "references", "partition", "metrics", "staging")
+# Written beside a run for people to look at, from models that the leavers helped to train.
+REPORTS = ("stages.png", "report.html", "report.json", "report.csv", "report.tex")
+# The names that `_new_path` gives.
+_OUR_NAME = re.compile(r"(\d+|start|selftest|rows|lines|run|metrics)-[0-9a-f]{8}(\.\w+)?")
 _LOCK, _HEARTBEAT = "run.lock", f"run{locks.HEARTBEAT}"
 # Twice as long as NFS, by default, remembers what a folder held.
 _LAG_SECONDS = 120.0
@@ -102,10 +107,6 @@ class Store:
 
         return File(*self._once(seal))
 
-    def staging(self) -> Path:
-        """A folder for files that last no longer than the step, even if it is killed."""
-        return self._new_path("staging", "").parent
-
     def checked(self, file: File, remedy: str = _RESTORE) -> Path:
         """The path of a file of the run, once its content is known to be as written."""
         path = self._visible(file)
@@ -148,10 +149,24 @@ class Store:
     def leftovers(self, manifest: Manifest | None) -> list[Path]:
         """What the manifest does not name: files of a step that was killed, or is under way."""
         kept = {self.folder / file.path for file in manifest.files()} if manifest else set()
-        found = [path for name in FOLDERS for path in (self.folder / name).glob("*")]
+        found = [path for path in self._in_folders() if _OUR_NAME.fullmatch(path.name)]
         found += [self.folder / METRICS] if manifest and self._view_is_stale(manifest) else []
-        found += [*self.folder.glob(".report.*.partial"), *self.folder.glob(".stages.*.partial")]
+        found += self._partial_reports()
         return sorted(path for path in found if path not in kept and not _is_litter(path))
+
+    def foreign(self) -> list[Path]:
+        """What somebody else has put in the run's folder. No command deletes it."""
+        ours = {manifests.NAME, _LOCK, _HEARTBEAT, STARTING, METRICS, TENSORBOARD}
+        ours |= {*FOLDERS, *REPORTS, *(path.name for path in self._partial_reports())}
+        found = [path for path in self.folder.glob("*") if path.name not in ours]
+        found += [path for path in self._in_folders() if not _OUR_NAME.fullmatch(path.name)]
+        return sorted(file for path in found for file in files_in(path))
+
+    def reserves(self, path: Path) -> bool:
+        """Whether a file at this path would replace one of the run's, or lie among them."""
+        folder, path = self.folder.resolve(), path.resolve()
+        ours = {manifests.NAME, METRICS, TENSORBOARD, *FOLDERS, *REPORTS}
+        return folder in path.parents and path.relative_to(folder).parts[0] in ours
 
     def sweep(self) -> None:
         """Deletes the leftovers now, once any reader has finished. Only the writer may."""
@@ -214,6 +229,12 @@ class Store:
         if self._may_lag:
             _comes_true(path.exists, path.parent)
         return path
+
+    def _in_folders(self) -> list[Path]:
+        return [path for name in FOLDERS for path in (self.folder / name).glob("*")]
+
+    def _partial_reports(self) -> list[Path]:
+        return [*self.folder.glob(".report.*.partial"), *self.folder.glob(".stages.*.partial")]
 
     def _require_lock(self) -> None:
         if self._lock:

@@ -1,0 +1,211 @@
+"""Takes a newer copy of the data: new clients, more rows and, if accepted, lost or changed rows."""
+
+import dataclasses
+import logging
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from fedjax_unlearn.data.encoders import ArrayEncoder, Encoder
+from fedjax_unlearn.data.population import Population
+from fedjax_unlearn.errors import InputError, in_order, name_some
+from fedjax_unlearn.runs.clients import enrolment, erasures
+from fedjax_unlearn.runs.commands import forget
+from fedjax_unlearn.runs.session import Session
+from fedjax_unlearn.runs.storage import checkpoints
+from fedjax_unlearn.runs.storage.manifest import Erasure, Manifest, Roster
+
+log = logging.getLogger(__name__)
+
+_WHY = "The lost rows are no longer in the data, and only a retraining does without them."
+
+
+def update(run: Session, accept_changes: bool) -> dict[str, Any]:
+    """New clients and rows count from the next round on. Losses are one request, served at once."""
+    manifest, population, before = run.manifest, run.population, run.manifest.roster
+    grown = enrolment.grown(before, population)
+    changed = population.altered(before.fingerprints, but=grown)
+    _require_nobody_back(manifest, population, grown, changed, accept_changes)
+    if not accept_changes:
+        enrolment.require_unaltered(manifest, population, but=grown)
+    roster = _accepting(before, population, changed)
+    roster, newcomers = _admitting(roster, population, grown, manifest.round)
+    twins = enrolment.look_alikes(newcomers, roster.left)
+    if twins and not accept_changes:
+        raise InputError(
+            f"The new client {name_some(twins)} looks like {name_some(twins.values())}, which was "
+            'forgotten. If they are the same, erase its rows. If not, "update --accept_changes" '
+            "lets it join."
+        )
+    population = run.population = population.grown(roster.growth)
+    encoder = _extended(run, roster, changed)
+    if manifest.partition is not None:
+        manifest = _with_rows_at_hand(run, manifest, has_work=roster != before)
+
+    request = None
+    if changed:
+        run.manifest = manifest
+        target = erasures.of_losses(run, roster, changed)
+        request = forget.forget(run, target, "retrain", {}, dry_run=False, why=_WHY)["request"]
+    else:
+        if encoder != run.federation.encoder:
+            state = run.members(encoder, roster).fitted(run.state)
+            manifest = manifest.replace(
+                checkpoint=checkpoints.save_state(run.store, encoder, state)
+            )
+        run.store.commit(manifest.replace(roster=roster))
+    return {
+        "round": manifest.round,
+        "joined": in_order(newcomers),
+        "grown": in_order(grown),
+        "changed": [name for name in changed if name in roster.members],
+        "left": [name for name in changed if name not in roster.members],
+        "request": request,
+        "clients": in_order(roster.members),
+    }
+
+
+def _require_nobody_back(
+    manifest: Manifest,
+    population: Population,
+    grown: Collection[str],
+    changed: Collection[str],
+    accept_changes: bool,
+) -> None:
+    """Refuses an old copy of the data, as far as one can be told without the forgotten rows."""
+    roster, dataset = manifest.roster, manifest.config.data.dataset
+    if manifest.partition is not None:
+        return  # A synthetic client never gains a row.
+    back = [name for name in manifest.forgotten if name in population.owners]
+    if back and not accept_changes:
+        raise InputError(
+            f"Client {name_some(back)} was forgotten, and {dataset} has rows with that id. Erase "
+            "those rows; a forgotten id cannot join again."
+        )
+    if back:
+        log.warning(f"Client {name_some(back)} was forgotten, so its rows stay out. Erase them.")
+    hashed = {(one.request, name) for one in roster.erasures for name in one.rows}
+    for name in in_order({*grown, *changed} & population.owners.keys()):
+        # While the run has the hashes of forgotten rows, those rows stay out of any copy.
+        requests = [
+            entry
+            for entry in manifest.ledger
+            if name in entry["trimmed"]
+            and not entry["classes"]
+            and (entry["request"], name) not in hashed
+        ]
+        places = [entry.get("places", {}).get(name, []) for entry in requests]
+        for at, entry in enumerate(requests if name in changed else ()):
+            if population.starts_with(name, roster.fingerprints[name], without=places[at:]):
+                raise InputError(
+                    f"Client '{name}' has rows again in the places of those that request "
+                    f"{entry['request']} forgot, so {dataset} looks like an old copy. Erase those "
+                    "rows; if they are new ones, move them after the client's other rows."
+                )
+        # A copy with rows that came after the request cannot be from before it.
+        last_intake = max((at for at, _ in roster.growth.get(name, ())), default=0)
+        is_newer = (
+            requests and name in grown and roster.intakes[last_intake] > requests[-1]["round"]
+        )
+        if requests and not is_newer:
+            doubt = (
+                f"Client '{name}' has had rows forgotten (request {requests[-1]['request']}), and "
+                f"the run has kept nothing by which to know them among its rows in {dataset}."
+            )
+            if accept_changes:
+                log.warning(f"{doubt} They are taken to be gone.")
+            elif name in grown:
+                raise InputError(
+                    f'{doubt} If the rows that it gains are new ones, "update --accept_changes" '
+                    "adds them."
+                )
+
+
+def _accepting(roster: Roster, population: Population, changed: Collection[str]) -> Roster:
+    """The roster whose changed clients have always had the rows that they have now."""
+    missing = [name for name in changed if name not in population.owners]
+    twins = enrolment.look_alikes(missing, population.owners.keys() - roster.members.keys())
+    if twins:
+        raise InputError(
+            f"Client {name_some(twins)} is missing from the data, which has "
+            f"{name_some(twins.values())} instead. That may be one client spelt in two ways. "
+            'Restore the id, or remove the client with "forget".'
+        )
+    if len(missing) == len(roster.members):
+        raise InputError("The data has none of this run's clients. Point --dataset at their data.")
+    fingerprints = {name: str(population.fingerprint(name)) for name in changed}
+    return dataclasses.replace(
+        roster,
+        erasures=[_pruned(one, population) for one in roster.erasures],
+        fingerprints=roster.fingerprints | fingerprints,
+        growth={name: own for name, own in roster.growth.items() if name not in changed},
+    ).without(missing)
+
+
+def _admitting(
+    roster: Roster, population: Population, grown: dict[str, int], round: int
+) -> tuple[Roster, list[str]]:
+    """The roster with members' further rows and the clients that it has not met; and those."""
+    steps = {c: [*roster.growth.get(c, ()), [len(roster.intakes), n]] for c, n in grown.items()}
+    roster = dataclasses.replace(
+        roster,
+        fingerprints=roster.fingerprints | {c: str(population.fingerprint(c)) for c in grown},
+        growth=roster.growth | steps,
+    )
+    met = {*roster.members, *roster.unknown, *roster.passed_over, *roster.left}
+    new = sorted(population.owners.keys() - met)
+    return (enrolment.admit(roster, population, new, round) if new or grown else roster), new
+
+
+def _extended(run: Session, roster: Roster, changed: Collection[str]) -> Encoder:
+    """The encoder for the rows that join, once those and the changed ones are known to fit it."""
+    population, encoder, intake = (
+        run.population,
+        run.federation.encoder,
+        len(run.stored.roster.intakes),
+    )
+    dataset, rows = population.dataset, population.rows_of(changed, "all")
+    if len(roster.intakes) > intake:
+        encoder = encoder.extended(dataset, population.added_by(intake, roster.members, "train"))
+        rows = np.concatenate([rows, population.added_by(intake, roster.members, "all")])
+    if run.manifest.encoder_is_public:
+        encoder.extended(dataset, rows)
+    if isinstance(encoder, ArrayEncoder) and encoder.schema and len(rows):
+        encoder.schema.require_room(dataset.train.inputs.table)
+        table = dataset.train.inputs.table.take(rows)
+        encoder.schema.encode(table)  # Held-out rows must fit the types too.
+        for warning in encoder.schema.strangers(table):
+            log.warning(warning)
+    return encoder
+
+
+def _with_rows_at_hand(run: Session, manifest: Manifest, has_work: bool) -> Manifest:
+    """The manifest whose synthetic clients have lost the hashes of rows that the data lacks."""
+    assert manifest.partition is not None
+    stored = enrolment.read_partition(run.store, manifest.partition)
+    present = run.population.dataset.row_hashes
+    num_strays = np.sum(~np.isin(present, np.concatenate(list(stored.values()))))
+    # After a purge, a leaver's rows belong to nobody either.
+    if num_strays and not has_work and not any(entry["purged"] for entry in manifest.ledger):
+        raise InputError(
+            f"This run's clients are synthetic (--partition={manifest.config.data.partition}), so "
+            "new rows belong to nobody. Only a run on data with client ids can gain rows."
+        )
+    if num_strays:
+        log.warning(f"{num_strays:,} rows belong to no synthetic client, and are not trained on.")
+    at_hand = {name: own[np.isin(own, present)] for name, own in stored.items()}
+    if all(len(at_hand[name]) == len(own) for name, own in stored.items()):
+        return manifest
+    return manifest.replace(partition=enrolment.save_partition(run.store, at_hand))
+
+
+def _pruned(erasure: Erasure, population: Population) -> Erasure:
+    """The erasure without the hashes of rows that the user has erased since."""
+    everything, rows = population.after([]), {}
+    for name, hashes in erasure.rows.items():
+        words = population.dataset.row_hashes[everything.rows(name, "all")]
+        left = sorted({f"{word:016x}" for word in words}.intersection(hashes))
+        if left:
+            rows[name] = left
+    return erasure._replace(rows=rows)
