@@ -21,7 +21,7 @@ import numpy as np
 from absl import app, flags
 
 from experiments import recording
-from fedjax_unlearn import hashing
+from fedjax_unlearn._internal import hashing
 from fedjax_unlearn.data import sources
 from fedjax_unlearn.runs import Run
 

@@ -17,9 +17,9 @@ from absl import app, flags
 from matplotlib.figure import Figure
 
 from experiments import recording
-from fedjax_unlearn import hashing
+from fedjax_unlearn._internal import hashing
+from fedjax_unlearn._internal.options import RemovalConfig
 from fedjax_unlearn.cli import process
-from fedjax_unlearn.options import RemovalConfig
 
 _DATA_DIR = flags.DEFINE_string("data_dir", None, "The folder of MovieLens 1M.", required=True)
 _WORKDIR = flags.DEFINE_string("workdir", "runs/he", "Keeps the trained run.")

@@ -17,7 +17,8 @@ from scipy import optimize
 
 from experiments import recording
 from experiments.default_removal.trials import train
-from fedjax_unlearn import accounting, federated, hashing, models, tasks, unlearning
+from fedjax_unlearn import federated, models, unlearning
+from fedjax_unlearn._internal import accounting, hashing, tasks
 from fedjax_unlearn.audit import attacks
 from fedjax_unlearn.data import images
 from fedjax_unlearn.federated.model import evaluate

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn.progress import silent
+from fedjax_unlearn._internal.progress import silent
 from fedjax_unlearn.runs import Run
 from fedjax_unlearn.runs.storage.store import Store
 

@@ -10,8 +10,8 @@ from types import ModuleType
 
 from absl import flags
 
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.cli.dispatch import Program, dispatch
-from fedjax_unlearn.errors import InputError
 
 ACTIONS = {
     "local": "Run a sweep on this machine.",

@@ -11,7 +11,7 @@ from typing import Any
 
 from absl import flags
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.runs.storage import manifest as manifests
 from fedjax_unlearn.runs.storage.manifest import Manifest
 from fedjax_unlearn.runs.storage.store import FOLDERS, STARTING, Store, files_in

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from absl import flags
 
-from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn._internal.errors import InputError, name_some
 from launch import measures, options, sweep
 from launch.measures import Record
 

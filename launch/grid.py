@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from absl import flags
 
-from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn._internal.errors import InputError, name_some
 
 MAX_POINTS = 100_000
 _RESERVED = ("json", "coordinator_address", "num_processes", "process_id")
@@ -118,8 +118,8 @@ def _spell_out(arguments: Sequence[str]) -> list[str]:
 
 def _check_flags(name: str, argument_lists: Sequence[Sequence[str]]) -> None:
     """Parses each point's flags as the command will, so that a typo does not wait in a queue."""
+    from fedjax_unlearn._internal.options import RemovalConfig, take_options
     from fedjax_unlearn.cli import cluster, dispatch, options
-    from fedjax_unlearn.options import RemovalConfig, take_options
     from fedjax_unlearn.runs import config
 
     known = name in dispatch.COMMANDS

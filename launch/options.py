@@ -7,8 +7,8 @@ from pathlib import Path
 
 from absl import flags
 
-from fedjax_unlearn import paths
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal import paths
+from fedjax_unlearn._internal.errors import InputError
 from launch import grid, squeue, sweep
 from launch.sweep import Point
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from absl import flags
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 from launch import options, processes
 from launch.processes import Share, Supervisor
 from launch.sweep import Point

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from typing import TypeVar
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 from launch import options, processes
 from launch.processes import Supervisor
 from launch.sweep import Point

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 
 GRACE_SECONDS = 15.0
 """How long the rest of a job may take to save, or to report the cause, after one has failed."""

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from absl import flags
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 from launch import options, point, pool, squeue, tools
 from launch.sweep import Point
 

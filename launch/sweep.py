@@ -15,8 +15,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedjax_unlearn import atomic, locks
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal import atomic, locks
+from fedjax_unlearn._internal.errors import InputError
 from launch.grid import Spec, has_flag
 
 TAKEN = ("finished", "running", "queued")

@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from absl import flags
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 from launch import options, point, pool, tools
 from launch.processes import TIMED_OUT, Supervisor
 from launch.sweep import Point

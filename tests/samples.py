@@ -6,7 +6,8 @@ import jax
 import numpy as np
 import optax
 
-from fedjax_unlearn import federated, trees
+from fedjax_unlearn import federated
+from fedjax_unlearn._internal import trees
 from fedjax_unlearn.runs import Run
 
 # One model and one shape for most tests, so that they share their compiled functions.

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from fedjax_unlearn import atomic, outputs
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal import atomic, outputs
+from fedjax_unlearn._internal.errors import InputError
 
 NAMES = ("program", "params", "about")
 CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.symlink", "os.link", "open"}

@@ -20,7 +20,8 @@ from absl import app, flags
 from experiments import recording
 from experiments.default_removal import report
 from experiments.default_removal.trials import Figures, Trial, of_removal, train
-from fedjax_unlearn import data, hashing, unlearning
+from fedjax_unlearn import data, unlearning
+from fedjax_unlearn._internal import hashing
 from fedjax_unlearn.evaluation.scoreboard import shaken
 from fedjax_unlearn.federated import Federation
 from fedjax_unlearn.runs import Run

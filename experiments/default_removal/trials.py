@@ -9,11 +9,11 @@ import numpy as np
 import optax
 
 from fedjax_unlearn import data, federated, models, unlearning
+from fedjax_unlearn._internal.progress import silent
 from fedjax_unlearn.data import partitions
 from fedjax_unlearn.evaluation import groups
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard
 from fedjax_unlearn.federated import Federation, ServerState, rates
-from fedjax_unlearn.progress import silent
 from fedjax_unlearn.runs import Run
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage.store import Store

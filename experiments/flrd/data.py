@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from sklearn.datasets import load_iris
 
-from fedjax_unlearn import hashing
+from fedjax_unlearn._internal import hashing
 from fedjax_unlearn.data import read_mnist
 from fedjax_unlearn.data.dataset import Examples
 from fedjax_unlearn.data.noise import parse_noise

@@ -81,7 +81,7 @@ def train(
         params = tune(state) if tune else state.params
         if tuning and tuning.each_round:
             state = state._replace(params=params)
-        kept += np.asarray(info.seats.weights)[: shape[0]] / preset.client_size / rounds
+        kept += np.asarray(info.slots.weights)[: shape[0]] / preset.client_size / rounds
         if (rounds - done) % max(rounds // _NUM_EVALUATIONS, 1) == 0:
             predicted = np.asarray(compiled.logits(params, test_inputs)).argmax(-1)
             accuracies.append(100 * float(np.mean(predicted == federation.test.labels)))

@@ -16,11 +16,11 @@ from absl import app, flags
 from experiments import recording
 from experiments.language import tofu
 from fedjax_unlearn import unlearning
+from fedjax_unlearn._internal.options import RemovalConfig
 from fedjax_unlearn.evaluation import groups
 from fedjax_unlearn.evaluation.relearning import relearning
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard
 from fedjax_unlearn.federated import Federation, History, ServerState
-from fedjax_unlearn.options import RemovalConfig
 from fedjax_unlearn.unlearning.forget import remove
 from fedjax_unlearn.unlearning.forget_set import split
 from fedjax_unlearn.unlearning.methods import build

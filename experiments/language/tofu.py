@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedjax_unlearn import hub
+from fedjax_unlearn._internal import hub
 from fedjax_unlearn.data.dataset import Examples
 from fedjax_unlearn.data.text import TextEncoder
 from fedjax_unlearn.federated import Federation

@@ -10,12 +10,13 @@ import jax
 import numpy as np
 import optax
 
-from fedjax_unlearn import hashing, models
+from fedjax_unlearn import models
+from fedjax_unlearn._internal import hashing
+from fedjax_unlearn._internal.progress import silent
 from fedjax_unlearn.data import images, partitions
 from fedjax_unlearn.data.backdoor import Backdoor
 from fedjax_unlearn.data.dataset import Dataset, Examples
 from fedjax_unlearn.federated import Federation
-from fedjax_unlearn.progress import silent
 from fedjax_unlearn.runs import Run
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage.store import Store

@@ -13,7 +13,7 @@ from experiments.leaderboard.entries import entries_of
 from experiments.leaderboard.federations import SEEDS, TUNING_SEEDS, Setting
 from experiments.leaderboard.search import Found, Settings, search
 from experiments.leaderboard.study import Figures, Study
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 
 # Any setting within the limit of cost beats one above it, and that beats one that cannot run.
 _TOO_COSTLY = 1e6

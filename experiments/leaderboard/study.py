@@ -10,10 +10,10 @@ from experiments.default_removal.trials import train
 from experiments.leaderboard.federations import Case
 from experiments.leaderboard.search import Settings
 from fedjax_unlearn import unlearning
+from fedjax_unlearn._internal.options import RemovalConfig
 from fedjax_unlearn.audit import attacks, metrics
 from fedjax_unlearn.federated import Federation, History, ServerState
 from fedjax_unlearn.federated.model import evaluate
-from fedjax_unlearn.options import RemovalConfig
 from fedjax_unlearn.unlearning.forget import remove
 from fedjax_unlearn.unlearning.forget_set import split
 

@@ -9,12 +9,13 @@ import jax
 import numpy as np
 import optax
 
-from fedjax_unlearn import data, hashing, trees, unlearning
+from fedjax_unlearn import data, unlearning
+from fedjax_unlearn._internal import hashing, trees
+from fedjax_unlearn._internal.options import RemovalConfig
+from fedjax_unlearn._internal.progress import silent
 from fedjax_unlearn.audit import metrics
 from fedjax_unlearn.audit.metrics import Outputs
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard, Trained, shaken
-from fedjax_unlearn.options import RemovalConfig
-from fedjax_unlearn.progress import silent
 from fedjax_unlearn.runs import Run
 from fedjax_unlearn.runs.clients import erasures
 from fedjax_unlearn.runs.session import Session

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
+from fedjax_unlearn._internal.errors import InputError, name_some
+from fedjax_unlearn._internal.tasks import TASKS
 from fedjax_unlearn.audit import verdict
 from fedjax_unlearn.audit.metrics import Outputs
 from fedjax_unlearn.audit.paired import Models
 from fedjax_unlearn.audit.result import Judgement
-from fedjax_unlearn.errors import InputError, name_some
-from fedjax_unlearn.tasks import TASKS
 
 _NEEDED = ("labels", "model", "nothing", "retrained")
 # The log of a probability that has rounded to zero.

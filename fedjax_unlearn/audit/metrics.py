@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedjax_unlearn._internal.tasks import NEXT_TOKEN, Task, task_of, token_scores
 from fedjax_unlearn.audit import memorisation
-from fedjax_unlearn.tasks import NEXT_TOKEN, Task, task_of, token_scores
 
 RATE_LOSS_ITEMS = 10
 LARGEST = float(np.finfo(np.float32).max)

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedjax_unlearn._internal.errors import in_order
+from fedjax_unlearn._internal.tasks import NEXT_TOKEN
 from fedjax_unlearn.audit import attacks
 from fedjax_unlearn.audit.metrics import Outputs
 from fedjax_unlearn.audit.paired import Attack, Closeness, Finding, Models
 from fedjax_unlearn.audit.result import MEASURED_ON, VERDICTS, Judgement
-from fedjax_unlearn.errors import in_order
-from fedjax_unlearn.tasks import NEXT_TOKEN
 
 # Distance ratios: the first is always near enough, and the second never is.
 NEAR, FAR = 0.5, 0.8

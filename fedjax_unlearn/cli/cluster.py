@@ -11,9 +11,9 @@ from typing import Any
 
 from absl import flags
 
-from fedjax_unlearn import cache, hosts
+from fedjax_unlearn._internal import cache, hosts
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.cli import options
-from fedjax_unlearn.errors import InputError
 
 
 def define_flags(values: flags.FlagValues) -> None:

@@ -4,8 +4,8 @@ from typing import Any
 
 from absl import flags
 
+from fedjax_unlearn._internal.options import RemovalConfig
 from fedjax_unlearn.cli import console, methods, options, results
-from fedjax_unlearn.options import RemovalConfig
 from fedjax_unlearn.runs import Run
 
 show = results.show_study

@@ -13,9 +13,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fedjax_unlearn import hosts
-from fedjax_unlearn.errors import printable
-from fedjax_unlearn.progress import Progress, silent
+from fedjax_unlearn._internal import hosts
+from fedjax_unlearn._internal.errors import printable
+from fedjax_unlearn._internal.progress import Progress, silent
 
 _SECONDS_BETWEEN_LINES = 30
 

@@ -21,10 +21,11 @@ from typing import Any, NamedTuple
 
 from absl import flags
 
-from fedjax_unlearn import __version__, hosts
+from fedjax_unlearn import __version__
+from fedjax_unlearn._internal import hosts
+from fedjax_unlearn._internal.errors import InputError, printable
+from fedjax_unlearn._internal.interrupts import Interrupted
 from fedjax_unlearn.cli import options
-from fedjax_unlearn.errors import InputError, printable
-from fedjax_unlearn.interrupts import Interrupted
 
 COMMANDS = {
     "run": "The whole study: train, forget, train on, and compare with retraining.",

@@ -4,8 +4,8 @@ from typing import Any
 
 from absl import flags
 
+from fedjax_unlearn._internal.options import RemovalConfig
 from fedjax_unlearn.cli import audit, console, methods, options, receipt, results
-from fedjax_unlearn.options import RemovalConfig
 from fedjax_unlearn.runs import Run
 
 define_late_flags = methods.define_flags

@@ -7,9 +7,9 @@ from typing import Any
 
 from absl import flags
 
-from fedjax_unlearn import paths
-from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.options import value_type
+from fedjax_unlearn._internal import paths
+from fedjax_unlearn._internal.errors import InputError
+from fedjax_unlearn._internal.options import value_type
 from fedjax_unlearn.runs.config import Names
 
 CLUSTER_FLAGS = ("coordinator_address", "num_processes", "process_id", "heartbeat_seconds")

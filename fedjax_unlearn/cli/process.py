@@ -11,9 +11,9 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from fedjax_unlearn import machine
+from fedjax_unlearn._internal import machine
+from fedjax_unlearn._internal.interrupts import Interrupted
 from fedjax_unlearn.cli import program_cache
-from fedjax_unlearn.interrupts import Interrupted
 
 # Every device holds a copy of the data, so more than this costs more memory than it saves time.
 _MAX_CPU_DEVICES = 16

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fedjax_unlearn import cache
+from fedjax_unlearn._internal import cache
 
 _VARIABLE = "JAX_COMPILATION_CACHE_DIR"
 # JAX stores an entry as two files: the program, and the time at which it was last used.

@@ -9,7 +9,7 @@ from typing import Any
 from absl import flags
 from rich import filesize
 
-from fedjax_unlearn import machine
+from fedjax_unlearn._internal import machine
 from fedjax_unlearn.audit import receipts
 from fedjax_unlearn.cli import console, options
 from fedjax_unlearn.runs import Run

@@ -4,8 +4,8 @@ from typing import Any
 
 from absl import flags
 
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.cli import console, options
-from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.runs import Run
 
 

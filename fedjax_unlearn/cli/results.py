@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedjax_unlearn._internal.errors import name_some
 from fedjax_unlearn.audit import columns
 from fedjax_unlearn.cli import console
-from fedjax_unlearn.errors import name_some
 
 _NOTES = {"retrain": "the goal", "drop": "control", "noise": "control", "reset_rows": "control"}
 

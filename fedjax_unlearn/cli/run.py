@@ -10,7 +10,7 @@ from typing import Any
 
 from absl import flags
 
-from fedjax_unlearn import hosts
+from fedjax_unlearn._internal import hosts
 from fedjax_unlearn.cli import compare, console, methods, options, results
 from fedjax_unlearn.runs import InputError, config
 
@@ -29,7 +29,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def execute(values: flags.FlagValues) -> dict[str, Any]:
-    from fedjax_unlearn import outputs
+    from fedjax_unlearn._internal import outputs
     from fedjax_unlearn.audit import plots
     from fedjax_unlearn.runs.commands.compare import study
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn import limits, npz
+from fedjax_unlearn._internal import limits, npz
+from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn.data.dataset import Dataset, Examples, group_rows
-from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.tables.table import FIRST_READING, READING
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_unlearn import hashing
+from fedjax_unlearn._internal import hashing
 from fedjax_unlearn.data import identity
 from fedjax_unlearn.tables import TextTable
 from fedjax_unlearn.tables.table import FIRST_READING, READING

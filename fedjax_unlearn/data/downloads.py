@@ -9,8 +9,8 @@ from typing import Any
 
 from rich import filesize
 
-from fedjax_unlearn import cache
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal import cache
+from fedjax_unlearn._internal.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
+from fedjax_unlearn._internal.errors import InputError, name_some
+from fedjax_unlearn._internal.tasks import task_of
 from fedjax_unlearn.data import labels, scaling, vocabularies
 from fedjax_unlearn.data.dataset import Catalogue, Cells, Dataset, Examples, Rows
 from fedjax_unlearn.data.text import TextEncoder
-from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.tables import Schema
 from fedjax_unlearn.tables.table import FIRST_READING
-from fedjax_unlearn.tasks import task_of
 
 UNSEEN_CLASS = -1
 _ROWS_SAMPLED, _VALUES_SAMPLED = 512, 2**24

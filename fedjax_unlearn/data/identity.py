@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedjax_unlearn import hashing
+from fedjax_unlearn._internal import hashing
 from fedjax_unlearn.tables import TextTable, spelling
 from fedjax_unlearn.tables.cells import Vocabulary
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.data.dataset import Dataset, Examples, group_rows
-from fedjax_unlearn.errors import InputError
 
 CIFAR_ARCHIVE = "cifar-10-binary.tar.gz"
 
@@ -40,7 +40,7 @@ def read_mnist(folder: Path) -> Dataset:
     Examples:
         >>> read_mnist(Path("nowhere"))  # doctest: +ELLIPSIS
         Traceback (most recent call last):
-        fedjax_unlearn.errors.InputError: nowhere has no train-images-idx3-ubyte.gz. Point ...
+        fedjax_unlearn._internal.errors.InputError: nowhere has no train-images-idx3-ubyte.gz. Point ...
     """
 
     def read_split(split: str) -> Examples:

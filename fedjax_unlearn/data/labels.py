@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from fedjax_unlearn import limits
+from fedjax_unlearn._internal import limits
 from fedjax_unlearn.tables import TextTable, spelling
 
 # Whole numbers with more values than this are quantities, unless `--task` says otherwise.

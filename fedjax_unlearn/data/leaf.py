@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fedjax_unlearn import limits
+from fedjax_unlearn._internal import limits
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.data import arrays
 from fedjax_unlearn.data.dataset import Dataset
-from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.tables import files, folders
 
 # A number in a list takes Python several times the bytes that it has in the file.

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_unlearn import hashing
+from fedjax_unlearn._internal import hashing
+from fedjax_unlearn._internal.errors import InputError
+from fedjax_unlearn._internal.tasks import task_of
 from fedjax_unlearn.data.dataset import Examples
-from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.tasks import task_of
 
 KINDS = ("uniform", "swap", "open_set", "attribute")
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_unlearn import hashing
+from fedjax_unlearn._internal import hashing
+from fedjax_unlearn._internal.errors import in_order
 from fedjax_unlearn.data import encoders, labels, noise, partitions
 from fedjax_unlearn.data.backdoor import Backdoor
 from fedjax_unlearn.data.dataset import Cells, Dataset, Examples, Rows
 from fedjax_unlearn.data.encoders import Encoder
-from fedjax_unlearn.errors import in_order
 from fedjax_unlearn.federated import Clients
 from fedjax_unlearn.federated.clients import lay_out
 from fedjax_unlearn.tables.table import FIRST_READING

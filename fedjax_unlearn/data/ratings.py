@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn.data.dataset import Catalogue, Dataset, Examples, Item, group_rows
 from fedjax_unlearn.data.tabular import Columns
-from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.tables import TextTable, files, read_table
 from fedjax_unlearn.tables.table import READING
 

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn.data import labels
 from fedjax_unlearn.data.dataset import Cells, Dataset, Examples, group_rows
-from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.tables import TextTable, folders, headers, margins
 from fedjax_unlearn.tables.cells import Collector
 from fedjax_unlearn.tables.table import FIRST_READING, READING

@@ -12,11 +12,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fedjax_unlearn import hub
+from fedjax_unlearn._internal import hub
+from fedjax_unlearn._internal.errors import InputError
+from fedjax_unlearn._internal.hub import Pretrained
 from fedjax_unlearn.data.dataset import Dataset, Examples, group_rows
 from fedjax_unlearn.data.tabular import Columns, owners_of
-from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.hub import Pretrained
 from fedjax_unlearn.tables import TextTable, files
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.data.dataset import Catalogue, Item
-from fedjax_unlearn.errors import InputError
 
 TITLE_LENGTH = 15
 

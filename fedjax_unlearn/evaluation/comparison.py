@@ -7,13 +7,13 @@ from typing import Any
 
 import optax
 
-from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn._internal.errors import InputError, name_some
+from fedjax_unlearn._internal.options import RemovalConfig, take_options
+from fedjax_unlearn._internal.progress import Progress, silent
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.evaluation import groups
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard, Trained, marks
 from fedjax_unlearn.federated import Federation, History, ServerState
-from fedjax_unlearn.options import RemovalConfig, take_options
-from fedjax_unlearn.progress import Progress, silent
-from fedjax_unlearn.trees import PyTree
 from fedjax_unlearn.unlearning import Method, Removal
 from fedjax_unlearn.unlearning.forget import check, remove
 from fedjax_unlearn.unlearning.forget_set import ForgetSet, Leavers, split

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_unlearn import hashing, trees
+from fedjax_unlearn._internal import hashing, trees
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.audit.metrics import RATE_LOSS_ITEMS
 from fedjax_unlearn.data.encoders import Encoder
 from fedjax_unlearn.data.population import Forgotten, Population
 from fedjax_unlearn.federated import Federation
-from fedjax_unlearn.trees import PyTree
 from fedjax_unlearn.unlearning.forget_set import ForgetSet
 
 GROUPS = ("retained", "forgotten", "forgotten_held_out", "unknown", "held_out", "backdoor")

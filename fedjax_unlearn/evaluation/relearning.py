@@ -4,11 +4,11 @@ import jax
 import numpy as np
 import optax
 
-from fedjax_unlearn import trees
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.evaluation.scoreboard import Trained
 from fedjax_unlearn.federated import Model
 from fedjax_unlearn.federated.model import evaluate
-from fedjax_unlearn.trees import PyTree
 
 STEPS, RATE = 5, 3e-3
 _MOST_EXAMPLES, _BATCH = 64, 8

@@ -7,12 +7,12 @@ import jax
 import numpy as np
 import optax
 
+from fedjax_unlearn._internal.tasks import NEXT_TOKEN
 from fedjax_unlearn.audit import attacks, metrics
 from fedjax_unlearn.audit.metrics import Outputs
 from fedjax_unlearn.evaluation.groups import CURVE_GROUPS, GROUPS, GroupFn, thinned
 from fedjax_unlearn.federated import Federation, History, ServerState
 from fedjax_unlearn.federated.model import evaluate
-from fedjax_unlearn.tasks import NEXT_TOKEN
 
 Trained = tuple[Federation, ServerState]
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn import hashing
+from fedjax_unlearn._internal import hashing
+from fedjax_unlearn._internal.options import RemovalConfig
+from fedjax_unlearn._internal.progress import Progress
 from fedjax_unlearn.audit import shadows
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard, Trained
 from fedjax_unlearn.federated import Federation, History
-from fedjax_unlearn.options import RemovalConfig
-from fedjax_unlearn.progress import Progress
 from fedjax_unlearn.unlearning import Method
 from fedjax_unlearn.unlearning.forget import remove
 from fedjax_unlearn.unlearning.forget_set import ForgetSet

@@ -5,6 +5,7 @@ cohort → selector → local steps → update transform → aggregate → serve
 ```
 """
 
+from fedjax_unlearn._internal.tasks import cross_entropy, squared_error
 from fedjax_unlearn.federated.clients import Clients, pack_clients
 from fedjax_unlearn.federated.federation import Federation
 from fedjax_unlearn.federated.history import History
@@ -13,7 +14,6 @@ from fedjax_unlearn.federated.placement import client_mesh
 from fedjax_unlearn.federated.proximal import proximal
 from fedjax_unlearn.federated.round import Algorithm, RoundInfo, ServerState, fed_avg
 from fedjax_unlearn.federated.selector import Selector
-from fedjax_unlearn.tasks import cross_entropy, squared_error
 
 __all__ = [
     "Algorithm",

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fedjax_unlearn import trees
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated.model import Table
-from fedjax_unlearn.trees import PyTree
 
 
 class Totals(NamedTuple):

@@ -4,7 +4,7 @@ import jax
 import optax
 
 from fedjax_unlearn import ogd
-from fedjax_unlearn.trees import PyTree
+from fedjax_unlearn._internal.trees import PyTree
 
 
 def only_bases(opt_state: optax.OptState) -> list[PyTree]:

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 import optax
 
-from fedjax_unlearn import trees
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import placement, programs, records
 from fedjax_unlearn.federated.clients import padded_size
 from fedjax_unlearn.federated.feed import Feed, Shipment
@@ -17,7 +18,6 @@ from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.federated.round import FED_AVG, RoundInfo, ServerState
 from fedjax_unlearn.federated.schedule import NOBODY
 from fedjax_unlearn.federated.stepping import Recipe
-from fedjax_unlearn.trees import PyTree
 
 # Clients whose updates are on the devices at once.
 _SLOTS = 8

@@ -6,11 +6,11 @@ import jax
 import numpy as np
 import optax
 
-from fedjax_unlearn import tasks, trees
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal import tasks, trees
+from fedjax_unlearn._internal.errors import InputError
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.model import Model
-from fedjax_unlearn.trees import PyTree
 
 
 def check_labels(model: Model, params: PyTree, stats: PyTree, clients: Clients) -> None:

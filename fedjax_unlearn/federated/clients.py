@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_unlearn import hashing
-from fedjax_unlearn.trees import PyTree
+from fedjax_unlearn._internal import hashing
+from fedjax_unlearn._internal.trees import PyTree
 
 _COUNT_BLOCK = 256
 

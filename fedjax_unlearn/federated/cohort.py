@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
-from fedjax_unlearn import trees
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import aggregation, placement
 from fedjax_unlearn.federated.aggregation import Totals
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.local import Broadcast, LocalResult, LocalTrainer
 from fedjax_unlearn.federated.model import Model
 from fedjax_unlearn.federated.schedule import NOBODY
-from fedjax_unlearn.trees import PyTree
 
 
 class Slots(NamedTuple):
@@ -47,7 +47,7 @@ class CohortResult(NamedTuple):
 
     totals: Totals
     stats_sum: PyTree
-    seats: Slots
+    slots: Slots
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +104,7 @@ class CohortTrainer:
             return CohortResult(
                 optax.tree.add(so_far.totals, new.totals),
                 optax.tree.add(so_far.stats_sum, new.stats_sum),
-                jax.tree.map(lambda a, b: a.at[at].set(b, mode="drop"), so_far.seats, new.seats),
+                jax.tree.map(lambda a, b: a.at[at].set(b, mode="drop"), so_far.slots, new.slots),
             )
 
         num_chunks = jnp.sum(slots[:, 0] != NOBODY)

@@ -12,8 +12,10 @@ import jax
 import numpy as np
 import optax
 
-from fedjax_unlearn import tasks, trees
-from fedjax_unlearn.errors import InputError, name_some, require_among
+from fedjax_unlearn._internal import tasks, trees
+from fedjax_unlearn._internal.errors import InputError, name_some, require_among
+from fedjax_unlearn._internal.spending import UNBOUNDED, Spending
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import (
     between_rounds,
     checks,
@@ -40,8 +42,6 @@ from fedjax_unlearn.federated.round import (
 from fedjax_unlearn.federated.schedule import NOBODY
 from fedjax_unlearn.federated.selector import Selector
 from fedjax_unlearn.federated.stepping import Fixed, Recipe
-from fedjax_unlearn.spending import UNBOUNDED, Spending
-from fedjax_unlearn.trees import PyTree
 
 # How often a history keeps the server optimizer's state, if that is at most so many models large.
 _ROUNDS_PER_CHECKPOINT, _MOST_STATE = 32, 4
@@ -318,7 +318,7 @@ class Federation:
                 after = after._replace(selectors=selectors).descending_from(lineage)
                 step, state = Step(stage, state, after, info), after
                 # One bad client alone in its cohort is no divergence; several in a row are.
-                failing = set() if info.seats.weights.any() else failing | set(step.left_out)
+                failing = set() if info.slots.weights.any() else failing | set(step.left_out)
                 if not finite or len(failing) >= min(2, len(stage.ids)):
                     raise _diverged(int(state.round), sorted(failing) if finite else [])
                 yield step

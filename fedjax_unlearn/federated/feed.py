@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from fedjax_unlearn import trees
+from fedjax_unlearn._internal import trees
 from fedjax_unlearn.federated import placement
 from fedjax_unlearn.federated.clients import Clients, Shards, padded_size
 from fedjax_unlearn.federated.schedule import NOBODY

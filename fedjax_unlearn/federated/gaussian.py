@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_unlearn.trees import PyTree
+from fedjax_unlearn._internal.trees import PyTree
 
 _WORD_BITS = 32
 

@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import jax
 import numpy as np
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.federated.lineage import Lineage, checksum
 from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.federated.round import ServerState

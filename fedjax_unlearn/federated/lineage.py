@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fedjax_unlearn.spending import Spending
+from fedjax_unlearn._internal.spending import Spending
 
 
 class Removed(NamedTuple):

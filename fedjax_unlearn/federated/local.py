@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fedjax_unlearn import trees
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import bases, schedule
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.model import Model
-from fedjax_unlearn.trees import PyTree
 
 
 class Broadcast(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.model import Model
-from fedjax_unlearn.trees import PyTree
 
 # Beside its gradient's own memory, a client has its parameters, its update and two moments, and
 # each step makes new ones.

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from fedjax_unlearn import trees
-from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.errors import InputError, name_some
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import programs
-from fedjax_unlearn.trees import PyTree
 
 # Examples evaluated at once. More would push a convolution's activations out of a CPU's cache.
 _BLOCK = 256
@@ -81,10 +81,6 @@ class Model(NamedTuple):
         The `held` tables get no gradient. Equal arguments compile only once.
         """
         return Partial(_holding(held), self.without_start(), stats)
-
-    def bind_holding(self, stats: PyTree, tables: tuple[Table, ...]) -> Callable[..., jax.Array]:
-        """The same as `bind`."""
-        return self.bind(stats, tables)
 
     def without_start(self) -> "Model":
         """The model without its `init_fn`, whose data only initialisation needs."""

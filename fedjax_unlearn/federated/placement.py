@@ -10,10 +10,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from fedjax_unlearn import hosts
+from fedjax_unlearn._internal import hosts
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated.clients import Shards
 from fedjax_unlearn.federated.schedule import NOBODY
-from fedjax_unlearn.trees import PyTree
 
 AXIS = "clients"
 

@@ -13,14 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_unlearn import hosts
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal import hosts
+from fedjax_unlearn._internal.errors import InputError
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import gaussian
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.model import Model
 from fedjax_unlearn.federated.schedule import NOBODY
 from fedjax_unlearn.federated.selector import Selector
-from fedjax_unlearn.trees import PyTree
 
 _COHORT, _NOISE = 0, 1
 

@@ -17,7 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_unlearn.trees import PyTree
+from fedjax_unlearn._internal.trees import PyTree
 
 # A quarter of Linux's default limit. The programs of one model take a few thousand at most.
 _MOST_NEW_MAPS = 16_000

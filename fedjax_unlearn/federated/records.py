@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fedjax_unlearn import trees
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated.aggregation import Totals
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.round import RoundInfo, ServerState
-from fedjax_unlearn.trees import PyTree
 
 
 class ClientUpdates(NamedTuple):
@@ -63,7 +63,7 @@ class RoundRecord(NamedTuple):
 
 def record_round(before: ServerState, info: RoundInfo, clients: Clients) -> RoundRecord:
     """The record of a round that started from `before`. The clients' examples are not read."""
-    on_host: Any = jax.device_get((before.params, before.stats, info.cohort, info.seats))
+    on_host: Any = jax.device_get((before.params, before.stats, info.cohort, info.slots))
     params, stats, filled, slots = on_host
     used = np.flatnonzero(slots.weights > 0)
     cohort, updates = filled[used], None

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
-from fedjax_unlearn import trees
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import aggregation, bases, checks, placement, privacy, rates, schedule
 from fedjax_unlearn.federated.aggregation import Totals
 from fedjax_unlearn.federated.clients import Clients
@@ -19,7 +20,6 @@ from fedjax_unlearn.federated.local import Broadcast, LocalTrainer
 from fedjax_unlearn.federated.model import Model
 from fedjax_unlearn.federated.selector import Selector
 from fedjax_unlearn.federated.subsets import SubsetTrainer
-from fedjax_unlearn.trees import PyTree
 
 WEIGHTINGS = ("uniform", "examples")
 FED_AVG = optax.sgd(1.0)
@@ -68,21 +68,21 @@ class RoundInfo(NamedTuple):
 
     Attributes:
         cohort: `[slots]`, the index of each client that trained, or -1 for an empty slot.
-        seats: For each slot, its client's weight, update norm and loss.
+        slots: For each slot, its client's weight, update norm and loss.
         totals: The sums behind the aggregate, before the server optimizer.
         keep: `[rows]`, whether each example of the cohort was trained on; `None` if all were.
     """
 
     cohort: jax.Array
-    seats: Slots
+    slots: Slots
     totals: Totals
     keep: Any = None
 
     @property
     def left_out(self) -> jax.Array:
         """`[slots]`, true for a client whose update was not finite."""
-        unused = (self.cohort != schedule.NOBODY) & (self.seats.weights == 0)
-        return unused if self.seats.num_kept is None else unused & (self.seats.num_kept > 0)
+        unused = (self.cohort != schedule.NOBODY) & (self.slots.weights == 0)
+        return unused if self.slots.num_kept is None else unused & (self.slots.num_kept > 0)
 
 
 class Algorithm(NamedTuple):
@@ -93,7 +93,7 @@ class Algorithm(NamedTuple):
         step: `(state, clients, data=None) -> (state, info)`, one round. `data` stands in for
             `selector.data`, which is otherwise a constant of the compiled program. A private round
             needs `secret=`, two random `uint32` that nobody learns. With `keep_updates`,
-            `totals_fn=` may make other totals of `(params, info.seats)` for the server to apply.
+            `totals_fn=` may make other totals of `(params, info.slots)` for the server to apply.
         train_cohort: `(state, clients, cohort, work=None, starts=None) -> result`, the clients'
             half of a round for a cohort of your choice, with that share of their usual steps, and
             from `[slots, ...]` parameters of their own. It honours `clients.keep` and calls no
@@ -149,7 +149,7 @@ def fed_avg(
             batch alone, and `client_optimizer` trains the rest. This is much faster.
         chunk_size: Clients trained side by side on one device. Chosen for you by default.
         mesh: The devices that share a cohort, from `client_mesh`. The default is all of them.
-        keep_updates: Whether `info.seats` holds each client's update.
+        keep_updates: Whether `info.slots` holds each client's update.
         selector: Picks the examples that each client trains on, among those that `clients.keep`
             allows. The others are masked out of their batches, and an empty batch is no step.
         update_transform: Applied to each client's update before it is aggregated, with a fresh

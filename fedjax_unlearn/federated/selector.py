@@ -16,9 +16,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.model import Model
-from fedjax_unlearn.trees import PyTree
 
 
 class Server(NamedTuple):

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_unlearn import hashing, trees
+from fedjax_unlearn._internal import hashing, trees
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated.clients import Clients
-from fedjax_unlearn.trees import PyTree
 
 Kept = Mapping[str, Any] | None
 """`hashes`, `[n, 2]`, and under `states/PATH` each leaf, `[n, ...]`."""

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from fedjax_unlearn import trees
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import schedule
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.model import Model
-from fedjax_unlearn.trees import PyTree
 
 
 @functools.partial(jax.jit, static_argnames="batch_size")

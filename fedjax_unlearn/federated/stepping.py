@@ -10,14 +10,14 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
-from fedjax_unlearn import trees
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import placement, privacy, programs, schedule
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.feed import Feed
 from fedjax_unlearn.federated.model import Model
 from fedjax_unlearn.federated.round import Algorithm, RoundInfo, ServerState, fed_avg
 from fedjax_unlearn.federated.selector import Selector
-from fedjax_unlearn.trees import PyTree
 
 # On an accelerator, the rounds of one dispatch report about this many numbers at most.
 _NUMBERS_PER_DISPATCH = 2**22
@@ -192,7 +192,7 @@ def _guarded_step(
         guarded, clients, fixed.selector_data, secret=fixed.secret, totals_fn=totals_fn
     )
     if not recipe.keep_updates:
-        info = info._replace(seats=info.seats._replace(updates=None, touched=None))
+        info = info._replace(slots=info.slots._replace(updates=None, touched=None))
     state = state._replace(opt_state=state.opt_state[0])  # type: ignore[index]
     return state, info, trees.is_finite(state)
 

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import placement, schedule
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.cohort import CohortResult, CohortTrainer
 from fedjax_unlearn.federated.local import Broadcast
 from fedjax_unlearn.federated.schedule import NOBODY
 from fedjax_unlearn.federated.selector import Block, Client, Selector, Server, as_probabilities
-from fedjax_unlearn.trees import PyTree
 
 # Wide enough for efficient matrix products, and narrow enough to waste little on a small client.
 _BLOCK_SIZE = 64
@@ -75,7 +75,7 @@ class SubsetTrainer:
             )
             result = trainer.train(sent, chosen, cohort)
             full = dataclasses.replace(trainer, keep_updates=False).train(sent, clients, cohort)
-            rewards = jax.tree.map(jnp.subtract, result.seats.judged, full.seats.judged)
+            rewards = jax.tree.map(jnp.subtract, result.slots.judged, full.slots.judged)
             after = self._on_devices(
                 SubsetTrainer._learn, sent, clients, cohort, subsets, message, rewards
             )

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn import hashing
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal import hashing
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.forest.kernels import layout, outlines, predicting, updating
 from fedjax_unlearn.forest.kernels.layout import RowArrays, Rules, Scratch, Trees
 from fedjax_unlearn.forest.settings import Settings

@@ -13,8 +13,8 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from fedjax_unlearn import atomic
-from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn._internal import atomic
+from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn.forest import files, inputs
 from fedjax_unlearn.forest.fitted import Fitted
 from fedjax_unlearn.forest.settings import Settings

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.forest import inputs
 from fedjax_unlearn.forest.fitted import Fitted, classes_of
 from fedjax_unlearn.forest.kernels import layout

@@ -12,8 +12,8 @@ import pandas as pd
 from scipy import sparse
 from sklearn.utils import check_array, column_or_1d
 
-from fedjax_unlearn import hashing, limits
-from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn._internal import hashing, limits
+from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn.forest.store import Id
 
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_random_state
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 
 _LARGEST = 2**31 - 1
 _RANGES = {

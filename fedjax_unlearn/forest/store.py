@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from fedjax_unlearn import hashing
+from fedjax_unlearn._internal import hashing
 from fedjax_unlearn.forest.kernels.layout import BIT, CATEGORY, MISSING, NUMBER, RowArrays
 
 Id: TypeAlias = int | str

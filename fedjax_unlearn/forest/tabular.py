@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
-from fedjax_unlearn import hashing
-from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn._internal import hashing
+from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn.forest.estimator import DareForestClassifier
 from fedjax_unlearn.tables import Schema, TextTable, headers
 from fedjax_unlearn.tables.folders import client_ids

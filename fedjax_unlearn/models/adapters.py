@@ -11,13 +11,13 @@ import numpy as np
 from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
-from fedjax_unlearn import tasks
-from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.factories import is_a
+from fedjax_unlearn._internal import tasks
+from fedjax_unlearn._internal.errors import InputError
+from fedjax_unlearn._internal.factories import is_a
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Model
 from fedjax_unlearn.models import batch_norm
 from fedjax_unlearn.models.spec import ModelSpec, mode_arguments
-from fedjax_unlearn.trees import PyTree
 
 
 def as_model(module: Any, spec: ModelSpec, input_dtype: DTypeLike = jnp.float32) -> Model:

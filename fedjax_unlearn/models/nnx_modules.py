@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Model
 from fedjax_unlearn.models import batch_norm
 from fedjax_unlearn.models.spec import mode_arguments
-from fedjax_unlearn.trees import PyTree
 
 
 def as_model(module: nnx.Module, sample: np.ndarray, loss_fn: Callable[..., jax.Array]) -> Model:

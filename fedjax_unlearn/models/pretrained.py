@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from fedjax_unlearn import trees
-from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.errors import InputError, name_some
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Model, freeze
-from fedjax_unlearn.trees import PyTree
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_unlearn import hashing
+from fedjax_unlearn._internal import hashing
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Model, Table, squared_error
-from fedjax_unlearn.trees import PyTree
 
 # A user's row is its own. Items and words are shared, and damped where few clients met them.
 TABLES = (

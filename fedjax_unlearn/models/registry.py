@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_unlearn import factories
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal import factories
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.federated import Model
 from fedjax_unlearn.models import adapters, networks
 from fedjax_unlearn.models.spec import ModelSpec

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fedjax_unlearn import hub
-from fedjax_unlearn.errors import InputError, name_some
-from fedjax_unlearn.options import (
+from fedjax_unlearn._internal import hub
+from fedjax_unlearn._internal.errors import InputError, name_some
+from fedjax_unlearn._internal.options import (
     FRACTION,
     POSITIVE,
     SEED,

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedjax_unlearn._internal.errors import InputError, name_some
+from fedjax_unlearn._internal.options import take_options
+from fedjax_unlearn._internal.progress import Progress, silent
 from fedjax_unlearn.audit import Audit
-from fedjax_unlearn.errors import InputError, name_some
-from fedjax_unlearn.options import take_options
-from fedjax_unlearn.progress import Progress, silent
 from fedjax_unlearn.runs.commands import purge
 from fedjax_unlearn.runs.config import IN_MEMORY, AuditConfig
 from fedjax_unlearn.runs.storage import receipts
@@ -237,7 +237,7 @@ class Run:
         with self._store.reading():
             found = receipts.personal_receipt(self._store, self._store.manifest(), str(client))
         if output is not None:
-            from fedjax_unlearn import outputs
+            from fedjax_unlearn._internal import outputs
             from fedjax_unlearn.audit.receipts import page
 
             outputs.require_suffix(path := self._output(output), ".html", ".htm")
@@ -283,7 +283,7 @@ class Run:
             at: A round, or `before:N` for the moment before request N.
             **moved: `dataset` or `data_dir`; a recommender reads titles and features from there.
         """
-        from fedjax_unlearn import outputs
+        from fedjax_unlearn._internal import outputs
         from fedjax_unlearn.runs.commands import serve
 
         if output is not None and self.workdir.resolve() in self._output(output).resolve().parents:
@@ -316,7 +316,7 @@ class Run:
             at: As for `export`.
             **moved: `dataset` or `data_dir`; a recommender reads titles and features from there.
         """
-        from fedjax_unlearn import outputs
+        from fedjax_unlearn._internal import outputs
         from fedjax_unlearn.runs.commands import serve
 
         read = [one for one in (*moved.values(), inputs) if isinstance(one, str | os.PathLike)]
@@ -346,7 +346,7 @@ class Run:
 
     def scores(self, output: PathLike | None = None, **moved: Any) -> dict[str, "np.ndarray"]:
         """Each training example's `row` in the data, its `client`, and its selector's `score`."""
-        from fedjax_unlearn import outputs
+        from fedjax_unlearn._internal import outputs
         from fedjax_unlearn.runs.commands import serve
 
         with self._session(moved) as run:
@@ -357,7 +357,7 @@ class Run:
 
     def _output(self, output: PathLike, *read: PathLike | None) -> Path:
         """The file to write, unless it is the run's data or another file that was read."""
-        from fedjax_unlearn import outputs
+        from fedjax_unlearn._internal import outputs
 
         dataset = self._store.manifest().config.data.dataset
         path = outputs.apart_from(output, dataset, *read)

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from fedjax_unlearn._internal.errors import InputError
+from fedjax_unlearn._internal.progress import Progress
 from fedjax_unlearn.data import encoders, sources
 from fedjax_unlearn.data.population import Population
-from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import ServerState
 from fedjax_unlearn.models.pretrained import Start
-from fedjax_unlearn.progress import Progress
 from fedjax_unlearn.runs.clients import enrolment
 from fedjax_unlearn.runs.clients.members import Members, Setup, own_model
 from fedjax_unlearn.runs.config import IN_MEMORY

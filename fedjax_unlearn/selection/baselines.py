@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Clients, pack_clients
 from fedjax_unlearn.federated.selector import Block, Client, Selector, Server
-from fedjax_unlearn.trees import PyTree
 
 Rates = float | Mapping[Any, float]
 

@@ -6,8 +6,8 @@ import math
 import jax
 import jax.numpy as jnp
 
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated.selector import Block, Client, Selector, Server, as_probabilities
-from fedjax_unlearn.trees import PyTree
 
 
 def compose(*selectors: Selector) -> Selector:

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.scipy import stats
 
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated.selector import Block, Client, Selector, Server
 from fedjax_unlearn.selection.validation import are_classes, pack_validation, validation_mean
-from fedjax_unlearn.trees import PyTree
 
 _EM_STEPS = 4
 # Keeps the teacher cheap beside a small federation's round.

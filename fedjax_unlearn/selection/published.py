@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated.selector import Block, Client, Selector, Server
 from fedjax_unlearn.selection.validation import are_classes, pack_validation, validation_mean
-from fedjax_unlearn.trees import PyTree
 
 # DVRL's exploration penalty: its weight, and the range of mean scores that is free of it.
 _PENALTY, _LOW, _HIGH = 1e3, 0.1, 0.9

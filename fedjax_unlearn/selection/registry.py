@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Selector
 from fedjax_unlearn.selection import baselines, composition, posterior, published
-from fedjax_unlearn.trees import PyTree
 
 _WITH_VALIDATION: dict[str, Any] = {
     "flrd": posterior.flrd,

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedjax_unlearn._internal.tasks import task_of
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Clients, pack_clients
 from fedjax_unlearn.federated.selector import Server
-from fedjax_unlearn.tasks import task_of
-from fedjax_unlearn.trees import PyTree
 
 _BLOCK_SIZE = 256
 

@@ -15,9 +15,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_unlearn import outputs, paths, trees
+from fedjax_unlearn._internal import outputs, paths, trees
+from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn.data import encoders
-from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.serving import inputs as reading
 
 log = logging.getLogger(__name__)

@@ -11,14 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_unlearn import __version__, outputs, trees
+from fedjax_unlearn import __version__
+from fedjax_unlearn._internal import outputs, trees
+from fedjax_unlearn._internal.errors import InputError
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.data import encoders
 from fedjax_unlearn.data.dataset import Catalogue, Examples, Item
 from fedjax_unlearn.data.encoders import ArrayEncoder, RatingsEncoder
-from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import Model, ServerState
 from fedjax_unlearn.serving.exported import ABOUT, FORMAT, PARAMS, PROGRAM
-from fedjax_unlearn.trees import PyTree
 
 _PLATFORMS = ("cpu", "cuda", "tpu")
 

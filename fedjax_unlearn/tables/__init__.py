@@ -9,7 +9,4 @@ from fedjax_unlearn.tables.reading import read_table
 from fedjax_unlearn.tables.schema import Schema
 from fedjax_unlearn.tables.table import TextTable
 
-Table = TextTable
-"""Its first name, which `federated` has for an embedding table."""
-
-__all__ = ["Schema", "Table", "TextTable", "read_table"]
+__all__ = ["Schema", "TextTable", "read_table"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedjax_unlearn.errors import name_some
+from fedjax_unlearn._internal.errors import name_some
 from fedjax_unlearn.tables import margins, spelling
 from fedjax_unlearn.tables.features import Feature
 from fedjax_unlearn.tables.table import TextTable

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.tables import headers, spelling
 from fedjax_unlearn.tables.table import FIRST_READING, TextTable
 

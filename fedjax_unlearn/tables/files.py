@@ -10,8 +10,8 @@ from pathlib import Path, PurePosixPath
 
 import charset_normalizer
 
-from fedjax_unlearn import limits
-from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn._internal import limits
+from fedjax_unlearn._internal.errors import InputError, name_some
 
 MAX_BYTES = 2**31
 TABLE_ENDINGS = {".csv", ".tsv", ".tab", ".dat", ".data", ".jsonl", ".parquet", ".xlsx"}

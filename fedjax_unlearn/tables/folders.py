@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn.tables import files, headers
 from fedjax_unlearn.tables.cells import Collector
 from fedjax_unlearn.tables.reading import NoRowsError, read_table

@@ -3,7 +3,7 @@
 import json
 import re
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.tables.delimited import Record
 
 

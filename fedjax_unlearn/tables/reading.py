@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.tables import delimited, files, headers, json_lines, margins, sheets
 from fedjax_unlearn.tables.cells import Collector
 from fedjax_unlearn.tables.delimited import Record

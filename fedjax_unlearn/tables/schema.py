@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn import limits
-from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn._internal import limits
+from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn.tables import advice, headers
 from fedjax_unlearn.tables.features import Feature, fit_feature
 from fedjax_unlearn.tables.table import TextTable

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn import limits
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal import limits
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.tables import files
 from fedjax_unlearn.tables.delimited import Record
 

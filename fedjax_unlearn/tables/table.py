@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn.tables import dates, headers, spelling
 from fedjax_unlearn.tables.cells import Collector, Vocabulary
 

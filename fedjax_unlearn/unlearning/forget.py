@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fedjax_unlearn import hosts, spending, trees
-from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn._internal import hosts, spending, trees
+from fedjax_unlearn._internal.errors import InputError, name_some
+from fedjax_unlearn._internal.options import RemovalConfig, take_options
+from fedjax_unlearn._internal.progress import Progress, silent
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Federation, History, ServerState, selector_states, statistics
 from fedjax_unlearn.federated.federation import Step
 from fedjax_unlearn.federated.history import PastRequest, size_of
 from fedjax_unlearn.federated.lineage import Lineage, Removed, checksum
 from fedjax_unlearn.federated.records import RoundRecord
-from fedjax_unlearn.options import RemovalConfig, take_options
-from fedjax_unlearn.progress import Progress, silent
-from fedjax_unlearn.trees import PyTree
 from fedjax_unlearn.unlearning import methods, optimizers, sampling, transforms
 from fedjax_unlearn.unlearning.forget_set import ForgetSet, Leavers, Participants, cost_of, split
 from fedjax_unlearn.unlearning.guards import GUARDS, Guards

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import optax
 
-from fedjax_unlearn import naming, trees
-from fedjax_unlearn.errors import InputError, name_some, require_among
+from fedjax_unlearn._internal import naming, trees
+from fedjax_unlearn._internal.errors import InputError, name_some, require_among
 from fedjax_unlearn.federated import Clients, Federation, History, ServerState, schedule
 from fedjax_unlearn.federated.records import RoundRecord
 

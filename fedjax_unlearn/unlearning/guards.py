@@ -13,14 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from fedjax_unlearn import ogd, tasks, trees
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn import ogd
+from fedjax_unlearn._internal import tasks, trees
+from fedjax_unlearn._internal.errors import InputError
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Model, ServerState, aggregation
 from fedjax_unlearn.federated.clients import padded_size
 from fedjax_unlearn.federated.cohort import Slots
 from fedjax_unlearn.federated.federation import UNGUARDED
 from fedjax_unlearn.federated.stepping import PerClient
-from fedjax_unlearn.trees import PyTree
 from fedjax_unlearn.unlearning import sampling
 from fedjax_unlearn.unlearning.protocol import Request
 

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from fedjax_unlearn import ogd, trees
+from fedjax_unlearn import ogd
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Federation, ServerState, schedule
 from fedjax_unlearn.federated.clients import padded_size
-from fedjax_unlearn.trees import PyTree
 
 # A probe runs for at least so many steps, by which even a momentum of 0.99 has died away.
 _LONG = 1024
@@ -46,11 +47,6 @@ class Training:
     def server_gain(self) -> float:
         """How far a unit of aggregate moves the model in the end; 0 if the server is not linear."""
         return 0.0 if self._impulse is None else float(self._impulse[-1])
-
-    @property
-    def server_momentum(self) -> float:
-        """The share of that move which comes after the aggregate's own round."""
-        return 1 - float(self._impulse[0]) / self.server_gain if self.server_gain else 0.0
 
     @property
     def server_is_linear(self) -> bool:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, ParamSpec
 import jax
 import numpy as np
 
-from fedjax_unlearn import tasks
-from fedjax_unlearn.errors import name_some
+from fedjax_unlearn._internal import tasks
+from fedjax_unlearn._internal.errors import name_some
+from fedjax_unlearn._internal.options import RemovalConfig
 from fedjax_unlearn.federated import Clients, History, Model, ServerState
 from fedjax_unlearn.federated.federation import Step
 from fedjax_unlearn.federated.records import RoundRecord
-from fedjax_unlearn.options import RemovalConfig
 from fedjax_unlearn.unlearning.forget_set import Participants
 from fedjax_unlearn.unlearning.optimizers import Training
 from fedjax_unlearn.unlearning.residuals import Replay, Residual
@@ -46,7 +46,7 @@ class Request(NamedTuple):
     training: Training
     records_fn: Callable[[], Iterator[RoundRecord]]
     log_fn: Callable[[RoundRecord], None]
-    replay: Replay = None  # type: ignore[assignment]
+    replay: Replay
     options: RemovalConfig = RemovalConfig()
     on_step: Callable[[Step], None] = lambda step: None
 

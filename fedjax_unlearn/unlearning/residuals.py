@@ -8,13 +8,13 @@ import jax
 import numpy as np
 import optax
 
-from fedjax_unlearn import hashing
-from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn._internal import hashing
+from fedjax_unlearn._internal.errors import InputError, name_some
+from fedjax_unlearn._internal.progress import Progress, silent
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import History, ServerState, Table, aggregation, records
 from fedjax_unlearn.federated.aggregation import Totals
 from fedjax_unlearn.federated.records import RoundRecord
-from fedjax_unlearn.progress import Progress, silent
-from fedjax_unlearn.trees import PyTree
 from fedjax_unlearn.unlearning.forget_set import ForgetSet, Participants, require_together
 from fedjax_unlearn.unlearning.optimizers import Training
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fedjax_unlearn import hashing
+from fedjax_unlearn._internal import hashing
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Clients, records
 from fedjax_unlearn.federated.clients import lay_out
 from fedjax_unlearn.federated.records import RoundRecord
-from fedjax_unlearn.trees import PyTree
 
 
 class Batch(NamedTuple):

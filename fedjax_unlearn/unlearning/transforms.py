@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import gaussian
-from fedjax_unlearn.trees import PyTree
 
 
 class CorrectionState(NamedTuple):

@@ -7,7 +7,7 @@ import pytest
 from scipy import special
 
 from fedjax_unlearn import audit
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 
 RNG = np.random.default_rng(0)
 LABELS = RNG.integers(3, size=400)

@@ -7,7 +7,8 @@ import shutil
 import numpy as np
 import pytest
 
-from fedjax_unlearn import __version__, federated, trees, unlearning
+from fedjax_unlearn import __version__, federated, unlearning
+from fedjax_unlearn._internal import trees
 from fedjax_unlearn.federated import Federation
 from fedjax_unlearn.runs import InputError, Run
 from tests import samples

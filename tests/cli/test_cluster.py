@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from absl import flags
 
-from fedjax_unlearn import cache
+from fedjax_unlearn._internal import cache
 from fedjax_unlearn.cli import cluster
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedjax_unlearn import cli, limits
+from fedjax_unlearn import cli
+from fedjax_unlearn._internal import limits
 
 TRAIN = "train --workdir=w --dataset=t.csv --client_column=shop --label_column=y --model=linear"
 SHOPS = ["Smith, Jo", "B", "C", "D\x1b[2J", "E"]

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from fedjax_unlearn import cache
+from fedjax_unlearn._internal import cache
 
 PROGRAM = """
 import sys

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.data import downloads
-from fedjax_unlearn.errors import InputError
 
 CHECKSUMS = {"set.bin": hashlib.md5(b"sound").hexdigest()}
 

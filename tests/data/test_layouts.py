@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedjax_unlearn import limits
+from fedjax_unlearn._internal import limits
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.data import encoders, sources
 from fedjax_unlearn.data.population import Population, Splits
 from fedjax_unlearn.data.tabular import Columns
-from fedjax_unlearn.errors import InputError
 
 X, Y = np.arange(12.0).reshape(6, 2), np.arange(6) % 2
 

@@ -4,9 +4,9 @@ import sys
 import numpy as np
 import pytest
 
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.data.dataset import Examples
 from fedjax_unlearn.data.noise import KINDS, parse_noise
-from fedjax_unlearn.errors import InputError
 
 
 @pytest.fixture

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from fedjax_unlearn import hashing
+from fedjax_unlearn._internal import hashing
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.data import partitions
-from fedjax_unlearn.errors import InputError
 
 LABELS = np.arange(1000) % 10
 

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.data import arrays, encoders, images, ratings, sources
 from fedjax_unlearn.data.dataset import Item
 from fedjax_unlearn.data.tabular import Columns
-from fedjax_unlearn.errors import InputError
 from tests import samples
 
 X, Y = np.ones((3, 2)), np.array([0, 1, 0])

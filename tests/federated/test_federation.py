@@ -3,8 +3,9 @@ import numpy as np
 import optax
 import pytest
 
-from fedjax_unlearn import federated, trees, unlearning
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn import federated, unlearning
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.federated import records
 from tests import samples
 
@@ -92,7 +93,7 @@ def test_a_schedule_scales_the_local_steps_of_each_round():
     for step in halving.rounds(halving.init(0), 3):
         (whole,) = plain.rounds(step.before, int(step.after.round))
         share = 0.5 ** int(step.before.round)
-        np.testing.assert_allclose(step.info.seats.norms, share * whole.info.seats.norms, rtol=1e-4)
+        np.testing.assert_allclose(step.info.slots.norms, share * whole.info.slots.norms, rtol=1e-4)
     inside = optax.sgd(optax.linear_schedule(0.1, 0, 10))
     with pytest.warns(UserWarning, match="client_lr_schedule"):
         samples.line_federation("abc", client_optimizer=inside)

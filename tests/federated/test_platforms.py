@@ -6,7 +6,8 @@ import numpy as np
 import optax
 import pytest
 
-from fedjax_unlearn import federated, models, ogd, trees
+from fedjax_unlearn import federated, models, ogd
+from fedjax_unlearn._internal import trees
 from fedjax_unlearn.federated import memory, placement, stepping
 from fedjax_unlearn.models import adapters
 from tests import samples

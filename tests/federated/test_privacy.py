@@ -7,8 +7,9 @@ import optax
 import pytest
 from scipy import special, stats
 
-from fedjax_unlearn import accounting, federated, trees, unlearning
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn import federated, unlearning
+from fedjax_unlearn._internal import accounting, trees
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.federated import privacy
 from tests import samples
 

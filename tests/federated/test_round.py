@@ -65,7 +65,7 @@ def test_rounds_match_a_float64_reference(line, examples, weighting, chunk_size)
             state, info = jax.jit(algorithm.step)(state, clients)
         np.testing.assert_allclose(state.params, w, atol=ROUNDING)
         norms = np.linalg.norm(updates, axis=1)
-        np.testing.assert_allclose(info.seats.norms[:5], norms, atol=ROUNDING)
+        np.testing.assert_allclose(info.slots.norms[:5], norms, atol=ROUNDING)
 
 
 def test_chunk_size_and_device_count_change_only_rounding(examples):
@@ -90,7 +90,7 @@ def test_leaving_a_client_out_changes_no_other_update(line, examples):
     del examples["b"]
     _, others = one_round(line, examples, keep_updates=True)
     np.testing.assert_array_equal(
-        everyone.seats.updates[np.array([0, 2, 3, 4])], others.seats.updates
+        everyone.slots.updates[np.array([0, 2, 3, 4])], others.slots.updates
     )
 
 

@@ -2,7 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from fedjax_unlearn import federated, hashing
+from fedjax_unlearn import federated
+from fedjax_unlearn._internal import hashing
 from fedjax_unlearn.federated import placement, schedule
 
 batch_positions = jax.jit(schedule.batch_positions, static_argnums=3)
@@ -40,8 +41,8 @@ def test_a_leaver_swaps_only_its_own_seat():
 
 def test_cohorts_are_uniform():
     ids = [str(i) for i in range(20)]
-    seats = [name for round in range(400) for name in cohort_ids(ids, round, 5)]
-    counts = np.unique(seats, return_counts=True)[1]
+    slots = [name for round in range(400) for name in cohort_ids(ids, round, 5)]
+    counts = np.unique(slots, return_counts=True)[1]
     # Binomial(400, 1/4) has mean 100 and deviation 8.7; this is four deviations.
     assert len(counts) == 20 and np.abs(counts - 100).max() < 35
 
@@ -52,7 +53,7 @@ def test_an_id_is_its_text():
 
 def test_dealing_seats_everyone_once_and_pads_little():
     sizes = np.random.default_rng(0).lognormal(np.log(30), 1, 1000).clip(5, 600).astype(np.int32)
-    seats = np.asarray(placement.deal(sizes, chunk_size=8, num_devices=2))
-    assert sorted(seats[seats >= 0]) == list(range(1000))
-    steps = np.where(seats >= 0, sizes[seats], 0)
+    slots = np.asarray(placement.deal(sizes, chunk_size=8, num_devices=2))
+    assert sorted(slots[slots >= 0]) == list(range(1000))
+    steps = np.where(slots >= 0, sizes[slots], 0)
     assert 8 * steps.max(-1).sum() < 1.1 * sizes.sum()

@@ -68,7 +68,7 @@ def test_masked_training_matches_a_float64_reference(line, examples, weighting, 
         counts.append(own.sum() if weighting == "examples" else own.any())
     expected = before.params + np.average(updates, axis=0, weights=counts)
     np.testing.assert_allclose(after.params, expected, atol=ROUNDING)
-    assert info.seats.weights[:5].tolist() == counts and not info.left_out.any()
+    assert info.slots.weights[:5].tolist() == counts and not info.left_out.any()
 
 
 def test_masked_rows_touch_no_table_row():
@@ -127,7 +127,7 @@ def test_a_selector_gets_its_own_examples_and_reward_on_two_devices(line, exampl
     for seat, index in enumerate(info.cohort.tolist()):
         expected["measured"][index] = 3 * clients.labels[own_rows(clients, index)].sum()
         expected["kept"][index] = info.keep[own_rows(clients, index)].sum()
-        expected["reward"][index] = (subset.seats.updates - full.seats.updates)[seat].sum()
+        expected["reward"][index] = (subset.slots.updates - full.slots.updates)[seat].sum()
     # The largest sum has 150 terms of order three.
     chex.assert_trees_all_close(jax.device_get(after.selectors), expected, atol=2e-5)
     assert info.keep.sum() == expected["kept"].sum()

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from sklearn.datasets import load_iris
 
-from fedjax_unlearn import hashing
+from fedjax_unlearn._internal import hashing
 from fedjax_unlearn.cli import main
 from fedjax_unlearn.forest import DareForestClassifier
 

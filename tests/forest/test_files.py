@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.forest import DareForestClassifier
 
 # Written once by `fit_fixture().save(FIXTURE)`. Every later release must open it.

@@ -8,9 +8,9 @@ import pytest
 from safetensors.numpy import load
 from scipy import special
 
-from fedjax_unlearn import hub, trees
+from fedjax_unlearn._internal import hub, trees
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.data.text import TextEncoder
-from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.models.language import checkpoints, head, next_token
 from fedjax_unlearn.models.language.transformers import Decoder
 

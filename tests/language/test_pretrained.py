@@ -13,10 +13,10 @@ import tokenizers
 from safetensors.numpy import save_file
 from tokenizers import normalizers, pre_tokenizers, processors
 
-from fedjax_unlearn import hub
+from fedjax_unlearn._internal import hub
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.data.dataset import Examples
 from fedjax_unlearn.data.text import TextEncoder
-from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.models.language import checkpoints, next_token
 from fedjax_unlearn.models.language.transformers import Decoder
 from fedjax_unlearn.runs.clients import language

@@ -7,13 +7,14 @@ import jax
 import numpy as np
 import pytest
 
-from fedjax_unlearn import federated, tasks, unlearning
+from fedjax_unlearn import federated, unlearning
+from fedjax_unlearn._internal import tasks
+from fedjax_unlearn._internal.errors import InputError
+from fedjax_unlearn._internal.options import RemovalConfig
 from fedjax_unlearn.audit import metrics
 from fedjax_unlearn.data import sources
 from fedjax_unlearn.data.tabular import Columns
 from fedjax_unlearn.data.text import TextEncoder
-from fedjax_unlearn.errors import InputError
-from fedjax_unlearn.options import RemovalConfig
 from fedjax_unlearn.unlearning.methods import forget_losses
 from tests import samples
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 from launch import processes, sweep, tools, tpu
 
 FLAGS = "--zone=z", "--retry_seconds=0", f"--python={sys.executable}"

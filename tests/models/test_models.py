@@ -8,8 +8,9 @@ import pytest
 from flax import nnx
 
 from examples import own_models
-from fedjax_unlearn import federated, models, trees
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn import federated, models
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.federated import statistics
 from fedjax_unlearn.models import networks, recommender, registry
 

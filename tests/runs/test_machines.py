@@ -9,7 +9,8 @@ import numpy as np
 import optax
 import pytest
 
-from fedjax_unlearn import cli, machine, ogd
+from fedjax_unlearn import cli, ogd
+from fedjax_unlearn._internal import machine
 from fedjax_unlearn.cli import process
 from fedjax_unlearn.federated import Federation
 from fedjax_unlearn.runs import InputError

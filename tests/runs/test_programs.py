@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedjax_unlearn import federated, hashing, unlearning
+from fedjax_unlearn import federated, unlearning
+from fedjax_unlearn._internal import hashing
 from fedjax_unlearn.federated import programs
 from fedjax_unlearn.federated.model import evaluate
 from fedjax_unlearn.models import adapters, recommender

@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 
-from fedjax_unlearn import accounting
+from fedjax_unlearn._internal import accounting
 from fedjax_unlearn.runs import InputError, Run
 from fedjax_unlearn.runs.clients import optimizers
 from fedjax_unlearn.runs.config import TrainConfig

@@ -5,7 +5,7 @@ import csv
 import numpy as np
 import pytest
 
-from fedjax_unlearn import hashing
+from fedjax_unlearn._internal import hashing
 from fedjax_unlearn.runs import InputError
 from fedjax_unlearn.runs.storage import checkpoints
 from fedjax_unlearn.runs.storage.store import Store

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from fedjax_unlearn import cli, hosts, locks
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn import cli
+from fedjax_unlearn._internal import hosts, locks
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.runs import Run
 from fedjax_unlearn.runs.storage import store as stores
 from fedjax_unlearn.runs.storage.store import Store

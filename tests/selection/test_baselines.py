@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from fedjax_unlearn import selection
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.selection.registry import NAMES, build_selector
 
 CLEAN = {"big": np.arange(300) % 3 > 0, "gone": np.zeros(9, bool), "small": np.zeros(10, bool)}

@@ -38,7 +38,7 @@ def test_the_update_is_reinforce_on_the_gain_in_accuracy(train, examples, valida
 
     def accuracy(keep):
         result = train_cohort(before.state, clients._replace(keep=keep), np.array([1]))
-        logits = validation[0] @ (before.state.params + np.asarray(result.seats.updates[0]))
+        logits = validation[0] @ (before.state.params + np.asarray(result.slots.updates[0]))
         return np.mean(logits.argmax(1) == validation[1])
 
     reward = accuracy(after.info.keep) - accuracy(np.ones_like(after.info.keep))

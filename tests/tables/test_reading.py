@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.tables import Schema, files, named, read_table, reading
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=150)

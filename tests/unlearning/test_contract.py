@@ -8,8 +8,9 @@ import jax
 import numpy as np
 import pytest
 
-from fedjax_unlearn import federated, hashing, trees, unlearning
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn import federated, unlearning
+from fedjax_unlearn._internal import hashing, trees
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.unlearning import guards, methods, protocol
 from fedjax_unlearn.unlearning.methods import METHODS
 from tests import samples

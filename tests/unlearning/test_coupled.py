@@ -5,7 +5,8 @@ import optax
 import pytest
 
 from examples.own_models import LinenNet
-from fedjax_unlearn import evaluation, federated, models, selection, trees, unlearning
+from fedjax_unlearn import evaluation, federated, models, selection, unlearning
+from fedjax_unlearn._internal import trees
 from tests import samples
 
 CLIENTS = [f"c{n}" for n in range(30)]

@@ -5,7 +5,7 @@ import pytest
 
 from examples.own_method import subtract_all
 from fedjax_unlearn import unlearning
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.federated import Federation
 
 SUBTRACT = subtract_all()

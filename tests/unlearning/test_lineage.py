@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from fedjax_unlearn import evaluation, unlearning
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 from tests import samples
 
 PRIVATE = {"clip_norm": 0.5, "noise_multiplier": 4.0}

@@ -6,7 +6,7 @@ import pytest
 from scipy.special import softmax
 
 from fedjax_unlearn import federated, models, unlearning
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.unlearning import sampling
 from fedjax_unlearn.unlearning.methods.negate import first_layer
 from tests import samples

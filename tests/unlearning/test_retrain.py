@@ -3,7 +3,8 @@
 import optax
 import pytest
 
-from fedjax_unlearn import models, trees, unlearning
+from fedjax_unlearn import models, unlearning
+from fedjax_unlearn._internal import trees
 from tests import samples
 
 pytestmark = pytest.mark.usefixtures("optimized")

@@ -7,7 +7,7 @@ import pytest
 
 from examples.own_method import subtract_all
 from fedjax_unlearn import evaluation, federated, unlearning
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.unlearning.methods import ascent, fedosd, fedrecover
 from tests import samples
 

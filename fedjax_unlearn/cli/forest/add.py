@@ -4,8 +4,8 @@ from typing import Any
 
 from absl import flags
 
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.cli.forest import shared
-from fedjax_unlearn.errors import InputError
 
 
 def define_flags(values: flags.FlagValues) -> None:

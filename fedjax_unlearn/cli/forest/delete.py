@@ -4,9 +4,9 @@ from typing import Any
 
 from absl import flags
 
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.cli import options
 from fedjax_unlearn.cli.forest import shared
-from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.runs.config import as_named
 
 

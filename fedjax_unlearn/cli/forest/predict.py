@@ -5,11 +5,11 @@ from typing import Any
 
 from absl import flags
 
-from fedjax_unlearn import outputs
+from fedjax_unlearn._internal import outputs
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.cli import options
 from fedjax_unlearn.cli.forest import shared
 from fedjax_unlearn.data import arrays
-from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.tables import read_table
 
 

@@ -11,9 +11,9 @@ from typing import Any
 import filelock
 from absl import flags
 
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.cli import options
 from fedjax_unlearn.data import downloads
-from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.tables import TextTable, folders, named, read_table
 from fedjax_unlearn.tables.table import READING
 

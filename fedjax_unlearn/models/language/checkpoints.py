@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_unlearn import hub, limits, trees
-from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn._internal import hub, limits, trees
+from fedjax_unlearn._internal.errors import InputError, name_some
+from fedjax_unlearn._internal.hub import Pretrained
 from fedjax_unlearn.federated import Model
-from fedjax_unlearn.hub import Pretrained
 from fedjax_unlearn.models.language import next_token
 from fedjax_unlearn.models.language.transformers import ACTIVATIONS, Architecture, Decoder
 

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_unlearn import tasks
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal import tasks
+from fedjax_unlearn._internal.errors import InputError
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Model
 from fedjax_unlearn.federated.clients import padded_size
 from fedjax_unlearn.models.language import head
 from fedjax_unlearn.models.language.transformers import Architecture, Cache, Decoder
-from fedjax_unlearn.trees import PyTree
 
 _HEADS = 4
 

@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn import hashing, hub, paths
+from fedjax_unlearn._internal import hashing, hub, paths
+from fedjax_unlearn._internal.errors import InputError, name_some, require_among
+from fedjax_unlearn._internal.tasks import task_of
 from fedjax_unlearn.data import encoders, partitions, sources
 from fedjax_unlearn.data.dataset import Dataset
 from fedjax_unlearn.data.encoders import Encoder
 from fedjax_unlearn.data.population import Population, Splits
 from fedjax_unlearn.data.tabular import Columns
-from fedjax_unlearn.errors import InputError, name_some, require_among
 from fedjax_unlearn.runs import presets
 from fedjax_unlearn.runs.clients import language
 from fedjax_unlearn.runs.clients.members import Setup
@@ -25,7 +26,6 @@ from fedjax_unlearn.runs.storage.manifest import File, Manifest, Roster
 from fedjax_unlearn.runs.storage.store import Store
 from fedjax_unlearn.tables import spelling
 from fedjax_unlearn.tables.table import READING
-from fedjax_unlearn.tasks import task_of
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_unlearn import naming
+from fedjax_unlearn._internal import naming
+from fedjax_unlearn._internal.errors import InputError, in_order, name_some, require_among
 from fedjax_unlearn.data.population import Forgotten
-from fedjax_unlearn.errors import InputError, in_order, name_some, require_among
 from fedjax_unlearn.evaluation.groups import CURVE_GROUPS
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard
 from fedjax_unlearn.runs.clients import enrolment

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
-from fedjax_unlearn import hosts, hub
+from fedjax_unlearn._internal import hosts, hub
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.data.text import TextEncoder
-from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import Model, client_mesh
 from fedjax_unlearn.models import adapters
 from fedjax_unlearn.models.language import checkpoints, next_token

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fedjax_unlearn import factories, hub, trees
+from fedjax_unlearn._internal import factories, hub, trees
+from fedjax_unlearn._internal.errors import InputError
+from fedjax_unlearn._internal.tasks import task_of
 from fedjax_unlearn.data.encoders import Encoder, Fitting, RatingsEncoder
 from fedjax_unlearn.data.population import Forgotten, Population, Sample
 from fedjax_unlearn.data.text import TextEncoder
-from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.evaluation import groups
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard
 from fedjax_unlearn.federated import Clients, Federation, Selector, ServerState
@@ -23,7 +24,6 @@ from fedjax_unlearn.runs.clients import language, networks, optimizers, refittin
 from fedjax_unlearn.runs.config import TrainConfig
 from fedjax_unlearn.runs.storage.manifest import Roster
 from fedjax_unlearn.selection.registry import build_selector
-from fedjax_unlearn.tasks import task_of
 from fedjax_unlearn.unlearning.forget_set import ForgetSet
 
 # On so many retained rows, a model under a new encoder is compared with the old one.

@@ -3,8 +3,8 @@
 import functools
 from typing import Any
 
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.data.encoders import ArrayEncoder, RatingsEncoder
-from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import Model
 from fedjax_unlearn.models import ModelSpec, adapters, recommender, registry
 from fedjax_unlearn.models.pretrained import Start

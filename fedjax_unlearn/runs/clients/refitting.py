@@ -20,7 +20,7 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from fedjax_unlearn import trees
+from fedjax_unlearn._internal import trees
 from fedjax_unlearn.data.dataset import Examples
 from fedjax_unlearn.data.encoders import ArrayEncoder, Encoder, RatingsEncoder
 from fedjax_unlearn.federated import Federation, ServerState

@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn import __version__, hosts, outputs
+from fedjax_unlearn import __version__
+from fedjax_unlearn._internal import hosts, outputs
+from fedjax_unlearn._internal.errors import InputError, in_order
+from fedjax_unlearn._internal.options import RemovalConfig
 from fedjax_unlearn.audit import paired, report, verdict
 from fedjax_unlearn.audit.metrics import Outputs
 from fedjax_unlearn.audit.result import Audit, Judgement
 from fedjax_unlearn.data.population import Forgotten
-from fedjax_unlearn.errors import InputError, in_order
 from fedjax_unlearn.evaluation import shadowing
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard, Trained, marks
-from fedjax_unlearn.options import RemovalConfig
 from fedjax_unlearn.runs.clients import enrolment
 from fedjax_unlearn.runs.commands import texts
 from fedjax_unlearn.runs.commands.references import BEFORE_TRAINING, References

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_unlearn import limits
+from fedjax_unlearn._internal import limits
+from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn.data.encoders import ArrayEncoder, Encoder, RatingsEncoder
 from fedjax_unlearn.data.population import Population
 from fedjax_unlearn.data.text import TextEncoder
-from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.federated import Federation, ServerState
 from fedjax_unlearn.federated.federation import Step
 from fedjax_unlearn.federated.model import evaluate
@@ -138,7 +138,7 @@ class Divergence:
 
     def add(self, step: Step) -> None:
         """Looks at a round. It goes by the median client, since one may have odd data."""
-        slots, done = step.info.seats, int(step.after.round)
+        slots, done = step.info.slots, int(step.after.round)
         if not len(losses := slots.losses[slots.weights > 0]):
             return
         loss = float(np.quantile(losses, 0.5, method="lower"))

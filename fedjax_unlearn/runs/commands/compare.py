@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedjax_unlearn import hashing
-from fedjax_unlearn.errors import InputError, in_order, name_some, require_among
+from fedjax_unlearn._internal import hashing
+from fedjax_unlearn._internal.errors import InputError, in_order, name_some, require_among
+from fedjax_unlearn._internal.options import SEED
+from fedjax_unlearn._internal.progress import Progress
 from fedjax_unlearn.evaluation.comparison import DEFAULT_METHODS, Comparison
 from fedjax_unlearn.federated import History
-from fedjax_unlearn.options import SEED
-from fedjax_unlearn.progress import Progress
 from fedjax_unlearn.runs import presets
 from fedjax_unlearn.runs.clients import enrolment
 from fedjax_unlearn.runs.clients.erasures import Target

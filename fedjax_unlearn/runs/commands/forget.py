@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import optax
 
-from fedjax_unlearn import machine, spending
+from fedjax_unlearn._internal import machine, spending
+from fedjax_unlearn._internal.errors import InputError, in_order, name_some
+from fedjax_unlearn._internal.options import RemovalConfig, take_options
 from fedjax_unlearn.data import encoders
 from fedjax_unlearn.data.population import Forgotten
-from fedjax_unlearn.errors import InputError, in_order, name_some
-from fedjax_unlearn.options import RemovalConfig, take_options
 from fedjax_unlearn.runs.clients.erasures import Target
 from fedjax_unlearn.runs.commands.references import References
 from fedjax_unlearn.runs.session import Session

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from fedjax_unlearn import atomic
+from fedjax_unlearn._internal import atomic
+from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn.audit import receipts as pages
-from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.runs.storage import ledger
 from fedjax_unlearn.runs.storage.manifest import Manifest
 from fedjax_unlearn.runs.storage.receipts import Inventory

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn import hashing, machine
+from fedjax_unlearn._internal import hashing, machine
 from fedjax_unlearn.data.encoders import ArrayEncoder
 from fedjax_unlearn.data.population import Forgotten
 from fedjax_unlearn.evaluation.scoreboard import Trained, shaken

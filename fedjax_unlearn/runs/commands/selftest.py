@@ -12,7 +12,8 @@ import jax
 import numpy as np
 import optax
 
-from fedjax_unlearn import data, hosts, machine, models, ogd, trees, unlearning
+from fedjax_unlearn import data, models, ogd, unlearning
+from fedjax_unlearn._internal import hosts, machine, trees
 from fedjax_unlearn.federated import Federation, History, ServerState, records
 from fedjax_unlearn.runs.storage import checkpoints
 from fedjax_unlearn.runs.storage.store import Store

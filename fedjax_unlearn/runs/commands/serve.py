@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_unlearn import outputs
+from fedjax_unlearn._internal import outputs
+from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn.data.dataset import Catalogue, Examples, Item
 from fedjax_unlearn.data.encoders import RatingsEncoder
 from fedjax_unlearn.data.text import TextEncoder
-from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.federated import ServerState
 from fedjax_unlearn.federated.model import evaluate
 from fedjax_unlearn.models.language import checkpoints

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.data.population import Forgotten
 from fedjax_unlearn.data.text import TextEncoder
-from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.evaluation.relearning import relearning
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard
 from fedjax_unlearn.models.language import next_token

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from rich import filesize
 
-from fedjax_unlearn import hosts, interrupts, machine, trees
+from fedjax_unlearn._internal import hosts, interrupts, machine, trees
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.data import arrays
 from fedjax_unlearn.data.encoders import RatingsEncoder
-from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.federated import ServerState
 from fedjax_unlearn.models.pretrained import Start
 from fedjax_unlearn.runs.clients import enrolment

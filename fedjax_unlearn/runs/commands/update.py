@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from fedjax_unlearn._internal.errors import InputError, in_order, name_some
 from fedjax_unlearn.data.encoders import ArrayEncoder, Encoder
 from fedjax_unlearn.data.population import Population
-from fedjax_unlearn.errors import InputError, in_order, name_some
 from fedjax_unlearn.runs.clients import enrolment, erasures
 from fedjax_unlearn.runs.commands import forget
 from fedjax_unlearn.runs.session import Session

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedjax_unlearn import machine, trees
+from fedjax_unlearn._internal import machine, trees
 from fedjax_unlearn.federated.federation import Step
 from fedjax_unlearn.runs.clients import enrolment
 from fedjax_unlearn.runs.session import Session

@@ -12,12 +12,12 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from fedjax_unlearn import trees
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.data import encoders
 from fedjax_unlearn.federated import ServerState
 from fedjax_unlearn.runs.storage.manifest import File
 from fedjax_unlearn.runs.storage.store import Store
-from fedjax_unlearn.trees import PyTree
 from fedjax_unlearn.unlearning.guards import Anchor, Directions, Penalty, Piece, Protected
 
 _KINDS = {Directions: "directions", Protected: "outputs", Anchor: "anchor", Penalty: "penalty"}

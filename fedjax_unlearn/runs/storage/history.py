@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_unlearn import machine, npz, trees
+from fedjax_unlearn._internal import machine, npz, trees
 from fedjax_unlearn.federated import History, ServerState
 from fedjax_unlearn.federated.aggregation import Totals
 from fedjax_unlearn.federated.history import Draft, PastRequest, size_of

@@ -85,7 +85,7 @@ def without_notes(manifest: Manifest) -> Manifest:
         if entry.get("why"):  # Release 220a45f kept an error's advice with the reason.
             entry["why"] = re.sub(r"\. Point `dataset` .*|`", "", entry["why"]).rstrip(".") + "."
         if _must_mask(entry, manifest):
-            from fedjax_unlearn import hashing  # It loads NumPy, which a receipt does without.
+            from fedjax_unlearn._internal import hashing  # A receipt loads no NumPy.
 
             masked[entry["request"]] = [hashing.masked(name) for name in entry["classes"]]
             entry |= {"classes": masked[entry["request"]], "masked": True}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fedjax_unlearn.errors import InputError, in_order
+from fedjax_unlearn._internal.errors import InputError, in_order
 from fedjax_unlearn.runs.config import Config
 from fedjax_unlearn.runs.storage import spending
 

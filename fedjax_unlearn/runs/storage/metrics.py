@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn import hosts
+from fedjax_unlearn._internal import hosts
+from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn.audit.metrics import finite_or_none
-from fedjax_unlearn.errors import InputError, name_some
 from fedjax_unlearn.federated.federation import Step
 from fedjax_unlearn.runs.storage.manifest import File, Manifest
 from fedjax_unlearn.runs.storage.store import TENSORBOARD, Store, delete
@@ -44,7 +44,7 @@ class Journal:
 
     def add(self, step: Step) -> None:
         """Records a round, and evaluates the model if that is due."""
-        done, slots, left_out = int(step.after.round), step.info.seats, step.left_out
+        done, slots, left_out = int(step.after.round), step.info.slots, step.left_out
         if self._replaced:
             # A retraining may skip rounds that no leaver was in, but their evaluations had them.
             stored = self._store.metrics_lines(self._replaced)

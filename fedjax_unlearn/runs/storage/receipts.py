@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fedjax_unlearn import __version__
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.audit import receipts as pages
-from fedjax_unlearn.errors import InputError
 from fedjax_unlearn.runs.storage import ledger, spending
 from fedjax_unlearn.runs.storage import manifest as manifests
 from fedjax_unlearn.runs.storage.manifest import File, Manifest

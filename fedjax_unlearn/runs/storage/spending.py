@@ -5,9 +5,9 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedjax_unlearn import accounting
+from fedjax_unlearn._internal import accounting
+from fedjax_unlearn._internal.spending import Spending, reads_data
 from fedjax_unlearn.runs.config import NAMED_DATA_SETS
-from fedjax_unlearn.spending import Spending, reads_data
 
 if TYPE_CHECKING:
     from fedjax_unlearn.runs.storage.manifest import Manifest

@@ -20,8 +20,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fedjax_unlearn import hosts, locks, paths
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal import hosts, locks, paths
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.runs.storage import manifest as manifests
 from fedjax_unlearn.runs.storage.manifest import File, Manifest
 

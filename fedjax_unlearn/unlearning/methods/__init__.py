@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from fedjax_unlearn import factories
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal import factories
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.unlearning.methods import (
     ascent,
     auto,

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fedjax_unlearn import trees
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.errors import InputError
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Clients, Model, ServerState, aggregation, schedule
-from fedjax_unlearn.trees import PyTree
 from fedjax_unlearn.unlearning.forget_set import examples_in
 from fedjax_unlearn.unlearning.protocol import Method, Request, factory
 from fedjax_unlearn.unlearning.residuals import Residual

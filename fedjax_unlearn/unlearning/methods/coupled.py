@@ -8,13 +8,13 @@ import jax.flatten_util
 import numpy as np
 import optax
 
-from fedjax_unlearn import tasks, trees
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal import tasks, trees
+from fedjax_unlearn._internal.errors import InputError
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Clients, Model, ServerState, aggregation, bases, records
 from fedjax_unlearn.federated.model import evaluate
 from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.federated.round import server_step
-from fedjax_unlearn.trees import PyTree
 from fedjax_unlearn.unlearning import optimizers, sampling
 from fedjax_unlearn.unlearning.protocol import Method, Request, factory
 

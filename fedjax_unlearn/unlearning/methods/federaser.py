@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.federated import ServerState, records
 from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.unlearning.methods import rebuilding

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_unlearn import hashing, trees
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal import hashing, trees
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.federated import ServerState, records
 from fedjax_unlearn.unlearning import sampling
 from fedjax_unlearn.unlearning.protocol import Method, Request, factory

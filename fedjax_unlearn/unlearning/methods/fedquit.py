@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Model, ServerState, schedule
-from fedjax_unlearn.trees import PyTree
 from fedjax_unlearn.unlearning import sampling
 from fedjax_unlearn.unlearning.methods import recovery
 from fedjax_unlearn.unlearning.protocol import Method, Request, factory

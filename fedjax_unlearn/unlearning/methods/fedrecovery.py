@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 
-from fedjax_unlearn import ogd, trees
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn import ogd
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.errors import InputError
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Federation, History, ServerState
-from fedjax_unlearn.trees import PyTree
 from fedjax_unlearn.unlearning import sampling
 from fedjax_unlearn.unlearning.forget_set import Leavers, split
 from fedjax_unlearn.unlearning.protocol import Method, Request, factory, obstacle

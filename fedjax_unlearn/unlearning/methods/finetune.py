@@ -1,6 +1,6 @@
 """Fine-tuning: more rounds on the retained clients, and nothing else."""
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.federated import ServerState
 from fedjax_unlearn.unlearning.methods import recovery
 from fedjax_unlearn.unlearning.protocol import Method, Request, factory

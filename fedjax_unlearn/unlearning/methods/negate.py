@@ -5,10 +5,10 @@ import fnmatch
 import jax
 import numpy as np
 
-from fedjax_unlearn import trees
-from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.errors import InputError, name_some
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Model, ServerState
-from fedjax_unlearn.trees import PyTree
 from fedjax_unlearn.unlearning.methods import recovery
 from fedjax_unlearn.unlearning.protocol import Method, Request, factory
 

@@ -5,8 +5,8 @@ import math
 import jax
 import numpy as np
 
-from fedjax_unlearn import trees
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.federated import ServerState, aggregation
 from fedjax_unlearn.unlearning import sampling
 from fedjax_unlearn.unlearning.methods import recovery

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 
 import jax
 
-from fedjax_unlearn import trees
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import ServerState, aggregation, records
 from fedjax_unlearn.federated.records import RoundRecord
-from fedjax_unlearn.trees import PyTree
 from fedjax_unlearn.unlearning.protocol import Request
 
 

@@ -1,6 +1,6 @@
 """The ordinary rounds with which several rivals restore the model after their own step."""
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.federated import ServerState, selector_states
 from fedjax_unlearn.unlearning import optimizers, sampling
 from fedjax_unlearn.unlearning.protocol import Request

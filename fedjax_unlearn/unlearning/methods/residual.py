@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_unlearn import hashing, ogd, tasks, trees
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn import ogd
+from fedjax_unlearn._internal import hashing, tasks, trees
+from fedjax_unlearn._internal.errors import InputError
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Model, ServerState, aggregation, records
 from fedjax_unlearn.federated.records import RoundRecord
-from fedjax_unlearn.trees import PyTree
 from fedjax_unlearn.unlearning import optimizers, sampling
 from fedjax_unlearn.unlearning.protocol import Method, Request, factory
 from fedjax_unlearn.unlearning.residuals import Residual

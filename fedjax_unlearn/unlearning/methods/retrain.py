@@ -6,8 +6,8 @@ import itertools
 import jax
 import numpy as np
 
-from fedjax_unlearn import trees
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.federated import ServerState, records
 from fedjax_unlearn.federated.federation import Step
 from fedjax_unlearn.unlearning.protocol import Method, Request, factory

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from fedjax_unlearn import accounting
+from fedjax_unlearn._internal import accounting
 
 
 class Spending(NamedTuple):

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 
 # One slash is enough: pathlib has already made `gs://b` the relative path `gs:/b`.
 _URL = re.compile(r"([a-z][a-z0-9+.-]+):/", re.IGNORECASE)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_unlearn.errors import InputError, name_some
+from fedjax_unlearn._internal.errors import InputError, name_some
 
 PyTree: TypeAlias = Any
 

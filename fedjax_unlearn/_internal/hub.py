@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 
 PREFIX = "hf:"
 FIRST_READING, READING = 1, 2

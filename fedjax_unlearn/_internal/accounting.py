@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 
 SENSITIVITY = 2
 """How many clipping norms the sum can move by when one client's data is replaced by any other."""

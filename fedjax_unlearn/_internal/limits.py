@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rich import filesize
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 
 # Real data shrinks by far less. Under the size, even a file of zeros does no harm.
 MAX_EXPANSION, EXPANSION_FROM_BYTES = 100, 2**30

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import filelock
 
-from fedjax_unlearn.errors import InputError
+from fedjax_unlearn._internal.errors import InputError
 
 EXPIRY_SECONDS = 300.0
 """Well above the minute for which NFS caches a file's times, and any usual skew of clocks."""

@@ -12,9 +12,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from fedjax_unlearn import atomic, hosts, paths
+from fedjax_unlearn._internal import atomic, hosts, paths
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.audit.columns import text_cell
-from fedjax_unlearn.errors import InputError
 
 
 def require_suffix(path: Path, *suffixes: str, flag: str = "output") -> None:
