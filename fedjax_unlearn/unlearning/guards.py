@@ -165,8 +165,8 @@ def _gradients(
 ) -> PyTree:
     """`ogd.output_gradients` on the host. Padding lets leavers of most sizes share a program."""
     size, padded = len(labels), padded_size(len(labels))
-    examples = trees.nth((inputs, labels), np.arange(padded).clip(max=size - 1))
-    found = jax.device_get(ogd.output_gradients(apply_fn, params, *examples, variant=variant))
+    inputs, labels = trees.nth((inputs, labels), np.arange(padded).clip(max=size - 1))
+    found = jax.device_get(ogd.output_gradients(apply_fn, params, inputs, labels, variant))
     return jax.tree.map(lambda rows: rows[: len(rows) // padded * size].copy(), found)
 
 
