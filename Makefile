@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run flags test lint test-oldest test-newest test-floors check-wheel test-slurm
+.PHONY: install run flags test test-all lint test-oldest test-newest test-floors check-wheel test-slurm
 
 install: $(VENV)/.installed
 
@@ -21,9 +21,15 @@ run: install
 flags: install
 	$(BIN)/python -m fedjax_unlearn.cli.methods > fedjax_unlearn/cli/methods.json
 
+# Without the tests that are marked slow.
+MARKS ?= not slow
+
 test: install
 	@$(BIN)/python -c 'import sys, jax; print("Python", sys.version.split()[0], "and JAX", jax.__version__)'
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(FLAGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile -m "$(MARKS)" $(FLAGS)
+
+test-all:
+	$(MAKE) test MARKS=
 
 lint: install
 	$(BIN)/ruff check .
@@ -33,10 +39,10 @@ lint: install
 
 # requirements.txt gives Python 3.11 the oldest supported JAX, and later Pythons the newest.
 test-oldest:
-	python=$$(.ci/find-python 3.11) && $(MAKE) test VENV=.venv-oldest PYTHON="$$python"
+	python=$$(.ci/find-python 3.11) && $(MAKE) test-all VENV=.venv-oldest PYTHON="$$python"
 
 test-newest:
-	python=$$(.ci/find-python 3.12 3.13 3.14) && $(MAKE) test VENV=.venv-newest PYTHON="$$python"
+	python=$$(.ci/find-python 3.12 3.13 3.14) && $(MAKE) test-all VENV=.venv-newest PYTHON="$$python"
 
 # The lowest versions that pyproject.toml allows, on tests that use every dependency.
 test-floors:

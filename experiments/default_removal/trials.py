@@ -71,7 +71,7 @@ class Trial(NamedTuple):
         with tempfile.TemporaryDirectory() as workdir:
             options = {"num_clients": 60, "num_unknown": 0, "partition": "dirichlet:0.3"}
             Run.create(workdir, dataset="adult", data_dir=folder, seed=seed, **options)  # type: ignore[arg-type]
-            members = Session(Store(Path(workdir)), silent, {}, {}).federation
+            members = Session(Store(Path(workdir)), silent, {}, {}).members
             clients = members.clients
         examples = {
             c: clients.read(clients.rows_of(np.array([n]))) for n, c in enumerate(members.ids)

@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.ensemble import HistGradientBoostingClassifier
 
 from fedjax_unlearn._internal import hashing
-from fedjax_unlearn.tables import Schema, Table, named, read_table
+from fedjax_unlearn.tables import Schema, TextTable, named, read_table
 
 
 class Workload(NamedTuple):
@@ -31,7 +31,7 @@ def load(name: str, data_dir: Path) -> Workload:
     assert test is not None
     schema = Schema.fit(train, train.names_without(label))
 
-    def encode(rows: Table) -> tuple[np.ndarray, np.ndarray]:
+    def encode(rows: TextTable) -> tuple[np.ndarray, np.ndarray]:
         return schema.encode(rows), rows.categories(label)[1]
 
     return Workload(*encode(train), *encode(test))

@@ -27,7 +27,7 @@ class Entry(NamedTuple):
             one, the best FedEraser and FedRecover would be retraining itself.
     """
 
-    make_fn: Callable[..., Method]
+    make_fn: Callable[..., Method | unlearning.Policy]
     fixed: Mapping[str, Any] = {}
     knobs: Mapping[str, Knob] = {}
     most_cost: float = MOST_COST
@@ -42,7 +42,7 @@ def retrain_otherwise(share: float = 1.0, shake: bool = False) -> Method:
             request.retained.count(step.sizes)
         return step.after._replace(round=np.int32(state.round)), {}
 
-    return Method(remove, rebuilds=True, exact=True)
+    return Method(remove, leaves="retrained")
 
 
 def neggrad_plus(ascent: float, **settings: Any) -> Method:

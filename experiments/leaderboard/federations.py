@@ -140,11 +140,11 @@ def _users(folder: Path) -> Any:
     options: dict[str, Any] = {"num_clients": 50, "num_unknown": 0, "clients_per_round": 10}
     with tempfile.TemporaryDirectory() as workdir:
         Run.create(workdir, dataset="movielens-1m", data_dir=folder / "ml-1m", seed=20, **options)
-        members = Session(Store(Path(workdir)), silent, {}, {}).federation
+        members = Session(Store(Path(workdir)), silent, {}, {}).members
         clients = members.clients
     rows = {name: clients.rows_of(np.array([at])) for at, name in enumerate(members.ids)}
     examples = {name: clients.read(own) for name, own in rows.items()}
-    return members, Federation(members.model, examples, **members.recipe._asdict())
+    return members, Federation(members.model, examples, **members.federation.recipe._asdict())
 
 
 def _movielens(folder: Path, seed: int) -> Case:

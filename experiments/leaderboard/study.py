@@ -43,7 +43,9 @@ class Study:
             lambda kind: federation.train(federation.init(seed), rounds, History(kind))
         )
         self._first_request = split(federation, case.requests[0])
-        leavers = federation.rows_of([name for request in case.requests for name in request])
+        leavers = federation.backend.rows_of(
+            [name for request in case.requests for name in request]
+        )
         self._members = federation.clients.read(np.flatnonzero(leavers))
         self._goal, self._nothing = self._run(unlearning.retrain), self._run(unlearning.drop)
 
@@ -76,10 +78,12 @@ class Study:
 
     def _run(self, make_fn: Factory, guard: str | None = None, **settings: Any) -> Outcome:
         method, options = make_fn(**settings), RemovalConfig(guard=guard)
-        method = method._replace(resets_rows=method.name != "drop")
-        state, history = self._trained("full" if method.history == "full" else "replay")
+        needs = "all"
+        if isinstance(method, Method):
+            method, needs = method._replace(resets_rows=method.name != "drop"), method.history
+        state, history = self._trained("full" if needs == "full" else "replay")
         # Cleaning the history replays the leavers. Only a method that will read it pays for that.
-        reads_history = method.choose_fn is not None or method.history not in ("none", "last")
+        reads_history = needs not in ("none", "last")
         forget_set, gradients, ran = self._first_request, 0, []
         for following in (*self._case.requests[1:], None):
             rewrite = reads_history and following is not None

@@ -13,9 +13,11 @@ from fedjax_unlearn import data, unlearning
 from fedjax_unlearn._internal import hashing, trees
 from fedjax_unlearn._internal.options import RemovalConfig
 from fedjax_unlearn._internal.progress import silent
+from fedjax_unlearn._internal.tasks import task_of
 from fedjax_unlearn.audit import metrics
 from fedjax_unlearn.audit.metrics import Outputs
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard, Trained, shaken
+from fedjax_unlearn.federated.federation import train_until
 from fedjax_unlearn.runs import Run
 from fedjax_unlearn.runs.clients import erasures
 from fedjax_unlearn.runs.session import Session
@@ -47,7 +49,7 @@ def cases(setting: str, folder: Path, seed: int) -> Iterator[Case]:
         *between, largest = sorted(sizes, key=sizes.__getitem__)
         leavers = {"largest": largest, "smallest": between.pop(0)}
         leavers["ordinary"], other = hashing.lowest(between, 2, "leavers", seed)
-        if members.task.has_classes:
+        if task_of(members.clients.labels).has_classes:
             leavers["backdoor"] = between[-1]
             options["backdoor_clients"] = [between[-1]]
         else:
@@ -74,9 +76,9 @@ def _options(setting: str, folder: Path, scratch: Path) -> dict[str, Any]:
 
 def _removals(run: Session, client: str) -> tuple[str, dict[str, dict[str, Outputs]]]:
     target = erasures.resolve(run, [client])
-    board, retained, state = target.scoreboard(), target.retained, run.state
+    board, retained, state = target.scoreboard(), target.retained.federation, run.state
 
-    def removed(method: unlearning.Method) -> unlearning.Removal:
+    def removed(method: unlearning.Method | unlearning.Policy) -> unlearning.Removal:
         return remove(target.forget_set, state, run.history, method, RemovalConfig(), rewrite=False)
 
     approximate = default = removed(unlearning.auto())
@@ -92,7 +94,7 @@ def _removals(run: Session, client: str) -> tuple[str, dict[str, dict[str, Outpu
         "half": (retained, state._replace(params=trees.add_scaled(state.params, 0.5, move))),
         "default": (default.federation, default.state),
         "retrain": (fresh, exact.state),
-        "shaken": (fresh, fresh.from_scratch(state.seed, run.manifest.round, id, initial=start)),
+        "shaken": (fresh, train_until(fresh, start, run.manifest.round, id)),
     }
     models["noise"] = _tuned_noise(board, models["drop"], models["retrain"])
     return default.method.name, {name: board.outputs(one) for name, one in models.items()}

@@ -8,7 +8,35 @@ _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class InputError(ValueError):
-    """Bad flags, data or run. The message names the cause and the way out."""
+    """Bad flags, data or run. The message names the cause and the way out.
+
+    Args:
+        message: It writes a keyword in backticks, as in `history` or `history=full`.
+        about: The keywords that the error is about, which a command shows as its flags.
+
+    Examples:
+        >>> error = InputError("It needs `history=full`.", about=["history"])
+        >>> error.in_flags()
+        'It needs --history=full.'
+    """
+
+    def __init__(self, message: str = "", about: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.about = tuple(about)
+
+    def in_flags(self, **values: object) -> str:
+        """The message for someone who uses flags. `values` has the present values of some."""
+        parts, unnamed = str(self).split("`"), list(self.about)
+        for at in range(1, len(parts) - 1, 2):
+            key = parts[at].partition("=")[0]
+            if key in self.about:
+                parts[at] = f"--{key}={values[key]}" if parts[at] in values else f"--{parts[at]}"
+            else:
+                parts[at] = f"`{parts[at]}`"
+        message = "".join(parts) if len(parts) % 2 else str(self)
+        if unnamed and len(parts) == 1:
+            message += f" See {' and '.join(f'--{key}' for key in unnamed)}."
+        return message
 
 
 def name_some(names: Iterable[object], limit: int = 8) -> str:

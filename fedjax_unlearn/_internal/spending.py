@@ -36,8 +36,3 @@ class Spending(NamedTuple):
 
 UNBOUNDED = Spending(noise_multiplier=0.0)
 """What reading data without noise spends."""
-
-
-def reads_data(method: str, guard: str) -> bool:
-    """Whether a removal puts something into the model that is from data and has no noise."""
-    return method not in ("retrain", "drop", "noise") or guard != "none"

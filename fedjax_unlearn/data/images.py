@@ -40,7 +40,7 @@ def read_mnist(folder: Path) -> Dataset:
     Examples:
         >>> read_mnist(Path("nowhere"))  # doctest: +ELLIPSIS
         Traceback (most recent call last):
-        fedjax_unlearn._internal.errors.InputError: nowhere has no train-images-idx3-ubyte.gz. Point ...
+        fedjax_unlearn._internal.errors.InputError: nowhere has no train-images-idx3-ubyte.gz...
     """
 
     def read_split(split: str) -> Examples:

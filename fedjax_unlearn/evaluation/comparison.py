@@ -14,15 +14,14 @@ from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.evaluation import groups
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard, Trained, marks
 from fedjax_unlearn.federated import Federation, History, ServerState
-from fedjax_unlearn.unlearning import Method, Removal
+from fedjax_unlearn.unlearning import Method, Policy, Removal
 from fedjax_unlearn.unlearning.forget import check, remove
 from fedjax_unlearn.unlearning.forget_set import ForgetSet, Leavers, split
 from fedjax_unlearn.unlearning.methods import build
-from fedjax_unlearn.unlearning.protocol import obstacle
+from fedjax_unlearn.unlearning.protocol import KEYWORDS, obstacle
 from fedjax_unlearn.unlearning.residuals import Replay
 
-CONTROLS = ("drop", "noise", "reset_rows")
-DEFAULT_METHODS = ("retrain", *CONTROLS, "fedrecovery", "residual", "auto")
+DEFAULT_METHODS = ("retrain", "drop", "noise", "reset_rows", "fedrecovery", "residual", "auto")
 
 
 def compare(
@@ -30,7 +29,7 @@ def compare(
     state: ServerState,
     history: History,
     leavers: Leavers,
-    methods: Sequence[Method | str] | None = None,
+    methods: Sequence[Method | Policy | str] | None = None,
     *,
     held_out: tuple[PyTree, Any] | None = None,
     continue_rounds: int = 0,
@@ -85,38 +84,49 @@ class Comparison:
         progress: Progress = silent,
     ) -> None:
         if not forget_set.ids:
-            raise InputError("Name what to forget, with `clients`, `rows` or `classes`.")
+            raise InputError("Name what to forget, with `clients`, `rows` or `classes`.", KEYWORDS)
         self._request, self._board, self._progress = (forget_set, state, history), board, progress
         self._trained: Trained = forget_set.retained, state
         self._retrained: Trained | None = None
 
     def results(
-        self, methods: Sequence[Method], options: RemovalConfig, continue_rounds: int, named: bool
+        self,
+        methods: Sequence[Method | Policy],
+        options: RemovalConfig,
+        continue_rounds: int,
+        named: bool,
     ) -> list[dict[str, Any]]:
         """Unless `named`, methods that cannot run are left out, and controls do not train on."""
         if continue_rounds < 0:
-            raise InputError(f"`continue_rounds` is {continue_rounds}; it must be 0 or more.")
+            raise InputError(
+                f"`continue_rounds` is {continue_rounds}; it must be 0 or more.",
+                ["continue_rounds"],
+            )
         replay = Replay(*self._request)
-        methods = [one for one in methods if named or not obstacle(one, replay, _own(one, options))]
+        methods = [
+            one
+            for one in methods
+            if named or isinstance(one, Policy) or not obstacle(one, replay, _own(one, options))
+        ]
         for method in methods:
             check(method, replay, _own(method, options))
 
         removals: dict[int, Removal] = {}
         # Retraining is the measure of the others, and noise is to be as large as their corrections.
         for at, method in sorted(
-            enumerate(methods), key=lambda x: (x[1].name == "noise") - x[1].exact
+            enumerate(methods), key=lambda x: (x[1].name == "noise") - _is_exact(x[1])
         ):
             removals[at] = self.remove(method, options, removals.values())
         pairs = [(method.name, removals[at]) for at, method in enumerate(methods)]
         results = [self.trained(), *(self.forgotten(*pair) for pair in pairs)]
         for name, removal in pairs if continue_rounds else ():
             for guard in dict.fromkeys(("none", removal.guard["kind"])):
-                if named or name not in CONTROLS:
+                if named or not removal.method.is_control:
                     results.append(self.go_on(name, guard, removal, continue_rounds))
         return results
 
     def remove(
-        self, method: Method, options: RemovalConfig, earlier: Iterable[Removal] = ()
+        self, method: Method | Policy, options: RemovalConfig, earlier: Iterable[Removal] = ()
     ) -> Removal:
         """Applies a method. Unless it has a size, `noise` matches the largest earlier move."""
         options = _own(method, options)
@@ -125,7 +135,7 @@ class Comparison:
             scale = max(norms, default=0) / math.sqrt(optax.tree.size(self._trained[1].params))
             options = dataclasses.replace(options, noise_scale=scale)
         removal = remove(*self._request, method, options, rewrite=False, progress=self._progress)
-        if method.exact:
+        if _is_exact(method):
             self._retrained = removal.federation, removal.state
         return removal
 
@@ -150,7 +160,7 @@ class Comparison:
         """Trains on after a removal, under the earlier guards and, if it is named, this one's."""
         federation, state = removal.federation, removal.state
         if guard == "none" and not removal.method.exact:
-            federation = federation.guarded(self._trained[0].guards)
+            federation = federation.replace(guards=self._trained[0].guards)
         steps = federation.rounds(state, int(state.round) + num_rounds)
         return ((federation, step.after) for step in steps)
 
@@ -175,9 +185,13 @@ class Comparison:
         return {"method": name, "stage": stage, "guard": "none", "metrics": metrics}
 
 
-def _own(method: Method, options: RemovalConfig) -> RemovalConfig:
+def _is_exact(method: Method | Policy) -> bool:
+    return isinstance(method, Method) and method.exact
+
+
+def _own(method: Method | Policy, options: RemovalConfig) -> RemovalConfig:
     """Retraining and the controls are only what their names say, whatever is asked for."""
-    if method.exact:
+    if _is_exact(method):
         return RemovalConfig()
     if method.name in ("drop", "reset_rows"):
         return dataclasses.replace(options, noise_scale=None, epsilon=None, distance_bound=None)

@@ -95,4 +95,4 @@ def of_population(
         )
         return Group(*sample.examples, rated, sample.owners[rated])
 
-    return lambda federation, name: load(federation.encoder, name)
+    return lambda federation, name: load(federation.backend.encoder, name)

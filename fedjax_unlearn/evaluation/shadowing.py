@@ -33,7 +33,7 @@ def strong_audit(
     progress: Progress,
 ) -> dict[str, Any]:
     """U-LiRA, KLoM and the NeurIPS 2023 score, each beside what more retrainings get."""
-    retained = forget_set.retained.refitted()
+    retained = forget_set.retained.replace(backend=forget_set.retained.backend.refitted())
 
     def retrained(seed: int) -> Trained:
         return retained, retained.train(retained.init(seed), rounds, History("none"))[0]

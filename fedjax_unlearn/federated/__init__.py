@@ -1,11 +1,14 @@
 """Federated averaging: a `Federation` that trains and keeps a `History`, and its compiled round.
 
 ```
-cohort → selector → local steps → update transform → aggregate → server optimizer → guard
+Timeline → cohort → Backend (selector, local steps, update transform) → Aggregator
+         → server optimizer → guard
 ```
 """
 
 from fedjax_unlearn._internal.tasks import cross_entropy, squared_error
+from fedjax_unlearn.federated.aggregation import Aggregator
+from fedjax_unlearn.federated.backend import Backend, Remote
 from fedjax_unlearn.federated.clients import Clients, pack_clients
 from fedjax_unlearn.federated.federation import Federation
 from fedjax_unlearn.federated.history import History
@@ -14,17 +17,22 @@ from fedjax_unlearn.federated.placement import client_mesh
 from fedjax_unlearn.federated.proximal import proximal
 from fedjax_unlearn.federated.round import Algorithm, RoundInfo, ServerState, fed_avg
 from fedjax_unlearn.federated.selector import Selector
+from fedjax_unlearn.federated.timeline import Timeline
 
 __all__ = [
+    "Aggregator",
     "Algorithm",
+    "Backend",
     "Clients",
     "Federation",
     "History",
     "Model",
+    "Remote",
     "RoundInfo",
     "Selector",
     "ServerState",
     "Table",
+    "Timeline",
     "client_mesh",
     "cross_entropy",
     "fed_avg",

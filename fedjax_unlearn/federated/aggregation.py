@@ -1,7 +1,7 @@
-"""Weighted sums of clients' updates, and the aggregate that they give."""
+"""Aggregators, which make one update of a cohort's, and the weighted sums behind the mean."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +24,69 @@ class Totals(NamedTuple):
     updates: PyTree
     weight: Any
     row_counts: dict[str, Any]
+
+
+class Updates(NamedTuple):
+    """What an aggregator is given of one round.
+
+    Attributes:
+        totals: The weighted sums of the cohort's updates.
+        weights: `[slots]`. It is 0 for an empty slot, and for an update that is not finite.
+        stacked: The `[slots, ...]` updates. A linear aggregator may get `None`.
+        tables: The model's embedding leaves.
+        num_drawn: How many clients were sampled, whether or not they delivered.
+        key: In private training, a random key that nobody else learns.
+    """
+
+    totals: Totals
+    weights: Any
+    stacked: PyTree = None
+    tables: tuple[Table, ...] = ()
+    num_drawn: Any = None
+    key: Any = None
+
+
+class Aggregator(NamedTuple):
+    """A rule that makes one aggregate of a cohort's updates. It runs inside the compiled round.
+
+    Attributes:
+        aggregate_fn: `Updates -> aggregate`, a tree like the parameters.
+        is_linear: Whether it reads the `totals` alone. A round then never holds all its updates at
+            once, and a removal can subtract a leaver's share from a stored round.
+
+    Examples:
+        >>> updates, weights = jnp.array([[1.0], [2.0], [9.0]]), jnp.ones(3)
+        >>> smallest = Aggregator(lambda cohort: cohort.stacked.min(0))
+        >>> smallest.aggregate_fn(Updates(sum_updates(updates, {}, weights), weights, updates))
+        Array([1.], dtype=float32)
+    """
+
+    aggregate_fn: Callable[[Updates], PyTree]
+    is_linear: bool = False
+
+
+def _mean(cohort: Updates) -> PyTree:
+    return aggregate(cohort.totals, cohort.tables)
+
+
+MEAN = Aggregator(_mean, is_linear=True)
+"""FedAvg's weighted mean, taken row by row in embedding tables."""
+
+
+def as_aggregator(rule: Aggregator | Callable[[PyTree, Any], PyTree] | None) -> Aggregator:
+    """An aggregator from `None` for the mean, or from `(updates, weights) -> aggregate`.
+
+    Such a function gets `[slots, ...]` leaves, with zeros in each slot whose weight is 0.
+    """
+    if rule is None or isinstance(rule, Aggregator):
+        return rule or MEAN
+
+    def aggregate_fn(cohort: Updates) -> PyTree:
+        is_used = cohort.weights > 0
+        stacked = jax.tree.map(lambda leaf: jnp.where(is_used, leaf.T, 0).T, cohort.stacked)
+        return rule(stacked, cohort.weights)
+
+    return Aggregator(aggregate_fn)
 
 
 def zero_totals(params: PyTree, tables: Sequence[Table]) -> Totals:

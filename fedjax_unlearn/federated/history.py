@@ -143,10 +143,10 @@ _History = TypeVar("_History", bound=History)
 
 
 class Draft(Generic[_History]):
-    """A history in the making."""
+    """A history in the making. Its `kind` is that of the history."""
 
     def __init__(self, base: _History) -> None:
-        self._base = base
+        self._base, self.kind = base, base.kind
         self._records: dict[int, RoundRecord] = {}
 
     def put(self, record: RoundRecord) -> None:

@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn._internal.spending import Spending
+from fedjax_unlearn.federated.timeline import Timeline
 
 
 class Removed(NamedTuple):
@@ -46,6 +48,20 @@ class Lineage:
     def replace(self, **changes: Any) -> "Lineage":
         """A copy with some fields changed."""
         return dataclasses.replace(self, **changes)
+
+    def require_retained(self, timeline: Timeline, sizes: np.ndarray) -> None:
+        """Refuses clients of these `[clients]` sizes if they have examples that were removed."""
+        back = []
+        for at, name in enumerate(timeline.joined if self.removed else ()):
+            if name in self.removed:
+                round, kept = self.removed[name]
+                if kept is None or timeline.sizes_at(max(round - 1, 0), sizes)[at] > kept:
+                    back.append(name)
+        if back:
+            raise InputError(
+                f"This federation has examples of client {name_some(back)} that were removed from "
+                "the model, and would bring them back. Use the last removal's `federation`."
+            )
 
 
 def checksum(params: Any) -> int:

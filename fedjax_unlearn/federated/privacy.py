@@ -17,19 +17,22 @@ from fedjax_unlearn._internal import hosts
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import gaussian
+from fedjax_unlearn.federated.aggregation import Aggregator, Updates
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.model import Model
 from fedjax_unlearn.federated.schedule import NOBODY
 from fedjax_unlearn.federated.selector import Selector
 
 _COHORT, _NOISE = 0, 1
+_KEYWORDS = ("noise_multiplier", "clip_norm", "weighting", "selection")
 
 
 def require_accountable(
-    model: Model, clip_norm: float | None, weighting: str, selector: Selector | None
+    model: Model, clip_norm: float | None, weighting: str, selector: Selector | None, is_mean: bool
 ) -> None:
     """Refuses whatever would let one client move a round by more than the accountant is told."""
     causes = {
+        "covers only the mean, and no other aggregator": not is_mean,
         "needs a `clip_norm`, which bounds what the noise must hide": clip_norm is None,
         "needs `weighting=uniform`: a weight by size has no bound": weighting != "uniform",
         "does not cover a `selection`, whose rewards read data without noise": selector,
@@ -38,7 +41,7 @@ def require_accountable(
     }
     for cause, applies in causes.items():
         if applies:
-            raise InputError(f"A `noise_multiplier` {cause}.")
+            raise InputError(f"A `noise_multiplier` {cause}.", about=_KEYWORDS)
 
 
 def new_secret() -> np.ndarray:
@@ -58,13 +61,24 @@ def choose_cohort(
     return jnp.where(present[cohort], cohort, NOBODY)
 
 
-def noisy_mean(
-    total: PyTree, cohort: jax.Array, spread: float, secret: jax.Array, round: jax.Array
-) -> PyTree:
-    """A sum with noise, over the cohort's size. A client that failed counts, with no update."""
-    noise = gaussian.noise_like(_key(secret, _NOISE, round), total)
-    count = jnp.maximum((cohort != NOBODY).sum(), 1).astype(jnp.float32)
-    return jax.tree.map(lambda x, y: (x + spread * y) / count.astype(x.dtype), total, noise)
+def private_mean(spread: float) -> Aggregator:
+    """The plain sum with Gaussian noise of this standard deviation, over the cohort's size.
+
+    A client that failed counts, with no update.
+    """
+
+    def aggregate_fn(cohort: Updates) -> PyTree:
+        total = cohort.totals.updates
+        noise = gaussian.noise_like(cohort.key, total)
+        count = jnp.maximum(cohort.num_drawn, 1).astype(jnp.float32)
+        return jax.tree.map(lambda x, y: (x + spread * y) / count.astype(x.dtype), total, noise)
+
+    return Aggregator(aggregate_fn, is_linear=True)
+
+
+def noise_key(secret: jax.Array, round: jax.Array) -> jax.Array:
+    """The key of one round's noise."""
+    return _key(secret, _NOISE, round)
 
 
 def _key(secret: jax.Array, use: int, round: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """One round of FedAvg, as a pure function of state and data."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from jax.sharding import Mesh
 from fedjax_unlearn._internal import trees
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import aggregation, bases, checks, placement, privacy, rates, schedule
-from fedjax_unlearn.federated.aggregation import Totals
+from fedjax_unlearn.federated.aggregation import Aggregator, Totals
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.cohort import CohortResult, CohortTrainer, Slots
 from fedjax_unlearn.federated.lineage import Lineage
@@ -108,6 +109,32 @@ class Algorithm(NamedTuple):
     scores: Callable[..., jax.Array]
 
 
+class Recipe(NamedTuple):
+    """The keywords of `fed_avg`. Equal recipes share their compiled programs."""
+
+    client_optimizer: optax.GradientTransformation
+    server_optimizer: optax.GradientTransformation
+    batch_size: int
+    local_epochs: int = 1
+    clients_per_round: int | None = None
+    weighting: str = "examples"
+    client_lr_decay: float = 1.0
+    table_lr: float | None = None
+    chunk_size: int | None = None
+    mesh: Mesh | None = None
+    update_transform: optax.GradientTransformation | None = None
+    keep_updates: bool = False
+    selector: Selector | None = None
+    client_lr_schedule: optax.Schedule | None = None
+    clip_norm: float | None = None
+    noise_multiplier: float = 0.0
+    aggregator: Any = None
+
+    def algorithm(self, model: Model) -> Algorithm:
+        """The round. Call it inside a compiled function, to which `model` is an argument."""
+        return fed_avg(model, **self._asdict())
+
+
 def fed_avg(
     model: Model,
     *,
@@ -127,6 +154,7 @@ def fed_avg(
     client_lr_schedule: optax.Schedule | None = None,
     clip_norm: float | None = None,
     noise_multiplier: float = 0.0,
+    aggregator: Aggregator | Callable[[PyTree, Any], PyTree] | None = None,
 ) -> Algorithm:
     """Federated averaging, with any optax optimizer on the clients and on the server.
 
@@ -159,6 +187,8 @@ def fed_avg(
         clip_norm: The largest norm of an update, after any `update_transform`.
         noise_multiplier: Above 0, this is DP-FedAvg, with noise of so many `clip_norm` on the sum.
             `info` is from before the noise, and is not private.
+        aggregator: In place of the weighted mean: an `Aggregator`, or any function of the
+            `[slots, ...]` updates and their `[slots]` weights. An empty slot has a weight of 0.
 
     Examples:
         >>> from fedjax_unlearn import federated
@@ -181,8 +211,10 @@ def fed_avg(
         raise ValueError("Two tables are indexed by one field; give each a field of its own.")
     if not (clip_norm is None or 0 < clip_norm < math.inf) or not 0 <= noise_multiplier < math.inf:
         raise ValueError("clip_norm must be above 0, noise_multiplier 0 or more, and both finite.")
+    rule = aggregation.as_aggregator(aggregator)
     if noise_multiplier:
-        privacy.require_accountable(model, clip_norm, weighting, selector)
+        privacy.require_accountable(model, clip_norm, weighting, selector, rule is aggregation.MEAN)
+        rule = privacy.private_mean(noise_multiplier * (clip_norm or 0))
     if clip_norm is not None:
         clip = optax.clip_by_global_norm(clip_norm)
         update_transform = optax.chain(update_transform or optax.identity(), clip)
@@ -192,7 +224,8 @@ def fed_avg(
     rate = rates.round_factor(client_lr_decay, client_lr_schedule)
     local = LocalTrainer(model, optimizer, batch_size, local_epochs, rate, table_lr)
     mesh = placement.client_mesh() if mesh is None else mesh
-    trainer = CohortTrainer(local, weighting, chunk_size, mesh, keep_updates, update_transform)
+    needs_each = keep_updates or not rule.is_linear
+    trainer = CohortTrainer(local, weighting, chunk_size, mesh, needs_each, update_transform)
     subsets = None if selector is None else SubsetTrainer(selector, trainer)
 
     def init(seed: Any, clients: Clients | None = None) -> ServerState:
@@ -254,12 +287,14 @@ def fed_avg(
         totals, stats_sum, slots = result
 
         applied = totals if totals_fn is None else totals_fn(state.params, slots)
-        if noise_multiplier and clip_norm:
-            spread = noise_multiplier * clip_norm
-            mean = privacy.noisy_mean(applied.updates, cohort, spread, secret, state.round)
-        else:
-            mean = aggregation.aggregate(applied, tuple(model.tables))
-        params, opt_state = server_step(server, state.params, state.opt_state, mean)
+        key = privacy.noise_key(secret, state.round) if noise_multiplier else None
+        num_drawn, tables = (cohort != schedule.NOBODY).sum(), tuple(model.tables)
+        aggregate = rule.aggregate_fn(
+            aggregation.Updates(applied, slots.weights, slots.updates, tables, num_drawn, key)
+        )
+        params, opt_state = server_step(server, state.params, state.opt_state, aggregate)
+        if not keep_updates:
+            slots = slots._replace(updates=None, touched=None)
         stats = jax.tree.map(
             lambda total, old: (total / totals.weight).astype(old.dtype), stats_sum, state.stats
         )
@@ -275,6 +310,7 @@ def default_weighting(noise_multiplier: float) -> str:
     return "uniform" if noise_multiplier else "examples"
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def server_step(
     server: optax.GradientTransformation, params: PyTree, opt_state: PyTree, aggregate: PyTree
 ) -> tuple[PyTree, optax.OptState]:

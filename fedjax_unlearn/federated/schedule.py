@@ -39,6 +39,16 @@ def choose_cohort(
     return jnp.where(present[cohort], cohort, NOBODY)
 
 
+compiled_cohort = jax.jit(choose_cohort, static_argnums=3)
+
+
+def cohort_of(clients: Clients, seed: Any, round: int, size: int | None) -> np.ndarray:
+    """`choose_cohort` on the host, without the empty slots."""
+    layout = Clients(None, None, None, clients.sizes, clients.hashes)
+    cohort = np.asarray(compiled_cohort(layout, np.uint32(seed), np.int32(round), size))
+    return cohort[cohort != NOBODY]
+
+
 def num_batches(size: Any, batch_size: int) -> Any:
     """The number of batches in one epoch; the last may be partial."""
     return (size + batch_size - 1) // batch_size

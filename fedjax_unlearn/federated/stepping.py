@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh
 
 from fedjax_unlearn._internal import trees
 from fedjax_unlearn._internal.trees import PyTree
@@ -16,37 +15,11 @@ from fedjax_unlearn.federated import placement, privacy, programs, schedule
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.feed import Feed
 from fedjax_unlearn.federated.model import Model
-from fedjax_unlearn.federated.round import Algorithm, RoundInfo, ServerState, fed_avg
-from fedjax_unlearn.federated.selector import Selector
+from fedjax_unlearn.federated.round import Recipe, RoundInfo, ServerState
 
 # On an accelerator, the rounds of one dispatch report about this many numbers at most.
 _NUMBERS_PER_DISPATCH = 2**22
 _MOST_ROUNDS_PER_DISPATCH = 16
-
-
-class Recipe(NamedTuple):
-    """The keywords of `fed_avg`. Equal recipes share their compiled programs."""
-
-    client_optimizer: optax.GradientTransformation
-    server_optimizer: optax.GradientTransformation
-    batch_size: int
-    local_epochs: int = 1
-    clients_per_round: int | None = None
-    weighting: str = "examples"
-    client_lr_decay: float = 1.0
-    table_lr: float | None = None
-    chunk_size: int | None = None
-    mesh: Mesh | None = None
-    update_transform: optax.GradientTransformation | None = None
-    keep_updates: bool = False
-    selector: Selector | None = None
-    client_lr_schedule: optax.Schedule | None = None
-    clip_norm: float | None = None
-    noise_multiplier: float = 0.0
-
-    def algorithm(self, model: Model) -> Algorithm:
-        """The round. Call it inside a compiled function, to which `model` is an argument."""
-        return fed_avg(model, **self._asdict())
 
 
 class PerClient(NamedTuple):
@@ -132,7 +105,7 @@ def _streamed(
     """The host gathers the next cohort while the devices train this one. It keeps the selectors."""
     layout = jax.device_put(Clients(None, None, None, feed.clients.sizes, feed.clients.hashes))
     first, selectors = int(state.round), jax.tree.map(np.array, state.selectors)
-    choose_fn, seed = choose_cohort, state.seed
+    choose_fn, seed = schedule.compiled_cohort, state.seed
     if recipe.noise_multiplier:
         choose_fn, seed = _choose_in_secret, np.asarray(fixed.secret)
 
@@ -167,7 +140,6 @@ def _rounds_per_dispatch(recipe: Recipe, state: ServerState, feed: Feed) -> int:
     return max(1, min(_MOST_ROUNDS_PER_DISPATCH, _NUMBERS_PER_DISPATCH // optax.tree.size(state)))
 
 
-choose_cohort = jax.jit(schedule.choose_cohort, static_argnums=3)
 _choose_in_secret = jax.jit(privacy.choose_cohort, static_argnums=3)
 
 

@@ -6,7 +6,6 @@ The methods import what they need when called, so that `status` and `receipt` lo
 import contextlib
 import logging
 import os
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,16 +23,11 @@ if TYPE_CHECKING:
     import numpy as np
 
     from fedjax_unlearn.runs.session import Session
-    from fedjax_unlearn.unlearning import Method
+    from fedjax_unlearn.unlearning import Method, Policy
 
 log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
-
-_KEYWORDS = (
-    r"method|history|dataset|clients|rows|classes|server_optimizer|continue_rounds|ogd_\w+"
-    r"|noise_multiplier|clip_norm|weighting|selection"
-)
 
 
 class Run:
@@ -111,7 +105,7 @@ class Run:
     def forget(
         self,
         clients: Sequence[object] = (),
-        method: "Method | str | None" = None,
+        method: "Method | Policy | str | None" = None,
         *,
         rows: Sequence[int] = (),
         classes: Sequence[object] = (),
@@ -155,7 +149,7 @@ class Run:
     def compare(
         self,
         clients: Sequence[object] = (),
-        methods: "Sequence[Method | str] | None" = None,
+        methods: "Sequence[Method | Policy | str] | None" = None,
         *,
         rows: Sequence[int] = (),
         classes: Sequence[object] = (),
@@ -169,9 +163,9 @@ class Run:
         """
         from fedjax_unlearn.runs.clients import erasures
         from fedjax_unlearn.runs.commands import compare
-        from fedjax_unlearn.unlearning import Method
+        from fedjax_unlearn.unlearning import Method, Policy
 
-        names = [methods] if isinstance(methods, str | Method) else list(methods or ())
+        names = [methods] if isinstance(methods, str | Method | Policy) else list(methods or ())
         with self._session(_take_locations(options)) as run:
             target = erasures.resolve(run, clients, rows, classes)
             return compare.compare(run, target, names, continue_rounds, seeds, options)
@@ -342,7 +336,8 @@ class Run:
         from fedjax_unlearn.runs.commands import serve, texts
 
         with self._session({}) as run:
-            return texts.generate(serve.model_at(run, at), prompt, max_new_tokens)
+            members, state = serve.model_at(run, at)
+            return texts.generate((members.federation, state), prompt, max_new_tokens)
 
     def scores(self, output: PathLike | None = None, **moved: Any) -> dict[str, "np.ndarray"]:
         """Each training example's `row` in the data, its `client`, and its selector's `score`."""
@@ -403,11 +398,7 @@ def in_flags(server_optimizer: str = "") -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        text = str(error).replace(
-            "this `server_optimizer`", f"`server_optimizer={server_optimizer}`"
-        )
-        text = text.replace("a lower learning rate", "a lower --client_lr or --server_lr")
-        error.args = (re.sub(rf"`({_KEYWORDS})(=[^`]+)?`", r"--\1\2", text),)
+        error.args, error.about = (error.in_flags(server_optimizer=server_optimizer),), ()
         raise
 
 

@@ -12,14 +12,15 @@ from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.progress import Progress
 from fedjax_unlearn.data import encoders, sources
 from fedjax_unlearn.data.population import Population
-from fedjax_unlearn.federated import ServerState
+from fedjax_unlearn.evaluation.scoreboard import Trained
+from fedjax_unlearn.federated import Federation, ServerState
 from fedjax_unlearn.models.pretrained import Start
 from fedjax_unlearn.runs.clients import enrolment
 from fedjax_unlearn.runs.clients.members import Members, Setup, own_model
 from fedjax_unlearn.runs.config import IN_MEMORY
 from fedjax_unlearn.runs.storage import checkpoints
 from fedjax_unlearn.runs.storage.history import StoredHistory
-from fedjax_unlearn.runs.storage.manifest import File, Roster
+from fedjax_unlearn.runs.storage.manifest import File
 from fedjax_unlearn.runs.storage.store import Store
 from fedjax_unlearn.unlearning.guards import Guards
 
@@ -95,14 +96,19 @@ class Session:
         return setup._replace(excluded=self.config.data.exclude_clients)
 
     @functools.cached_property
-    def trained(self) -> tuple[Members, ServerState]:
+    def trained(self) -> Trained:
         """The federation, without its guards, and the training state now."""
         return self.load(self.manifest.checkpoint)
 
     @property
-    def federation(self) -> Members:
-        """The members, without the guards."""
+    def federation(self) -> Federation:
+        """The federation, without the guards."""
         return self.trained[0]
+
+    @property
+    def members(self) -> Members:
+        """The federation's backend, which has the encoder and the data."""
+        return self.federation.backend
 
     @property
     def state(self) -> ServerState:
@@ -131,17 +137,14 @@ class Session:
         }
         return Guards(self.federation.model, self.state.params, pieces) if pieces else None
 
-    def members(self, encoder: encoders.Encoder, roster: Roster | None = None) -> Members:
-        """The run's members, or others, under an encoder."""
-        return Members(self.setup, encoder, roster or self.manifest.roster)
-
-    def load(self, file: File) -> tuple[Members, ServerState]:
+    def load(self, file: File) -> Trained:
         """Reads a checkpoint, with the members under the encoder that it was trained with."""
         leaves, note = checkpoints.load(self.store, file)
-        members = self.members(encoders.encoder_from_json(note["encoder"]))
-        init_fn = functools.partial(members.init, int(leaves["seed"]))
+        encoder = encoders.encoder_from_json(note["encoder"])
+        federation = Members(self.setup, encoder, self.manifest.roster).federation
+        init_fn = functools.partial(federation.init, int(leaves["seed"]))
         # Only a table that has grown takes initial values, and shapes are far quicker to get.
-        if members.model.tables:
-            return members, checkpoints.restore_state(init_fn(), leaves)
+        if federation.model.tables:
+            return federation, checkpoints.restore_state(init_fn(), leaves)
         like = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(init_fn))
-        return members, checkpoints.restore_state(like, leaves)
+        return federation, checkpoints.restore_state(like, leaves)

@@ -17,12 +17,13 @@ from fedjax_unlearn.unlearning.methods.neggrad_plus import neggrad_plus
 from fedjax_unlearn.unlearning.methods.puf import puf
 from fedjax_unlearn.unlearning.methods.residual import residual
 from fedjax_unlearn.unlearning.methods.retrain import retrain
-from fedjax_unlearn.unlearning.protocol import Method, Request
+from fedjax_unlearn.unlearning.protocol import Method, Policy, Request
 from fedjax_unlearn.unlearning.residuals import Residual
 from fedjax_unlearn.unlearning.transforms import correction, gaussian_sigma, noise
 
 __all__ = [
     "Method",
+    "Policy",
     "Removal",
     "Request",
     "Residual",

@@ -11,23 +11,27 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fedjax_unlearn._internal import hosts, spending, trees
+from fedjax_unlearn._internal import hosts, trees
 from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn._internal.options import RemovalConfig, take_options
 from fedjax_unlearn._internal.progress import Progress, silent
+from fedjax_unlearn._internal.spending import UNBOUNDED
 from fedjax_unlearn._internal.trees import PyTree
-from fedjax_unlearn.federated import Federation, History, ServerState, selector_states, statistics
-from fedjax_unlearn.federated.federation import Step
+from fedjax_unlearn.federated import Federation, History, ServerState, selector, statistics
+from fedjax_unlearn.federated.federation import Step, spending
 from fedjax_unlearn.federated.history import PastRequest, size_of
 from fedjax_unlearn.federated.lineage import Lineage, Removed, checksum
 from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.unlearning import methods, optimizers, sampling, transforms
 from fedjax_unlearn.unlearning.forget_set import ForgetSet, Leavers, Participants, cost_of, split
 from fedjax_unlearn.unlearning.guards import GUARDS, Guards
-from fedjax_unlearn.unlearning.protocol import Method, Request, obstacle
+from fedjax_unlearn.unlearning.methods import controls
+from fedjax_unlearn.unlearning.protocol import KEYWORDS, LEAVES, Method, Policy, Request, obstacle
 from fedjax_unlearn.unlearning.residuals import Replay, Residual
 
 _ROWS_FOR_STATS = 2**16
+# After these kinds of method, it is for `forget` to take the leavers out of the stored rounds.
+_LEFT_TO_US = ("corrected", "unchanged")
 
 
 class Removal(NamedTuple):
@@ -59,13 +63,18 @@ class Removal(NamedTuple):
     guard: dict[str, Any]
     noise: dict[str, Any] | None
 
+    @property
+    def reads_data(self) -> bool:
+        """Whether it put something into the model that is from data, outside ordinary rounds."""
+        return not (self.method.exact or self.method.is_control) or self.guard["kind"] != "none"
+
 
 def forget(
     federation: Federation,
     state: ServerState,
     history: History,
     leavers: Leavers,
-    method: Method | str = "auto",
+    method: Method | Policy | str = "auto",
     **options: Any,
 ) -> Removal:
     """Removes clients, or some of their examples, from a trained model. No argument is changed.
@@ -96,9 +105,9 @@ def forget(
     if options:
         raise InputError(f"forget has no option {name_some(options)}.")
     removal = remove(split(federation, leavers), state, history, methods.build(method, {}), config)
-    name = removal.method.name
-    if federation.recipe.noise_multiplier and spending.reads_data(name, removal.guard["kind"]):
-        warnings.warn(f"{name} reads data without noise, so ε is now infinite.", stacklevel=2)
+    if federation.recipe.noise_multiplier and removal.reads_data:
+        text = f"{removal.method.name} reads data without noise, so ε is now infinite."
+        warnings.warn(text, stacklevel=2)
     return removal
 
 
@@ -106,7 +115,7 @@ def remove(
     forget_set: ForgetSet,
     state: ServerState,
     history: History,
-    method: Method,
+    method: Method | Policy,
     options: RemovalConfig,
     *,
     rewrite: bool = True,
@@ -135,10 +144,10 @@ def remove(
         return _Attempt(method, forget_set, state, history, options, rewrite, progress, on_step)
 
     why = None
-    if method.choose_fn is None:
+    if isinstance(method, Method):
         attempts.append(attempt(method).run())
     else:
-        request = attempt(method).request
+        request = attempt(controls.drop()).request
         while choice := method.choose_fn(request, [(one.method, one.info) for one in attempts]):
             check(choice[0], request.replay, options)
             attempts.append(attempt(choice[0]).run())
@@ -150,17 +159,22 @@ def remove(
     return removal._replace(why=why, cost=cost_of(started, *spent, state.params, stored))  # type: ignore[call-arg]
 
 
-def check(method: Method, replay: Replay, options: RemovalConfig) -> None:
+def check(method: Method | Policy, replay: Replay, options: RemovalConfig) -> None:
     """Refuses a request that the method cannot serve, before any work is done."""
-    if not replay.forget_set.ids and not (method.exact and replay.history.requests):
-        raise InputError("Name what to forget, with `clients`, `rows` or `classes`.")
+    is_exact = isinstance(method, Method) and method.exact
+    if not replay.forget_set.ids and not (is_exact and replay.history.requests):
+        raise InputError("Name what to forget, with `clients`, `rows` or `classes`.", KEYWORDS)
+    if isinstance(method, Policy):
+        return
+    if method.leaves not in LEAVES:
+        raise InputError(f"The method leaves {method.leaves!r}. Use one of {name_some(LEAVES)}.")
     if method.guard not in (kinds := [*GUARDS, "none"]):
         raise InputError(f"The method's guard is {method.guard!r}. Use one of {name_some(kinds)}.")
     if cause := obstacle(method, replay, options):
         way_out = "Leave them out" if method.exact else "`method=retrain` always works"
         if "leavers' rows" in cause:
             way_out = f"Point `dataset` at a copy that has them; or {way_out}"
-        raise InputError(f"`method={method.name}` {cause}. {way_out}.")
+        raise InputError(f"`method={method.name}` {cause}. {way_out}.", KEYWORDS)
 
 
 def _with_lineage(
@@ -170,12 +184,13 @@ def _with_lineage(
     retained, now = removal.federation, int(before.round)
     kept = {}
     if forget_set.sources is not None:
-        kept = dict(zip(retained.ids, retained.sizes_at(max(now - 1, 0)).tolist(), strict=False))
-    spent = lineage.spending.plus(retained.spending(lineage.round, now))
+        sizes = retained.timeline.sizes_at(max(now - 1, 0), retained.clients.sizes)
+        kept = dict(zip(retained.ids, sizes.tolist(), strict=False))
+    spent = lineage.spending.plus(spending(retained, lineage.round, now))
     if removal.method.exact:
-        spent = spent.plus(retained.spending(0, now))
-    elif spending.reads_data(removal.method.name, removal.guard["kind"]):
-        spent = spending.UNBOUNDED
+        spent = spent.plus(spending(retained, 0, now))
+    elif removal.reads_data:
+        spent = UNBOUNDED
     lineage = lineage.replace(
         checksum=checksum(removal.state.params),
         round=now,
@@ -185,7 +200,7 @@ def _with_lineage(
     )
     return removal._replace(
         state=removal.state.descending_from(lineage),
-        federation=retained.continuing(lineage),
+        federation=retained.replace(lineage=lineage),
         history=dataclasses.replace(removal.history, lineage=lineage),
     )
 
@@ -208,10 +223,10 @@ class _Attempt:
         self._draft = (history.cleared() if method.rebuilds else history).draft()
         self._number = len(history.requests) + 1
         # The first round that the request changes, and the first that it has yet to read.
-        self._first, self._unread = history.stop, 0
+        self._first, self._unread = 0 if method.rebuilds else history.stop, 0
         retained, examples = forget_set.retained, forget_set.examples
         if method.exact:
-            retained = retained.refitted().guarded(None)
+            retained = retained.replace(backend=retained.backend.refitted(), guards=None)
         replay = Replay(forget_set, state, history, progress)
 
         def report(step: Step) -> None:
@@ -221,7 +236,7 @@ class _Attempt:
         self.request = Request(
             retained.model,
             Participants(retained),
-            Participants(examples, in_memory=True) if examples else None,
+            Participants(examples, in_memory=examples.backend.holds_examples) if examples else None,
             self._amending(replay.residuals()),
             sampling.request_key("method", state.seed, self._number),
             replay.training,
@@ -230,6 +245,7 @@ class _Attempt:
             replay,
             options,
             report,
+            self._draft if rewrite else None,
         )
 
     def run(self) -> "_Attempt":
@@ -254,7 +270,8 @@ class _Attempt:
         if not trees.is_finite(state):
             raise InputError(
                 f"`method={method.name}` gave a model that is not finite, which was not kept. "
-                "Use a smaller scale or less noise, or `method=retrain`."
+                "Use a smaller scale or less noise, or `method=retrain`.",
+                KEYWORDS,
             )
         kind = "none" if method.exact else request.options.guard or method.guard
         piece, figures = GUARDS[kind](request, before.params, state, change)
@@ -264,20 +281,20 @@ class _Attempt:
                 guard["until"] = now + rounds
             pieces = federation.guards.live(now) if isinstance(federation.guards, Guards) else {}
             pieces[self._number] = piece, guard.get("until")
-            federation = federation.guarded(Guards(federation.model, state.params, pieces))
+            federation = federation.replace(guards=Guards(federation.model, state.params, pieces))
 
-        if self._rewrite and not (method.rebuilds or method.rewrites):
+        if self._rewrite and method.leaves in _LEFT_TO_US:
             # Later requests must not count these leavers as retained, and may lack their rows.
             for record in request.replay.records(self._unread):
                 if (rest := request.replay.without_leavers(record)) is not record:
                     self._log(rest)
         # A guard holds inputs and directions of the old encoder, so that stays until a purge.
         is_guarded = isinstance(federation.guards, Guards) and federation.guards.live(now)
-        is_final = method.exact or method.keeps_state or is_guarded
-        refit = None if is_final else federation.refit(state)
+        is_final = method.leaves in ("retrained", "unchanged") or is_guarded
+        refit = None if is_final else federation.backend.refit(state)
         if refit and refit.record_fn:
             self._first = 0
-        resets = not (method.keeps_state or method.rewrites or method.exact)
+        resets = method.leaves in ("corrected", "rebuilt")
         past = PastRequest(now, self._first, method.exact, method.rebuilds, resets)
 
         info = {k: v for k, v in self.info.items() if k not in ("example_gradients", "messages")}
@@ -293,7 +310,7 @@ class _Attempt:
         stored = (method.history != "none") * request.history.nbytes + size_of(piece)
         history, cost = self._draft.done(now, past), {"bytes_stored": stored}
         if refit:
-            federation, state = refit.federation, refit.state_fn(state)
+            federation, state = federation.replace(backend=refit.backend), refit.state_fn(state)
             if refit.record_fn and self._rewrite:
                 history = history.mapped(refit.record_fn)
         return Removal(state, federation, history, method, None, error, info, cost, guard, noise)  # type: ignore[arg-type]
@@ -315,11 +332,14 @@ class _Attempt:
         if noise:
             params = _add_noise(params, noise["scale"], self._noise_key(), "epsilon" in noise)
 
-        selectors = selector_states.without(before.selectors, request.replay.forget_set.ids)
+        selectors = selector.without(before.selectors, request.replay.forget_set.ids)
         state = before._replace(params=params, selectors=selectors)
-        if method.keeps_state or (method.rewrites and not noise and self._first == before.round):
+        is_rewritten = method.leaves == "rewritten"
+        if method.leaves == "unchanged" or (
+            is_rewritten and not noise and self._first == before.round
+        ):
             return state, change
-        if method.rewrites:
+        if is_rewritten:
             state = state._replace(opt_state=self._moved.opt_state)
         else:  # Momentum would put the leavers back.
             state = state._replace(
@@ -333,7 +353,7 @@ class _Attempt:
         return state, change
 
     def _log(self, record: RoundRecord) -> None:
-        self._first = 0 if self.method.rebuilds else min(self._first, record.round)
+        self._first = min(self._first, record.round)
         if self._rewrite and self.request.history.kind != "none":
             self._draft.put(record if self.method.exact else record._replace(opt_state=None))
 
@@ -341,7 +361,7 @@ class _Attempt:
         """Keeps the rounds without the leavers as they are read, so none is replayed twice."""
         for residual in residuals:
             self._unread = residual.record.round + 1
-            if residual.effect is not None and not (self.method.rebuilds or self.method.rewrites):
+            if residual.effect is not None and self.method.leaves in _LEFT_TO_US:
                 self._log(residual.record)
             yield residual
 

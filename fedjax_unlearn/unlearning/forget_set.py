@@ -56,11 +56,11 @@ def split(federation: Federation, leavers: Leavers) -> ForgetSet:
             ids += [name] * bool(own.any())
     if not ids:
         return ForgetSet((), 0, federation, None, None)
-    theirs = federation.rows_of(ids)
+    theirs = federation.backend.rows_of(ids)
     sources = np.flatnonzero(~goes[theirs])
     return ForgetSet(
         tuple(ids),
-        min(federation.joined.get(name, 0) for name in ids),
+        min(federation.timeline.joined[name] for name in ids),
         federation.where(~goes),
         federation.where(theirs),
         federation.where(goes),
@@ -91,9 +91,10 @@ def require_together(forget_set: ForgetSet, state: ServerState, history: History
     history.require_state(state)
     lineage = history.lineage or state.lineage
     for part in filter(None, (forget_set.retained, forget_set.trained)):
-        part.require_retained(lineage)
+        if lineage:
+            lineage.require_retained(part.timeline, part.clients.sizes)
         if lineage and lineage.trained is not None:
-            early = (name for name in part.ids if part.joined.get(name, 0) < lineage.round)
+            early = (name for name, at in part.timeline.joined.items() if at < lineage.round)
             strangers = [name for name in early if name not in lineage.trained]
             if strangers:
                 raise InputError(
@@ -127,7 +128,8 @@ class Participants:
 
     def train(self, state: ServerState, cohort: np.ndarray, **keywords: Any) -> RoundRecord:
         """`Federation.train_cohort`, with its cost counted."""
-        self.count(self.federation.sizes_at(int(state.round))[cohort], keywords.get("work"))
+        sizes = self.federation.timeline.sizes_at(int(state.round), self.federation.clients.sizes)
+        self.count(sizes[cohort], keywords.get("work"))
         return self.federation.train_cohort(state, cohort, **keywords)
 
     def count(self, sizes: np.ndarray, work: float | None = None) -> None:

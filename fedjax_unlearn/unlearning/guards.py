@@ -150,7 +150,10 @@ def _ogd(request: Request, before: PyTree, state: ServerState, change: PyTree) -
             leavers.labels
         )
     if capacity < per_example:
-        raise InputError(f"`ogd_variant=all` needs an `ogd_capacity` of {per_example} or more.")
+        raise InputError(
+            f"`ogd_variant=all` needs an `ogd_capacity` of {per_example} or more.",
+            about=["ogd_variant", "ogd_capacity"],
+        )
     key = sampling.request_key("guard", state.seed, len(request.history.requests) + 1)
     inputs, labels = sampling.sample_examples(leavers, capacity // per_example, key)
     piece: Piece = Protected(state.params, state.stats, inputs, labels, variant)

@@ -132,7 +132,8 @@ class Replay:
             raise InputError(
                 f"The rows of {name_some(self.forget_set.ids)} are missing or have changed, and "
                 "replay needs them. Point `dataset` at a copy that has them, or use "
-                "`method=retrain`."
+                "`method=retrain`.",
+                about=["dataset", "method"],
             )
         self.participants.append(Participants(self.forget_set.trained))
         return self.participants[-1]
@@ -141,7 +142,7 @@ class Replay:
     def _staying(self) -> Participants:
         retained = self.forget_set.retained
         self.participants.append(
-            Participants(retained.where(retained.rows_of(self.forget_set.ids)))
+            Participants(retained.where(retained.backend.rows_of(self.forget_set.ids)))
         )
         return self.participants[-1]
 
@@ -161,7 +162,8 @@ class Replay:
                     f"Replay gives client '{group.federation.ids[at]}' an update of norm "
                     f"{norm:.6g} in round {stored.round + 1}, where {expected:.6g} was stored: the "
                     "model's code, the examples or the hardware differ too much. Restore them, "
-                    "or use `method=retrain`."
+                    "or use `method=retrain`.",
+                    about=["dataset", "method"],
                 )
         return found
 

@@ -8,7 +8,7 @@ import pytest
 
 from fedjax_unlearn import federated, models, ogd
 from fedjax_unlearn._internal import trees
-from fedjax_unlearn.federated import memory, placement, stepping
+from fedjax_unlearn.federated import compiled, placement, stepping
 from fedjax_unlearn.models import adapters
 from tests import samples
 
@@ -70,11 +70,12 @@ def test_a_chunk_is_as_wide_as_its_activations_allow(monkeypatch):
         federated.Federation(model, examples, client_optimizer=samples.SGD, batch_size=size)
         for size in (2, 1024)
     )
-    each = memory.bytes_per_client(model, large.clients, 1024)
+    each = compiled.bytes_per_client(model, large.clients, 1024)
     assert each > 4 * 1024 * 256
     monkeypatch.setattr(placement, "is_cpu", lambda mesh: False)
     monkeypatch.setattr(placement, "memory_of", lambda device: 6 * each)
-    assert [one._sized().chunk_size for one in (small, large)] == [32 // jax.device_count(), 3]
+    sized = [one.backend._sized(model, one.recipe).chunk_size for one in (small, large)]
+    assert sized == [32 // jax.device_count(), 3]
 
 
 @pytest.mark.parametrize("shape", [(28, 28, 1), (9, 11, 3)])

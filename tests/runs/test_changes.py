@@ -126,8 +126,8 @@ def test_verify_finds_a_damaged_file_and_a_model_that_is_not_the_retraining(run,
     with monkeypatch.context() as patch:
         patch.setattr("fedjax_unlearn.unlearning.methods.retrain._shared_start", lambda *_: None)
         patch.setattr(
-            "fedjax_unlearn.federated.Federation.from_scratch",
-            lambda self, seed, until, *_: self.init(seed)._replace(round=np.int32(until)),
+            "fedjax_unlearn.unlearning.methods.retrain.train_until",
+            lambda federation, state, until, *_: state._replace(round=np.int32(until)),
         )
         run.forget(["a"], "retrain")
     before = samples.contents(run.workdir)

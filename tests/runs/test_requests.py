@@ -113,7 +113,7 @@ def test_the_default_says_what_it_chose_and_adds_no_guard(run, caplog):
     assert (entry["method"], entry["estimated_error"]) == ("retrain", 0) and "budget" in entry[
         "why"
     ]
-    entry = run.forget(["a"], residual_last_rounds=6, ogd_capacity=3)
+    entry = run.forget(["a"], "residual", residual_last_rounds=6, ogd_capacity=3)
     assert (entry["method"], entry["estimated_error"], entry["why"]) == ("residual", None, None)
     assert entry["guard"] == {"kind": "none"} and "--ogd_capacity has no effect" in caplog.text
 

@@ -97,7 +97,7 @@ def test_a_factory_computes_with_the_numbers_that_it_records():
 @pytest.mark.parametrize("guard", guards.GUARDS)
 def test_a_guard_changes_later_rounds_until_it_expires(trained, guard):
     removal = unlearning.forget(*trained, "a", "fedrecovery", guard=guard, guard_rounds=1)
-    free, state = removal.federation.guarded(None), removal.state
+    free, state = removal.federation.replace(guards=None), removal.state
     first, second = (one.after for one in removal.federation.rounds(state, 7))
     assert trees.same_bits(first, free.train(state, 1)[0]) == (guard == "none")
     assert trees.same_bits(second, free.train(first, 1)[0])

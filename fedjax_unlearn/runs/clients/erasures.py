@@ -29,7 +29,7 @@ class Target(NamedTuple):
         rows: The rows that it names, by their place in the data.
         classes: The classes that it names.
         forgotten: The examples that go. Its `leavers` are named, or are left without rows.
-        retained: The members afterwards, under the run's guards.
+        retained: The members afterwards.
         forget_set: The same, as a removal takes it.
     """
 
@@ -87,15 +87,15 @@ def resolve(
             "same, forget both."
         )
     forgotten = Forgotten(before, after, sorted({*named, *changed}), leavers)
-    retained = run.members(run.federation.encoder, remaining).guarded(run.guards)
-    joined = min((run.federation.joined[name] for name in forgotten.clients), default=0)
+    retained = run.members.under(remaining)
+    joined = min((run.federation.timeline.joined[name] for name in forgotten.clients), default=0)
     has_rows = not before.altered({name: roster.fingerprints[name] for name in named})
     return Target(
         sorted({int(str(row)) for row in rows}),
         erasure.classes if erasure else [],
         forgotten,
         retained,
-        retained.forget_set(forgotten, joined, has_rows),
+        retained.forget_set(forgotten, joined, has_rows, run.guards),
     )
 
 
@@ -104,7 +104,7 @@ def of_losses(run: Session, roster: Roster, clients: Sequence[str]) -> Target:
     population, before = run.population, run.manifest.roster
     leavers = [name for name in clients if name not in roster.members]
     forgotten = Forgotten(population, population, sorted(clients), leavers)
-    retained = run.members(run.federation.encoder, roster)
+    retained = run.members.under(roster)
     joined = min(before.intakes[before.members[name]] for name in clients)
     return Target([], [], forgotten, retained, retained.forget_set(forgotten, joined, False))
 
@@ -131,7 +131,7 @@ def _erasure(
     labels, hashes = population.dataset.train.labels, population.dataset.row_hashes
     owned = {name: population.owners[name] for name in members if name in population.owners}
 
-    if named_classes and getattr(run.federation.encoder, "classes", None) is None:
+    if named_classes and getattr(run.members.encoder, "classes", None) is None:
         raise InputError("--classes needs classes, and this is regression or text. Use --rows.")
     present: list[str] = []
     if named_classes:

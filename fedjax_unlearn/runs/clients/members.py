@@ -2,22 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from fedjax_unlearn._internal import factories, hub, trees
+from fedjax_unlearn._internal import factories, hub
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.tasks import task_of
-from fedjax_unlearn.data.encoders import Encoder, Fitting, RatingsEncoder
+from fedjax_unlearn.data.encoders import Encoder, Fitting
 from fedjax_unlearn.data.population import Forgotten, Population, Sample
 from fedjax_unlearn.data.text import TextEncoder
 from fedjax_unlearn.evaluation import groups
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard
-from fedjax_unlearn.federated import Clients, Federation, Selector, ServerState
-from fedjax_unlearn.federated.federation import LazyClients, Refit
+from fedjax_unlearn.federated import Clients, Federation, Model, Selector, ServerState, Timeline
+from fedjax_unlearn.federated.backend import Refit
+from fedjax_unlearn.federated.compiled import Compiled
 from fedjax_unlearn.models import ModelSpec
 from fedjax_unlearn.models.pretrained import Start
 from fedjax_unlearn.runs.clients import language, networks, optimizers, refitting
@@ -37,8 +37,6 @@ _PASSED_ON = (
     "client_lr_decay",
     "table_lr",
     "chunk_size",
-    "stream",
-    "rounds_per_dispatch",
     "clip_norm",
     "noise_multiplier",
 )
@@ -87,14 +85,13 @@ class Setup(NamedTuple):
     text_encoder: TextEncoder | None = None
     excluded: Collection[str] = ()
 
-    def fit(self, rosters: Mapping[int, Roster], is_strict: bool = False) -> "Members":
+    def fit(self, everyone: Roster, is_strict: bool = False) -> "Members":
         """The members, with encoders fitted as `train` and `update` would have fitted them.
 
         Args:
-            rosters: The roster from each round on. The encoders are fitted to the first.
+            everyone: Who is in the run.
             is_strict: Whether a cell that fits no type is an error, as it is for a new run.
         """
-        everyone = rosters[min(rosters)]
         population, encoders = self.population_fn().after(everyone.erasures), dict[int, Encoder]()
         text = None
         if population.dataset.is_text:
@@ -115,7 +112,7 @@ class Setup(NamedTuple):
                 "Every row of the clients in training is held out. Lower --test_fraction or "
                 "--validation_fraction, or keep more clients."
             )
-        return Members(self, encoders[max(encoders)], rosters[max(rosters)], rosters, encoders)
+        return Members(self, encoders[max(encoders)], everyone, encoders)
 
 
 def own_model(model: Any, opening: object) -> str | OwnModel:
@@ -127,44 +124,55 @@ def own_model(model: Any, opening: object) -> str | OwnModel:
     return OwnModel(model, factories.load_factory(model), opening)
 
 
-class Members(Federation):
-    """The members of a roster, under an encoder. Their rows are read when first needed.
+class Members(Compiled):
+    """The backend of a run: a roster's members under an encoder. Rows are read when first needed.
 
     Args:
         setup: The run.
         encoder: What was fitted to the data.
         roster: Who is in the run now.
-        rosters: The roster from each round on, if it was ever another.
-        encoders: Likewise, the encoder.
+        encoders: The encoder from each round on, if it was ever another.
     """
+
+    model: Model
 
     def __init__(
         self,
         setup: Setup,
         encoder: Encoder,
         roster: Roster,
-        rosters: Mapping[int, Roster] | None = None,
         encoders: Mapping[int, Encoder] | None = None,
     ) -> None:
         self.setup, self.encoder, self.roster, config = setup, encoder, roster, setup.config
-        self._rosters, self._encoders = rosters or {0: roster}, encoders or {0: encoder}
-        self._refit = functools.cache(lambda: setup.fit({0: roster}))
-        self._carried: dict[str, Refit | None] = {}  # Copies of this federation share it.
-        keywords = {name: getattr(config, name) for name in _PASSED_ON}
+        super().__init__(
+            sorted(roster.members), None, None, config.stream, config.rounds_per_dispatch
+        )
+        self._encoders = encoders or {0: encoder}
+        self._carried: dict[str, Refit | None] = {}
+        self._keywords = {name: getattr(config, name) for name in _PASSED_ON}
+        self._keywords |= optimizers.keywords(config)
         if isinstance(encoder, TextEncoder):
-            model = language.model(config, encoder, setup.start)
-            keywords |= language.placement(config, encoder)
+            self.model = language.model(config, encoder, setup.start)
+            self._keywords |= language.placement(config, encoder)
         else:
-            model = networks.build(
+            self.model = networks.build(
                 setup.model, config.hidden, config.compute_dtype, encoder, setup.start
             )
-        super().__init__(
-            model,
-            LazyClients(sorted(roster.members), self._read, self._read_arrivals),
-            joined={name: roster.intakes[at] for name, at in roster.members.items()},
-            **optimizers.keywords(config),
-            **keywords,
+
+    @functools.cached_property
+    def federation(self) -> Federation:
+        """The federation of these members, without any guard."""
+        roster = self.roster
+        joined = {name: roster.intakes[roster.members[name]] for name in self.ids}
+        growth = _Lazy(
+            roster.growth.keys() & joined.keys(),
+            lambda name: self._growth(name, self.population.rows(name, "train")),
         )
+        return Federation(self.model, self, joined=Timeline(joined, growth), **self._keywords)
+
+    def under(self, roster: Roster) -> "Members":
+        """Another roster's members, under the same encoders."""
+        return Members(self.setup, self.encoder, roster, self._encoders)
 
     @functools.cached_property
     def population(self) -> Population:
@@ -188,14 +196,19 @@ class Members(Federation):
         found = groups.of_population(self.population, self.ids, self.roster.unknown, forgotten)
         return Scoreboard(found, curve_groups)
 
-    def forget_set(self, forgotten: Forgotten, joined: int, has_rows: bool = True) -> ForgetSet:
-        """The request that leaves these members."""
+    def forget_set(
+        self, forgotten: Forgotten, joined: int, has_rows: bool = True, guards: Any = None
+    ) -> ForgetSet:
+        """The request that leaves these members, who train under these guards."""
+        retained = self.federation.replace(guards=guards)
         ids, staying = (
             tuple(sorted(forgotten.clients)),
             set(forgotten.clients) - set(forgotten.leavers),
         )
         if not ids or not has_rows:
-            return ForgetSet(ids, joined, self, None, None, np.empty(0, int) if staying else None)
+            return ForgetSet(
+                ids, joined, retained, None, None, np.empty(0, int) if staying else None
+            )
         before, sources = forgotten.before.sample(ids, "train", self.encoder), None
         if staying:
             place = np.full(len(self.population.dataset.train.labels), -1)
@@ -204,31 +217,29 @@ class Members(Federation):
                 np.concatenate([self.population.rows(c, "train") for c in sorted(staying)])
             ]
         examples = self._holding(forgotten.sample("train", self.encoder))
-        return ForgetSet(ids, joined, self, self._holding(before), examples, sources)
+        return ForgetSet(ids, joined, retained, self._holding(before), examples, sources)
 
-    def changes(self) -> Collection[int]:
-        return {*self.roster.intakes, *self._rosters}
-
-    def at(self, round: int) -> Federation | None:
-        roster = self._rosters[max(cut for cut in self._rosters if cut <= round)]
+    def during(self, timeline: Timeline, round: int) -> "Members | None":
+        roster = self.roster
         members = {c: at for c, at in roster.members.items() if roster.intakes[at] <= round}
         if not members or round < min(self._encoders):
             return None
         encoder = self._encoders[max(cut for cut in self._encoders if cut <= round)]
         intakes = [start for start in roster.intakes if start <= round or not roster.growth]
         roster = dataclasses.replace(roster, members=members, intakes=intakes)
-        return (
-            self
-            if (encoder, roster) == (self.encoder, self.roster)
-            else Members(self.setup, encoder, roster)
-        )
+        if (encoder, roster) == (self.encoder, self.roster):
+            return self
+        return Members(self.setup, encoder, roster)
 
-    def refitted(self) -> Federation:
-        fresh = self._refit()
-        return self if set(fresh._encoders.values()) == {self.encoder} else fresh
+    def refitted(self) -> "Members":
+        return self if set(self._fresh._encoders.values()) == {self.encoder} else self._fresh
+
+    @functools.cached_property
+    def _fresh(self) -> "Members":
+        return self.setup.fit(self.roster)
 
     def refit(self, state: ServerState) -> Refit | None:
-        encoder = self._refit().encoder
+        encoder = self._fresh.encoder
         if encoder == self.encoder:
             return Refit(self)
         if "refit" not in self._carried:
@@ -236,38 +247,32 @@ class Members(Federation):
             count = _ROWS_COMPARED // getattr(encoder, "length", 1) or 1
             raw = dataset.train.take(rows[:: -(-len(rows) // count)])
             old, new = (
-                refitting.Fitted(one, one.encoder, one.encoder.encode(raw, dataset.catalogue))
+                refitting.Fitted(one, one.encoder.encode(raw, dataset.catalogue))
                 for one in (self, Members(self.setup, encoder, self.roster))
             )
             self._carried["refit"] = refitting.carry_over(old, new, state, raw)
         return self._carried["refit"]
 
-    def fitted(self, state: ServerState) -> ServerState:
-        """A table's rows for later clients have their initial values."""
-        if not isinstance(self.encoder, RatingsEncoder):
-            return state
-        grown = trees.fill(self.init(state.seed), trees.flatten(jax.device_get(state)))
-        return grown._replace(selectors=state.selectors)
-
     def _holding(self, sample: Sample) -> Federation | None:
-        clients = LazyClients(
-            sample.clients, lambda: (sample.pack(), None), lambda: self._arrivals_of(sample.rows)
-        )
-        return (
-            Federation(self.model, clients, **self.recipe._asdict()) if len(sample.rows) else None
-        )
-
-    def _read_arrivals(self) -> np.ndarray | None:
-        has_grown = bool(self.roster.growth)
-        return self._arrivals_of(self.population.rows_of(self.ids, "train")) if has_grown else None
-
-    def _arrivals_of(self, rows: np.ndarray) -> np.ndarray | None:
-        """The round from which each row trains, or 0 if that is its client's first."""
-        if not self.roster.growth:
+        """The federation of some examples, such as the leavers'."""
+        if not len(sample.rows):
             return None
-        return np.array(self.roster.intakes)[self.population.intakes_of(rows)]
+        growth = {
+            name: self._growth(name, sample.rows[own])
+            for name, own in sample.slices().items()
+            if name in self.roster.growth
+        }
+        timeline = Timeline(dict.fromkeys(sample.clients, 0), growth)
+        backend = Compiled(sample.clients, sample.pack())
+        return Federation(self.model, backend, joined=timeline, **self._keywords)
 
-    def _read(self) -> tuple[Clients, Selector | None]:
+    def _growth(self, client: str, rows: np.ndarray) -> list[tuple[int, int]]:
+        """The roster's growth of a client as a timeline has it: by round, among these rows."""
+        intakes = self.population.intakes_of(rows)
+        steps = {*intakes.tolist(), *(intake for intake, _ in self.roster.growth[client])} - {0}
+        return [(self.roster.intakes[at], int(np.sum(intakes < at))) for at in sorted(steps)]
+
+    def load(self) -> tuple[Clients, Selector | None]:
         population, name = self.population, self.setup.config.selection
         sample = population.sample(self.ids, "train", self.encoder)
         if name == "none":
@@ -279,3 +284,21 @@ class Members(Federation):
         return sample.pack(), build_selector(
             name, validation=validation, clean=population.noise and clean
         )
+
+
+class _Lazy(Mapping[str, Any]):
+    """A mapping whose values are computed on demand, so that predicting reads no data."""
+
+    def __init__(self, keys: Collection[str], value_fn: Callable[[str], Any]) -> None:
+        self._keys, self._value_fn = keys, functools.cache(value_fn)
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self._keys:
+            raise KeyError(key)
+        return self._value_fn(key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)

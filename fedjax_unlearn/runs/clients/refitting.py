@@ -23,8 +23,8 @@ from scipy import sparse
 from fedjax_unlearn._internal import trees
 from fedjax_unlearn.data.dataset import Examples
 from fedjax_unlearn.data.encoders import ArrayEncoder, Encoder, RatingsEncoder
-from fedjax_unlearn.federated import Federation, ServerState
-from fedjax_unlearn.federated.federation import Refit
+from fedjax_unlearn.federated import ServerState
+from fedjax_unlearn.federated.backend import Refit
 from fedjax_unlearn.federated.model import evaluate
 from fedjax_unlearn.federated.records import ClientUpdates, RoundRecord
 from fedjax_unlearn.tables import TextTable
@@ -36,10 +36,9 @@ Leaves = dict[str, np.ndarray]
 
 
 class Fitted(NamedTuple):
-    """A `federation`, its `encoder`, and the same retained `examples` as that encodes them."""
+    """The retained `members` under one encoder, and some `examples` as it encodes them."""
 
-    federation: Federation
-    encoder: Encoder
+    members: Any
     examples: Examples
 
 
@@ -171,10 +170,10 @@ def carry_over(old: Fitted, new: Fitted, state: ServerState, raw: Examples) -> R
         state: A state of the old model.
         raw: The examples of `old` and `new` before they were encoded.
     """
-    before: Any = old.encoder
-    after: Any = new.encoder
+    before: Any = old.members.encoder
+    after: Any = new.members.encoder
     leaves = trees.flatten(jax.device_get(state.params))
-    like = jax.eval_shape(new.federation.model.init_fn, jax.random.key(0))
+    like = jax.eval_shape(new.members.model.init_fn, jax.random.key(0))
     shapes = {path: leaf.shape for path, leaf in trees.flatten(like).items()}
     picks = _picks(before, after, leaves, shapes)
     if picks is None:
@@ -187,10 +186,10 @@ def carry_over(old: Fitted, new: Fitted, state: ServerState, raw: Examples) -> R
     )
     outputs = scale / new_scale, (mean - new_mean) / new_scale
     if not picks and not inputs and outputs == (1, 0):
-        return Refit(new.federation)
+        return Refit(new.members)
 
     def outputs_of(one: Fitted, params: trees.PyTree) -> np.ndarray:
-        return evaluate(one.federation.model, params, state.stats, *one.examples)[0]
+        return evaluate(one.members.model, params, state.stats, *one.examples)[0]
 
     wanted = outputs_of(old, state.params)
     if getattr(after, "classes", None):
@@ -210,7 +209,7 @@ def carry_over(old: Fitted, new: Fitted, state: ServerState, raw: Examples) -> R
         return None
     error, fold = min(tried, key=lambda one: one[0])
     is_exact = not isinstance(after, ArrayEncoder) and outputs[0] == 1
-    return Refit(new.federation, fold.state, lambda record: fold.record(record, is_exact), error)
+    return Refit(new.members, fold.state, lambda record: fold.record(record, is_exact), error)
 
 
 def _picks(

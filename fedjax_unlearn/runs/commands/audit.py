@@ -25,7 +25,7 @@ from fedjax_unlearn.runs.config import AuditConfig
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage import checkpoints, ledger, receipts
 from fedjax_unlearn.runs.storage.manifest import Roster
-from fedjax_unlearn.unlearning import methods
+from fedjax_unlearn.unlearning import Method, methods
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def audit(run: Session, config: AuditConfig) -> Audit:
         )
     enrolment.require_unaltered(manifest, run.population)
     gone = _gone(run)
-    board, references = run.federation.scoreboard_with(gone), References(run, gone)
+    board, references = run.members.scoreboard_with(gone), References(run, gone)
     has_rows, strong = bool(board.num_examples(run.federation, ["forgotten"])), None
     if config.strong:
         if not has_rows:
@@ -122,7 +122,7 @@ class _Trial:
         ]
         self._owners = {}
         for group, use in (("forgotten", "train"), ("forgotten_held_out", "test")):
-            sample = gone.sample(use, run.federation.encoder)
+            sample = gone.sample(use, run.members.encoder)
             self._owners[group] = np.array(sample.clients, str)[sample.owners]
         self._present = set(self._owners["forgotten"].tolist())
         self._requests = ledger.approximate_requests(run.manifest)
@@ -258,10 +258,11 @@ def _strong(
         )
         for roster in (everyone, run.manifest.roster)
     ]
-    before = run.setup.fit({0: at_once[0]})
+    assert isinstance(method, Method)
+    before = run.setup.fit(at_once[0])
     return shadowing.strong_audit(
-        before,
-        run.members(before.encoder, at_once[1]).forget_set(gone, joined=0),
+        before.federation,
+        before.under(at_once[1]).forget_set(gone, joined=0),
         method,
         RemovalConfig(guard="none", noise_scale=(entry["noise"] or {}).get("scale")),
         board,

@@ -120,8 +120,8 @@ def require_private(members: Members, config: Config) -> None:
     train, count = config.train, len(members.ids)
     if not train.noise_multiplier:
         return
-    members.recipe._replace(selector=members.selector).algorithm(members.model)
-    spent = members.epsilon(config.job.rounds, train.dp_delta)
+    members.federation.recipe._replace(selector=members.selector).algorithm(members.model)
+    spent = members.federation.epsilon(config.job.rounds, train.dp_delta)
     log.info(f"{config.job.rounds:,} rounds will spend ε = {spent:.3g} at δ = {train.dp_delta:g}.")
     if train.dp_delta * count >= 1:
         log.warning(f"Among {count:,} clients, that --dp_delta allows one to be given away whole.")
@@ -148,7 +148,8 @@ class Divergence:
             raise InputError(
                 f"Training diverged in round {done}: the clients' loss is {loss:.3g}, and an "
                 f"untrained model's is {self._untrained:.3g}. That model was not kept. Start "
-                "again with a lower learning rate."
+                "again with a lower learning rate.",
+                about=["client_lr", "server_lr"],
             )
 
     @functools.cached_property

@@ -23,7 +23,7 @@ from fedjax_unlearn.runs.run import in_flags, start_or_resume
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage import manifest as manifests
 from fedjax_unlearn.runs.storage.store import Store
-from fedjax_unlearn.unlearning import Method
+from fedjax_unlearn.unlearning import Method, Policy
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 def compare(
     run: Session,
     target: Target,
-    names: Sequence[Method | str],
+    names: Sequence[Method | Policy | str],
     continue_rounds: int,
     seeds: Sequence[object],
     options: Mapping[str, Any],
@@ -46,7 +46,7 @@ def compare(
         forget_set, state, history = target.forget_set, run.state, run.history
         # After a request, the stored model is no plain training to set beside other seeds'.
         if seed is not None and (seed != run.config.training_seed or run.manifest.ledger):
-            forget_set = forget_set._replace(retained=target.retained.guarded(None))
+            forget_set = forget_set._replace(retained=target.retained.federation)
             start, empty = run.federation.init(seed), History(run.history.kind)
             state, history = run.federation.train(start, run.manifest.round, empty)  # type: ignore[assignment]
         comparison = Comparison(forget_set, state, history, target.scoreboard(), run.progress)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import optax
 
-from fedjax_unlearn._internal import machine, spending
+from fedjax_unlearn._internal import machine
 from fedjax_unlearn._internal.errors import InputError, in_order, name_some
 from fedjax_unlearn._internal.options import RemovalConfig, take_options
 from fedjax_unlearn.data import encoders
@@ -18,7 +18,7 @@ from fedjax_unlearn.runs.commands.references import References
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage import checkpoints, ledger
 from fedjax_unlearn.runs.storage.metrics import Journal
-from fedjax_unlearn.unlearning import Method, Removal, methods
+from fedjax_unlearn.unlearning import Method, Policy, Removal, methods
 from fedjax_unlearn.unlearning.forget import remove
 
 log = logging.getLogger(__name__)
@@ -29,8 +29,8 @@ _RETAINED_SCORED = 4096
 
 
 def plan(
-    names: Sequence[Method | str], options: Mapping[str, Any]
-) -> tuple[list[Method], RemovalConfig]:
+    names: Sequence[Method | Policy | str], options: Mapping[str, Any]
+) -> tuple[list[Method | Policy], RemovalConfig]:
     """Makes the methods, and sorts the options into their settings, the noise and the guard."""
     settings = dict(options)
     config = take_options(RemovalConfig, settings)
@@ -45,23 +45,16 @@ def plan(
 def forget(
     run: Session,
     target: Target,
-    name: Method | str | None,
+    name: Method | Policy | str | None,
     options: Mapping[str, Any],
     dry_run: bool,
     why: str | None = None,
 ) -> dict[str, Any]:
     """Returns the ledger's entry, with the metrics before and after, which the ledger omits."""
-    # The settings of an approximation that `auto` could choose are a request for that one.
-    implied = (
-        one for one in ("residual", "coupled") if any(key.startswith(f"{one}_") for key in options)
-    )
-    name, growth = name or next(implied, "auto"), target.retained.roster.growth
-    if name == "auto" and growth.keys() & set(target.forget_set.ids) & set(target.retained.ids):
-        name, why = "retrain", "Only a retraining can take rows from a client that was given more."
-    (method,), config = plan([name], options)
+    (method,), config = plan([name or "auto"], options)
     journal = Journal(run.store, run.manifest, run.manifest.round, afresh=True)
     references = References(run)
-    if method.name == "retrain" and not target.forget_set.ids:
+    if isinstance(method, Method) and method.exact and not target.forget_set.ids:
         method = references.adoption(journal) or method
     removal: Any = remove(
         target.forget_set,
@@ -75,12 +68,12 @@ def forget(
     )
     removal = removal._replace(why=why or removal.why)
     _comment(removal, options.keys() - method.settings.keys())
-    refitted = encoders.changes(run.federation.encoder, removal.federation.encoder)
+    refitted = encoders.changes(run.members.encoder, removal.federation.backend.encoder)
     start = run.setup.start
     if (
         removal.method.exact
         and start.arrays
-        and removal.federation.encoder != run.federation.encoder
+        and removal.federation.backend.encoder != run.members.encoder
     ):
         unfit = set(start.fresh(removal.federation.model)) - set(start.fresh(run.federation.model))
         if unfit:
@@ -89,7 +82,7 @@ def forget(
         log.warning(f"Without what is forgotten, {'; '.join(refitted)}.")
     entry: dict[str, Any] = _entry(run, target, removal) | {"refitted": refitted}
     board = target.scoreboard().sampling(
-        "retained", _RETAINED_SCORED // getattr(run.federation.encoder, "length", 1) or 1
+        "retained", _RETAINED_SCORED // getattr(run.members.encoder, "length", 1) or 1
     )
     models = {"before": run.trained, "after": (removal.federation, removal.state)}
     effect = {when: board.metrics(model) for when, model in models.items()}
@@ -100,13 +93,20 @@ def forget(
             piece, _ = removal.federation.guards.pieces[number]
             guards[str(number)] = checkpoints.save_piece(run.store, number, piece)
         if manifest.fits_task:
-            data = dataclasses.replace(run.config.data, task=removal.federation.encoder.task)
+            data = dataclasses.replace(
+                run.config.data, task=removal.federation.backend.encoder.task
+            )
             manifest = manifest.replace(config=run.config._replace(data=data))
-        if removal.method.exact or removal.federation.encoder == target.retained.refitted().encoder:  # type: ignore[attr-defined]
+        if (
+            removal.method.exact
+            or removal.federation.backend.encoder == target.retained.refitted().encoder
+        ):
             manifest = manifest.replace(encoder_as_of=number)
         manifest = manifest.replace(
             roster=target.retained.roster,
-            checkpoint=checkpoints.save_state(run.store, removal.federation.encoder, removal.state),
+            checkpoint=checkpoints.save_state(
+                run.store, removal.federation.backend.encoder, removal.state
+            ),
             guards=guards,
             machines=[entry["machine"]] if removal.method.exact else manifest.machines,
             references={} if target.forget_set.ids else references.named(),
@@ -120,7 +120,7 @@ def forget(
 def _entry(run: Session, target: Target, removal: Removal) -> dict[str, Any]:
     leavers, details = (
         target.forgotten.leavers,
-        ("why", "estimated_error", "noise", "guard", "info", "cost"),
+        ("why", "estimated_error", "noise", "guard", "info", "cost", "reads_data"),
     )
     return {
         "request": len(removal.history.requests),
@@ -155,9 +155,10 @@ def _places(forgotten: Forgotten) -> dict[str, list[int]]:
 def _comment(removal: Removal, given: set[str]) -> None:
     """Says where a removal does less than its name or its flags suggest."""
     name, guard, guards = removal.method.name, removal.guard, removal.federation.guards
-    if removal.info["correction_norm"] == 0 and not removal.noise and name != "drop":
+    is_unchanged = removal.method.leaves == "unchanged"
+    if removal.info["correction_norm"] == 0 and not removal.noise and not is_unchanged:
         log.warning(f"--method={name} has left the parameters as they were.")
-    if removal.federation.recipe.noise_multiplier and spending.reads_data(name, guard["kind"]):
+    if removal.federation.recipe.noise_multiplier and removal.reads_data:
         log.warning(f"--method={name} reads data without noise, so no finite ε holds any more.")
     if (error := removal.info.get("replay_error")) is not None:
         log.info(

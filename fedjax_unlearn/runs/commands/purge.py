@@ -106,7 +106,7 @@ def _with_data(manifest: Manifest, session_fn: Callable[[], "Session"]) -> Manif
     try:
         run = session_fn()
         enrolment.require_unaltered(run.manifest, run.population)
-        refit = run.federation.refit(run.state) if is_stale else None
+        refit = run.members.refit(run.state) if is_stale else None
     except InputError as error:
         log.warning(f"A part of this purge needs the data, and is left for the next. {error}")
         return manifest
@@ -117,8 +117,8 @@ def _with_data(manifest: Manifest, session_fn: Callable[[], "Session"]) -> Manif
         manifest = manifest.replace(partition=partition, partition_as_of=count)
     if refit is None:
         return manifest
-    encoder = refit.federation.encoder  # type: ignore[attr-defined]
-    if encoder != run.federation.encoder:
+    encoder = refit.backend.encoder  # type: ignore[attr-defined]
+    if encoder != run.members.encoder:
         checkpoint = checkpoints.save_state(run.store, encoder, refit.state_fn(run.state))
         manifest = ledger.with_outdated_audits(manifest).replace(checkpoint=checkpoint)
     return manifest.replace(encoder_as_of=count)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import time
 from collections.abc import Callable, Mapping
@@ -14,7 +15,8 @@ from fedjax_unlearn.data.encoders import ArrayEncoder
 from fedjax_unlearn.data.population import Forgotten
 from fedjax_unlearn.evaluation.scoreboard import Trained, shaken
 from fedjax_unlearn.federated import ServerState
-from fedjax_unlearn.federated.federation import Step
+from fedjax_unlearn.federated.federation import Step, first_state, train_until
+from fedjax_unlearn.federated.history import Draft
 from fedjax_unlearn.models import registry
 from fedjax_unlearn.runs.clients.members import Members
 from fedjax_unlearn.runs.session import Session
@@ -66,18 +68,13 @@ class References:
         journal = Journal(run.store, manifest.replace(metrics=None), manifest.round, afresh=True)
         draft = run.history.cleared().draft()
 
-        def on_step(step: Step) -> None:
-            journal.add(step)
-            if run.history.kind != "none":
-                draft.put(step.record())
-
         def beside() -> dict[str, File]:
             written = journal.written(draft.done(manifest.round).named_in(manifest))
             files = {f"history/{one.start}/{one.stop}": one.file for one in written.history}
             return files | ({"metrics": written.metrics} if written.metrics else {})
 
         self._files = {n: f for n, f in self._files.items() if not n.startswith("history/")}
-        return self._train(_RETRAINED, "Retraining", self._fit(), on_step=on_step, more_fn=beside)
+        return self._train(_RETRAINED, "Retraining", self._fit(), kept=(journal, draft, beside))
 
     @property
     def has_floor(self) -> bool:
@@ -86,16 +83,16 @@ class References:
 
     def shaken(self) -> Trained:
         """The paired retraining from a start that is shaken by 1e-5."""
-        members, manifest = self._fit(), self._run.manifest
-        first = next((stage for stage, _ in members.stages(0, manifest.round) if stage), members)
-        start = shaken(first.init(self._run.config.training_seed))
+        members = self._fit()
+        start = shaken(first_state(members.federation, self._run.config.training_seed))
         return self._train(_SHAKEN, "Retraining for the floor", members, start)
 
     def other_seed(self, number: int) -> Trained:
         """A retraining with another seed."""
         seed = hashing.hash_of("reference", self._run.config.training_seed, number) >> 32
         task = f"Retraining with another seed ({number + 1})"
-        return self._train(f"seed/{number}", task, self._fit(), seed=seed)
+        members = self._fit()
+        return self._train(f"seed/{number}", task, members, first_state(members.federation, seed))
 
     def nothing(self, request: int = 1) -> Trained:
         """The run, had this request and the later ones only kept leavers out of later rounds.
@@ -110,18 +107,20 @@ class References:
         name = f"nothing/{self._digest_of(rosters)}"
         snapshot = run.manifest.snapshots.get(str(entry["request"]))
         if snapshot is None or not run.store.is_sound(snapshot):
-            return self._train(name, "Training without the removal", run.setup.fit(rosters))
+            return self._train(
+                name, "Training without the removal", self._fit(rosters), None, rosters
+            )
         before, state = run.load(snapshot)
         if entry["round"] == run.manifest.round:
             return before, state
         everyone = rosters[BEFORE_TRAINING]
-        encoder = before.encoder
+        encoder = before.backend.encoder
         for intake, start in enumerate(everyone.intakes):
             if start >= entry["round"]:
                 rows = run.population.added_by(intake, everyone.members, "train")
                 encoder = encoder.extended(run.population.dataset, rows, is_strict=False)
-        members = Members(run.setup, encoder, run.manifest.roster, rosters)
-        return self._train(name, "Training on without the removal", members, state)
+        members = Members(run.setup, encoder, everyone)
+        return self._train(name, "Training on without the removal", members, state, rosters)
 
     def first_with_snapshot(self) -> int | None:
         """The first request from which `nothing` needs none of the leavers' rows."""
@@ -168,7 +167,7 @@ class References:
             own[-1]["round"]: roster,
         }
         name, task = f"only/{self._digest_of(rosters)}", f"Training with {client!r} alone"
-        return self._train(name, task, self._run.setup.fit(rosters))
+        return self._train(name, task, self._fit(rosters), None, rosters)
 
     def timeline(self, request: int = 1) -> dict[int, Roster]:
         """The roster from each round on, had the requests before this one come before training."""
@@ -222,8 +221,11 @@ class References:
         """The first request from this one on that did more than keep its leavers out."""
         return next(filter(ledger.moved_the_model, self._run.manifest.ledger[request - 1 :]), None)
 
-    def _fit(self) -> Members:
-        return self._run.setup.fit({0: self._run.manifest.roster})
+    def _fit(self, rosters: Mapping[int, Roster] | None = None) -> Members:
+        """The members of the first of these rosters, or of the run's."""
+        return self._run.setup.fit(
+            rosters[BEFORE_TRAINING] if rosters else self._run.manifest.roster
+        )
 
     def _has(self, name: str) -> bool:
         return name in self._files and self._run.store.is_sound(self._files[name])
@@ -241,38 +243,54 @@ class References:
         task: str,
         members: Members,
         start: ServerState | None = None,
-        *,
-        seed: int | None = None,
-        on_step: Callable[[Step], None] | None = None,
-        more_fn: Callable[[], dict[str, File]] = dict,
+        rosters: Mapping[int, Roster] | None = None,
+        kept: tuple[Journal, Draft, Callable[[], dict[str, File]]] | None = None,
     ) -> Trained:
-        """Trains up to the run's round, unless that was done before, and stores the result."""
-        run = self._run
+        """Trains up to the run's round, unless that was done before, and stores the result.
+
+        Args:
+            name: What the result is stored under.
+            task: What the progress bar shows.
+            members: Everyone who trains.
+            start: The first state; by default the run's own.
+            rosters: The roster from each round on, if some of the members leave on the way.
+            kept: Where the metrics and the history go, and what then names their files.
+        """
+        run, now = self._run, self._run.manifest.round
         if self._has(name):
             return run.load(self._files[name])
-        started, work = time.perf_counter(), Participants(members)
+        started, work = time.perf_counter(), Participants(members.federation)
+        journal, draft, more_fn = kept or (None, None, dict)
 
         def report(step: Step) -> None:
             work.count(step.sizes)
-            run.progress(task, int(step.after.round), run.manifest.round)
-            if on_step:
-                on_step(step)
+            run.progress(task, int(step.after.round), now)
+            if journal:
+                journal.add(step)
 
-        seed = run.config.training_seed if seed is None else seed
-        keep_updates = on_step is not None and run.history.kind == "full"
-        state = members.from_scratch(seed, run.manifest.round, report, keep_updates, start)
+        state = (
+            first_state(members.federation, run.config.training_seed) if start is None else start
+        )
+        for first, stop in itertools.pairwise(sorted(rosters or ())):
+            assert rosters is not None
+            for step in members.under(rosters[first]).federation.rounds(state, stop):
+                report(step)
+                state = step.after
+            state = state._replace(round=np.int32(max(stop, state.round)))
+        members = members.under(rosters[max(rosters)]) if rosters else members
+        state = train_until(members.federation, state, now, report, draft)
         cost = cost_of(started, work.example_gradients, work.messages, state.params)
         file = checkpoints.save_state(run.store, members.encoder, state, "references", cost=cost)
         self._files |= {name: file} | more_fn()
         self.trainings += 1
         # From the stored manifest, since --dataset may name an older copy for this audit alone.
         run.store.commit(ledger.reopened(run.stored, self._read).replace(references=self.named()))
-        return members, state
+        return members.federation, state
 
 
 def _code(run: Session) -> list[str]:
     """What a user's own model computes, since it may be edited between two commands."""
-    encoder = run.federation.encoder
+    encoder = run.members.encoder
     if isinstance(run.setup.model, str) or not isinstance(encoder, ArrayEncoder):
         return []
     inputs = np.zeros((2, *encoder.input_shape), encoder.dtype)

@@ -28,10 +28,11 @@ def model_at(run: Session, at: int | str | None) -> tuple[Members, ServerState]:
     """The model now, after `at` rounds, or for `before:N` just before request N."""
     manifest, text = run.manifest, str(at)
     if at is None or text == str(manifest.round):
-        return run.trained
+        return run.members, run.state
     if text.startswith("before:"):
         if (number := text.removeprefix("before:")) in manifest.snapshots:
-            return run.load(manifest.snapshots[number])
+            federation, state = run.load(manifest.snapshots[number])
+            return federation.backend, state
         was_made = number in {str(entry["request"]) for entry in manifest.ledger}
         cause = (
             "that model was purged" if was_made else f"the run has {len(manifest.ledger)} requests"
@@ -42,7 +43,7 @@ def model_at(run: Session, at: int | str | None) -> tuple[Members, ServerState]:
             f"--at={at} is neither a round from 0 to {manifest.round} nor before:N, for request N."
         )
     for record in run.history.read([wanted]):
-        return run.federation, run.state._replace(params=record.params, stats=record.stats)
+        return run.members, run.state._replace(params=record.params, stats=record.stats)
     cause = "--history=none" if run.config.train.history == "none" else "a purge or a retraining"
     raise InputError(f"--at={at}: the history does not hold that round, because of {cause}.")
 
@@ -135,7 +136,7 @@ def scores(run: Session) -> dict[str, np.ndarray]:
     columns = {
         "row": np.concatenate(rows),
         "client": np.repeat(ids, [len(own) for own in rows]),
-        "score": run.federation.scores(run.state),
+        "score": run.members.scores(run.members.model, run.federation.recipe, run.state),
     }
     return {name: column[np.argsort(columns["row"])] for name, column in columns.items()}
 

@@ -18,7 +18,7 @@ _SHOWN, _TOKENS_SHOWN = 4, 64
 
 def generate(trained: Any, prompt: str, count: int) -> str:
     """What the members' model adds to a prompt."""
-    encoder = trained[0].encoder
+    encoder = trained[0].backend.encoder
     if not isinstance(encoder, TextEncoder):
         raise InputError('This run was not trained on text. Use "predict".')
     if count < 1:
@@ -42,7 +42,7 @@ def evidence(
         }
         for name, own in curves.items()
     }
-    encoder = models["model"][0].encoder
+    encoder = models["model"][0].backend.encoder
     sample, completions = gone.sample("train", encoder), []
     (inputs, labels), owners = sample.examples, sample.owners
     # Each leaver's first text comes before anyone's second.
@@ -63,7 +63,7 @@ def evidence(
 
 
 def _continued(trained: Any, tokens: Sequence[int], count: int) -> str:
-    members, state = trained
+    members, state = trained[0].backend, trained[1]
     encoder, params = members.encoder, members.model.whole(state.params)
     decoder = language.decoder(members.setup.config, encoder)
     added = next_token.generate(decoder, params, tokens, count, encoder.stops)

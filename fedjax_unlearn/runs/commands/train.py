@@ -46,7 +46,7 @@ def start(
     setup = Setup(config.train, own_model(model, opening), lambda: population, task)
     public = enrolment.public_encoder(config, population, setup, objects.get("public_dataset"))
     setup = setup._replace(public_encoder=public, excluded=config.data.exclude_clients)
-    members = setup.fit({0: roster}, is_strict=True)
+    members = setup.fit(roster, is_strict=True)
     if public and not dataset.is_text:
         checks.require_encodable(public, population, population.rows_of(roster.members, "all"))
     checks.require_room(members)
@@ -58,7 +58,7 @@ def start(
     checks.require_private(members, config)
     if config.train.selection != "none" or population.noise:
         _ = members.selector  # Refuses a selector or noise that does not fit the data.
-    state = members.init(config.training_seed)
+    state = members.federation.init(config.training_seed)
     if not trees.is_finite(state):
         raise InputError(f"The initial parameters of --model={config.train.model} are not finite.")
     with store.writing(starting=True):
@@ -120,19 +120,16 @@ def _train(run: Session) -> None:
     journal, draft = Journal(run.store, manifest, job.rounds), run.history.draft()
 
     def checkpoint(state: ServerState) -> None:
-        saved = manifest.replace(checkpoint=save_state(run.store, run.federation.encoder, state))
+        saved = manifest.replace(checkpoint=save_state(run.store, run.members.encoder, state))
         saved = draft.done(int(state.round)).named_in(saved)
         journal.commit(saved.without_expired_guards())
 
-    kind = run.config.train.history
-    steps = run.federation.guarded(run.guards).rounds(run.state, job.rounds, kind == "full")
+    steps = run.federation.replace(guards=run.guards).rounds(run.state, job.rounds, into=draft)
     watch = checks.Divergence(run.federation, lambda: run.initial, job.rounds)
     due = time.monotonic() + _FIRST_CHECKPOINT_SECONDS
     with interrupts.deferred() as signals:
         for done, step in enumerate(steps, manifest.round + 1):
             watch.add(step)
-            if kind != "none":
-                draft.put(step.record())
             journal.add(step)
             run.progress("Training", done, job.rounds)
             now = time.monotonic()

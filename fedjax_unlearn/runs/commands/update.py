@@ -10,7 +10,9 @@ import numpy as np
 from fedjax_unlearn._internal.errors import InputError, in_order, name_some
 from fedjax_unlearn.data.encoders import ArrayEncoder, Encoder
 from fedjax_unlearn.data.population import Population
+from fedjax_unlearn.federated.federation import with_all_rows
 from fedjax_unlearn.runs.clients import enrolment, erasures
+from fedjax_unlearn.runs.clients.members import Members
 from fedjax_unlearn.runs.commands import forget
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage import checkpoints
@@ -49,8 +51,8 @@ def update(run: Session, accept_changes: bool) -> dict[str, Any]:
         target = erasures.of_losses(run, roster, changed)
         request = forget.forget(run, target, "retrain", {}, dry_run=False, why=_WHY)["request"]
     else:
-        if encoder != run.federation.encoder:
-            state = run.members(encoder, roster).fitted(run.state)
+        if encoder != run.members.encoder:
+            state = with_all_rows(Members(run.setup, encoder, roster).federation, run.state)
             manifest = manifest.replace(
                 checkpoint=checkpoints.save_state(run.store, encoder, state)
             )
@@ -162,7 +164,7 @@ def _extended(run: Session, roster: Roster, changed: Collection[str]) -> Encoder
     """The encoder for the rows that join, once those and the changed ones are known to fit it."""
     population, encoder, intake = (
         run.population,
-        run.federation.encoder,
+        run.members.encoder,
         len(run.stored.roster.intakes),
     )
     dataset, rows = population.dataset, population.rows_of(changed, "all")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fedjax_unlearn._internal import machine, trees
-from fedjax_unlearn.federated.federation import Step
+from fedjax_unlearn.federated.federation import Step, first_state, train_until
 from fedjax_unlearn.runs.clients import enrolment
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage import checkpoints, ledger
@@ -30,9 +30,10 @@ def verify(run: Session) -> dict[str, Any]:
         run.progress("Training again", int(step.after.round), manifest.round)
 
     enrolment.require_unaltered(manifest, run.population)
-    fresh = run.setup.fit({0: manifest.roster})
-    again = fresh.from_scratch(run.config.training_seed, manifest.round, report)
-    is_same = fresh.encoder == run.federation.encoder and trees.same_bits(again[:3], state[:3])
+    fresh = run.setup.fit(manifest.roster)
+    start = first_state(fresh.federation, run.config.training_seed)
+    again = train_until(fresh.federation, start, manifest.round, report)
+    is_same = fresh.encoder == run.members.encoder and trees.same_bits(again[:3], state[:3])
     if is_same:
         reason = "A fresh training without the leavers gives this model, bit for bit."
     elif any(one != machine.describe() for one in manifest.machines):

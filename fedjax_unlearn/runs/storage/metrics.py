@@ -12,7 +12,7 @@ import numpy as np
 from fedjax_unlearn._internal import hosts
 from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn.audit.metrics import finite_or_none
-from fedjax_unlearn.federated.federation import Step
+from fedjax_unlearn.federated.federation import Federation, Step
 from fedjax_unlearn.runs.storage.manifest import File, Manifest
 from fedjax_unlearn.runs.storage.store import TENSORBOARD, Store, delete
 
@@ -67,9 +67,11 @@ class Journal:
                 "left_out": left_out,
             }
         }
-        members: Any = step.federation
-        if (interval := self._interval(members)) and (done % interval == 0 or done == self._until):
-            scores |= members.scoreboard.scores((members, step.after), _GROUPS)
+        federation = step.federation
+        if (interval := self._interval(federation)) and (
+            done % interval == 0 or done == self._until
+        ):
+            scores |= federation.backend.scoreboard.scores((federation, step.after), _GROUPS)
         self._lines += [{"round": done, "group": group, **one} for group, one in scores.items()]
 
     def take_over(self, file: File) -> None:
@@ -105,14 +107,14 @@ class Journal:
             _write_events(folder, lines if is_whole else self._store.metrics_lines(self._metrics))
         self._fresh = False
 
-    def _interval(self, members: Any) -> int:
+    def _interval(self, federation: Federation) -> int:
         """Rounds between evaluations, or 0 for none. It is from counts, so a resumed run agrees."""
         if self._config.job.eval_every is not None:
             return self._config.job.eval_every
-        train, count = self._config.train, len(members.ids)
+        train, count = self._config.train, len(federation.ids)
         share = min(1, (train.clients_per_round or count) / count)
-        per_round = share * members.clients.sizes.sum() * train.local_epochs
-        evaluated = members.scoreboard.num_examples(members, _GROUPS)
+        per_round = share * federation.clients.sizes.sum() * train.local_epochs
+        evaluated = federation.backend.scoreboard.num_examples(federation, _GROUPS)
         return math.ceil(_ROUNDS_PER_EPOCH_EVALUATED * evaluated / per_round)
 
 

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedjax_unlearn._internal import accounting
-from fedjax_unlearn._internal.spending import Spending, reads_data
+from fedjax_unlearn._internal.spending import Spending
 from fedjax_unlearn.runs.config import NAMED_DATA_SETS
 
 if TYPE_CHECKING:
     from fedjax_unlearn.runs.storage.manifest import Manifest
 
+# For the entries of release 220a45f, which do not say whether they read data.
+_NO_DATA = ("retrain", "drop", "noise")
 _NEVER_COVERED = ("who the clients are", "the run's folder: its history, metrics and audits")
 
 
@@ -27,7 +29,7 @@ def privacy(manifest: "Manifest") -> dict[str, Any]:
     causes = [
         f"request {one['request']} ({one['method']}) read data without noise"
         for one in manifest.ledger
-        if reads_data(one["method"], one["guard"]["kind"])
+        if one.get("reads_data", one["method"] not in _NO_DATA or one["guard"]["kind"] != "none")
     ]
     if not manifest.encoder_is_public and manifest.config.data.dataset not in NAMED_DATA_SETS:
         causes.append("the classes, categories and scales were fitted to the data without noise")

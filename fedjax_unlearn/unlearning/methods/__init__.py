@@ -25,9 +25,9 @@ from fedjax_unlearn.unlearning.methods import (
     residual,
     retrain,
 )
-from fedjax_unlearn.unlearning.protocol import Method
+from fedjax_unlearn.unlearning.protocol import KEYWORDS, Method, Policy
 
-METHODS: dict[str, Callable[..., Method]] = {
+METHODS: dict[str, Callable[..., Method | Policy]] = {
     "auto": auto.auto,
     "retrain": retrain.retrain,
     "coupled": coupled.coupled,
@@ -81,9 +81,9 @@ def settings_of(name: str) -> dict[str, Setting]:
     return settings
 
 
-def build(name: Method | str, given: Mapping[str, Any]) -> Method:
+def build(name: Method | Policy | str, given: Mapping[str, Any]) -> Method | Policy:
     """Makes a method from its name and flags. Other methods' flags are passed over."""
-    if isinstance(name, Method):
+    if isinstance(name, Method | Policy):
         return name
     if not isinstance(name, str):
         raise InputError(f"The method is {name!r}. Give a name, or call the factory for a Method.")
@@ -91,14 +91,14 @@ def build(name: Method | str, given: Mapping[str, Any]) -> Method:
     try:
         method = _factory(name)(**used)
     except ValueError as error:
-        raise InputError(f"`method={name}`: {error}") from error
-    if not isinstance(method, Method):
+        raise InputError(f"`method={name}`: {error}", about=KEYWORDS) from error
+    if not isinstance(method, Method | Policy):
         raise InputError(f"{name} gave a {type(method).__name__}, not an unlearning.Method.")
     settings = {one.flag: used[key] for key, one in settings_of(name).items()}
     return method._replace(name=name, settings=settings)
 
 
-def _factory(name: str) -> Callable[..., Method]:
+def _factory(name: str) -> Callable[..., Method | Policy]:
     if ":" in name:
         return factories.load_factory(name)
     if name not in METHODS:

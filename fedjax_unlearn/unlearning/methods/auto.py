@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn.federated import ServerState
 from fedjax_unlearn.unlearning.methods import retrain
 from fedjax_unlearn.unlearning.methods.coupled import REPLICATES, coupled
 from fedjax_unlearn.unlearning.methods.residual import residual
-from fedjax_unlearn.unlearning.protocol import Method, Request, factory, obstacle
+from fedjax_unlearn.unlearning.protocol import Method, Policy, Request, factory, obstacle
 
 _MOST_HARM = 0.05
 _MORE_WITNESSES = 3
@@ -17,7 +16,7 @@ _MOST_REFIT_ERROR = 0.01
 
 
 @factory
-def auto(budget: float = 1 / 3, tolerance: float = 0.3) -> Method:
+def auto(budget: float = 1 / 3, tolerance: float = 0.3) -> Policy:
     """Retrains where that is cheap, and approximates retraining where it is not.
 
     It goes by counts and never by the clock, so that every machine chooses alike:
@@ -71,12 +70,15 @@ def auto(budget: float = 1 / 3, tolerance: float = 0.3) -> Method:
             return retrain.retrain(), f"{reason} {cost}, over the budget of {budget:.0%}.".strip()
         return None if tried else (method, f"{reason} Retraining takes no noise or guard.".strip())
 
-    return Method(_never_called, choose_fn=choose)
+    return Policy(choose)
 
 
 def _only_retraining(request: Request) -> str | None:
     """Why an approximation that could run would not serve."""
-    refit = request.retained.federation.refit(request.replay.state)
+    forget_set = request.replay.forget_set
+    if forget_set.retained.timeline.growth.keys() & set(forget_set.ids):
+        return "Only a retraining can take some rows from a client that was given more."
+    refit = forget_set.retained.backend.refit(request.replay.state)
     if refit is None or refit.error > _MOST_REFIT_ERROR:
         return (
             "The classes, categories or scales are other ones without the leavers, and only a "
@@ -88,7 +90,10 @@ def _only_retraining(request: Request) -> str | None:
 def _approximation(request: Request, budget: float) -> tuple[Method, str]:
     if request.model.tables:
         return residual(), "A witness says little of the embedding rows that it does not touch."
-    if not request.training.server_remembers:
+    if (
+        not request.training.server_remembers
+        or not request.retained.federation.backend.holds_examples
+    ):
         return coupled(1), ""
     return coupled(3 if _share_of_retraining(coupled(3), request) <= budget else 2), ""
 
@@ -115,7 +120,3 @@ def _share_of_retraining(method: Method, request: Request) -> float:
         cost = rounds * replay + (rounds - last) * each + last * REPLICATES * whole
     skipped = forget_set.joined and min(forget_set.joined, retrain.untouched_rounds(request))
     return cost / (whole * (now - skipped)) if now > skipped else 1.0
-
-
-def _never_called(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
-    raise TypeError("auto only picks other methods. Pass it to unlearning.forget.")

@@ -9,10 +9,10 @@ def drop() -> Method:
     """Does nothing to the model; the leavers only miss later rounds.
 
     Examples:
-        >>> drop().keeps_state
-        True
+        >>> drop().leaves
+        'unchanged'
     """
-    return Method(_nothing, keeps_state=True)
+    return Method(_nothing, leaves="unchanged", is_control=True)
 
 
 @factory
@@ -23,7 +23,7 @@ def add_noise() -> Method:
         >>> add_noise().name
         'noise'
     """
-    return Method(_nothing, name="noise")
+    return Method(_nothing, is_control=True, name="noise")
 
 
 @factory
@@ -34,7 +34,7 @@ def reset_rows() -> Method:
         >>> reset_rows().resets_rows
         True
     """
-    return Method(_nothing, resets_rows=True)
+    return Method(_nothing, resets_rows=True, is_control=True)
 
 
 def _nothing(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:

@@ -76,7 +76,7 @@ def coupled(witnesses: int = 1, last_rounds: int = 1) -> Method:
             info["harm"] = harm(request.model, request.retained.clients, request.key, state, moved)
         return moved, info
 
-    return Method(remove, history="joined", resets_rows=True, rewrites=True)
+    return Method(remove, history="joined", leaves="rewritten", resets_rows=True)
 
 
 def harm(
@@ -158,7 +158,11 @@ class _Coupling:
         """Half the replicates' difference over the size of the change, in the leavers' outputs."""
         moves = [*self._distances, self._distances.mean(0), 0 * self._distances[0]]
         if (leavers := self._request.leavers) is not None:
-            model, task, now = self._request.model, leavers.federation.task, trees.ravel(self._like)
+            model, task, now = (
+                self._request.model,
+                tasks.task_of(leavers.clients.labels),
+                trees.ravel(self._like),
+            )
             inputs, labels = leavers.clients.read(leavers.clients.rows_of(leavers.indices))
             stats = self._state.stats
             moves = [evaluate(model, self._tree(now - d), stats, inputs, labels)[0] for d in moves]

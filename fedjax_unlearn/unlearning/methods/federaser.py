@@ -47,4 +47,4 @@ def federaser(interval: int = 1, work: float = 0.5) -> Method:
             params=rebuilding.rebuild(request, stored, calibrate, int(state.round))
         ), {}
 
-    return Method(remove, history="all", rebuilds=True)
+    return Method(remove, history="all", leaves="rebuilt")

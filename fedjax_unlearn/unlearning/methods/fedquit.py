@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from fedjax_unlearn._internal import tasks
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Model, ServerState, schedule
@@ -43,9 +44,10 @@ def fedquit(
 
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
         leavers, teacher = request.leaving_examples(), state.params
-        if not request.retained.federation.task.has_classes:
+        if not tasks.task_of(request.retained.clients.labels).has_classes:
             raise InputError(
-                "`method=fedquit` needs classes, and this is regression. Use another method."
+                "`method=fedquit` needs classes, and this is regression. Use another method.",
+                about=["method"],
             )
         size = int(leavers.sizes.sum())
         steps = epochs * schedule.num_batches(size, batch_size)
@@ -67,7 +69,8 @@ def _step(
     if logits.ndim != 2 or logits.shape[1] < 2:
         raise InputError(
             "`method=fedquit` needs one logit a class for each example, and the model gives "
-            f"outputs of shape {list(logits.shape)}. Use another method."
+            f"outputs of shape {list(logits.shape)}. Use another method.",
+            about=["method"],
         )
     is_true = jax.nn.one_hot(batch.labels, logits.shape[1], dtype=bool)
     targets = jax.nn.softmax(jnp.where(is_true, logits.min(1, keepdims=True), logits))

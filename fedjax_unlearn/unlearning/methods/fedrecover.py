@@ -82,7 +82,7 @@ def fedrecover(
         params = rebuilding.rebuild(request, request.records_fn(), recover, last)
         return state._replace(params=params), dict(counts)
 
-    return Method(remove, history="full", rebuilds=True)
+    return Method(remove, history="full", leaves="rebuilt")
 
 
 def hessian_product(pairs: Sequence[Pair], vector: np.ndarray) -> np.ndarray:

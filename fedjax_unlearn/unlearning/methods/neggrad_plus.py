@@ -63,7 +63,8 @@ def neggrad_plus(
         if not trees.is_finite(params):
             raise InputError(
                 "`method=neggrad_plus` diverged, and its model was not kept. Raise "
-                "`neggrad_plus_alpha`, or lower `neggrad_plus_lr` or `neggrad_plus_epochs`."
+                "`neggrad_plus_alpha`, or lower `neggrad_plus_lr` or `neggrad_plus_epochs`.",
+                about=["method"],
             )
         state = recovery.recover(state._replace(params=params), request, recovery_rounds)
         return state, {"steps": steps, "example_gradients": gradients}

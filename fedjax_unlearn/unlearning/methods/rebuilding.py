@@ -8,6 +8,7 @@ from fedjax_unlearn._internal import trees
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import ServerState, aggregation, records
 from fedjax_unlearn.federated.records import RoundRecord
+from fedjax_unlearn.federated.round import server_step
 from fedjax_unlearn.unlearning.protocol import Request
 
 
@@ -28,7 +29,9 @@ def rebuild(
     federation, state = request.retained.federation, request.training.initial
 
     def advance(aggregate: PyTree) -> ServerState:
-        params, opt_state = federation.server_step(state.params, state.opt_state, aggregate)
+        params, opt_state = server_step(
+            federation.recipe.server_optimizer, state.params, state.opt_state, aggregate
+        )
         return state._replace(params=params, opt_state=opt_state, round=state.round + 1)
 
     stored, nothing = iter(stored), trees.zeros(state.params)

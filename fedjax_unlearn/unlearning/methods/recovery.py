@@ -1,7 +1,7 @@
 """The ordinary rounds with which several rivals restore the model after their own step."""
 
 from fedjax_unlearn._internal.errors import InputError
-from fedjax_unlearn.federated import ServerState, selector_states
+from fedjax_unlearn.federated import ServerState, selector
 from fedjax_unlearn.unlearning import optimizers, sampling
 from fedjax_unlearn.unlearning.protocol import Request
 
@@ -28,7 +28,7 @@ def recover(state: ServerState, request: Request, rounds: int) -> ServerState:
     start = state._replace(
         seed=sampling.seed_of(request.key, "recovery"),
         opt_state=optimizers.reset(state.opt_state, request.training.initial.opt_state),
-        selectors=selector_states.without(replay.state.selectors, replay.forget_set.ids),
+        selectors=selector.without(replay.state.selectors, replay.forget_set.ids),
     )
     for step in retained.federation.rounds(start, int(state.round) + rounds):
         retained.count(step.sizes)

@@ -16,6 +16,7 @@ from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Model, ServerState, aggregation, records
 from fedjax_unlearn.federated.records import RoundRecord
+from fedjax_unlearn.federated.round import server_step
 from fedjax_unlearn.unlearning import optimizers, sampling
 from fedjax_unlearn.unlearning.protocol import Method, Request, factory
 from fedjax_unlearn.unlearning.residuals import Residual
@@ -244,10 +245,10 @@ def _follow(
 
     The server's optimizer is linear, so it takes differences of aggregates to those of models.
     """
-    federation, nothing = request.retained.federation, trees.zeros(change)
-    opt_state = fresh = federation.recipe.server_optimizer.init(nothing)
+    server, nothing = request.retained.federation.recipe.server_optimizer, trees.zeros(change)
+    opt_state = fresh = server.init(nothing)
     for _ in range(rounds[0].record.round if rounds and jax.tree.leaves(fresh) else 0):
-        _, opt_state = federation.server_step(nothing, opt_state, nothing)  # Advances a schedule.
+        _, opt_state = server_step(server, nothing, opt_state, nothing)  # Advances a schedule.
     for record, effect, _, gain in rounds:
         if record.round in request.history.optimizer_resets:
             opt_state = optimizers.reset(opt_state, fresh)
@@ -256,7 +257,7 @@ def _follow(
         )
         if effect is not None and gain:
             difference = trees.add_scaled(difference, 1 / gain, effect)
-        change, opt_state = federation.server_step(change, opt_state, difference)
+        change, opt_state = server_step(server, change, opt_state, difference)
     return change
 
 
@@ -331,7 +332,8 @@ def _curvature(
     if one.size != len(labels) or (task.has_classes and outputs.size == len(labels)):
         raise InputError(
             "`method=residual` needs one value or one logit a class for each example, and the "
-            f"model gives {list(outputs.shape[1:])}. Use `method=coupled`."
+            f"model gives {list(outputs.shape[1:])}. Use `method=coupled`.",
+            about=["method"],
         )
     slope_fn = jax.grad(lambda to: model.loss_fn(outputs + (to - one) * direction, labels).sum())
     local = jax.jvp(slope_fn, (one,), (jnp.ones_like(one),))[1]

@@ -9,7 +9,7 @@ import numpy as np
 from fedjax_unlearn._internal import trees
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.federated import ServerState, records
-from fedjax_unlearn.federated.federation import Step
+from fedjax_unlearn.federated.federation import Step, first_state, train_until
 from fedjax_unlearn.unlearning.protocol import Method, Request, factory
 
 
@@ -30,29 +30,23 @@ def retrain() -> Method:
 
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
         federation, history = request.retained.federation, request.history
-        keep_updates = history.kind == "full"
 
         def on_step(step: Step) -> None:
             request.retained.count(step.sizes)
             request.on_step(step)
-            if history.kind != "none":
-                request.log_fn(step.record())
 
         start = None
         with contextlib.suppress(InputError):  # A damaged history only rules the shortcut out.
             start = _shared_start(state, request)
         if start is None:
-            end = federation.from_scratch(
-                state.seed, history.stop, on_step, keep_updates, history.initial
-            )
-            return end, {"first_round": 0}
-        for record in history.read(range(start.round)):
+            start = history.initial or first_state(federation, state.seed)
+        first = int(start.round)
+        for record in history.read(range(first)):
             request.log_fn(record)
-        for step in federation.rounds(start, history.stop, keep_updates):
-            on_step(step)
-        return step.after, {"first_round": int(start.round)}
+        end = train_until(federation, start, history.stop, on_step, request.draft)
+        return end, {"first_round": first}
 
-    return Method(remove, rebuilds=True, exact=True)
+    return Method(remove, leaves="retrained")
 
 
 def untouched_rounds(request: Request) -> int:
@@ -63,9 +57,9 @@ def untouched_rounds(request: Request) -> int:
         history.kind == "none"
         or history.start
         or not history.repeats
-        or retained.selector
+        or retained.backend.selector
         or retained.recipe.noise_multiplier
-        or retained.refitted() is not retained
+        or retained.backend.refitted() is not retained.backend
     ):
         return 0
     approximate = itertools.takewhile(lambda one: not one.exact, reversed(history.requests))

@@ -1,0 +1,248 @@
+"""The backend that holds the clients' examples, and trains a cohort as one sharded program."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh
+
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.errors import InputError
+from fedjax_unlearn._internal.trees import PyTree
+from fedjax_unlearn.federated import checks, placement, privacy, programs, records, stepping
+from fedjax_unlearn.federated import selector as selectors
+from fedjax_unlearn.federated.backend import Backend, Report
+from fedjax_unlearn.federated.clients import Clients, lay_out, padded_size
+from fedjax_unlearn.federated.feed import Feed, Shipment
+from fedjax_unlearn.federated.model import Model
+from fedjax_unlearn.federated.records import RoundRecord
+from fedjax_unlearn.federated.round import FED_AVG, Recipe, RoundInfo, ServerState
+from fedjax_unlearn.federated.schedule import NOBODY
+from fedjax_unlearn.federated.selector import Selector
+
+# Outside a whole round, so many clients' updates are on the devices at once.
+_SLOTS = 8
+# Up to this many numbers in a cohort's updates, fetching them beats compiling a second program.
+_FEW_NUMBERS = 2**23
+_SLOTS_SCORED = 1024
+# Beside its gradient's own memory, a client has its parameters, its update and two moments, and
+# each step makes new ones.
+_COPIES = 8
+
+
+class Compiled(Backend):
+    """Clients whose examples are at hand. A whole round is one program, the server's half included.
+
+    Args:
+        ids: The clients' ids, in text order.
+        clients: Their packed examples. A subclass that reads them later overrides `load`.
+        selector: What picks the examples that a client trains on.
+        stream: Whether to send the devices one cohort at a time. By default, if the data is large.
+        rounds_per_dispatch: Rounds in one compiled call. It is chosen for the device by default.
+    """
+
+    holds_examples = True
+
+    def __init__(
+        self,
+        ids: Sequence[str],
+        clients: Clients | None = None,
+        selector: Selector | None = None,
+        stream: bool | None = None,
+        rounds_per_dispatch: int | None = None,
+    ) -> None:
+        self.ids, self._given = tuple(ids), (clients, selector)
+        self._stream, self._rounds_per_dispatch = stream, rounds_per_dispatch
+        self._feeds: dict[Mesh, Feed] = {}
+
+    def load(self) -> tuple[Any, Selector | None]:
+        """The packed examples and the selector. It is called once, when they are first needed."""
+        return self._given
+
+    @functools.cached_property
+    def _loaded(self) -> tuple[Clients, Selector | None]:
+        return self.load()
+
+    @property
+    def clients(self) -> Clients:
+        """Get at the examples with `read`, since they may still be on disk."""
+        return self._loaded[0]
+
+    @property
+    def selector(self) -> Selector | None:
+        return self._loaded[1]
+
+    def where(self, chosen: np.ndarray) -> "Compiled":
+        owners = np.repeat(np.arange(len(self.clients.sizes)), self.clients.sizes)[chosen]
+        members, sizes = np.unique(owners, return_counts=True)
+        ids = [self.ids[at] for at in members]
+        clients = lay_out(ids, sizes, *self.clients.read(np.flatnonzero(chosen)))
+        return Compiled(ids, clients, self.selector, self._stream, self._rounds_per_dispatch)
+
+    def rounds(
+        self, model: Model, recipe: Recipe, state: ServerState, guard_state: Any, until: int
+    ) -> Iterator[Report]:
+        feed, sizes = self._feed(recipe), self.clients.sizes[: len(self.ids)]
+        state, guard_state = placement.agreed((state, guard_state), feed.mesh)
+        fixed = stepping.Fixed(model, guard_state, self.selector and self.selector.data)
+        checks.check_batches(state.stats, sizes, recipe.batch_size)
+        if recipe.noise_multiplier:
+            if not sizes.all():
+                raise InputError(
+                    f"Client '{self.ids[sizes.argmin()]}' has no example to train on. Private "
+                    "training counts on drawing from every client, so leave it out."
+                )
+            fixed = fixed._replace(secret=privacy.new_secret())
+        recipe, state = self._with_selectors(model, recipe, state)
+        most = self._rounds_per_dispatch
+        for after, info, finite in stepping.dispatch(recipe, state, feed, fixed, until, most):
+            yield (
+                after._replace(selectors=selectors.keep(after.selectors, self.clients)),
+                info,
+                finite,
+            )
+
+    def train_cohort(  # type: ignore[override]
+        self,
+        model: Model,
+        recipe: Recipe,
+        state: ServerState,
+        cohort: np.ndarray,
+        *,
+        sizes: np.ndarray,
+        keep: np.ndarray | None,
+        work: float | None,
+        updates: bool,
+        starts: Sequence[PyTree] | None,
+    ) -> RoundRecord:
+        """Trains a few slots to a call. The clients have only their first `sizes` examples."""
+        feed, recipe = self._feed(recipe), self._sized(model, recipe)
+        programs.make_room(state.params)
+        start = jax.device_get(state._replace(opt_state=(), selectors=None))
+        start = start._replace(round=np.int32(start.round))
+        few = len(cohort) * optax.tree.size(start.params) <= _FEW_NUMBERS
+        each = updates or few or starts is not None
+        width = max(_SLOTS, feed.mesh.size) if each else max(32, padded_size(len(cohort)))
+        recipe = recipe._replace(server_optimizer=FED_AVG, keep_updates=each, aggregator=None)
+        if recipe.chunk_size:  # An empty slot of a chunk takes as long as a client.
+            recipe = recipe._replace(chunk_size=min(recipe.chunk_size, padded_size(len(cohort))))
+        parts, then = [], feed.clients._replace(sizes=sizes)
+        for first in range(0, max(len(cohort), 1), width):
+            slots, shipment = _send(recipe, feed, start, cohort[first : first + width], width)
+            clients = shipment.clients._replace(keep=None if keep is None else keep[shipment.rows])
+            if sizes is not feed.clients.sizes:
+                clients = clients._replace(sizes=np.where(slots == NOBODY, 0, sizes[slots]))
+            own = [*(starts or ())[first : first + width], *[start.params] * width][:width]
+            totals, _, done = _train_cohort(
+                recipe,
+                model,
+                start,
+                clients,
+                np.where(slots == NOBODY, NOBODY, np.arange(width, dtype=np.int32)),
+                None if work is None else np.float32(work),
+                jax.tree.map(lambda p, *x: np.stack(x, dtype=p.dtype), start.params, *own)
+                if each
+                else None,
+            )
+            done = done if updates else done._replace(updates=None, touched=None)
+            info = RoundInfo(slots, done, totals, keep)  # type: ignore[arg-type]
+            parts.append(records.record_round(start, info, then))
+        return records.join(parts)
+
+    def scores(self, model: Model, recipe: Recipe, state: ServerState) -> np.ndarray:
+        """`[examples]`, the probability that each is trained on in its client's next round."""
+        feed, data = self._feed(recipe), self.selector and self.selector.data
+        recipe, state = self._with_selectors(model, recipe, state)
+        num_clients = len(self.ids)
+        state, indices = jax.device_get(state), np.arange(num_clients)
+        found = np.zeros(feed.clients.sizes.sum(), np.float32)
+        width = min(_SLOTS_SCORED, padded_size(num_clients))
+        for part in np.split(indices, indices[_SLOTS_SCORED::_SLOTS_SCORED]):
+            slots, shipment = _send(recipe, feed, state, part, width)
+            own = state._replace(selectors=trees.nth(state.selectors, slots))
+            found += shipment.spread(
+                _scores(recipe, model, own, shipment.clients, data), len(found)
+            )
+        return found
+
+    def _feed(self, recipe: Recipe) -> Feed:
+        mesh = recipe.mesh or placement.client_mesh()
+        if mesh not in self._feeds:
+            self._feeds[mesh] = Feed(self.clients, mesh, self._stream)
+        return self._feeds[mesh]
+
+    def _sized(self, model: Model, recipe: Recipe) -> Recipe:
+        """On an accelerator, the recipe with as many clients side by side as fit in half of it."""
+        mesh = self._feed(recipe).mesh
+        if recipe.chunk_size or placement.is_cpu(mesh):
+            return recipe
+        each = bytes_per_client(model, self.clients, recipe.batch_size)
+        share = -(-min(recipe.clients_per_round or math.inf, len(self.clients.sizes)) // mesh.size)
+        fitting = placement.memory_of(mesh.local_devices[0]) // 2 // each
+        return recipe._replace(chunk_size=int(max(1, min(share, fitting))))
+
+    def _with_selectors(
+        self, model: Model, recipe: Recipe, state: ServerState
+    ) -> tuple[Recipe, ServerState]:
+        """The recipe with the selector, and the state with one of its states for each client."""
+        recipe = self._sized(model, recipe)
+        if self.selector is None:
+            return recipe, state
+        # The selector's data is an argument of the compiled program.
+        recipe = recipe._replace(selector=self.selector._replace(data=None))
+        layout = self.clients._replace(inputs=self.clients.read(np.zeros(1, int))[0])
+        fresh = init(recipe, model, np.uint32(state.seed), layout).selectors
+        return recipe, state._replace(selectors=selectors.stack(state.selectors, fresh, layout))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def init(recipe: Recipe, model: Model, *args: Any) -> ServerState:
+    """`Algorithm.init`, compiled."""
+    return recipe.algorithm(model).init(*args)
+
+
+def _send(
+    recipe: Recipe, feed: Feed, state: ServerState, cohort: np.ndarray, size: int
+) -> tuple[Any, Shipment]:
+    """Puts a cohort's examples on the devices, in so many slots."""
+    slots = trees.grow(np.array(cohort, np.int32) + 1, [size]) - 1
+    width = placement.chunk_width(recipe.chunk_size, state.params, size, feed.mesh)
+    return slots, feed.send(slots, feed.deal(slots, width), coarse=True)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _train_cohort(recipe: Recipe, model: Model, *args: Any) -> Any:
+    return recipe.algorithm(model).train_cohort(*args)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _scores(recipe: Recipe, model: Model, *args: Any) -> jax.Array:
+    return recipe.algorithm(model).scores(*args)
+
+
+def bytes_per_client(model: Model, clients: Clients, batch_size: int) -> int:
+    """Of one local step, with its activations. Nothing is allocated to find out."""
+    leaves, structure = jax.tree.flatten((clients.inputs, clients.labels))
+    batch = tuple(jax.ShapeDtypeStruct((batch_size, *x.shape[1:]), x.dtype) for x in leaves)
+    return _measured(model, structure, batch)
+
+
+@functools.lru_cache(maxsize=4)
+def _measured(model: Model, structure: Any, batch: tuple[Any, ...]) -> int:
+    def loss(params: PyTree, model: Model, stats: PyTree, batch: PyTree, key: jax.Array) -> Any:
+        inputs, labels = batch
+        outputs, _ = model.training_outputs(params, stats, inputs, jnp.ones(len(labels), bool), key)
+        return model.loss_fn(outputs, labels).astype(jnp.float32).mean()
+
+    key = jax.random.key(0)
+    params = jax.eval_shape(model.init_fn, key)
+    stats = model.init_stats_fn and jax.eval_shape(model.init_stats_fn, key)
+    lowered = jax.jit(jax.grad(loss)).lower(params, model, stats, structure.unflatten(batch), key)
+    found: Any = lowered.compile().memory_analysis()
+    size = 4 * sum(leaf.size for leaf in jax.tree.leaves(params))
+    return _COPIES * size + (found.temp_size_in_bytes if found else _COPIES * size)
