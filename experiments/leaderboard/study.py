@@ -20,7 +20,7 @@ from fedjax_unlearn.unlearning.forget_set import split
 REPAIR_ROUNDS, LATER_ROUNDS = 10, 30
 _NUM_REFERENCES = 2
 
-Factory = Callable[..., unlearning.Method]
+Factory = Callable[..., unlearning.Method | unlearning.Policy]
 Figures = dict[str, Any]
 
 
@@ -79,7 +79,7 @@ class Study:
     def _run(self, make_fn: Factory, guard: str | None = None, **settings: Any) -> Outcome:
         method, options = make_fn(**settings), RemovalConfig(guard=guard)
         needs = "all"
-        if isinstance(method, Method):
+        if isinstance(method, unlearning.Method):
             method, needs = method._replace(resets_rows=method.name != "drop"), method.history
         state, history = self._trained("full" if needs == "full" else "replay")
         # Cleaning the history replays the leavers. Only a method that will read it pays for that.
