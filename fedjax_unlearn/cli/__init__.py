@@ -1,5 +1,5 @@
 """The `fedjax-unlearn` command: absl flags in, tables and JSON out. Importing defines no flag."""
 
-from fedjax_unlearn.cli.dispatch import main
+from fedjax_unlearn.cli.dispatch import describe_commands, main
 
-__all__ = ["main"]
+__all__ = ["describe_commands", "main"]

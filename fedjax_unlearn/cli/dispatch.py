@@ -96,6 +96,40 @@ def main(argv: Sequence[str] | None = None) -> int:
             os._exit(status)
 
 
+def describe_commands() -> list[dict[str, Any]]:
+    """Describes every command and its flags as plain data, for the manual.
+
+    Returns:
+        For each command, and for each action of `forest`, a dictionary with its `name`, its `doc`
+        and its `flags`. Each flag has a `name`, a `default` and a `help`. The default is the text
+        that a user would type, or `None` if the flag has no default.
+
+    Examples:
+        >>> commands = {command["name"]: command for command in describe_commands()}
+        >>> {flag["name"]: flag["default"] for flag in commands["forest fit"]["flags"]}["max_depth"]
+        '20'
+    """
+    described = []
+    for name in COMMANDS:
+        module = importlib.import_module(f"{__package__}.{name}")
+        actions = [f"{name} {action}" for action in getattr(module, "ACTIONS", ())]
+        for full_name in actions or [name]:
+            command = importlib.import_module(f"{__package__}.{full_name.replace(' ', '.')}")
+            values = flags.FlagValues()
+            define_own_flags(command, values, [])
+            _define_shared(full_name, values)
+            own = [
+                {"name": flag.name, "default": _default_text(flag), "help": flag.help}
+                for flag in (values[key] for key in values)
+            ]
+            described.append({"name": full_name, "doc": inspect.getdoc(command), "flags": own})
+    return described
+
+
+def _default_text(flag: flags.Flag[Any]) -> str | None:
+    return None if flag.default in (None, []) else str(flag.default_as_str).strip("'")
+
+
 def dispatch(program: Program, args: Sequence[str]) -> int:
     """Runs the command that `args` start with, and returns the exit status."""
     if not args or args[0] in {*_HELP, "help"}:
