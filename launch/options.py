@@ -7,7 +7,7 @@ from pathlib import Path
 
 from absl import flags
 
-from fedjax_unlearn._internal import paths
+from fedjax_unlearn._internal import files
 from fedjax_unlearn._internal.errors import InputError
 from launch import grid, squeue, sweep
 from launch.sweep import Point
@@ -53,7 +53,7 @@ def folder(values: flags.FlagValues) -> Path:
     """The value of `--sweep`, as an absolute path."""
     if not values.sweep:
         raise InputError("--sweep is required: the folder that holds the sweep's runs.")
-    return paths.local(values.sweep, "sweep").expanduser().absolute()
+    return files.local_path(values.sweep, "sweep").expanduser().absolute()
 
 
 def program(values: flags.FlagValues) -> list[str]:

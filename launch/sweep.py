@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedjax_unlearn._internal import atomic, locks
+from fedjax_unlearn._internal import files, locks
 from fedjax_unlearn._internal.errors import InputError
 from launch.grid import Spec, has_flag
 
@@ -89,7 +89,7 @@ class Point:
 
     def _write(self, name: str, text: str) -> None:
         """Writes a file of the point, whole or not at all."""
-        with atomic.replacing(self.folder / name) as stream:
+        with files.replacing(self.folder / name) as stream:
             stream.write(f"{text}\n".encode())
 
     def record_status(self, status: int) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from fedjax_unlearn._internal import atomic, outputs
+from fedjax_unlearn._internal import files, outputs
 from fedjax_unlearn._internal.errors import InputError
 
 NAMES = ("program", "params", "about")
@@ -122,7 +122,7 @@ def test_it_finishes_a_folder_whose_files_were_being_replaced_one_by_one(tmp_pat
 
 
 def test_a_living_writer_keeps_its_staged_file(tmp_path):
-    with atomic.replacing(tmp_path / "x.npz") as stream:
+    with files.replacing(tmp_path / "x.npz") as stream:
         write(tmp_path / "x.npz", "first")
         stream.write(b"second")
     assert (tmp_path / "x.npz").read_text() == "second"
@@ -131,7 +131,7 @@ def test_a_living_writer_keeps_its_staged_file(tmp_path):
 def test_writers_of_one_folder_take_turns(tmp_path):
     words = [str(number) for number in range(12)]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda word: atomic.replace_files(tmp_path, version(word)), words))
+        list(pool.map(lambda word: files.replace_files(tmp_path, version(word)), words))
     assert served(tmp_path) in map(version, words)
     assert everything(tmp_path) == sorted(NAMES)
 

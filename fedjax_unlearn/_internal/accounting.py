@@ -4,10 +4,11 @@ import collections
 import functools
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedjax_unlearn._internal import imports
 from fedjax_unlearn._internal.errors import InputError
 
 SENSITIVITY = 2
@@ -18,13 +19,36 @@ _FLOAT32_REACH = 5.2
 _MOST_NOISE = 1e6
 
 
-def accounting_library() -> Any:
-    """The module `dp_accounting`, which comes with an extra."""
-    try:
-        import dp_accounting
-    except ImportError as error:
-        raise InputError('Private training needs an extra: pip install ".[privacy]".') from error
-    return dp_accounting
+class Spending(NamedTuple):
+    """Every round of DP-FedAvg that has read the clients' data, those of retrainings included.
+
+    Attributes:
+        populations: For each round, how many clients it could draw from.
+        cohort: The most clients that a round drew, or `None` for all.
+        noise_multiplier: The least noise of any round. It is 0 once data was read without noise.
+    """
+
+    populations: tuple[int, ...] = ()
+    cohort: int | None = 1
+    noise_multiplier: float = math.inf
+
+    def plus(self, more: "Spending") -> "Spending":
+        """Both together. Rounds with different settings all count under the weakest ones."""
+        noise = min(self.noise_multiplier, more.noise_multiplier)
+        cohort = self.cohort and more.cohort and max(self.cohort, more.cohort)
+        return Spending(self.populations + more.populations, cohort, noise) if noise else UNBOUNDED
+
+    def epsilon(self, delta: float) -> float:
+        """The ε of each client, against someone who sees every model. It may be infinite."""
+        if not self.noise_multiplier:
+            return math.inf
+        if not self.populations:
+            return 0.0
+        return epsilon(self.populations, self.cohort, self.noise_multiplier, delta)
+
+
+UNBOUNDED = Spending(noise_multiplier=0.0)
+"""What reading data without noise spends."""
 
 
 def epsilon(
@@ -54,7 +78,7 @@ def epsilon(
 def _epsilon(
     rounds: tuple[tuple[int, int], ...], cohort: int | None, noise_multiplier: float, delta: float
 ) -> float:
-    dp = accounting_library()
+    dp = imports.optional("dp_accounting", "privacy", "Private training")
 
     def one_round(event: Any) -> Any:
         relation = dp.NeighboringRelation.REPLACE_ONE

@@ -7,12 +7,12 @@ import contextlib
 import functools
 import glob
 import hashlib
-import importlib
 import json
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from fedjax_unlearn._internal import imports
 from fedjax_unlearn._internal.errors import InputError
 
 PREFIX = "hf:"
@@ -135,18 +135,11 @@ def pin(name: str, revision: str | None = None) -> Pretrained:
     return Pretrained(name, revision, reading)
 
 
-def library(name: str) -> Any:
-    """One of the modules that come with the `text` extra."""
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise InputError('A pretrained model needs an extra: pip install ".[text]".') from error
-
-
 @functools.cache
 def _snapshot(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
     """The cache's folder for this revision, with whichever of these files the model has."""
-    hub, errors = library("huggingface_hub"), library("huggingface_hub.errors")
+    hub = imports.optional("huggingface_hub", "text", "A pretrained model")
+    errors = imports.optional("huggingface_hub.errors", "text", "A pretrained model")
     download = functools.partial(
         hub.snapshot_download, name, revision=revision, allow_patterns=list(patterns)
     )

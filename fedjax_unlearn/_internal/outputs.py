@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from fedjax_unlearn._internal import atomic, hosts, paths
+from fedjax_unlearn._internal import files, hosts
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.audit.columns import text_cell
 
@@ -25,7 +25,7 @@ def require_suffix(path: Path, *suffixes: str, flag: str = "output") -> None:
 
 def apart_from(output: str | os.PathLike[str], *inputs: str | os.PathLike[str] | None) -> Path:
     """The path of an output, unless writing it would destroy one of these inputs."""
-    path = paths.local(output, "output").expanduser()
+    path = files.local_path(output, "output").expanduser()
     if path.resolve() in [Path(one).expanduser().resolve() for one in inputs if one is not None]:
         raise InputError(f"--output would replace {output}, which is read. Name another file.")
     return path
@@ -33,7 +33,7 @@ def apart_from(output: str | os.PathLike[str], *inputs: str | os.PathLike[str] |
 
 def replacing(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
     """Opens a file that takes the place of `path` once it is whole. One process of a job writes."""
-    return atomic.replacing(path) if hosts.is_writer() else io.BytesIO()
+    return files.replacing(path) if hosts.is_writer() else io.BytesIO()
 
 
 def write_parameters(path: Path, arrays: Mapping[str, Any]) -> None:
@@ -43,18 +43,18 @@ def write_parameters(path: Path, arrays: Mapping[str, Any]) -> None:
         np.savez(stream, **arrays)
 
 
-def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
+def write_folder(folder: Path, contents: Mapping[str, bytes]) -> None:
     """Writes files by name, which all take the places of older ones in the same instant.
 
     The folder must be new or empty, or else hold the first of them, whole or staged, as an earlier
     export does. Its other files stay. One process of a job writes.
     """
-    first = folder / next(iter(files))
+    first = folder / next(iter(contents))
     has_files = any(path.exists() for path in folder.glob("[!.]*"))
-    if folder.is_file() or (has_files and not first.exists() and not atomic.staged_copies(first)):
+    if folder.is_file() or (has_files and not first.exists() and not files.staged_copies(first)):
         raise InputError(f"{folder} is there, and is no exported model. Name another --output.")
     if hosts.is_writer():
-        atomic.replace_files(folder, files)
+        files.replace_files(folder, contents)
 
 
 def write_predictions(path: Path, predictions: np.ndarray, classes: Sequence[Any] | None) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from absl import flags
 
-from fedjax_unlearn._internal import cache, hosts
+from fedjax_unlearn._internal import files, hosts
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.cli import options
 
@@ -62,7 +62,7 @@ def join(values: flags.FlagValues) -> None:
     # With JAX 0.12, a CPU collective hangs if only some processes find it in the cache. And only
     # process 0 writes to a cache, so ours, which is a host's own and locked, would serve no other.
     folder = jax.config.values["jax_compilation_cache_dir"]
-    is_ours = Path(folder or "").is_relative_to(cache.folder("compiled"))
+    is_ours = Path(folder or "").is_relative_to(files.cache_folder("compiled"))
     if jax.default_backend() == "cpu" or (is_ours and jax.process_count() > 1):
         jax.config.update("jax_enable_compilation_cache", False)
 

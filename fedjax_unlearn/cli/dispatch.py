@@ -24,7 +24,7 @@ from absl import flags
 from fedjax_unlearn import __version__
 from fedjax_unlearn._internal import hosts
 from fedjax_unlearn._internal.errors import InputError, printable
-from fedjax_unlearn._internal.interrupts import Interrupted
+from fedjax_unlearn._internal.progress import Interrupted
 from fedjax_unlearn.cli import options
 
 COMMANDS = {

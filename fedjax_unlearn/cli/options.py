@@ -7,7 +7,7 @@ from typing import Any
 
 from absl import flags
 
-from fedjax_unlearn._internal import paths
+from fedjax_unlearn._internal import files
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.options import value_type
 from fedjax_unlearn.runs.config import Names
@@ -48,7 +48,7 @@ def define(values: flags.FlagValues, name: str, kind: type, default: Any, text: 
         _DEFINE[kind](name, default, text, flag_values=values)
     if name in _PATHS:
         flags.register_validator(
-            name, lambda path: bool(paths.local(path or "", name)), flag_values=values
+            name, lambda path: bool(files.local_path(path or "", name)), flag_values=values
         )
 
 

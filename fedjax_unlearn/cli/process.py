@@ -11,8 +11,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from fedjax_unlearn._internal import machine
-from fedjax_unlearn._internal.interrupts import Interrupted
+from fedjax_unlearn._internal import hosts
+from fedjax_unlearn._internal.progress import Interrupted
 from fedjax_unlearn.cli import program_cache
 
 # Every device holds a copy of the data, so more than this costs more memory than it saves time.
@@ -35,8 +35,8 @@ def use_all_cores() -> None:
 
 def ask_for_determinism() -> None:
     """Has GPUs give the same bits each time, which exactness needs, unless the user has said."""
-    if machine.DETERMINISTIC_GPU not in (xla_flags := os.environ.get("XLA_FLAGS", "")):
-        os.environ["XLA_FLAGS"] = f"{machine.DETERMINISTIC_GPU}=true {xla_flags}".strip()
+    if hosts.DETERMINISTIC_GPU not in (xla_flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"{hosts.DETERMINISTIC_GPU}=true {xla_flags}".strip()
 
 
 def collect_less() -> None:

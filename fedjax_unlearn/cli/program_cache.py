@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fedjax_unlearn._internal import cache
+from fedjax_unlearn._internal import files
 
 _VARIABLE = "JAX_COMPILATION_CACHE_DIR"
 # JAX stores an entry as two files: the program, and the time at which it was last used.
@@ -22,8 +22,8 @@ _UNREADABLE = r"Error reading persistent compilation cache entry for '(.+?)': "
 def in_use() -> Iterator[None]:
     """Has JAX use the command's cache, unless the user has set JAX's cache up."""
     # Entries directly in `compiled` are from releases whose programs held statistics of the data.
-    _delete(cache.folder("compiled"), "*")
-    folder = cache.folder("compiled") / "2"
+    _delete(files.cache_folder("compiled"), "*")
+    folder = files.cache_folder("compiled") / "2"
     if _VARIABLE not in os.environ and "jax" not in sys.modules:
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ from typing import Any
 from absl import flags
 from rich import filesize
 
-from fedjax_unlearn._internal import machine
+from fedjax_unlearn._internal import hosts
 from fedjax_unlearn.audit import receipts
 from fedjax_unlearn.cli import console, options
 from fedjax_unlearn.runs import Run
@@ -75,7 +75,7 @@ def describe(entry: Mapping[str, Any]) -> list[tuple[str, str]]:
         ("Noise", _pairs(entry["noise"]) if entry["noise"] else "none"),
         ("Guard", f"{guard.pop('kind')} {_pairs(guard)}"),
         ("Cost", f"{cost['seconds']:.1f} s, {cost['example_gradients']:,} example gradients"),
-        *([("Devices", machine.in_words(entry["machine"]))] if "machine" in entry else []),
+        *([("Devices", hosts.machine_in_words(entry["machine"]))] if "machine" in entry else []),
         ("Model before", f"SHA-256 {entry['hash_before']}"),
         ("Model after", f"SHA-256 {entry['hash_after']}"),
     ]

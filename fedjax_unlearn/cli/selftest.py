@@ -7,7 +7,7 @@ from typing import Any
 
 from absl import flags
 
-from fedjax_unlearn._internal import machine
+from fedjax_unlearn._internal import hosts
 from fedjax_unlearn.cli import console, options
 
 
@@ -30,5 +30,5 @@ def show(result: dict[str, Any]) -> None:
     rows = [(name, "holds" if holds else "FAILS") for name, holds in result["checks"].items()]
     speed = f"{1000 * result['seconds_per_round']:.1f} ms for 8 clients of LeNet on the digits"
     console.table(
-        None, [("Devices", machine.in_words(result["machine"])), *rows, ("A round", speed)]
+        None, [("Devices", hosts.machine_in_words(result["machine"])), *rows, ("A round", speed)]
     )

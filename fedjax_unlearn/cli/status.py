@@ -4,7 +4,7 @@ from typing import Any
 
 from absl import flags
 
-from fedjax_unlearn._internal import machine
+from fedjax_unlearn._internal import hosts
 from fedjax_unlearn.audit import receipts
 from fedjax_unlearn.cli import console, options
 from fedjax_unlearn.runs import Run
@@ -27,7 +27,7 @@ def show(status: dict[str, Any]) -> None:
         ("Data", config["dataset"]),
         ("Model", config["model"]),
         ("History", f"{config['history']}, {status['stored_rounds']:,} rounds stored"),
-        *(("Trained on", machine.in_words(one)) for one in status["machines"]),
+        *(("Trained on", hosts.machine_in_words(one)) for one in status["machines"]),
         *receipts.training(status),
     ]
     for key in ("clients", "unknown", "forgotten"):

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn._internal import limits, npz
+from fedjax_unlearn._internal import limits
 from fedjax_unlearn._internal.errors import InputError, name_some
+from fedjax_unlearn._internal.files import npz_view
 from fedjax_unlearn.data.dataset import Dataset, Examples, group_rows
 from fedjax_unlearn.tables.table import FIRST_READING, READING
 
@@ -182,7 +183,7 @@ def _map(path: Path, archive: Any, key: str) -> np.ndarray | None:
         while stream.read(1 << 24):  # Checks the member's CRC.
             pass
     with path.open("rb") as file:
-        array = npz.view(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), member)
+        array = npz_view(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), member)
     if array is None or not array.flags.c_contiguous:
         return None
     return array if array.dtype == np.float32 or array.dtype.kind in "iu" else None

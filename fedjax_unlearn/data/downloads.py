@@ -9,7 +9,7 @@ from typing import Any
 
 from rich import filesize
 
-from fedjax_unlearn._internal import cache
+from fedjax_unlearn._internal import files
 from fedjax_unlearn._internal.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def fetch(name: str, base_url: str, checksums: Mapping[str, str]) -> Path | None
         # Each try has its own progress, which counts from zero.
         pooch.HTTPDownloader(progressbar=_Progress(name), timeout=60)(*args)
 
-    folder = cache.folder(name)
+    folder = files.cache_folder(name)
     for file, md5 in checksums.items():
         own = Path(file).name
         source = pooch.Pooch(folder, "", {own: f"md5:{md5}"}, {own: base_url + file}, _RETRIES)

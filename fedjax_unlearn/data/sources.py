@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedjax_unlearn._internal.errors import InputError
-from fedjax_unlearn._internal.factories import is_a
+from fedjax_unlearn._internal.imports import is_a
 from fedjax_unlearn.data import arrays, downloads, images, leaf, ratings, tabular, text
 from fedjax_unlearn.data.dataset import Dataset
 from fedjax_unlearn.data.tabular import Columns

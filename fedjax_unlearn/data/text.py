@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fedjax_unlearn._internal import hub
+from fedjax_unlearn._internal import hub, imports
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.hub import Pretrained
 from fedjax_unlearn.data.dataset import Dataset, Examples, group_rows
@@ -253,7 +253,8 @@ def _starts(source: Pretrained) -> list[int]:
 
 @functools.lru_cache(maxsize=4)
 def _tokenizer(source: Pretrained) -> Any:
-    path, library = source.tokenizer_file(), hub.library("tokenizers")
+    path = source.tokenizer_file()
+    library = imports.optional("tokenizers", "text", "A pretrained model")
     try:
         tokenizer = library.Tokenizer.from_file(str(path))
     except Exception as error:  # It has no class of its own.

@@ -12,8 +12,8 @@ import numpy as np
 import optax
 
 from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.accounting import UNBOUNDED, Spending
 from fedjax_unlearn._internal.errors import InputError, name_some, require_among
-from fedjax_unlearn._internal.spending import UNBOUNDED, Spending
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import checks, compiled, records, schedule
 from fedjax_unlearn.federated.backend import Backend

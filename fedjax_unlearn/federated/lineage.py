@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from fedjax_unlearn._internal.accounting import Spending
 from fedjax_unlearn._internal.errors import InputError, name_some
-from fedjax_unlearn._internal.spending import Spending
 from fedjax_unlearn.federated.timeline import Timeline
 
 

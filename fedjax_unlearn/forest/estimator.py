@@ -13,8 +13,8 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from fedjax_unlearn._internal import atomic
 from fedjax_unlearn._internal.errors import InputError, name_some
+from fedjax_unlearn._internal.files import replacing
 from fedjax_unlearn.forest import files, inputs
 from fedjax_unlearn.forest.fitted import Fitted
 from fedjax_unlearn.forest.settings import Settings
@@ -238,7 +238,7 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
         # A save that was killed leaves a copy, which would outlive the rows deleted since.
         for stale in path.parent.glob(f".{glob.escape(path.name)}.????????.partial"):
             stale.unlink(missing_ok=True)
-        with atomic.replacing(path) as stream:
+        with replacing(path) as stream:
             stream.write(self._to_bytes())
 
     @classmethod

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from fedjax_unlearn._internal import tasks
 from fedjax_unlearn._internal.errors import InputError
-from fedjax_unlearn._internal.factories import is_a
+from fedjax_unlearn._internal.imports import is_a
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Model
 from fedjax_unlearn.models import batch_norm

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_unlearn._internal import factories
+from fedjax_unlearn._internal import imports
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.federated import Model
 from fedjax_unlearn.models import adapters, networks
@@ -52,7 +52,7 @@ def build_model(
             f"--model={name} does not fit this data. Use {', '.join(NETWORKS)} or "
             "package.module:factory; recommender is for ratings."
         )
-    factory = factories.load_factory(name) if isinstance(name, str) else name
+    factory = imports.load_factory(name) if isinstance(name, str) else name
     try:
         module = factory(spec)
         if input_dtype != "float32":
@@ -68,7 +68,7 @@ def build_model(
 def as_factory(model: Any) -> Callable[[ModelSpec], Any]:
     """A factory as it is, and a module or a `Model` as the factory that gives it."""
     is_factory = callable(model) and not (
-        isinstance(model, nn.Module) or factories.is_a(model, "flax.nnx", "Module")
+        isinstance(model, nn.Module) or imports.is_a(model, "flax.nnx", "Module")
     )
     return model if is_factory else lambda spec: model
 

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_unlearn._internal import outputs, paths, trees
+from fedjax_unlearn._internal import files, outputs, trees
 from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn.data import encoders
 from fedjax_unlearn.serving import inputs as reading
@@ -40,7 +40,7 @@ class Exported:
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._folder = paths.local(folder, "exported").expanduser()
+        self._folder = files.local_path(folder, "exported").expanduser()
         if not (self._folder / ABOUT).is_file():
             raise InputError(
                 f'{folder} is no exported model: it has no {ABOUT}. "export" writes one if its '

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedjax_unlearn._internal.errors import InputError
-from fedjax_unlearn._internal.factories import is_a
+from fedjax_unlearn._internal.imports import is_a
 from fedjax_unlearn.data import ratings, sources, tabular
 from fedjax_unlearn.data.dataset import Cells
 from fedjax_unlearn.data.encoders import ArrayEncoder

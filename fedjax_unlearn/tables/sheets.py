@@ -6,12 +6,11 @@ import importlib
 import io
 import warnings
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn._internal import limits
+from fedjax_unlearn._internal import imports, limits
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.tables import files
 from fedjax_unlearn.tables.delimited import Record
@@ -24,7 +23,7 @@ _BATCH_ROWS = 2**12
 
 def read_workbook(source: str, content: bytes) -> tuple[str, Iterator[Record]]:
     """The name and rows of the first visible sheet that holds a table. Formulas give values."""
-    openpyxl = _require("openpyxl", "xlsx", source)
+    openpyxl = imports.optional("openpyxl", "xlsx", f"Reading {source}", "Or save it as CSV.")
     title, chosen = "", dict[int, dict[int, str]]()
     try:
         with warnings.catch_warnings(action="ignore"):  # They are about styles.
@@ -55,7 +54,9 @@ def read_workbook(source: str, content: bytes) -> tuple[str, Iterator[Record]]:
 
 def read_parquet(source: str, content: bytes) -> tuple[list[str], Iterator[Record]]:
     """The names of the columns, and the rows, counted from 1."""
-    parquet = _require("pyarrow.parquet", "parquet", source)
+    parquet = imports.optional(
+        "pyarrow.parquet", "parquet", f"Reading {source}", "Or save it as CSV."
+    )
     arrow = importlib.import_module("pyarrow")
 
     @contextlib.contextmanager
@@ -123,13 +124,3 @@ def _spell(cell: Any) -> str:
     if isinstance(cell, datetime.datetime):
         return str(cell).removesuffix(" 00:00:00")
     return str(cell)
-
-
-def _require(module: str, extra: str, source: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise InputError(
-            f'Reading {source} needs an extra: pip install "fedjax-unlearn[{extra}]". '
-            "Or save the table as CSV."
-        ) from error

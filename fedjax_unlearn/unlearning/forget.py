@@ -12,10 +12,10 @@ import jax
 import numpy as np
 
 from fedjax_unlearn._internal import hosts, trees
+from fedjax_unlearn._internal.accounting import UNBOUNDED
 from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn._internal.options import RemovalConfig, take_options
 from fedjax_unlearn._internal.progress import Progress, silent
-from fedjax_unlearn._internal.spending import UNBOUNDED
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Federation, History, ServerState, selector, statistics
 from fedjax_unlearn.federated.federation import Step, spending

@@ -8,8 +8,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import optax
 
-from fedjax_unlearn._internal import naming, trees
-from fedjax_unlearn._internal.errors import InputError, name_some, require_among
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.errors import (
+    InputError,
+    as_list,
+    name_some,
+    require_among,
+    require_positions,
+)
 from fedjax_unlearn.federated import Clients, Federation, History, ServerState, schedule
 from fedjax_unlearn.federated.records import RoundRecord
 
@@ -45,7 +51,7 @@ def split(federation: Federation, leavers: Leavers) -> ForgetSet:
         if len(named) < len(leavers):
             raise InputError("Two of the leavers' ids are the same as text, such as 7 and '7'.")
     else:
-        named = {str(name): slice(None) for name in naming.as_list(leavers, "leavers")}
+        named = {str(name): slice(None) for name in as_list(leavers, "leavers")}
     require_among(named, federation.ids, "this federation")
     clients, ids = federation.clients, []
     goes = np.zeros(clients.sizes.sum(), bool)
@@ -80,7 +86,7 @@ def _chosen(name: str, part: Any, size: int) -> slice | np.ndarray:
             f"Client '{name}' has {size} examples. Give the positions of those that go, or a mask "
             f"of {size} truth values; to remove the whole client, give its id in a list."
         )
-    naming.require_positions(chosen.ravel().tolist(), size, f"The examples of client '{name}'")
+    require_positions(chosen.ravel().tolist(), size, f"The examples of client '{name}'")
     if ((chosen >= size) | (chosen < -size)).any():
         raise InputError(f"Client '{name}' has {size} examples, at positions 0 to {size - 1}.")
     return chosen.astype(int)

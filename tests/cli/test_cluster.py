@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from absl import flags
 
-from fedjax_unlearn._internal import cache
+from fedjax_unlearn._internal import files
 from fedjax_unlearn.cli import cluster
 
 
@@ -61,5 +61,5 @@ def test_several_hosts_use_only_a_cache_that_the_user_has_named_and_never_on_cpu
         return join({}, *args).get("jax_enable_compilation_cache", True)
 
     assert is_on("gpu", "/shared/cache")
-    assert not is_on("gpu", str(cache.folder("compiled")))
+    assert not is_on("gpu", str(files.cache_folder("compiled")))
     assert not is_on("cpu", "/shared/cache")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from fedjax_unlearn._internal import cache
+from fedjax_unlearn._internal import files
 
 PROGRAM = """
 import sys
@@ -25,7 +25,7 @@ with process.configured():
 def command(tmp_path):
     """Runs JAX's functions by name as a command would, and returns how many it found cached."""
     environ = {k: v for k, v in os.environ.items() if "CACHE" not in k}
-    environ[cache.VARIABLE] = str(tmp_path)
+    environ[files.CACHE_VARIABLE] = str(tmp_path)
 
     def command(*names):
         line = [sys.executable, "-c", PROGRAM, *names]

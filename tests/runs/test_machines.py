@@ -10,7 +10,7 @@ import optax
 import pytest
 
 from fedjax_unlearn import cli, ogd
-from fedjax_unlearn._internal import machine
+from fedjax_unlearn._internal import hosts
 from fedjax_unlearn.cli import process
 from fedjax_unlearn.federated import Federation
 from fedjax_unlearn.runs import InputError
@@ -20,8 +20,8 @@ GPU = {"platform": "gpu", "device_kind": "Some GPU", "repeats": False}
 
 
 def pretend(monkeypatch, facts):
-    found = machine.describe() | facts
-    monkeypatch.setattr(machine, "describe", lambda: found)
+    found = hosts.describe_machine() | facts
+    monkeypatch.setattr(hosts, "describe_machine", lambda: found)
 
 
 def test_gpus_are_asked_to_repeat_unless_the_user_has_said(monkeypatch):
@@ -29,9 +29,9 @@ def test_gpus_are_asked_to_repeat_unless_the_user_has_said(monkeypatch):
     monkeypatch.setattr(jax, "local_devices", lambda: [gpu])
     for own, expected in (("", True), ("--xla_gpu_deterministic_ops=false", False)):
         monkeypatch.setenv("XLA_FLAGS", own)
-        assert not machine.describe()["repeats"]
+        assert not hosts.describe_machine()["repeats"]
         process.ask_for_determinism()
-        assert machine.describe()["repeats"] == expected and own in os.environ["XLA_FLAGS"]
+        assert hosts.describe_machine()["repeats"] == expected and own in os.environ["XLA_FLAGS"]
 
 
 def test_a_receipt_says_exact_only_where_bits_repeat(run, monkeypatch, capsys):

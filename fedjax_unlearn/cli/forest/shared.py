@@ -28,10 +28,7 @@ _ROLES = {
 
 def tabular() -> ModuleType:
     """`forest.tabular`, which loads Numba, so that `--help` works without it."""
-    try:
-        return importlib.import_module("fedjax_unlearn.forest.tabular")
-    except ImportError as error:
-        raise InputError(str(error)) from error
+    return importlib.import_module("fedjax_unlearn.forest.tabular")
 
 
 def define_forest(values: flags.FlagValues) -> None:

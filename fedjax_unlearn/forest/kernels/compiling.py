@@ -5,10 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-try:
-    import numba
-except ImportError as error:
-    raise ImportError('Forests need Numba: pip install "fedjax-unlearn[forest]".') from error
+from fedjax_unlearn._internal import imports
+
+numba = imports.optional("numba", "forest", "A forest")
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_unlearn._internal import hub, limits, trees
+from fedjax_unlearn._internal import hub, imports, limits, trees
 from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn._internal.hub import Pretrained
 from fedjax_unlearn.federated import Model
@@ -184,7 +184,7 @@ def _tensor(file: Path, key: str) -> np.ndarray:
 
 @contextlib.contextmanager
 def _opened(file: Path) -> Iterator[Any]:
-    safetensors = hub.library("safetensors")
+    safetensors = imports.optional("safetensors", "text", "A pretrained model")
     try:
         with safetensors.safe_open(file, "np") as tensors:
             yield tensors
@@ -217,6 +217,8 @@ def adapter_files(
         "inference_mode": True,
     }
     return {
-        "adapter_model.safetensors": hub.library("safetensors.numpy").save(tensors),
+        "adapter_model.safetensors": imports.optional(
+            "safetensors.numpy", "text", "A pretrained model"
+        ).save(tensors),
         "adapter_config.json": json.dumps(config, indent=1).encode(),
     }

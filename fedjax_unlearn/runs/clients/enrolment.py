@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn._internal import hashing, hub, paths
+from fedjax_unlearn._internal import files, hashing, hub
 from fedjax_unlearn._internal.errors import InputError, name_some, require_among
 from fedjax_unlearn._internal.tasks import task_of
 from fedjax_unlearn.data import encoders, partitions, sources
@@ -50,7 +50,7 @@ def with_absolute_paths(options: Mapping[str, Any]) -> dict[str, Any]:
         if options.get(key) is not None and (
             key == "data_dir" or options[key] not in (*sources.NAMES, IN_MEMORY)
         ):
-            options[key] = str(paths.local(options[key], key).expanduser().resolve())
+            options[key] = str(files.local_path(options[key], key).expanduser().resolve())
     if isinstance(model := options.get("model"), str) and model.startswith(hub.PREFIX):
         name = model.removeprefix(hub.PREFIX)
         if name.startswith((".", "~", "/")) or Path(name).is_dir():

@@ -7,8 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_unlearn._internal import naming
-from fedjax_unlearn._internal.errors import InputError, in_order, name_some, require_among
+from fedjax_unlearn._internal.errors import (
+    InputError,
+    as_list,
+    in_order,
+    name_some,
+    require_among,
+    require_positions,
+)
 from fedjax_unlearn.data.population import Forgotten
 from fedjax_unlearn.evaluation.groups import CURVE_GROUPS
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard
@@ -53,7 +59,7 @@ def resolve(
 ) -> Target:
     """Checks what a request names: clients by id, rows by their place in the data, and classes."""
     given = {"clients": clients, "rows": rows, "classes": classes}
-    lists = {key: naming.as_list(one, key) for key, one in given.items()}
+    lists = {key: as_list(one, key) for key, one in given.items()}
     kinds, (clients, rows, classes) = [key for key in lists if lists[key]], lists.values()
     if len(kinds) > 1:
         raise InputError(
@@ -147,7 +153,7 @@ def _erasure(
         row for row in named_rows if not str(row).isdecimal() or int(str(row)) >= len(labels)
     ]:
         raise InputError(f"--rows has {name_some(wrong)}; rows count from 0 to {len(labels) - 1}.")
-    naming.require_positions(named_rows, len(labels), "--rows")
+    require_positions(named_rows, len(labels), "--rows")
     wanted = np.unique([int(str(row)) for row in named_rows]).astype(np.int64)
     # Synthetic clients find their rows by content, so a row stands for its copies there.
     keys = hashes if run.manifest.partition else np.arange(len(labels))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_unlearn._internal import factories, hub
+from fedjax_unlearn._internal import hub, imports
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.tasks import task_of
 from fedjax_unlearn.data.encoders import Encoder, Fitting
@@ -121,7 +121,7 @@ def own_model(model: Any, opening: object) -> str | OwnModel:
         return OwnModel(getattr(model, "__name__", repr(model)), model, opening)
     if ":" not in model or model.startswith(hub.PREFIX):
         return model
-    return OwnModel(model, factories.load_factory(model), opening)
+    return OwnModel(model, imports.load_factory(model), opening)
 
 
 class Members(Compiled):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import optax
 
-from fedjax_unlearn._internal import machine
+from fedjax_unlearn._internal import hosts
 from fedjax_unlearn._internal.errors import InputError, in_order, name_some
 from fedjax_unlearn._internal.options import RemovalConfig, take_options
 from fedjax_unlearn.data import encoders
@@ -138,7 +138,7 @@ def _entry(run: Session, target: Target, removal: Removal) -> dict[str, Any]:
         "hash_before": checkpoints.model_hash(run.state.params, run.state.stats),
         "hash_after": checkpoints.model_hash(removal.state.params, removal.state.stats),
         "purged": None,
-        "machine": machine.describe(),
+        "machine": hosts.describe_machine(),
     }
 
 

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from fedjax_unlearn._internal import atomic
 from fedjax_unlearn._internal.errors import InputError, name_some
+from fedjax_unlearn._internal.files import replacing
 from fedjax_unlearn.audit import receipts as pages
 from fedjax_unlearn.runs.storage import ledger
 from fedjax_unlearn.runs.storage.manifest import Manifest
@@ -128,7 +128,7 @@ def _replace_reports(store: Store, manifest: Manifest, names: list[str]) -> None
     """Leaves the verdicts in place of the reports."""
     files = pages.purged_report(manifest.ledger)
     for name, content in files.items():
-        with atomic.replacing(store.folder / name) as stream:
+        with replacing(store.folder / name) as stream:
             stream.write(content.encode())
     for name in set(names) - files.keys():
         delete(store.folder / name)

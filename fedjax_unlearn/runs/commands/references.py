@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn._internal import hashing, machine
+from fedjax_unlearn._internal import hashing, hosts
 from fedjax_unlearn.data.encoders import ArrayEncoder
 from fedjax_unlearn.data.population import Forgotten
 from fedjax_unlearn.evaluation.scoreboard import Trained, shaken
@@ -49,7 +49,7 @@ class References:
             _digest(
                 run.manifest.round,
                 run.manifest.roster.to_json(),
-                machine.arithmetic(machine.describe()),
+                hosts.arithmetic(hosts.describe_machine()),
                 *_code(run),
             )
             + "/"

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 
 from fedjax_unlearn import data, models, ogd, unlearning
-from fedjax_unlearn._internal import hosts, machine, trees
+from fedjax_unlearn._internal import hosts, trees
 from fedjax_unlearn.federated import Federation, History, ServerState, records
 from fedjax_unlearn.runs.storage import checkpoints
 from fedjax_unlearn.runs.storage.store import Store
@@ -48,7 +48,7 @@ def selftest(folder: Path | None) -> dict[str, Any]:
     }
     return {
         "devices": [str(one) for one in jax.devices()],
-        "machine": machine.describe(),
+        "machine": hosts.describe_machine(),
         "checks": {name: _holds(name, check_fn) for name, check_fn in checks.items()},
         "seconds_per_round": seconds,
     }

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from rich import filesize
 
-from fedjax_unlearn._internal import hosts, interrupts, machine, trees
+from fedjax_unlearn._internal import hosts, trees
 from fedjax_unlearn._internal.errors import InputError
+from fedjax_unlearn._internal.progress import Interrupted, deferred_interrupts
 from fedjax_unlearn.data import arrays
 from fedjax_unlearn.data.encoders import RatingsEncoder
 from fedjax_unlearn.federated import ServerState
@@ -115,7 +116,7 @@ def _train(run: Session) -> None:
             run.store.commit(manifest)
         return
     _announce(run)
-    if (here := machine.describe()) not in manifest.machines:
+    if (here := hosts.describe_machine()) not in manifest.machines:
         manifest = manifest.replace(machines=[*manifest.machines, here])
     journal, draft = Journal(run.store, manifest, job.rounds), run.history.draft()
 
@@ -127,7 +128,7 @@ def _train(run: Session) -> None:
     steps = run.federation.replace(guards=run.guards).rounds(run.state, job.rounds, into=draft)
     watch = checks.Divergence(run.federation, lambda: run.initial, job.rounds)
     due = time.monotonic() + _FIRST_CHECKPOINT_SECONDS
-    with interrupts.deferred() as signals:
+    with deferred_interrupts() as signals:
         for done, step in enumerate(steps, manifest.round + 1):
             watch.add(step)
             journal.add(step)
@@ -142,7 +143,7 @@ def _train(run: Session) -> None:
                 message = (
                     f"Saved at round {done} of {job.rounds}. The same command goes on from there."
                 )
-                raise interrupts.Interrupted(stopping, message)
+                raise Interrupted(stopping, message)
 
 
 def _announce(run: Session) -> None:

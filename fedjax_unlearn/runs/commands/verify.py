@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedjax_unlearn._internal import machine, trees
+from fedjax_unlearn._internal import hosts, trees
 from fedjax_unlearn.federated.federation import Step, first_state, train_until
 from fedjax_unlearn.runs.clients import enrolment
 from fedjax_unlearn.runs.session import Session
@@ -36,8 +36,8 @@ def verify(run: Session) -> dict[str, Any]:
     is_same = fresh.encoder == run.members.encoder and trees.same_bits(again[:3], state[:3])
     if is_same:
         reason = "A fresh training without the leavers gives this model, bit for bit."
-    elif any(one != machine.describe() for one in manifest.machines):
-        theirs = "; ".join(map(machine.in_words, manifest.machines))
+    elif any(one != hosts.describe_machine() for one in manifest.machines):
+        theirs = "; ".join(map(hosts.machine_in_words, manifest.machines))
         reason = f"A fresh training here gives other bits. Repeat it as the run was made: {theirs}."
     else:
         reason = "A fresh training without the leavers gives another model."

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_unlearn._internal import machine, npz, trees
+from fedjax_unlearn._internal import files, hosts, trees
 from fedjax_unlearn.federated import History, ServerState
 from fedjax_unlearn.federated.aggregation import Totals
 from fedjax_unlearn.federated.history import Draft, PastRequest, size_of
@@ -52,7 +52,7 @@ class StoredHistory(History):
             PastRequest(*(one.get(key, 0) for key in PastRequest._fields))
             for one in manifest.ledger
         ]
-        here = machine.arithmetic(machine.describe())
+        here = hosts.arithmetic(hosts.describe_machine())
         span = manifest.history_start, manifest.round
         kind, is_compact = manifest.config.train.history, manifest.config.train.compress_history
         return cls(
@@ -61,7 +61,7 @@ class StoredHistory(History):
             tuple(requests),
             manifest.history,
             is_compact=is_compact,
-            is_foreign=any(machine.arithmetic(one) != here for one in manifest.machines),
+            is_foreign=any(hosts.arithmetic(one) != here for one in manifest.machines),
             store=store,
             initial_fn=initial_fn,
         )
@@ -195,7 +195,7 @@ def _records(content: bytes, initial: ServerState) -> list[RoundRecord]:
     with np.lib.npyio.NpzFile(io.BytesIO(content)) as archive:
         assert archive.zip is not None
         for name in archive.files:
-            found = npz.view(content, archive.zip.getinfo(f"{name}.npy"))
+            found = files.npz_view(content, archive.zip.getinfo(f"{name}.npy"))
             arrays[name] = archive[name] if found is None else found
     if "keep" in arrays:
         arrays["keep"] = np.unpackbits(arrays["keep"], count=arrays["ends/keep"][-1]).astype(bool)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn._internal import hosts
-from fedjax_unlearn._internal.errors import InputError, name_some
+from fedjax_unlearn._internal import hosts, imports
+from fedjax_unlearn._internal.errors import name_some
 from fedjax_unlearn.audit.metrics import finite_or_none
 from fedjax_unlearn.federated.federation import Federation, Step
 from fedjax_unlearn.runs.storage.manifest import File, Manifest
@@ -123,11 +123,7 @@ def _as_text(lines: Iterable[dict[str, Any]]) -> str:
 
 
 def _tensorboard_writer() -> Any:
-    try:
-        from tensorboardX import SummaryWriter
-    except ImportError as error:
-        raise InputError('--tensorboard needs an extra: pip install ".[tensorboard]".') from error
-    return SummaryWriter
+    return imports.optional("tensorboardX", "tensorboard", "--tensorboard").SummaryWriter
 
 
 def _write_events(folder: Path, lines: Iterable[dict[str, Any]]) -> None:

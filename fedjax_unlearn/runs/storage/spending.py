@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedjax_unlearn._internal import accounting
-from fedjax_unlearn._internal.spending import Spending
+from fedjax_unlearn._internal.accounting import Spending
 from fedjax_unlearn.runs.config import NAMED_DATA_SETS
 
 if TYPE_CHECKING:

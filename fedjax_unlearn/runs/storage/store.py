@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fedjax_unlearn._internal import hosts, locks, paths
+from fedjax_unlearn._internal import files, hosts, locks
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.runs.storage import manifest as manifests
 from fedjax_unlearn.runs.storage.manifest import File, Manifest
@@ -47,7 +47,7 @@ class Store:
     """Reads and writes the files of one run. Unless it is `private`, a job's processes share it."""
 
     def __init__(self, folder: Path, private: bool = False) -> None:
-        self.folder = paths.local(folder, "workdir")
+        self.folder = files.local_path(folder, "workdir")
         self._private = private
         self._lock: locks.Lock | None = None
         self._once: Callable[[Callable[[], Any]], Any] = (

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from fedjax_unlearn._internal import factories
+from fedjax_unlearn._internal import imports
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.unlearning.methods import (
     ascent,
@@ -100,7 +100,7 @@ def build(name: Method | Policy | str, given: Mapping[str, Any]) -> Method | Pol
 
 def _factory(name: str) -> Callable[..., Method | Policy]:
     if ":" in name:
-        return factories.load_factory(name)
+        return imports.load_factory(name)
     if name not in METHODS:
         raise InputError(
             f"There is no method '{name}'. Use {', '.join(METHODS)} or package.module:factory."

@@ -6,17 +6,51 @@ that behind, and the next writer of the same path deletes it.
 
 import contextlib
 import fcntl
+import functools
 import glob
+import io
+import math
 import os
+import re
 import secrets
 import shutil
+import struct
+import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
+
+import platformdirs
+
+from fedjax_unlearn._internal.errors import InputError
+
+CACHE_VARIABLE = "FEDJAX_UNLEARN_CACHE"
+_NPY_MAGIC = b"\x93NUMPY\x01\x00"
+# One slash is enough: pathlib has already made `gs://b` the relative path `gs:/b`.
+_URL = re.compile(r"([a-z][a-z0-9+.-]+):/", re.IGNORECASE)
 
 # Within a folder whose files are being replaced: their old and new content, and a link to either.
 _SWITCH = ".switch.partial"
 _OLD, _NEW, _CURRENT = "old", "new", "current"
+
+
+def local_path(path: str | os.PathLike[str], flag: str) -> Path:
+    """The path that `--flag` names, unless it is a URL."""
+    if url := _URL.match(os.fspath(path)):
+        remedy = (
+            'Work in a folder, and move the run to or from a bucket with "python -m launch copy".'
+            if flag == "workdir"
+            else "Name a path on this machine, or on a file system that it has mounted."
+        )
+        raise InputError(f"--{flag} cannot be a {url[1]}:// address. {remedy}")
+    return Path(path)
+
+
+def cache_folder(name: str) -> Path:
+    """One folder of the cache, which may not exist yet."""
+    return (
+        Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("fedjax_unlearn")) / name
+    )
 
 
 @contextlib.contextmanager
@@ -172,3 +206,29 @@ def _lock(descriptor: int, operation: int = fcntl.LOCK_EX) -> None:
         raise
     except OSError:
         return
+
+
+def npz_view(content: Any, member: zipfile.ZipInfo) -> Any:
+    """One member of the archive in a buffer, or `None` unless it is stored plainly.
+
+    Its CRC is not checked.
+    """
+    import numpy as np
+
+    # A member's own header has 30 bytes, ending in the lengths of the two fields that follow it.
+    start = member.header_offset + 30
+    start += sum(struct.unpack_from("<HH", content, start - 4))
+    if member.compress_type != zipfile.ZIP_STORED or content[start : start + 8] != _NPY_MAGIC:
+        return None
+    length = 10 + struct.unpack_from("<H", content, start + 8)[0]
+    shape, is_fortran, dtype = _parse_header(content[start + 8 : start + length])
+    if dtype.hasobject or length + dtype.itemsize * math.prod(shape) != member.file_size:
+        return None
+    return np.ndarray(shape, dtype, content, start + length, order="F" if is_fortran else "C")
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, Any]:
+    import numpy as np
+
+    return np.lib.format.read_array_header_1_0(io.BytesIO(header))
