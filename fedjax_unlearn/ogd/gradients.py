@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedjax_unlearn.ogd import independence, nnx_modules
 from fedjax_unlearn.ogd.layout import PyTree, leading_size, replicate
 
 ApplyFn = Callable[[Any, Any], jax.Array]
@@ -62,21 +63,17 @@ class ProtectedOutputs:
 
 def as_partial(apply_fn: ApplyFn) -> ApplyFn:
     """Makes a function fit to be an argument of `jit`."""
+    if nnx_modules.is_module(apply_fn):
+        return nnx_modules.split(apply_fn)[0]
     if not callable(apply_fn):
         raise TypeError(f"apply_fn must be a function of (params, inputs), not {apply_fn!r}.")
     is_partial = isinstance(apply_fn, jax.tree_util.Partial)
     return apply_fn if is_partial else jax.tree_util.Partial(apply_fn)
 
 
-@jax.jit
-def _apply_to_one(apply_fn: ApplyFn, params: PyTree, inputs: PyTree) -> jax.Array:
-    """The model on a batch of one; jitted so that its shape is traced only once."""
-    return apply_fn(params, jax.tree.map(lambda x: jnp.zeros((1, *x.shape[1:]), x.dtype), inputs))
-
-
 def _num_classes(apply_fn: ApplyFn, params: PyTree, inputs: PyTree) -> int:
     """The model's outputs per example, after checking their form."""
-    out = _apply_to_one.eval_shape(apply_fn, params, inputs)
+    out = independence.apply_to_zeros.eval_shape(apply_fn, params, inputs, 1)
     if not hasattr(out, "shape") or out.shape[:1] != (1,) or len(out.shape) > 2:
         raise ValueError(
             "apply_fn must return one array, [n, classes] or [n], but for one example it "
@@ -119,6 +116,8 @@ def outputs_to_protect(
     size = leading_size(inputs, "inputs")
     inputs = jax.tree.map(replicate, inputs)
     num_classes = _num_classes(apply_fn, params, inputs)
+    if size:
+        independence.check_examples_are_independent(apply_fn, params, inputs)
     if num_classes == 1 or variant == "ave":
         return ProtectedOutputs(apply_fn, inputs, jnp.zeros(size, jnp.int32), "ave")
     if variant == "all":
@@ -144,7 +143,9 @@ def unmasked(
 ) -> tuple[ApplyFn, PyTree, PyTree, Any]:
     """The same arguments, in which each position that a mask keeps is an example of its own."""
     apply_fn, size = as_partial(apply_fn), leading_size(inputs, "inputs")
-    shape: Any = getattr(_apply_to_one.eval_shape(apply_fn, params, inputs), "shape", ())
+    shape: Any = getattr(
+        independence.apply_to_zeros.eval_shape(apply_fn, params, inputs, 1), "shape", ()
+    )
     if mask is None and len(shape) != 3:
         return apply_fn, params, inputs, labels
     mask = np.ones((size, shape[1]), bool) if mask is None else mask

@@ -1,11 +1,12 @@
 """Filling, reading and emptying a basis, wherever it sits in an optimizer's state."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 
-from fedjax_unlearn.ogd import stored, unstored
+from fedjax_unlearn.ogd import nnx_modules, stored, unstored
 from fedjax_unlearn.ogd.gradients import ApplyFn, outputs_to_protect, unmasked
 from fedjax_unlearn.ogd.layout import PyTree, leading_size, locate, select
 
@@ -82,8 +83,34 @@ def _edit(state: PyTree, name: str | None, edit_fn: Callable[[Any, Any], Any]) -
     nodes, structure = jax.tree.flatten(state, is_leaf=is_basis)
     position = _find(nodes, name)
     old = nodes[position]
-    nodes[position] = boxed_like(old, edit_fn(_KINDS[type(old)], unboxed(old)))
+    before = unboxed(old)
+    after = edit_fn(_KINDS[type(old)], before)
+    _warn_of_dropped(before, after)
+    nodes[position] = boxed_like(old, after)
     return jax.tree.unflatten(structure, nodes)
+
+
+def _warn_of_dropped(before: Any, after: Any) -> None:
+    """Warns if a call left directions unprotected. Under `jit` only `info` can tell."""
+    counts = before.num_dropped, before.num_nonfinite, after.num_dropped, after.num_nonfinite
+    if any(isinstance(count, jax.core.Tracer) for count in counts):
+        return
+    if after.num_dropped <= before.num_dropped:
+        return
+    num_nonfinite = int(after.num_nonfinite) - int(before.num_nonfinite)
+    num_unplaced = int(after.num_dropped) - int(before.num_dropped) - num_nonfinite
+    if num_nonfinite > 0:
+        message = f"{num_nonfinite} of the directions hold NaN or infinity, and are not protected."
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+    # A basis that compresses was asked to lose its weakest directions.
+    is_compressing = getattr(after, "moments", None) is not None
+    if num_unplaced > 0 and not is_compressing:
+        message = (
+            f"The basis is full at its capacity of {after.settings.capacity}, so {num_unplaced} of "
+            "the directions are not protected. Raise `capacity`, protect fewer examples, or use "
+            '`ogd.project(capacity, when_full="compress")`.'
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
 def protect(state: PyTree, directions: PyTree, *, name: str | None = None) -> PyTree:
@@ -96,7 +123,8 @@ def protect(state: PyTree, directions: PyTree, *, name: str | None = None) -> Py
         name: Which basis, if there are several.
 
     Returns:
-        `state` with the larger span. `info` tells whether any direction was dropped.
+        `state` with the larger span. Directions that do not fit or are not finite are dropped
+        with a `RuntimeWarning`; under `jit`, read `info` to learn of them.
 
     Examples:
         >>> tx, ones = stored.project(1), jax.numpy.ones(2)
@@ -155,11 +183,88 @@ def protect_examples(
         model_fn = node.settings.apply_fn if apply_fn is None else apply_fn
         if model_fn is None:
             raise ValueError("`ogd.project` does not know the model. Pass `apply_fn=`.")
+        if apply_fn is None and getattr(model_fn, "func", None) is nnx_modules.evaluate_module:
+            raise ValueError(
+                "This transform was built from an NNX module, whose running statistics may have "
+                "changed since. Use `ogd.protect_nnx`, or pass the module as `apply_fn=`."
+            )
         covered = locate(kind.layout(node), params, "parameters")
         outputs = outputs_to_protect(*unmasked(model_fn, params, inputs, labels, mask), variant)
         return kind.add_outputs(node, outputs, params) if covered and len(outputs) else node
 
     return _edit(state, name, add)
+
+
+def protect_nnx(
+    optimizer: Any,
+    model: Any,
+    inputs: PyTree,
+    labels: Any = None,
+    variant: str = "gtl",
+    *,
+    mask: Any = None,
+    name: str | None = None,
+    freeze_statistics: bool = True,
+) -> None:
+    """Protects an NNX module's evaluation-mode outputs on some examples, in place.
+
+    The module may be in any mode, and may have Dropout and BatchNorm. No projection can hold the
+    outputs still while BatchNorm's running statistics drift towards a later task, so this also
+    freezes the statistics. Dropout stays as it is, and BatchNorm's scale and bias still learn.
+
+    Args:
+        optimizer: An `nnx.Optimizer` whose chain ends in `project(capacity)` or in
+            `project_examples(model, capacity)`.
+        model: An `nnx.Module`, for which `model(inputs)` is `[n, classes]` or `[n]`.
+        inputs: An array or a pytree, with leaves `[n, ...]`.
+        labels: `[n]` class indices, if the variant needs them.
+        variant: One of `VARIANTS`.
+        mask: `[n]` or, along a sequence, `[n, length]`; see `output_gradients`.
+        name: Which basis, if there are several.
+        freeze_statistics: Whether to set `use_running_average=True` and `momentum=1.0` on each
+            `nnx.BatchNorm`. The statistics then stay fixed even after `model.train()`, but that
+            call makes the next task train on batch statistics that evaluation does not use, so
+            follow it with `model.set_attributes(use_running_average=True)`. A checkpoint does not
+            hold these settings. Pass False if you keep statistics for each task yourself.
+
+    Examples:
+        >>> import optax
+        >>> from flax import nnx
+        >>> from fedjax_unlearn import ogd
+        >>> rngs = nnx.Rngs(0)
+        >>> norm, dropout = nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)
+        >>> model = nnx.Sequential(norm, dropout, nnx.Linear(8, 2, rngs=rngs))
+        >>> old, new = jax.random.normal(jax.random.key(0), (2, 4, 8))
+        >>> tx = optax.chain(optax.sgd(0.01), ogd.project_examples(model, capacity=8))
+        >>> optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        >>> ogd.protect_nnx(optimizer, model, old, variant="all")
+
+        A step on the new examples now leaves the outputs on the old ones where they were.
+
+        >>> before = nnx.clone(model)
+        >>> _ = optimizer.update(model, nnx.grad(lambda model: (model(new) ** 2).mean())(model))
+        >>> _ = model.eval(), before.eval()
+        >>> bool(abs(model(old) - before(old)).max() < 1e-3 < abs(model(new) - before(new)).max())
+        True
+    """
+    if not nnx_modules.is_module(model) or not hasattr(optimizer, "opt_state"):
+        raise TypeError(
+            f"Expected an nnx.Optimizer and an nnx.Module, not {type(optimizer).__name__} and "
+            f"{type(model).__name__}. For other models, use `ogd.protect_examples`."
+        )
+    apply_fn, params = nnx_modules.split(model)
+    optimizer.opt_state = protect_examples(
+        optimizer.opt_state,
+        params,
+        inputs,
+        labels,
+        variant,
+        mask=mask,
+        apply_fn=apply_fn,
+        name=name,
+    )
+    if freeze_statistics:
+        nnx_modules.freeze_statistics(model)
 
 
 def info(state: PyTree, *, name: str | None = None) -> BasisInfo:

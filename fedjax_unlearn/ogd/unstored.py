@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from fedjax_unlearn.ogd import jacobian
-from fedjax_unlearn.ogd.gradients import ApplyFn, ProtectedOutputs, as_partial
+from fedjax_unlearn.ogd import jacobian, nnx_modules
+from fedjax_unlearn.ogd.gradients import ProtectedOutputs, as_partial
 from fedjax_unlearn.ogd.jacobian import Jacobian
 from fedjax_unlearn.ogd.layout import (
     Layout,
@@ -58,7 +58,11 @@ class ProjectExamplesState(NamedTuple):
 
 
 def project_examples(
-    apply_fn: ApplyFn, capacity: int, *, refresh: bool = False, name: str | None = None
+    apply_fn: Callable[..., jax.Array],
+    capacity: int,
+    *,
+    refresh: bool = False,
+    name: str | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """The projection of `project`, `u - J^T (J J^T)^+ J u`, with no stored basis.
 
@@ -68,9 +72,10 @@ def project_examples(
     with `protect_examples`. Each such call changes the structure of the state.
 
     Args:
-        apply_fn: `(params, inputs) -> [n, classes]` or `[n]`.
+        apply_fn: `(params, inputs) -> [n, classes]` or `[n]`, in evaluation mode. Or an
+            `nnx.Module`, to be protected with `protect_nnx`.
         capacity: The most directions to hold, dependent ones included. Later ones are
-            dropped, and `info` counts them.
+            dropped with a warning, and `info` counts them.
         refresh: Whether `protect_examples` also retakes all earlier examples' gradients at the
             new parameters (OGD+; Bennani and Sugiyama, 2020).
         name: Tells this basis from others in the same optimizer.
@@ -83,8 +88,10 @@ def project_examples(
         >>> tx.update(jnp.array([3.0, 4.0]), state)[0].tolist()
         [0.0, -4.0]
     """
-    as_partial(apply_fn)  # Refuses what is not a function now, rather than at first use.
-    settings = BasisConfig(capacity, name, apply_fn, refresh)
+    checked_fn = as_partial(apply_fn)  # Refuses what is not a function now, not at first use.
+    # A module changes as it trains, so the state holds a copy, from which `unpack` reads the form.
+    model_fn = checked_fn if nnx_modules.is_module(apply_fn) else apply_fn
+    settings = BasisConfig(capacity, name, model_fn, refresh)
 
     def init(params: PyTree) -> ProjectExamplesState:
         covered = layout_of(params)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import warnings
 
 import chex
 import jax
@@ -73,6 +74,20 @@ def test_a_traced_label_outside_the_classes_is_counted(tx):
     protect = jax.jit(ogd.protect_examples, static_argnames="apply_fn")
     state = protect(tx.init(WEIGHTS), WEIGHTS, INPUTS, np.array([0, 3, 1, 2]), apply_fn=linear)
     assert ogd.info(state)[:3] == (3, 1, 1)
+
+
+@both_transforms
+def test_dropped_directions_are_warned_of_outside_jit(tx):
+    rows = np.eye(15, dtype=np.float32).reshape(15, 5, 3)
+    with warnings.catch_warnings(action="error"):
+        state = ogd.protect(tx.init(WEIGHTS), rows[:3])
+    with pytest.warns(RuntimeWarning, match="capacity of 4, so 2 of the directions") as caught:
+        state = ogd.protect(state, rows[3:6])
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        state = ogd.clear(state)
+    with pytest.warns(RuntimeWarning, match="3 of the directions hold NaN"):
+        ogd.protect(state, rows[:3] * np.nan)
 
 
 @both_transforms
