@@ -13,7 +13,8 @@ from fedjax_unlearn._internal.progress import silent
 from fedjax_unlearn.data import partitions
 from fedjax_unlearn.evaluation import groups
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard
-from fedjax_unlearn.federated import Federation, ServerState, rates
+from fedjax_unlearn.federated import Federation, ServerState
+from fedjax_unlearn.federated.optimizers import over_rounds
 from fedjax_unlearn.runs import Run
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage.store import Store
@@ -32,7 +33,7 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
     "server_momentum": {"client_optimizer": _SGD, "server_optimizer": optax.sgd(0.5, 0.8)},
     "scheduled": {
         "client_optimizer": optax.sgd(0.1),
-        "client_lr_schedule": rates.over_rounds("cosine", 5, 70),
+        "client_lr_schedule": over_rounds("cosine", 5, 70),
         "clip_norm": 0.3,
     },
 }

@@ -15,11 +15,11 @@ from fedjax_unlearn.evaluation import groups
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard, Trained, marks
 from fedjax_unlearn.federated import Federation, History, ServerState
 from fedjax_unlearn.unlearning import Method, Policy, Removal
-from fedjax_unlearn.unlearning.forget import check, remove
+from fedjax_unlearn.unlearning.forget import remove
 from fedjax_unlearn.unlearning.forget_set import ForgetSet, Leavers, split
 from fedjax_unlearn.unlearning.methods import build
-from fedjax_unlearn.unlearning.protocol import KEYWORDS, obstacle
-from fedjax_unlearn.unlearning.residuals import Replay
+from fedjax_unlearn.unlearning.protocol import KEYWORDS, check, obstacle
+from fedjax_unlearn.unlearning.request import Request
 
 DEFAULT_METHODS = ("retrain", "drop", "noise", "reset_rows", "fedrecovery", "residual", "auto")
 
@@ -65,6 +65,8 @@ def compare(
     config = take_options(RemovalConfig, options)
     if options:
         raise InputError(f"compare has no option {name_some(options)}.")
+    if not federation.backend.holds_examples:
+        raise InputError("compare scores the clients' examples, and these clients train elsewhere.")
     forget_set = split(federation, leavers)
     board = Scoreboard(groups.of_forget_set(forget_set, held_out=held_out))
     chosen = [build(one, {}) for one in methods or DEFAULT_METHODS]
@@ -102,22 +104,20 @@ class Comparison:
                 f"`continue_rounds` is {continue_rounds}; it must be 0 or more.",
                 ["continue_rounds"],
             )
-        replay = Replay(*self._request)
-        methods = [
-            one
-            for one in methods
-            if named or isinstance(one, Policy) or not obstacle(one, replay, _own(one, options))
-        ]
+        usable = []
         for method in methods:
-            check(method, replay, _own(method, options))
+            request = Request(*self._request, _options_for(method, options), rewrite=False)
+            if named or isinstance(method, Policy) or not obstacle(method, request):
+                check(method, request)
+                usable.append(method)
 
         removals: dict[int, Removal] = {}
-        # Retraining is the measure of the others, and noise is to be as large as their corrections.
+        # Retraining goes first, as the measure of the others. Noise goes last, to match their size.
         for at, method in sorted(
-            enumerate(methods), key=lambda x: (x[1].name == "noise") - _is_exact(x[1])
+            enumerate(usable), key=lambda x: _is_noise(x[1]) - _is_exact(x[1])
         ):
             removals[at] = self.remove(method, options, removals.values())
-        pairs = [(method.name, removals[at]) for at, method in enumerate(methods)]
+        pairs = [(method.name, removals[at]) for at, method in enumerate(usable)]
         results = [self.trained(), *(self.forgotten(*pair) for pair in pairs)]
         for name, removal in pairs if continue_rounds else ():
             for guard in dict.fromkeys(("none", removal.guard["kind"])):
@@ -129,8 +129,8 @@ class Comparison:
         self, method: Method | Policy, options: RemovalConfig, earlier: Iterable[Removal] = ()
     ) -> Removal:
         """Applies a method. Unless it has a size, `noise` matches the largest earlier move."""
-        options = _own(method, options)
-        if method.name == "noise" and options.noise_scale is None and options.epsilon is None:
+        options = _options_for(method, options)
+        if _is_noise(method) and options.noise_scale is None and options.epsilon is None:
             norms = [one.info["correction_norm"] for one in earlier if not one.method.exact]
             scale = max(norms, default=0) / math.sqrt(optax.tree.size(self._trained[1].params))
             options = dataclasses.replace(options, noise_scale=scale)
@@ -185,14 +185,18 @@ class Comparison:
         return {"method": name, "stage": stage, "guard": "none", "metrics": metrics}
 
 
+def _is_noise(method: Method | Policy) -> bool:
+    return isinstance(method, Method) and method.is_noise
+
+
 def _is_exact(method: Method | Policy) -> bool:
     return isinstance(method, Method) and method.exact
 
 
-def _own(method: Method | Policy, options: RemovalConfig) -> RemovalConfig:
+def _options_for(method: Method | Policy, options: RemovalConfig) -> RemovalConfig:
     """Retraining and the controls are only what their names say, whatever is asked for."""
     if _is_exact(method):
         return RemovalConfig()
-    if method.name in ("drop", "reset_rows"):
+    if isinstance(method, Method) and method.is_control and not method.is_noise:
         return dataclasses.replace(options, noise_scale=None, epsilon=None, distance_bound=None)
     return options

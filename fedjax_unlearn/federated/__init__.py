@@ -13,10 +13,11 @@ from fedjax_unlearn.federated.clients import Clients, pack_clients
 from fedjax_unlearn.federated.federation import Federation
 from fedjax_unlearn.federated.history import History
 from fedjax_unlearn.federated.model import Model, Table, freeze
+from fedjax_unlearn.federated.optimizers import proximal
 from fedjax_unlearn.federated.placement import client_mesh
-from fedjax_unlearn.federated.proximal import proximal
-from fedjax_unlearn.federated.round import Algorithm, RoundInfo, ServerState, fed_avg
+from fedjax_unlearn.federated.round import Algorithm, RoundInfo, fed_avg
 from fedjax_unlearn.federated.selector import Selector
+from fedjax_unlearn.federated.state import ServerState
 from fedjax_unlearn.federated.timeline import Timeline
 
 __all__ = [

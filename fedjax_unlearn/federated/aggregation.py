@@ -80,6 +80,8 @@ def as_aggregator(rule: Aggregator | Callable[[PyTree, Any], PyTree] | None) -> 
     """
     if rule is None or isinstance(rule, Aggregator):
         return rule or MEAN
+    if not callable(rule):
+        raise ValueError(f"aggregator is {rule!r}; give an Aggregator or a function.")
 
     def aggregate_fn(cohort: Updates) -> PyTree:
         is_used = cohort.weights > 0

@@ -16,8 +16,9 @@ from fedjax_unlearn.federated.clients import Clients, lay_out
 from fedjax_unlearn.federated.cohort import Slots
 from fedjax_unlearn.federated.model import Model
 from fedjax_unlearn.federated.records import RoundRecord
-from fedjax_unlearn.federated.round import Recipe, RoundInfo, ServerState, server_step
+from fedjax_unlearn.federated.round import Recipe, RoundInfo, server_step
 from fedjax_unlearn.federated.selector import Selector
+from fedjax_unlearn.federated.state import ServerState
 from fedjax_unlearn.federated.timeline import Timeline
 
 Report = tuple[ServerState, RoundInfo, Any]
@@ -128,7 +129,12 @@ class Remote(Backend):
     """
 
     def __init__(self, train_fn: TrainCohortFn, sizes: Mapping[Any, int]) -> None:
-        self._train_fn, self._sizes = train_fn, {str(name): size for name, size in sizes.items()}
+        self._train_fn = train_fn
+        self._sizes = {str(name): size for name, size in sizes.items()}
+        if len(self._sizes) < len(sizes):
+            raise InputError("Two clients' ids are the same as text, such as 7 and '7'.")
+        if min(sizes.values(), default=0) < 1:
+            raise InputError("sizes must name at least one client, and give each 1 or more.")
         self.ids = tuple(sorted(self._sizes))
         counts = np.array([self._sizes[name] for name in self.ids])
         self._clients = lay_out(self.ids, counts, None, np.zeros(0, np.float32))
@@ -146,9 +152,7 @@ class Remote(Backend):
     def train_cohort(
         self, model: Model, recipe: Recipe, state: ServerState, cohort: np.ndarray, **options: Any
     ) -> RoundRecord:
-        if any(options.get(key) is not None for key in ("keep", "work", "starts")):
-            raise InputError("A client that trains elsewhere runs only ordinary rounds.")
-        info = self._ask(state, cohort, keep_updates=options["updates"])
+        info = self._ask(recipe, state, cohort, keep_updates=options["updates"])
         return records.record_round(state, info, self._clients)
 
     def rounds(
@@ -162,10 +166,12 @@ class Remote(Backend):
         aggregator = aggregation.as_aggregator(recipe.aggregator)
         for round in range(int(state.round), until):
             cohort = schedule.cohort_of(self._clients, state.seed, round, recipe.clients_per_round)
-            info = self._ask(state, cohort, recipe.keep_updates or not aggregator.is_linear)
+            info = self._ask(recipe, state, cohort, recipe.keep_updates or not aggregator.is_linear)
             if info.totals.weight > 0:
                 chained = state.opt_state, guard_state
-                updates = aggregation.Updates(info.totals, info.slots.weights, info.slots.updates)
+                updates = aggregation.Updates(
+                    info.totals, info.slots.weights, info.slots.updates, num_drawn=len(cohort)
+                )
                 aggregate = aggregator.aggregate_fn(updates)
                 params, (opt_state, _) = server_step(
                     recipe.server_optimizer, state.params, chained, aggregate
@@ -176,19 +182,31 @@ class Remote(Backend):
                 info = info._replace(slots=info.slots._replace(updates=None, touched=None))
             yield state, info, trees.is_finite(state)
 
-    def _ask(self, state: ServerState, cohort: np.ndarray, keep_updates: bool) -> RoundInfo:
-        ids, params = [self.ids[at] for at in cohort], jax.device_get(state.params)
+    def _ask(
+        self, recipe: Recipe, state: ServerState, cohort: np.ndarray, keep_updates: bool
+    ) -> RoundInfo:
+        """Calls `train_fn` for one cohort, and checks the reply."""
+        ids = [self.ids[at] for at in cohort]
+        params = jax.device_get(state.params)
         updates, weights = self._train_fn(params, ids, int(state.round))
-        updates, weights = jax.tree.map(np.asarray, updates), np.asarray(weights, np.float32)
+        updates = jax.tree.map(np.asarray, updates)
+        weights = np.asarray(weights, np.float32)
         shapes = jax.tree.map(lambda leaf: (len(ids), *leaf.shape), params)
         if jax.tree.map(np.shape, updates) != shapes or weights.shape != (len(ids),):
             raise InputError(
                 f"For {len(ids)} clients, train_fn must give as many weights, and updates of the "
                 f"shapes {shapes}."
             )
+        if not (np.isfinite(weights) & (weights >= 0)).all():
+            raise InputError(f"train_fn gave the weights {weights}. Give finite ones of 0 or more.")
+        if recipe.weighting == "uniform":
+            weights = np.sign(weights)
+        # A client that did not answer trained on no example, so it is not reported as diverged.
+        num_kept = np.where(weights > 0, self._clients.sizes[cohort], 0)
         norms = np.asarray(jax.vmap(optax.tree.norm)(updates), np.float32)
         weights = np.where(np.isfinite(norms), weights, 0)
-        slots = Slots(weights, norms, np.full(len(ids), np.nan, np.float32))  # type: ignore[arg-type]
+        losses = np.full(len(ids), np.nan, np.float32)
+        slots = Slots(weights, norms, losses, num_kept=num_kept)  # type: ignore[arg-type]
         if keep_updates:
             slots = slots._replace(updates=updates, touched={})
         totals = aggregation.sum_updates(trees.widen(updates), {}, weights)  # type: ignore[arg-type]

@@ -124,7 +124,8 @@ class CohortTrainer:
         slots = Slots(weights, norms, result.loss)
         if clients.keep is not None:
             slots = slots._replace(num_kept=result.num_kept)
-        if judge_fn := self.judge_fn:
+        judge_fn = self.judge_fn
+        if judge_fn:
             judged = placement.side_by_side(
                 lambda update, stats: judge_fn(
                     sent._replace(params=sent.moved_by(update), stats=stats)
@@ -152,7 +153,8 @@ class CohortTrainer:
             result = self.local.train(sent, clients, chunk)
         else:
             result = placement.side_by_side(train_from, sent.starts, chunk)
-        if (tx := self.update_transform) is None:
+        tx = self.update_transform
+        if tx is None:
             return result
         state = tx.init(sent.params)
         return result._replace(

@@ -14,16 +14,17 @@ from jax.sharding import Mesh
 from fedjax_unlearn._internal import trees
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.trees import PyTree
-from fedjax_unlearn.federated import checks, placement, privacy, programs, records, stepping
+from fedjax_unlearn.federated import placement, privacy, programs, records, stepping
 from fedjax_unlearn.federated import selector as selectors
 from fedjax_unlearn.federated.backend import Backend, Report
 from fedjax_unlearn.federated.clients import Clients, lay_out, padded_size
 from fedjax_unlearn.federated.feed import Feed, Shipment
-from fedjax_unlearn.federated.model import Model
+from fedjax_unlearn.federated.model import Model, check_batches
 from fedjax_unlearn.federated.records import RoundRecord
-from fedjax_unlearn.federated.round import FED_AVG, Recipe, RoundInfo, ServerState
+from fedjax_unlearn.federated.round import FED_AVG, Recipe, RoundInfo
 from fedjax_unlearn.federated.schedule import NOBODY
 from fedjax_unlearn.federated.selector import Selector
+from fedjax_unlearn.federated.state import ServerState
 
 # Outside a whole round, so many clients' updates are on the devices at once.
 _SLOTS = 8
@@ -90,7 +91,7 @@ class Compiled(Backend):
         feed, sizes = self._feed(recipe), self.clients.sizes[: len(self.ids)]
         state, guard_state = placement.agreed((state, guard_state), feed.mesh)
         fixed = stepping.Fixed(model, guard_state, self.selector and self.selector.data)
-        checks.check_batches(state.stats, sizes, recipe.batch_size)
+        check_batches(state.stats, sizes, recipe.batch_size)
         if recipe.noise_multiplier:
             if not sizes.all():
                 raise InputError(

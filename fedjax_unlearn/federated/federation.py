@@ -15,21 +15,15 @@ from fedjax_unlearn._internal import trees
 from fedjax_unlearn._internal.accounting import UNBOUNDED, Spending
 from fedjax_unlearn._internal.errors import InputError, name_some, require_among
 from fedjax_unlearn._internal.trees import PyTree
-from fedjax_unlearn.federated import checks, compiled, records, schedule
+from fedjax_unlearn.federated import compiled, records, schedule
 from fedjax_unlearn.federated.backend import Backend
 from fedjax_unlearn.federated.clients import Clients, pack_clients
 from fedjax_unlearn.federated.history import Draft, History
-from fedjax_unlearn.federated.lineage import Lineage, checksum
-from fedjax_unlearn.federated.model import Model
+from fedjax_unlearn.federated.model import Model, check_labels
 from fedjax_unlearn.federated.records import RoundRecord
-from fedjax_unlearn.federated.round import (
-    FED_AVG,
-    Recipe,
-    RoundInfo,
-    ServerState,
-    default_weighting,
-)
+from fedjax_unlearn.federated.round import FED_AVG, Recipe, RoundInfo, default_weighting
 from fedjax_unlearn.federated.selector import Selector
+from fedjax_unlearn.federated.state import Lineage, ServerState, checksum
 from fedjax_unlearn.federated.timeline import Timeline
 
 # How often a history keeps the server optimizer's state, if that is at most so many models large.
@@ -127,23 +121,30 @@ class Federation:
                 f"The model is a {type(model).__name__}, not a federated.Model. "
                 "models.as_model makes one of a Flax module."
             )
+        if isinstance(examples, Backend) and selector is not None:
+            raise InputError("A selector goes with {id: (inputs, labels)}, not with a Backend.")
         if isinstance(examples, Backend) and not examples.holds_examples:
+            # Such clients bring their own local training, so these two are never used.
             keywords = {"client_optimizer": UNGUARDED, "batch_size": 1} | keywords
         keywords["server_optimizer"] = keywords.get("server_optimizer") or FED_AVG
         if keywords.get("weighting") is None:
             keywords["weighting"] = default_weighting(keywords.get("noise_multiplier", 0))
-        self.model, self.recipe = model, Recipe(**keywords)
+        self.model = model
+        self.recipe = Recipe(**keywords)
         algorithm = self.recipe._replace(selector=selector).algorithm(model)  # Checks the keywords.
         if not isinstance(examples, Backend):
             clients = pack_clients({name: _as_arrays(*own) for name, own in examples.items()})
             like = jax.eval_shape(algorithm.init, np.uint32(0))
-            checks.check_labels(model, like.params, like.stats, clients)
+            check_labels(model, like.params, like.stats, clients)
             ids = sorted(map(str, examples))
             examples = compiled.Compiled(ids, clients, selector, stream, rounds_per_dispatch)
         self.backend: Any = examples
         if not isinstance(joined, Timeline):
-            joined = Timeline.of(
-                dict(zip(self.ids, self.clients.sizes, strict=False)), joined or {}
+            sizes = dict(zip(self.ids, self.clients.sizes, strict=False))
+            joined = Timeline.of(sizes, joined or {})
+        if tuple(joined.joined) != self.ids:
+            raise InputError(
+                f"A Timeline must list every client, in the order {name_some(self.ids)}."
             )
         self.timeline = joined
         self.guards: GuardSchedule | None = None
@@ -180,7 +181,8 @@ class Federation:
         """
         if rounds < 0:
             raise InputError(f"rounds is {rounds}; it must be 0 or more.")
-        first, until = int(state.round), int(state.round) + rounds
+        first = int(state.round)
+        until = first + rounds
         if history is None:
             history = History("full" if self.recipe.keep_updates else "replay", first, first)
         history.require_state(state)
@@ -189,9 +191,11 @@ class Federation:
         lineage.require_retained(self.timeline, self.clients.sizes)
         if first == 0:
             history = dataclasses.replace(history, initial=state)
-        draft, left_out = history.draft(), set[str]()
+        draft = history.draft()
+        left_out: set[str] = set()
         for step in self.rounds(state, until, into=draft):
-            state, left_out = step.after, left_out | set(step.left_out)
+            state = step.after
+            left_out.update(step.left_out)
         if left_out:
             text = f"Client {name_some(sorted(left_out))} sent updates that were not finite."
             warnings.warn(f"{text} Those were left out.", stacklevel=2)
@@ -218,7 +222,9 @@ class Federation:
             keep_updates: Whether each step's `info.slots` holds every client's update.
             into: A draft of a history, which gets the record of each round.
         """
-        kind, lineage, failing = into.kind if into else "none", state.lineage, set[str]()
+        kind = into.kind if into else "none"
+        lineage = state.lineage
+        failing: set[str] = set()
         if lineage:
             lineage.require_retained(self.timeline, self.clients.sizes)
         changes = self.timeline.changes()
@@ -269,6 +275,9 @@ class Federation:
             updates: Whether the record holds each client's update beside the totals.
             starts: Each client's own parameters to start from. A client may then appear twice.
         """
+        is_ordinary = all(option is None for option in (keep, work, loss_fn, starts))
+        if not (is_ordinary or self.backend.holds_examples):
+            raise InputError("A client that trains elsewhere runs only ordinary rounds.")
         return self.backend.train_cohort(
             self.model if loss_fn is None else self.model._replace(loss_fn=loss_fn),
             self.recipe,

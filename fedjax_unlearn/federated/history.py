@@ -12,9 +12,8 @@ import jax
 import numpy as np
 
 from fedjax_unlearn._internal.errors import InputError
-from fedjax_unlearn.federated.lineage import Lineage, checksum
 from fedjax_unlearn.federated.records import RoundRecord
-from fedjax_unlearn.federated.round import ServerState
+from fedjax_unlearn.federated.state import Lineage, ServerState, checksum
 
 KINDS = ("replay", "full", "none")
 

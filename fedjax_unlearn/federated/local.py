@@ -11,7 +11,7 @@ import optax
 
 from fedjax_unlearn._internal import trees
 from fedjax_unlearn._internal.trees import PyTree
-from fedjax_unlearn.federated import bases, schedule
+from fedjax_unlearn.federated import optimizers, schedule
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.model import Model
 
@@ -94,7 +94,7 @@ class LocalTrainer:
             table.path: jnp.zeros(shapes[table.path][0], bool) for table in self.model.tables
         }
         start = _Carry(
-            sent.params, sent.stats, bases.without_bases(opt_state), touched, jnp.float32(0)
+            sent.params, sent.stats, optimizers.without_bases(opt_state), touched, jnp.float32(0)
         )
 
         def client_step(index: jax.Array, carry: _Carry, slot: jax.Array | int) -> _Carry:
@@ -153,11 +153,11 @@ class LocalTrainer:
         grads, (stats, loss_sum) = jax.grad(batch_loss, has_aux=True)(small_params)
 
         dense = self._dense(carry.params)
-        opt_state = bases.with_bases(fresh_opt_state, carry.opt_state, sent.bases)
+        opt_state = optimizers.with_bases(fresh_opt_state, carry.opt_state, sent.bases)
         updates, opt_state = self.optimizer.update(self._dense(grads), opt_state, dense)
         decay = self.round_factor_fn(sent.round)
         updates = jax.tree.map(lambda u: u * jnp.asarray(decay, u.dtype), updates)
-        new = optax.apply_updates(dense, updates), stats, bases.without_bases(opt_state)
+        new = optax.apply_updates(dense, updates), stats, optimizers.without_bases(opt_state)
         if active is not None:
             new = trees.select(active, new, (dense, carry.stats, carry.opt_state))
         dense, stats, opt_leaves = new

@@ -1,19 +1,22 @@
-"""The record by which the core knows a model, and what is done with one outside a round."""
+"""A model as pure functions, and its uses outside a round: evaluation, statistics and checks."""
 
 import fnmatch
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.tree_util import Partial
 
-from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal import tasks, trees
 from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn._internal.trees import PyTree
-from fedjax_unlearn.federated import programs
+from fedjax_unlearn.federated import programs, schedule
+from fedjax_unlearn.federated.clients import Clients
 
 # Examples evaluated at once. More would push a convolution's activations out of a CPU's cache.
 _BLOCK = 256
@@ -145,7 +148,8 @@ def freeze(model: Model, params: PyTree, *patterns: str) -> Model:
     """
     leaves, frozen = trees.flatten(params), dict(model.frozen or {})
     for pattern in patterns:
-        if not (paths := fnmatch.filter(leaves, pattern)):
+        paths = fnmatch.filter(leaves, pattern)
+        if not paths:
             raise InputError(f"No parameter matches {pattern!r}. They are {name_some(leaves)}.")
         frozen |= {path: jnp.asarray(leaves[path]) for path in paths}
     trained = trees.replace(params, dict.fromkeys(frozen))
@@ -190,3 +194,74 @@ def _holding(tables: tuple[Table, ...]) -> Callable[..., jax.Array]:
         return model.apply_fn(model.whole(params), inputs, *extra)
 
     return outputs
+
+
+@functools.partial(jax.jit, static_argnames="batch_size")
+def estimate_stats(
+    model: Model, params: PyTree, initial: PyTree, clients: Clients, batch_size: int
+) -> PyTree:
+    """The values at which the running averages would settle on these clients' batches.
+
+    A running average maps `s` to `m * s + (1 - m) * b`. Running a batch from all zeros and from
+    all ones gives both `m` and `b`, so one pass is enough for any momentum, and the result owes
+    nothing to the statistics so far. A leaf that is no running average gets its `initial` value.
+    """
+    zeros, ones = optax.tree.zeros_like(initial), optax.tree.ones_like(initial)
+    bits = schedule.client_bits(np.uint32(0), np.int32(0), clients.hashes)
+
+    def add_client(client: jax.Array, sums: PyTree) -> PyTree:
+        def add_batch(step: jax.Array, sums: PyTree) -> PyTree:
+            size, own = clients.sizes[client], bits[client]
+            positions, mask = schedule.batch_positions(own, size, step, batch_size)
+            inputs, _ = clients.take(clients.offsets[client] + positions)
+            key = schedule.step_key(own, step)
+            low, high = (
+                trees.widen(model.training_outputs(params, start, inputs, mask, key)[1])
+                for start in (zeros, ones)
+            )
+            rate = jax.tree.map(lambda a, b: 1 - (b - a), low, high)
+            return optax.tree.add_scale(sums, mask.sum().astype(jnp.float32), (low, rate))
+
+        num_steps = schedule.num_batches(clients.sizes[client], batch_size)
+        return jax.lax.fori_loop(0, num_steps, add_batch, sums)
+
+    lows, rates = jax.lax.fori_loop(0, len(clients.sizes), add_client, trees.widen((zeros, zeros)))
+    floor = 1e-5 * clients.sizes.sum().astype(jnp.float32)
+    return jax.tree.map(
+        lambda low, rate, old: jnp.where(rate > floor, (low / rate).astype(old.dtype), old),
+        lows,
+        rates,
+        initial,
+    )
+
+
+def check_labels(model: Model, params: PyTree, stats: PyTree, clients: Clients) -> None:
+    """Refuses classes that have no output. Under a loss of the user's own, it only warns."""
+    labels = clients.labels
+    if isinstance(labels, jax.core.Tracer) or labels.dtype.kind not in "iu" or labels.ndim > 1:
+        return
+    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), clients.inputs)
+    outputs = jax.eval_shape(lambda s, *args: model.bind(s)(*args), stats, params, one)
+    shape: tuple[int, ...] = getattr(outputs, "shape", ())
+    largest = int(labels.max())
+    if len(shape) != 2 or largest < shape[1]:
+        return
+    text = (
+        f"A label is {largest}, and the model has outputs for the classes 0 to {shape[1] - 1}. "
+        "Number the classes from 0, and give the model an output for each."
+    )
+    if model.loss_fn is tasks.cross_entropy:
+        raise InputError(text)
+    if shape[1] > 1:
+        warnings.warn(text, stacklevel=3)
+
+
+def check_batches(stats: PyTree, sizes: np.ndarray, batch_size: int) -> None:
+    """Warns where BatchNorm has nothing to normalise by."""
+    alone = sizes.sum() if batch_size == 1 else np.sum(sizes == 1)
+    if 2 * alone > sizes.sum() and any(path.endswith("/var") for path in trees.flatten(stats)):
+        warnings.warn(
+            f"{alone / sizes.sum():.0%} of the examples are alone in their batches, where "
+            "BatchNorm finds no variance between examples. Use LayerNorm or GroupNorm.",
+            stacklevel=3,
+        )

@@ -10,7 +10,8 @@ from fedjax_unlearn._internal import trees
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated.aggregation import Totals
 from fedjax_unlearn.federated.clients import Clients
-from fedjax_unlearn.federated.round import RoundInfo, ServerState
+from fedjax_unlearn.federated.round import RoundInfo
+from fedjax_unlearn.federated.state import ServerState
 
 
 class ClientUpdates(NamedTuple):

@@ -12,56 +12,19 @@ from jax.sharding import Mesh
 
 from fedjax_unlearn._internal import trees
 from fedjax_unlearn._internal.trees import PyTree
-from fedjax_unlearn.federated import aggregation, bases, checks, placement, privacy, rates, schedule
+from fedjax_unlearn.federated import aggregation, optimizers, placement, privacy, schedule
 from fedjax_unlearn.federated.aggregation import Aggregator, Totals
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.cohort import CohortResult, CohortTrainer, Slots
-from fedjax_unlearn.federated.lineage import Lineage
 from fedjax_unlearn.federated.local import Broadcast, LocalTrainer
-from fedjax_unlearn.federated.model import Model
+from fedjax_unlearn.federated.model import Model, check_labels
 from fedjax_unlearn.federated.selector import Selector
+from fedjax_unlearn.federated.state import ServerState
 from fedjax_unlearn.federated.subsets import SubsetTrainer
 
 WEIGHTINGS = ("uniform", "examples")
 FED_AVG = optax.sgd(1.0)
 """The server optimizer that adds the aggregate to the model."""
-
-
-class _Carried(NamedTuple):
-    params: PyTree
-    stats: PyTree
-    opt_state: optax.OptState
-    client_bases: list[PyTree]
-    seed: Any
-    round: Any
-    selectors: PyTree = None
-
-
-class ServerState(_Carried):
-    """All that is carried from round to round.
-
-    Attributes:
-        params: The global model.
-        stats: Its running statistics, which are averaged and never optimised.
-        opt_state: The server optimizer's state.
-        client_bases: The OGD bases of the client optimizer, whose other state starts afresh.
-        seed: With `round` and a client's id, the source of all randomness.
-        round: The number of rounds done.
-        selectors: Each client's selector. Every leaf is `[clients, ...]`, like `Clients.sizes`.
-        lineage: Its past, if `train` or `forget` returned it. This is no part of the pytree, so it
-            compiles nothing again, and a JAX transformation drops it.
-    """
-
-    lineage: Lineage | None = None
-
-    def descending_from(self, lineage: Lineage | None) -> "ServerState":
-        """The same state with this lineage."""
-        state = ServerState(*self)
-        state.lineage = lineage
-        return state
-
-    def _replace(self, **fields: Any) -> "ServerState":  # type: ignore[override]
-        return super()._replace(**fields).descending_from(self.lineage)
 
 
 class RoundInfo(NamedTuple):
@@ -202,8 +165,12 @@ def fed_avg(
     weighting = weighting or default_weighting(noise_multiplier)
     if weighting not in WEIGHTINGS:
         raise ValueError(f"weighting is {weighting!r}; use one of {WEIGHTINGS}.")
-    counts = {"batch_size": batch_size, "local_epochs": local_epochs}
-    counts |= {"clients_per_round": clients_per_round, "chunk_size": chunk_size}  # type: ignore[dict-item]
+    counts = {
+        "batch_size": batch_size,
+        "local_epochs": local_epochs,
+        "clients_per_round": clients_per_round,
+        "chunk_size": chunk_size,
+    }
     for name, count in counts.items():
         if count is not None and count < 1:
             raise ValueError(f"{name} is {count}; it must be at least 1.")
@@ -221,7 +188,7 @@ def fed_avg(
 
     server = FED_AVG if server_optimizer is None else server_optimizer
     optimizer = optax.with_extra_args_support(client_optimizer)
-    rate = rates.round_factor(client_lr_decay, client_lr_schedule)
+    rate = optimizers.round_factor(client_lr_decay, client_lr_schedule)
     local = LocalTrainer(model, optimizer, batch_size, local_epochs, rate, table_lr)
     mesh = placement.client_mesh() if mesh is None else mesh
     needs_each = keep_updates or not rule.is_linear
@@ -235,12 +202,14 @@ def fed_avg(
         stats = None if model.init_stats_fn is None else model.init_stats_fn(key)
         # A weakly typed leaf would change its type in the first round, and compile it twice.
         params, stats = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), (params, stats))
-        if missing := {table.path for table in model.tables} - set(trees.flatten(params)):
+        missing = {table.path for table in model.tables} - set(trees.flatten(params))
+        if missing:
             raise ValueError(f"The model's parameters have no table at {sorted(missing)}.")
-        checks.check_client_optimizer(client_state := local.init_optimizer(params))
+        client_state = local.init_optimizer(params)
+        optimizers.check_client_optimizer(client_state)
         if clients is not None:
-            checks.check_labels(model, params, stats, clients)
-        client_bases = bases.only_bases(client_state)
+            check_labels(model, params, stats, clients)
+        client_bases = optimizers.only_bases(client_state)
         state = ServerState(params, stats, server.init(params), client_bases, seed, jnp.int32(0))
         if subsets is None or clients is None:
             return state

@@ -15,7 +15,8 @@ from fedjax_unlearn.federated import placement, privacy, programs, schedule
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.feed import Feed
 from fedjax_unlearn.federated.model import Model
-from fedjax_unlearn.federated.round import Recipe, RoundInfo, ServerState
+from fedjax_unlearn.federated.round import Recipe, RoundInfo
+from fedjax_unlearn.federated.state import ServerState
 
 # On an accelerator, the rounds of one dispatch report about this many numbers at most.
 _NUMBERS_PER_DISPATCH = 2**22

@@ -69,7 +69,8 @@ class SubsetTrainer:
         subsets = self._on_devices(SubsetTrainer._draw, sent, clients, cohort, before, message)
         subsets = subsets._replace(keep=subsets.keep > 0)
         chosen, after = clients._replace(keep=subsets.keep), subsets.states
-        if judge_fn := self.selector.judge_fn:
+        judge_fn = self.selector.judge_fn
+        if judge_fn:
             trainer = dataclasses.replace(
                 self.trainer, judge_fn=lambda trained: judge_fn(self._server(trained))
             )

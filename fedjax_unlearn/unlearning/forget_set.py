@@ -12,11 +12,10 @@ from fedjax_unlearn._internal import trees
 from fedjax_unlearn._internal.errors import (
     InputError,
     as_list,
-    name_some,
     require_among,
     require_positions,
 )
-from fedjax_unlearn.federated import Clients, Federation, History, ServerState, schedule
+from fedjax_unlearn.federated import Clients, Federation, ServerState, schedule
 from fedjax_unlearn.federated.records import RoundRecord
 
 Leavers: TypeAlias = Iterable[Any] | Mapping[Any, Any]
@@ -90,23 +89,6 @@ def _chosen(name: str, part: Any, size: int) -> slice | np.ndarray:
     if ((chosen >= size) | (chosen < -size)).any():
         raise InputError(f"Client '{name}' has {size} examples, at positions 0 to {size - 1}.")
     return chosen.astype(int)
-
-
-def require_together(forget_set: ForgetSet, state: ServerState, history: History) -> None:
-    """Refuses a federation, a state and a history that are not of one training."""
-    history.require_state(state)
-    lineage = history.lineage or state.lineage
-    for part in filter(None, (forget_set.retained, forget_set.trained)):
-        if lineage:
-            lineage.require_retained(part.timeline, part.clients.sizes)
-        if lineage and lineage.trained is not None:
-            early = (name for name, at in part.timeline.joined.items() if at < lineage.round)
-            strangers = [name for name in early if name not in lineage.trained]
-            if strangers:
-                raise InputError(
-                    f"Client {name_some(strangers)} has not trained this model. Pass the "
-                    "federation that did, or give newcomers their first round in `joined`."
-                )
 
 
 class Participants:

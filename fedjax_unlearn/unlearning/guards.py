@@ -23,7 +23,7 @@ from fedjax_unlearn.federated.cohort import Slots
 from fedjax_unlearn.federated.federation import UNGUARDED
 from fedjax_unlearn.federated.stepping import PerClient
 from fedjax_unlearn.unlearning import sampling
-from fedjax_unlearn.unlearning.protocol import Request
+from fedjax_unlearn.unlearning.request import Request
 
 # Above this many numbers, a piece holds the examples and not their gradients.
 _MAX_STORED = 2**23
@@ -135,7 +135,7 @@ Made = tuple[Piece | None, dict[str, Any]]
 """A piece, and what the ledger says of it."""
 
 
-def _ogd(request: Request, before: PyTree, state: ServerState, change: PyTree) -> Made:
+def _ogd(request: Request, state: ServerState, change: PyTree) -> Made:
     """Protects the outputs on a sample of the leavers' examples."""
     if request.leavers is None:
         return None, {"kind": "none"}
@@ -154,7 +154,7 @@ def _ogd(request: Request, before: PyTree, state: ServerState, change: PyTree) -
             f"`ogd_variant=all` needs an `ogd_capacity` of {per_example} or more.",
             about=["ogd_variant", "ogd_capacity"],
         )
-    key = sampling.request_key("guard", state.seed, len(request.history.requests) + 1)
+    key = sampling.request_key("guard", state.seed, request.number)
     inputs, labels = sampling.sample_examples(leavers, capacity // per_example, key)
     piece: Piece = Protected(state.params, state.stats, inputs, labels, variant)
     if len(labels) * per_example * size <= _MAX_STORED:
@@ -173,13 +173,13 @@ def _gradients(
     return jax.tree.map(lambda rows: rows[: len(rows) // padded * size].copy(), found)
 
 
-def _direction(request: Request, before: PyTree, state: ServerState, change: PyTree) -> Made:
+def _direction(request: Request, state: ServerState, change: PyTree) -> Made:
     """Protects the removal's own change of the parameters. It holds no example's gradient."""
     shared = _without_private_rows(request.model, jax.device_get(change))
     return Directions(jax.tree.map(lambda x: np.asarray(x)[None], shared)), {}
 
 
-def _penalty(request: Request, before: PyTree, state: ServerState, change: PyTree) -> Made:
+def _penalty(request: Request, state: ServerState, change: PyTree) -> Made:
     """Ascends the sum of the leavers' mean losses. It holds all their examples."""
     if request.leavers is None:
         return None, {"kind": "none"}
@@ -190,21 +190,23 @@ def _penalty(request: Request, before: PyTree, state: ServerState, change: PyTre
     return Penalty(state.stats, inputs, labels, trees.grow(rates, labels.shape)), {"delta": delta}
 
 
-GUARDS: dict[str, Callable[[Request, PyTree, ServerState, PyTree], Made]] = {
+GUARDS: dict[str, Callable[[Request, ServerState, PyTree], Made]] = {
     "ogd": _ogd,
     "direction": _direction,
-    "fedosd": lambda request, before, state, change: (Anchor(before), {}),
+    "fedosd": lambda request, state, change: (Anchor(request.state.params), {}),
     "penalty": _penalty,
     "none": lambda *_: (None, {}),
 }
-"""Each takes the request, the parameters before it, the state after it, and the correction."""
+"""Each takes the request, the state after the removal, and the correction."""
 
 
 def _join(model: Model, params: PyTree, pieces: Sequence[Piece]) -> Guard:
     guard = _projection(model, params, pieces)
-    if rivals := tuple(piece for piece in pieces if isinstance(piece, Anchor | Penalty)):
+    rivals = tuple(piece for piece in pieces if isinstance(piece, Anchor | Penalty))
+    if rivals:
         guard = guard._replace(tx=_steering(guard.tx), state=((model, rivals), guard.state))
-    if anchors := tuple(piece for piece in pieces if isinstance(piece, Anchor)):
+    anchors = tuple(piece for piece in pieces if isinstance(piece, Anchor))
+    if anchors:
         totals_fn = jax.tree_util.Partial(_steered_totals, model, anchors)
         guard = guard._replace(state=PerClient(totals_fn, guard.state))
     return guard

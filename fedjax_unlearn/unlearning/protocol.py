@@ -1,67 +1,24 @@
-"""What a removal method is, what it is given, and when it can run."""
+"""What a removal method is, and which requests it can serve."""
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import numpy as np
 
 from fedjax_unlearn._internal import tasks
-from fedjax_unlearn._internal.errors import name_some
-from fedjax_unlearn._internal.options import RemovalConfig
-from fedjax_unlearn.federated import Clients, History, Model, ServerState
-from fedjax_unlearn.federated.federation import Step
-from fedjax_unlearn.federated.history import Draft
-from fedjax_unlearn.federated.records import RoundRecord
-from fedjax_unlearn.unlearning.forget_set import Participants
-from fedjax_unlearn.unlearning.optimizers import Training
-from fedjax_unlearn.unlearning.residuals import Replay, Residual
+from fedjax_unlearn._internal.errors import InputError, name_some
+from fedjax_unlearn.federated import ServerState
+from fedjax_unlearn.unlearning.guards import GUARDS
+from fedjax_unlearn.unlearning.request import CLEANED_FOR_METHOD, REBUILDING, Request
 
+KEYWORDS = ("method", "history", "dataset", "clients", "rows", "classes", "server_optimizer")
+"""The options that a removal's errors may name."""
+_LEAVES = ("corrected", "rewritten", "rebuilt", "retrained", "unchanged")
+_NEEDS_ROWS = "needs the leavers' rows"
 _Settings = ParamSpec("_Settings")
-
-
-class Request(NamedTuple):
-    """What a method may use to remove some clients, or some of their examples.
-
-    Attributes:
-        model: The model that was trained.
-        retained: The clients that stay. What they train counts towards the cost.
-        leavers: The examples that go, by client, or `None` if they are already erased.
-        residuals: One per round, oldest first. `replay.residuals()` starts them again.
-        key: Derived from the run's seed and the request's number.
-        training: How the federation trains.
-        records_fn: Streams the stored rounds as they are, with the leavers in them.
-        log_fn: Puts a round in the new history, for a method that rewrites or rebuilds it.
-        replay: Takes the leavers out of stored rounds.
-        options: The request's noise and guard.
-        on_step: To be told of each round of a retraining.
-        draft: The new history, for `Federation.rounds` to write `into`; `None` in a dry run.
-    """
-
-    model: Model
-    retained: Participants
-    leavers: Participants | None
-    residuals: Iterator[Residual]
-    key: jax.Array
-    training: Training
-    records_fn: Callable[[], Iterator[RoundRecord]]
-    log_fn: Callable[[RoundRecord], None]
-    replay: Replay
-    options: RemovalConfig = RemovalConfig()
-    on_step: Callable[[Step], None] = lambda step: None
-    draft: Draft | None = None
-
-    @property
-    def history(self) -> History:
-        """The history before the request."""
-        return self.replay.history
-
-    def leaving_examples(self) -> Clients:
-        """The leavers' examples, for a method that `needs_leavers`."""
-        assert self.leavers is not None
-        return self.leavers.clients
 
 
 class Method(NamedTuple):
@@ -90,15 +47,17 @@ class Method(NamedTuple):
             - `unchanged`: statistics and the server's optimizer stay, as after doing nothing.
         resets_rows: Whether embedding rows that no retained client touches go back to their start.
         is_control: Whether it is only a yardstick for other methods, and learns nothing from data.
+        is_noise: Whether it is the control that only adds noise. `evaluation.compare` makes that
+            noise as large as the other methods' corrections, and gives the other controls none.
         name: What the ledger calls it.
         settings: What the ledger keeps of its settings.
 
     Examples:
         >>> from fedjax_unlearn import unlearning
-        >>> from fedjax_unlearn.unlearning.samples import trained_line
+        >>> from fedjax_unlearn.unlearning.samples import trained
         >>> def halve(state, request):
         ...     return state._replace(params=state.params / 2), {}
-        >>> federation, state, history = trained_line()
+        >>> federation, state, history = trained()
         >>> removal = unlearning.forget(federation, state, history, ["C1"], Method(halve))
         >>> bool((removal.state.params == state.params / 2).all())
         True
@@ -112,6 +71,7 @@ class Method(NamedTuple):
     leaves: str = "corrected"
     resets_rows: bool = False
     is_control: bool = False
+    is_noise: bool = False
     name: str = "custom"
     settings: Mapping[str, Any] = {}
 
@@ -123,7 +83,7 @@ class Method(NamedTuple):
     @property
     def rebuilds(self) -> bool:
         """Whether it replaces the whole history."""
-        return self.leaves in ("rebuilt", "retrained")
+        return self.leaves in REBUILDING
 
     def __hash__(self) -> int:
         return hash(self[:-1])
@@ -147,9 +107,6 @@ class Policy(NamedTuple):
         return hash(self[:-1])
 
 
-LEAVES = ("corrected", "rewritten", "rebuilt", "retrained", "unchanged")
-KEYWORDS = ("method", "history", "dataset", "clients", "rows", "classes", "server_optimizer")
-"""Those that the errors of a removal name."""
 _Made = TypeVar("_Made", Method, Policy)
 
 
@@ -172,44 +129,99 @@ def factory(make_fn: Callable[_Settings, _Made]) -> Callable[_Settings, _Made]:
     return make
 
 
-def obstacle(method: Method, replay: Replay, options: RemovalConfig | None = None) -> str | None:
-    """Why a method cannot serve a request, as the rest of a sentence that starts with its name.
+def check(method: Method | Policy, request: Request) -> None:
+    """Raises `InputError`, before any work is done, if a method cannot serve a request.
 
-    It states a fact and gives no advice, since the ledger keeps it as the reason for a retraining.
+    Args:
+        method: The method. A policy's choices are checked as it makes them.
+        request: The request, with its options.
     """
-    forget_set, history, options = replay.forget_set, replay.history, options or RemovalConfig()
+    is_exact = isinstance(method, Method) and method.exact
+    if not request.forget_set.ids and not (is_exact and request.history.requests):
+        raise InputError("Name what to forget, with `clients`, `rows` or `classes`.", KEYWORDS)
+    if isinstance(method, Policy):
+        return
+    if method.leaves not in _LEAVES:
+        raise InputError(f"The method leaves {method.leaves!r}. Use one of {name_some(_LEAVES)}.")
+    if method.guard not in GUARDS:
+        raise InputError(f"The method's guard is {method.guard!r}. Use one of {name_some(GUARDS)}.")
+    cause = obstacle(method, request)
+    if cause:
+        way_out = "Leave them out" if method.exact else "`method=retrain` always works"
+        if cause.startswith(_NEEDS_ROWS):
+            way_out = f"Point `dataset` at a copy that has them; or {way_out}"
+        raise InputError(f"`method={method.name}` {cause}. {way_out}.", KEYWORDS)
+
+
+def obstacle(method: Method, request: Request) -> str | None:
+    """Why a method cannot serve a request, or `None` if it can.
+
+    Args:
+        method: The method.
+        request: The request, with its options.
+
+    Returns:
+        The rest of a sentence that starts with the method's name. It states a fact and gives no
+        advice, since the ledger keeps it as the reason for a retraining.
+    """
+    federation = request.forget_set.retained
     if method.exact:
-        return "is exact, and takes no noise or guard" if options.alters_the_model else None
-    if not method.takes_text and forget_set.retained.model.loss_fn is tasks.next_token_loss:
+        return "is exact, and takes no noise or guard" if request.options.alters_the_model else None
+    if not method.takes_text and federation.model.loss_fn is tasks.next_token_loss:
         return "needs one prediction for each example, and this is text"
-    if method.rebuilds and forget_set.retained.recipe.noise_multiplier:
+    if method.rebuilds and federation.recipe.noise_multiplier:
         return "would train the model again without the noise of private training"
-    if method.history != "none" and forget_set.retained.recipe.aggregator is not None:
+    is_plain = federation.recipe.aggregator is None and federation.backend.holds_examples
+    if (request.options.guard or method.guard) == "fedosd" and not is_plain:
+        return "with `guard=fedosd` needs the weighted mean of clients that train here"
+    return _history_obstacle(method, request) or _examples_obstacle(method, request)
+
+
+def _history_obstacle(method: Method, request: Request) -> str | None:
+    """Why the method cannot follow the stored rounds."""
+    if method.history == "none":
+        return None
+    forget_set = request.forget_set
+    history = request.history
+    if forget_set.retained.recipe.aggregator is not None:
         return "follows the stored rounds under the weighted mean, and this is another aggregator"
-    if not forget_set.retained.backend.holds_examples and method.history != "none":
+    if not forget_set.retained.backend.holds_examples:
         return "needs more than ordinary rounds of the clients, which train elsewhere"
-    if method.history != "none":
-        joined = forget_set.joined
-        first = {"last": max(joined, history.stop - 1), "joined": joined}.get(method.history, 0)
-        rewrites = method.leaves == "rewritten"
-        if rewrites and jax.tree.leaves(replay.state.opt_state):
-            first = 0  # The server optimizer's state is built again from all the aggregates.
-        if history.kind == "none" or (method.history == "full" and history.kind != "full"):
-            needed = "`history=full`" if method.history == "full" else "history"
-            return f"needs {needed}, and this model was trained with `history={history.kind}`"
-        if first < history.start:
-            return f"needs rounds {first + 1} to {history.start}, which were purged or not kept"
-        if not rewrites and not replay.training.server_is_linear:
-            return "cannot undo rounds of this `server_optimizer`, whose steps are not linear"
-        if method.rebuilds and forget_set.sources is not None:
-            return "removes whole clients, not `rows` or `classes`"
-    needs_rows = method.needs_leavers or (options.guard or method.guard) in ("ogd", "penalty")
-    replays = history.kind == "replay" and method.history != "none" and not method.rebuilds
+    if history.kind == "none" or (method.history == "full" and history.kind != "full"):
+        needed = "`history=full`" if method.history == "full" else "history"
+        return f"needs {needed}, and this model was trained with `history={history.kind}`"
+    joined = forget_set.joined
+    first = {"last": max(joined, history.stop - 1), "joined": joined}.get(method.history, 0)
+    rewrites = method.leaves == "rewritten"
+    if rewrites and jax.tree.leaves(request.state.opt_state):
+        first = 0  # The server optimizer's state is built again from all the aggregates.
+    if first < history.start:
+        return f"needs rounds {first + 1} to {history.start}, which were purged or not kept"
+    if not rewrites and not request.training.server_is_linear:
+        return "cannot undo rounds of this `server_optimizer`, whose steps are not linear"
+    if method.rebuilds and forget_set.sources is not None:
+        return "removes whole clients, not `rows` or `classes`"
+    return None
+
+
+def _examples_obstacle(method: Method, request: Request) -> str | None:
+    """Why the leavers' examples, which the method or its guard needs, are not at hand."""
+    forget_set = request.forget_set
+    guard = request.options.guard or method.guard
+    needs_rows = method.needs_leavers or guard in ("ogd", "penalty")
+    is_replayed = request.history.kind == "replay"
+    replays = is_replayed and method.history != "none" and not method.rebuilds
     if forget_set.trained is None and (needs_rows or replays or forget_set.sources is not None):
         whose = name_some(forget_set.ids)
-        return f"needs the leavers' rows, and those of {whose} are missing or have changed"
-    if needs_rows and not forget_set.retained.backend.holds_examples:
-        return "needs the leavers' examples, and the clients train elsewhere"
+        return f"{_NEEDS_ROWS}, and those of {whose} are missing or have changed"
+    if not forget_set.retained.backend.holds_examples:
+        if needs_rows:
+            return "needs the leavers' examples, and the clients train elsewhere"
+        if is_replayed and request.rewrite and method.leaves in CLEANED_FOR_METHOD:
+            return (
+                "would ask the leavers, who train elsewhere, to repeat their rounds, since "
+                "`history=replay` does not hold their updates"
+            )
     if method.needs_leavers and forget_set.examples is None:
         return "needs training examples, and those rows were held out"
     return None

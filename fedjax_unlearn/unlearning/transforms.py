@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from fedjax_unlearn._internal.trees import PyTree
-from fedjax_unlearn.federated import gaussian
+from fedjax_unlearn.federated import privacy
 
 
 class CorrectionState(NamedTuple):
@@ -102,7 +102,7 @@ def noise(
 
         # Drawn in half precision, a Gaussian has few values and no tails.
         wide = jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype.itemsize < 4 else x, updates)
-        draw_fn = gaussian.noise_like if full_tails else optax.tree.random_like
+        draw_fn = privacy.noise_like if full_tails else optax.tree.random_like
         updates = jax.tree.map(add, updates, draw_fn(key, wide))
         return updates, NoiseState(jnp.maximum(state.steps_to_noise - 1, -1))
 

@@ -8,7 +8,8 @@ import pytest
 from scipy import special, stats
 
 from fedjax_unlearn import unlearning
-from fedjax_unlearn.federated import gaussian, privacy
+from fedjax_unlearn.federated import privacy
+from fedjax_unlearn.federated.aggregation import Totals, Updates
 
 COUNT = 100_000
 
@@ -19,7 +20,9 @@ def removal_noise(zeros):
 
 
 def training_noise(zeros):
-    return privacy.noisy_mean(zeros, np.zeros(1, int), 1.0, np.uint32([1, 2]), 0)
+    key = privacy.noise_key(np.uint32([1, 2]), 0)
+    cohort = Updates(Totals(zeros, 1, {}), np.ones(1), num_drawn=1, key=key)
+    return privacy.private_mean(1.0).aggregate_fn(cohort)
 
 
 @pytest.mark.parametrize("x64", [False, True])
@@ -27,7 +30,7 @@ def test_every_entry_of_every_type_gets_its_own_unit_gaussian(x64):
     names = ["bfloat16", "float16", "float32", "complex64", *["float64", "complex128"] * x64]
     with jax.enable_x64(x64), jax.numpy_dtype_promotion("strict"):
         tree = {name: jnp.zeros((COUNT // 10, 10), name) for name in names}
-        noise = jax.device_get(jax.jit(gaussian.noise_like)(jax.random.key(0), tree))
+        noise = jax.device_get(jax.jit(privacy.noise_like)(jax.random.key(0), tree))
     assert [noise[name].dtype.name for name in names] == ["float32", "float32", *names[2:]]
     parts = [leaf.real.ravel() for leaf in noise.values()] + [noise["complex64"].imag.ravel()]
     assert min(stats.kstest(part, "norm").pvalue for part in parts) > 1e-3

@@ -5,7 +5,7 @@ import numpy as np
 import optax
 import pytest
 
-from fedjax_unlearn import federated, unlearning
+from fedjax_unlearn import evaluation, federated, unlearning
 from fedjax_unlearn._internal.errors import InputError
 from tests import samples
 
@@ -79,3 +79,64 @@ def test_a_reply_of_the_wrong_shape_is_named_and_one_that_is_not_finite_is_left_
     with pytest.warns(UserWarning, match="'b' sent updates that were not finite"):
         one, state, _ = samples.trained(federation(np.float32([[1] * 7, [np.nan] * 7])), 1)
     np.testing.assert_allclose(state.params, one.init(0).params + 1)
+
+
+def answering(weights, **keywords):
+    """Clients a, b and c send the updates 1, 2 and 6, with these weights."""
+    updates = np.float32([[1] * 7, [2] * 7, [6] * 7])
+    backend = federated.Remote(lambda *_: (updates, weights), dict.fromkeys("abc", 1))
+    return federated.Federation(samples.LINE, backend, **keywords)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("weights", "weighting", "move"),
+    [([0, 0, 0], None, 0), ([3, 0, 0], None, 1), ([4, 0, 1], None, 2), ([4, 0, 1], "uniform", 3.5)],
+)
+def test_a_client_that_does_not_answer_has_not_diverged(weights, weighting, move):
+    federation, state, _ = samples.trained(answering(weights, weighting=weighting), 1)
+    np.testing.assert_allclose(state.params, federation.init(0).params + move)
+
+
+@pytest.mark.parametrize("name", ["drop", "finetune"])
+def test_no_method_asks_a_remote_leaver_to_repeat_its_rounds(name):
+    asked = []
+    replayed, full = (samples.trained(remote(ROWS, asked), 2, kind) for kind in ("replay", "full"))
+    asked.clear()
+    with pytest.raises(InputError, match="would ask the leavers"):
+        unlearning.forget(*replayed, ["b"], name)
+    assert all(len(one.cohort) == 4 for one in unlearning.forget(*full, ["b"], name).history)
+    assert "b" not in asked
+
+
+def remotely_trained():
+    return samples.trained(remote(ROWS, []), 1, "full")
+
+
+@pytest.mark.parametrize(
+    ("call", "match"),
+    [
+        (lambda: samples.trained(answering([1, np.nan, 1]), 1), "gave the weights"),
+        (lambda: samples.trained(answering([1, -1, 1]), 1), "gave the weights"),
+        (lambda: federated.Remote(None, {7: 1, "7": 1}), "same as text"),
+        (lambda: federated.Remote(None, {}), "at least one client"),
+        (lambda: answering([], selector=federated.Selector(None)), "not with a Backend"),
+        (lambda: answering([], joined=federated.Timeline({"b": 0})), "list every client"),
+        (lambda: answering([]).train_cohort(None, [0], loss_fn=abs), "only ordinary rounds"),
+        (lambda: unlearning.forget(*remotely_trained(), "a", "drop", guard="fedosd"), "train here"),
+        (lambda: unlearning.forget(*remotely_trained(), "a", "negate"), "negate_layer"),
+        (lambda: evaluation.compare(*remotely_trained(), "a"), "train elsewhere"),
+        (
+            lambda: unlearning.forget(*remotely_trained(), "a", unlearning.Policy(lambda *_: None)),
+            "chose no method",
+        ),
+    ],
+)
+def test_what_a_seam_cannot_serve_is_named(call, match):
+    with pytest.raises(InputError, match=match):
+        call()
+
+
+def test_an_aggregator_is_not_given_by_name():
+    with pytest.raises(ValueError, match="give an Aggregator or a function"):
+        answering([], aggregator="median")

@@ -11,7 +11,7 @@ from examples import own_models
 from fedjax_unlearn import federated, models
 from fedjax_unlearn._internal import trees
 from fedjax_unlearn._internal.errors import InputError
-from fedjax_unlearn.federated import statistics
+from fedjax_unlearn.federated.model import estimate_stats
 from fedjax_unlearn.models import networks, recommender, registry
 
 SPEC = models.ModelSpec((4,), 3, "classification")
@@ -35,7 +35,7 @@ def test_statistics_are_estimated_from_the_given_clients_alone():
     model, key = models.as_model(own_models.linen(SPEC), SPEC), jax.random.key(0)
     params, x = model.init_fn(key), np.float32(np.random.default_rng(0).normal(3, size=(11, 4)))
     clients = federated.pack_clients({"a": (x[:4], np.zeros(4)), "b": (x[4:], np.zeros(7))})
-    stats = statistics.estimate_stats(model, params, model.init_stats_fn(key), clients, 5)
+    stats = estimate_stats(model, params, model.init_stats_fn(key), clients, 5)
     expected = np.float64(x).mean(0) @ params["Dense_0"]["kernel"]
     np.testing.assert_allclose(stats["batch_stats"]["BatchNorm_0"]["mean"], expected, atol=1e-4)
 

@@ -18,7 +18,7 @@ from flax import nnx
 from flax.training import train_state
 
 from fedjax_unlearn import federated, ogd, unlearning
-from fedjax_unlearn.federated.proximal import ProximalState
+from fedjax_unlearn.federated.optimizers import ProximalState
 
 INPUTS = np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)
 

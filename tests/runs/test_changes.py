@@ -124,9 +124,9 @@ def test_an_approximation_is_judged_on_the_rows_that_remain(
 def test_verify_finds_a_damaged_file_and_a_model_that_is_not_the_retraining(run, monkeypatch):
     assert run.verify()["verified"] and run.verify()["same_bits"] is None
     with monkeypatch.context() as patch:
-        patch.setattr("fedjax_unlearn.unlearning.methods.retrain._shared_start", lambda *_: None)
+        patch.setattr("fedjax_unlearn.unlearning.methods.baselines._shared_start", lambda *_: None)
         patch.setattr(
-            "fedjax_unlearn.unlearning.methods.retrain.train_until",
+            "fedjax_unlearn.unlearning.methods.baselines.train_until",
             lambda federation, state, until, *_: state._replace(round=np.int32(until)),
         )
         run.forget(["a"], "retrain")

@@ -8,7 +8,7 @@ from scipy.special import softmax
 from fedjax_unlearn import federated, models, unlearning
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.unlearning import sampling
-from fedjax_unlearn.unlearning.methods.negate import first_layer
+from fedjax_unlearn.unlearning.methods.recovering import first_layer
 from tests import samples
 
 # Weights are of order one, and pass through a few rounds of float32 sums.

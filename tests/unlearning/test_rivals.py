@@ -8,7 +8,7 @@ import pytest
 from examples.own_method import subtract_all
 from fedjax_unlearn import evaluation, federated, unlearning
 from fedjax_unlearn._internal.errors import InputError
-from fedjax_unlearn.unlearning.methods import ascent, fedosd, fedrecover
+from fedjax_unlearn.unlearning.methods import ascent, rebuilding
 from tests import samples
 
 # Weights are of order one, and pass through a few rounds of float32 sums.
@@ -78,7 +78,7 @@ def test_the_hessian_product_is_that_of_the_compact_form():
     middle = np.block([[sigma * shifts.T @ shifts, lower], [lower.T, -np.diag(np.diag(products))]])
     sides = np.c_[sigma * shifts, changes]
     expected = sigma * vector - sides @ np.linalg.solve(middle, sides.T @ vector)
-    actual = fedrecover.hessian_product(list(zip(shifts.T, changes.T, strict=True)), vector)
+    actual = rebuilding.hessian_product(list(zip(shifts.T, changes.T, strict=True)), vector)
     np.testing.assert_allclose(actual, expected, rtol=1e-10)
 
 
@@ -169,8 +169,8 @@ def test_fedosd_ignores_the_scale_and_repeats_of_the_others():
     rng = np.random.default_rng(0)
     update, others = np.float32(rng.normal(size=30)), np.float32(rng.normal(size=(3, 30)))
     tiny = 1e-4 * np.concatenate([others, others[:1] + others[1:2]])
-    expected = fedosd.orthogonal_step(update, others)
-    np.testing.assert_allclose(fedosd.orthogonal_step(update, tiny), expected, atol=1e-5)
+    expected = ascent.orthogonal_step(update, others)
+    np.testing.assert_allclose(ascent.orthogonal_step(update, tiny), expected, atol=1e-5)
 
 
 def test_hes_penalty_is_his_loss(reference):

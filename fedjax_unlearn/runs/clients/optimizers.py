@@ -6,7 +6,7 @@ from typing import Any
 import optax
 
 from fedjax_unlearn import federated
-from fedjax_unlearn.federated import rates
+from fedjax_unlearn.federated.optimizers import over_rounds
 from fedjax_unlearn.runs.config import TrainConfig
 
 
@@ -16,7 +16,7 @@ def keywords(config: TrainConfig) -> dict[str, Any]:
     if config.warmup_rounds and not any(shapes):
         shapes = "constant", None
     client_schedule, server_schedule = (
-        rates.over_rounds(shape, config.warmup_rounds, config.schedule_rounds or 1)
+        over_rounds(shape, config.warmup_rounds, config.schedule_rounds or 1)
         if shape and (shape != "constant" or config.warmup_rounds)
         else None
         for shape in shapes

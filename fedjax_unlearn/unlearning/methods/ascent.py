@@ -1,22 +1,31 @@
-"""Projected gradient ascent on the leavers' loss."""
+"""Projected gradient ascent and FedOSD, in which the leavers train to raise their own loss."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal import hashing, trees
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.trees import PyTree
-from fedjax_unlearn.federated import Clients, Model, ServerState, aggregation, schedule
+from fedjax_unlearn.federated import Clients, Model, ServerState, aggregation, records, schedule
+from fedjax_unlearn.unlearning import sampling
 from fedjax_unlearn.unlearning.forget_set import examples_in
-from fedjax_unlearn.unlearning.protocol import Method, Request, factory
-from fedjax_unlearn.unlearning.residuals import Residual
+from fedjax_unlearn.unlearning.protocol import Method, factory
+from fedjax_unlearn.unlearning.replay import Residual
+from fedjax_unlearn.unlearning.request import Request
 
 _BATCH_SIZE = 128
 _NUM_RANDOM_MODELS = 10
+LossFn = Callable[[jax.Array, jax.Array], jax.Array]
+
+# Updates are float32, so a singular value below this share of the largest is rounding.
+_RANK_TOLERANCE = 1e-6
 
 
 class Limits(NamedTuple):
@@ -69,7 +78,7 @@ def ascent(
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
         model, leavers = request.model, request.leaving_examples()
         start, size = state.params, int(leavers.sizes.sum())
-        last = next(request.replay.residuals(max(request.history.stop - 1, 0)), None)
+        last = next(request.residuals_from(max(request.history.stop - 1, 0)), None)
         if last is not None and last.effect is not None:
             start = trees.add_scaled(start, -1.0, last.effect)
         keys = jax.random.split(request.key, _NUM_RANDOM_MODELS)
@@ -93,7 +102,7 @@ def ascent(
 
 def _last_model(state: ServerState, request: Request, last: Residual | None) -> PyTree:
     """The mean of the leavers' local models in the last round, or in one of their own."""
-    if last is None or last.effect is None or request.replay.forget_set.sources is not None:
+    if last is None or last.effect is None or request.forget_set.sources is not None:
         assert request.leavers is not None
         own = request.leavers.train(state, request.leavers.indices, updates=False)
         start, totals = state.params, own.totals
@@ -153,3 +162,69 @@ def _loss(
     rows, mask = schedule.batch_positions(bits, leavers.sizes.sum(), step, _BATCH_SIZE)
     inputs, labels = leavers.take(rows)
     return jnp.mean(model.loss_fn(model.bind(stats)(params, inputs), labels), where=mask)
+
+
+@factory
+def fedosd(rounds: int = 10, lr: float = 1.0) -> Method:
+    """The leavers descend `−log(1 − p/2)`, in a direction orthogonal to the others' updates.
+
+    Pan et al., "Federated Unlearning with Gradient Descent and Conflict Mitigation". We take `p` as
+    `exp(−loss)`: the probability of the true class, and a likelihood for regression. Their
+    post-training is ordinary rounds under the `fedosd` guard. They unlearn for 100 rounds, and cut
+    singular values at an absolute 1e-6, where our cut is relative.
+
+    Args:
+        rounds: Rounds of unlearning, in each of which a cohort of retained clients trains too.
+        lr: Scales each round's step.
+
+    Examples:
+        >>> fedosd(rounds=3).guard
+        'fedosd'
+    """
+    if rounds < 1 or not 0 < lr < float("inf"):
+        raise InputError("rounds must be at least 1, and lr above 0.")
+
+    def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
+        leavers, retained = request.leavers, request.retained
+        assert leavers is not None
+        loss_fn, key = (
+            unlearning_loss(request.model.loss_fn),
+            jax.random.key_data(request.key).tolist(),
+        )
+        for index in range(rounds):
+            now = state._replace(seed=sampling.seed_of(request.key, index))
+            own = leavers.train(now, leavers.indices, loss_fn=loss_fn)
+            if not len(own.cohort):
+                break
+            cohort = retained.indices[hashing.permutation(len(retained.indices), *key, index)]
+            others = retained.train(now, cohort[: request.training.clients_per_round])
+            step = orthogonal_step(records.as_matrix(own).mean(0), records.as_matrix(others))
+            state = state._replace(
+                params=trees.add_scaled(state.params, lr, trees.unravel(step, state.params))
+            )
+        return state, {}
+
+    return Method(remove, guard="fedosd", needs_leavers=True)
+
+
+@functools.lru_cache(maxsize=16)
+def unlearning_loss(loss_fn: LossFn) -> LossFn:
+    """A loss that falls as the model's rises, and is bounded below."""
+    return lambda outputs, labels: -jnp.log1p(-jnp.exp(-loss_fn(outputs, labels)) / 2)
+
+
+def orthogonal_step(update: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """An update without its part in the span of `[n, size]` others, at its old norm.
+
+    If it lies in that span, the step is zero.
+
+    Examples:
+        >>> orthogonal_step(np.array([3.0, 4.0]), np.array([[1e-9, 0.0]])).round(6).tolist()
+        [0.0, 5.0]
+    """
+    others, norm = others.astype(np.float64), np.linalg.norm(update)
+    others /= np.maximum(np.linalg.norm(others, axis=1, keepdims=True), np.finfo(float).tiny)
+    inverse = np.linalg.pinv(others @ others.T, _RANK_TOLERANCE**2, hermitian=True)
+    rest = update - inverse @ (others @ update) @ others
+    left = np.linalg.norm(rest)
+    return (rest * (norm / left if left > _RANK_TOLERANCE * norm else 0)).astype(update.dtype)

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn.unlearning.methods import retrain
+from fedjax_unlearn.unlearning.methods.baselines import retrain, untouched_rounds
 from fedjax_unlearn.unlearning.methods.coupled import REPLICATES, coupled
 from fedjax_unlearn.unlearning.methods.residual import residual
-from fedjax_unlearn.unlearning.protocol import Method, Policy, Request, factory, obstacle
+from fedjax_unlearn.unlearning.protocol import Method, Policy, factory, obstacle
+from fedjax_unlearn.unlearning.request import Request
 
 _MOST_HARM = 0.05
 _MORE_WITNESSES = 3
@@ -46,18 +47,22 @@ def auto(budget: float = 1 / 3, tolerance: float = 0.3) -> Policy:
         may_retrain = not request.options.alters_the_model
         if not tried:
             if may_retrain and request.retained.federation.recipe.noise_multiplier:
-                return retrain.retrain(), "An approximation would read data that ε does not cover."
+                return retrain(), "An approximation would read data that ε does not cover."
             method, reason = _approximation(request, budget)
-            if cause := obstacle(method, request.replay, request.options):
+            cause = obstacle(method, request)
+            if cause:
                 reason = f"An approximation by {method.name} {cause.replace('`', '')}."
-                return retrain.retrain() if may_retrain else method, reason
-            if may_retrain and (cause := _only_retraining(request)):
-                return retrain.retrain(), cause
+                return retrain() if may_retrain else method, reason
+            cause = _only_retraining(request) if may_retrain else None
+            if cause:
+                return retrain(), cause
         else:
             last, info = tried[-1]
-            if may_retrain and (harm := info.get("harm", 0)) > _MOST_HARM:
-                return retrain.retrain(), f"{last.name} raised the others' loss by {harm:.0%}."
-            if (error := info.get("estimated_error", 0)) <= tolerance:
+            harm = info.get("harm", 0)
+            if may_retrain and harm > _MOST_HARM:
+                return retrain(), f"{last.name} raised the others' loss by {harm:.0%}."
+            error = info.get("estimated_error", 0)
+            if error <= tolerance:
                 return None
             witnesses = last.settings["coupled_witnesses"]
             method = coupled(_MORE_WITNESSES * witnesses)
@@ -67,7 +72,7 @@ def auto(budget: float = 1 / 3, tolerance: float = 0.3) -> Policy:
         if share <= budget:
             return method, f"{reason} {cost}.".strip()
         if may_retrain:
-            return retrain.retrain(), f"{reason} {cost}, over the budget of {budget:.0%}.".strip()
+            return retrain(), f"{reason} {cost}, over the budget of {budget:.0%}.".strip()
         return None if tried else (method, f"{reason} Retraining takes no noise or guard.".strip())
 
     return Policy(choose)
@@ -75,10 +80,10 @@ def auto(budget: float = 1 / 3, tolerance: float = 0.3) -> Policy:
 
 def _only_retraining(request: Request) -> str | None:
     """Why an approximation that could run would not serve."""
-    forget_set = request.replay.forget_set
+    forget_set = request.forget_set
     if forget_set.retained.timeline.growth.keys() & set(forget_set.ids):
         return "Only a retraining can take some rows from a client that was given more."
-    refit = forget_set.retained.backend.refit(request.replay.state)
+    refit = forget_set.retained.backend.refit(request.state)
     if refit is None or refit.error > _MOST_REFIT_ERROR:
         return (
             "The classes, categories or scales are other ones without the leavers, and only a "
@@ -100,7 +105,7 @@ def _approximation(request: Request, budget: float) -> tuple[Method, str]:
 
 def _share_of_retraining(method: Method, request: Request) -> float:
     """The gradients that a method is expected to take, over those of a retraining."""
-    forget_set, recipe = request.replay.forget_set, request.retained.federation.recipe
+    forget_set, recipe = request.forget_set, request.retained.federation.recipe
     sizes = request.retained.clients.sizes[request.retained.indices].astype(float)
     sampled = min(1, (recipe.clients_per_round or np.inf) / len(sizes))
     whole = sampled * sizes.sum()  # The examples of one round.
@@ -118,5 +123,5 @@ def _share_of_retraining(method: Method, request: Request) -> float:
     else:
         each = min(2 * REPLICATES * method.settings["coupled_witnesses"] * witness, whole)
         cost = rounds * replay + (rounds - last) * each + last * REPLICATES * whole
-    skipped = forget_set.joined and min(forget_set.joined, retrain.untouched_rounds(request))
+    skipped = forget_set.joined and min(forget_set.joined, untouched_rounds(request))
     return cost / (whole * (now - skipped)) if now > skipped else 1.0

@@ -11,12 +11,13 @@ import optax
 from fedjax_unlearn._internal import tasks, trees
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.trees import PyTree
-from fedjax_unlearn.federated import Clients, Model, ServerState, aggregation, bases, records
+from fedjax_unlearn.federated import Clients, Model, ServerState, aggregation, optimizers, records
 from fedjax_unlearn.federated.model import evaluate
 from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.federated.round import server_step
-from fedjax_unlearn.unlearning import optimizers, sampling
-from fedjax_unlearn.unlearning.protocol import Method, Request, factory
+from fedjax_unlearn.unlearning import sampling
+from fedjax_unlearn.unlearning.protocol import Method, factory
+from fedjax_unlearn.unlearning.request import Request
 
 REPLICATES = 2
 # A probe spans at least so many typical updates. A narrower one measures the kinks of ReLU and
@@ -59,7 +60,7 @@ def coupled(witnesses: int = 1, last_rounds: int = 1) -> Method:
 
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
         coupling, num_rounds = _Coupling(state, request, witnesses), 0
-        for stored in request.replay.records():
+        for stored in request.records_fn():
             rest = request.replay.without_leavers(stored)
             if num_rounds or rest is not stored:
                 # Witnesses train twice in each replicate, so a small cohort is cheaper whole.
@@ -278,7 +279,9 @@ def _mean(rounds: Sequence[RoundRecord]) -> RoundRecord:
 def _stacked(server: optax.GradientTransformation, like: PyTree, now: PyTree) -> PyTree:
     """The server optimizer's state before round 0, with today's OGD bases, once for each run."""
     fresh = server.init(like)
-    fresh = bases.with_bases(fresh, bases.without_bases(fresh), bases.only_bases(now))
+    fresh = optimizers.with_bases(
+        fresh, optimizers.without_bases(fresh), optimizers.only_bases(now)
+    )
     return jax.tree.map(lambda x: np.stack([x] * (REPLICATES + 2)), fresh)
 
 

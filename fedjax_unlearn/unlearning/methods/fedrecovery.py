@@ -9,8 +9,9 @@ from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Federation, History, ServerState
 from fedjax_unlearn.unlearning import sampling
 from fedjax_unlearn.unlearning.forget_set import Leavers, split
-from fedjax_unlearn.unlearning.protocol import Method, Request, factory, obstacle
-from fedjax_unlearn.unlearning.residuals import Replay, Residual
+from fedjax_unlearn.unlearning.protocol import Method, factory, obstacle
+from fedjax_unlearn.unlearning.replay import Residual
+from fedjax_unlearn.unlearning.request import Request
 
 _NUM_SPARED = 200
 
@@ -70,10 +71,11 @@ def fedrecovery_residual(
         >>> fedrecovery_residual(federation, state, history, ["C1"], scale=20).shape
         (3,)
     """
-    replay = Replay(split(federation, leavers), state, history)
-    if cause := obstacle(fedrecovery(), replay):
+    request = Request(split(federation, leavers), state, history)
+    cause = obstacle(fedrecovery(), request)
+    if cause:
         raise InputError(f"FedRecovery's residual {cause}.")
-    return _weighted(replay.residuals(), state.params, scale)
+    return _weighted(request.residuals, state.params, scale)
 
 
 def _weighted(residuals: Iterable[Residual], params: PyTree, scale: float) -> PyTree:

@@ -1,18 +1,165 @@
-"""What FedEraser and FedRecover share: the stored rounds again, with other updates."""
+"""FedEraser and FedRecover, which go through the stored rounds again with cheaper updates."""
 
-from collections.abc import Callable, Iterable
+import collections
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
+import numpy as np
 
 from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import ServerState, aggregation, records
 from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.federated.round import server_step
-from fedjax_unlearn.unlearning.protocol import Request
+from fedjax_unlearn.unlearning.protocol import Method, factory
+from fedjax_unlearn.unlearning.request import Request
+
+Pair = tuple[np.ndarray, np.ndarray]
 
 
-def rebuild(
+@factory
+def federaser(interval: int = 1, work: float = 0.5) -> Method:
+    """Trains again with less work, and rescales each update to the norm that it had before.
+
+    Liu et al., "FedEraser: Enabling Efficient Client-Level Data Removal from Federated Learning
+    Models": `Δ_k ← ‖Δ_k,stored‖ · Δ_k,new / ‖Δ_k,new‖`. We rescale each client's whole update,
+    which needs only the norms that every history keeps. Their code rescales the mean update tensor
+    by tensor, and reuses the first round as stored.
+
+    Δt is 1, as in their code. The paper has 2, but the rounds between are not made up for, so a run
+    that has not converged then ends as if it had trained half as long.
+
+    Args:
+        interval: Δt: one round in this many is done again.
+        work: r: the share of their usual steps that clients take.
+
+    Examples:
+        >>> federaser(interval=2).rebuilds
+        True
+    """
+    if interval < 1 or not 0 < work <= 1:
+        raise InputError("interval must be at least 1, and work above 0 and at most 1.")
+
+    def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
+        group = request.retained
+
+        def calibrate(state: ServerState, old: RoundRecord) -> RoundRecord:
+            cohort, keep = records.find(old, group.clients), records.subsets(old, group.clients)
+            new = group.train(state, cohort, keep=keep, work=work)
+            return records.rescaled(new, old.norms[np.isin(old.cohort, new.cohort)])._replace(
+                work=work
+            )
+
+        stored = (record for record in request.records_fn() if record.round % interval == 0)
+        return state._replace(params=_rebuild(request, stored, calibrate, int(state.round))), {}
+
+    return Method(remove, history="all", leaves="rebuilt")
+
+
+@factory
+def fedrecover(
+    warmup: int = 20, period: int = 10, final: int = 5, memory: int = 2, tolerance: float = 1e-6
+) -> Method:
+    """Trains again with estimated updates: the stored one, plus an L-BFGS Hessian product.
+
+    Cao et al., "FedRecover: Recovering from Poisoning Attacks in Federated Learning using
+    Historical Information": `Δ_k ≈ Δ_k,stored − B_k·(w − w_stored)`. We keep `B_k` for each client,
+    and skip a pair without positive curvature.
+
+    A client computes its update exactly now and then, whenever the estimate has a coordinate
+    above τ, and whenever the server has no usable curvature pair of it yet.
+
+    Args:
+        warmup: The first rounds, which are exact.
+        period: After those, one round in this many is exact.
+        final: The last rounds, which are exact.
+        memory: Curvature pairs kept for each client.
+        tolerance: τ is the largest, over rounds, 1 − tolerance quantile of stored coordinates.
+
+    Examples:
+        >>> fedrecover(warmup=5).history
+        'full'
+    """
+    if min(warmup, final) < 0 or min(period, memory) < 1 or not 0 <= tolerance <= 1:
+        raise InputError(
+            "warmup and final must be 0 or more, period and memory 1 or more, and tolerance "
+            "from 0 to 1."
+        )
+
+    def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
+        group, last, counts = request.retained, int(state.round), collections.Counter[str]()
+        threshold = max(
+            (_quantile(one, request, tolerance) for one in request.records_fn()), default=0
+        )
+        pairs: dict[int, collections.deque[Pair]] = collections.defaultdict(
+            lambda: collections.deque(maxlen=memory)
+        )
+
+        def recover(state: ServerState, old: RoundRecord) -> RoundRecord:
+            shift, stored = (
+                trees.ravel(state.params) - trees.ravel(old.params),
+                records.as_matrix(old),
+            )
+            cohort, updates = records.find(old, group.clients), stored.copy()
+            is_due = (
+                not warmup <= old.round < last - final or (old.round - warmup + 1) % period == 0
+            )
+            exact = np.array([is_due or not pairs[client] for client in cohort], bool)
+            for slot in np.flatnonzero(~exact):
+                # An update is a negated gradient, and so is its change.
+                updates[slot] -= hessian_product(pairs[cohort[slot]], shift)
+                exact[slot] = not np.abs(updates[slot]).max() <= threshold
+            counts.update(exact_updates=int(exact.sum()), estimated_updates=int((~exact).sum()))
+
+            new = group.train(state, cohort[exact], keep=records.subsets(old, group.clients))
+            slots = np.flatnonzero(np.isin(old.cohort, new.cohort))
+            updates[slots] = records.as_matrix(new)
+            for slot in slots:
+                if shift @ (change := stored[slot] - updates[slot]) > 0:
+                    pairs[cohort[slot]].append((shift, change))
+            return records.with_matrix(old, updates)
+
+        params = _rebuild(request, request.records_fn(), recover, last)
+        return state._replace(params=params), dict(counts)
+
+    return Method(remove, history="full", leaves="rebuilt")
+
+
+def hessian_product(pairs: Sequence[Pair], vector: np.ndarray) -> np.ndarray:
+    """`B v` for the L-BFGS matrix of some pairs `(s, y)` with `s·y > 0`, oldest first.
+
+    `B` starts as `σI`, with `σ = s·y / s·s` of the newest pair, and takes one BFGS update a pair.
+
+    Examples:
+        >>> hessian_product([(np.array([1.0, 0]), np.array([3.0, 0]))], np.ones(2)).tolist()
+        [3.0, 3.0]
+    """
+    shift, change = pairs[-1]
+    sigma = (shift @ change) / (shift @ shift)
+    terms: list[tuple[np.ndarray, Any]] = []
+
+    def product(v: np.ndarray) -> np.ndarray:
+        return sigma * v + sum(u * ((u @ v) / scale) for u, scale in terms)
+
+    for shift, change in pairs:
+        old = product(shift)
+        terms += [(old, -(shift @ old)), (change, shift @ change)]
+    return product(vector)
+
+
+def _quantile(record: RoundRecord, request: Request, tolerance: float) -> float:
+    """The 1 − tolerance quantile of the retained clients' absolute coordinates in a round."""
+    own = records.select(record, records.find(record, request.retained.clients) >= 0, record.totals)
+    assert own.updates is not None
+    values = np.abs(np.concatenate([leaf.ravel() for leaf in own.updates.values.values()]))
+    # A table's untouched rows are zeros, which count though they are not stored.
+    rank = int(tolerance * len(own.cohort) * len(trees.ravel(own.params)))
+    return float(np.partition(values, -1 - rank)[-1 - rank]) if rank < len(values) else 0.0
+
+
+def _rebuild(
     request: Request,
     stored: Iterable[RoundRecord],
     round_fn: Callable[[ServerState, RoundRecord], RoundRecord],

@@ -14,12 +14,13 @@ from fedjax_unlearn import ogd
 from fedjax_unlearn._internal import hashing, tasks, trees
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.trees import PyTree
-from fedjax_unlearn.federated import Model, ServerState, aggregation, records
+from fedjax_unlearn.federated import Model, ServerState, aggregation, optimizers, records
 from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.federated.round import server_step
-from fedjax_unlearn.unlearning import optimizers, sampling
-from fedjax_unlearn.unlearning.protocol import Method, Request, factory
-from fedjax_unlearn.unlearning.residuals import Residual
+from fedjax_unlearn.unlearning import sampling
+from fedjax_unlearn.unlearning.protocol import Method, factory
+from fedjax_unlearn.unlearning.replay import Residual
+from fedjax_unlearn.unlearning.request import Request
 
 _RIDGE = 1e-4
 # A step looks at this many times the examples that it protects, and keeps those that curve most.

@@ -1,7 +1,6 @@
 """Recovers the leavers' part in stored rounds, by replay or from their stored updates."""
 
 import functools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -10,13 +9,11 @@ import optax
 
 from fedjax_unlearn._internal import hashing
 from fedjax_unlearn._internal.errors import InputError, name_some
-from fedjax_unlearn._internal.progress import Progress, silent
 from fedjax_unlearn._internal.trees import PyTree
-from fedjax_unlearn.federated import History, ServerState, Table, aggregation, records
+from fedjax_unlearn.federated import ServerState, Table, aggregation, records
 from fedjax_unlearn.federated.aggregation import Totals
 from fedjax_unlearn.federated.records import RoundRecord
-from fedjax_unlearn.unlearning.forget_set import ForgetSet, Participants, require_together
-from fedjax_unlearn.unlearning.optimizers import Training
+from fedjax_unlearn.unlearning.forget_set import ForgetSet, Participants
 
 # How far a replayed update's norm may be from the stored one. Local steps magnify rounding, of
 # which other hardware or a compact history has more; another model is farther off.
@@ -42,50 +39,39 @@ class Residual(NamedTuple):
 
 
 class Replay:
-    """Reads a history as the retained clients alone would have left it. It writes nothing.
+    """Takes the leavers out of stored rounds, one round at a time. It writes nothing.
+
+    A `full` history holds the leavers' updates. Otherwise they are computed again from the round's
+    stored model, and checked against their stored norms.
+
+    Args:
+        forget_set: What goes and what stays.
+        state: The trained state, whose seed keys the batches.
+        repeats: `History.repeats`. If false, a replayed norm may be farther from the stored norm.
 
     Attributes:
-        training: How the federation trains.
-        participants: The clients that it has had train so far.
+        participants: The groups of clients that have trained for the replay, with their costs.
     """
 
-    def __init__(
-        self,
-        forget_set: ForgetSet,
-        state: ServerState,
-        history: History,
-        progress: Progress = silent,
-    ) -> None:
-        require_together(forget_set, state, history)
-        self.forget_set, self.state, self.history = forget_set, state, history
-        self.training, self._progress = (
-            Training(forget_set.retained, state, history.initial),
-            progress,
-        )
+    def __init__(self, forget_set: ForgetSet, state: ServerState, repeats: bool) -> None:
+        self._forget_set = forget_set
+        self._state = state
+        self._tolerance = NORM_TOLERANCE if repeats else _WIDE_TOLERANCE
         self._hashes = np.array([hashing.hash_of(name) for name in forget_set.ids], np.uint64)
+        self._squares = np.zeros(2)  # Of the errors in the replayed norms, and of the stored norms.
         self.participants: list[Participants] = []
-        self._squares = np.zeros(2)
 
     @property
     def error(self) -> float | None:
         """How far the norms replayed so far are from the stored ones, over the size of those."""
         return float(np.sqrt(np.divide(*self._squares))) if self._squares[1] else None
 
-    def records(self, start: int = 0) -> Iterator[RoundRecord]:
-        """The stored rounds from this one on, as they are."""
-        for record in self.history.read(range(start, self.history.stop)):
-            self._progress("Replaying", record.round + 1, self.history.stop)
-            yield record
-
-    def residuals(self, start: int = 0) -> Iterator[Residual]:
-        """One for each stored round from this one on, oldest first."""
-        gains = self.training.gains(self.history.stop, self.history.optimizer_resets)
-        tables = self.forget_set.retained.model.tables
-        for record in self.records(start):
-            rest, compared = self._split(record, paired=True)
-            gain = float(gains[record.round])
-            effect, norm = _difference(record.totals, compared, gain, tables)
-            yield Residual(rest, None if rest is record else effect, float(norm), gain)
+    def residual(self, record: RoundRecord, gain: float) -> Residual:
+        """What the leavers did to one stored round."""
+        rest, compared = self._split(record, paired=True)
+        tables = self._forget_set.retained.model.tables
+        effect, norm = _difference(record.totals, compared, gain, tables)
+        return Residual(rest, None if rest is record else effect, float(norm), gain)
 
     def leaving(self, record: RoundRecord) -> np.ndarray:
         """`[clients]`, true for those of a round that lose all or some of their examples."""
@@ -98,7 +84,7 @@ class Replay:
     def _split(self, record: RoundRecord, paired: bool) -> tuple[RoundRecord, Totals]:
         """The round without the leavers, and the totals to compare the stored ones with."""
         leaving = self.leaving(record)
-        strangers = records.find(record, self.forget_set.retained.clients)[~leaving] < 0
+        strangers = records.find(record, self._forget_set.retained.clients)[~leaving] < 0
         if strangers.any():
             raise InputError(
                 f"Round {record.round + 1} of the history has {strangers.sum()} clients that the "
@@ -112,12 +98,12 @@ class Replay:
             share = records.select(record, leaving)
         totals = jax.device_get(_subtract(record.totals, share.totals))
         rest = records.select(record, ~leaving, totals)
-        if self.forget_set.sources is None:
+        if self._forget_set.sources is None:
             return rest, totals
 
         # With the forgotten examples masked out of the old batches, a difference holds none of the
         # noise of a new shuffle. But only the new shuffle can be replayed once they are erased.
-        sources = self._staying.padded(self.forget_set.sources)
+        sources = self._staying.padded(self._forget_set.sources)
         bits = records.subsets(share, self._trained.clients)
         if paired:
             stays = np.isin(np.arange(len(self._trained.clients.labels)), sources)
@@ -128,21 +114,21 @@ class Replay:
 
     @functools.cached_property
     def _trained(self) -> Participants:
-        if self.forget_set.trained is None:
+        if self._forget_set.trained is None:
             raise InputError(
-                f"The rows of {name_some(self.forget_set.ids)} are missing or have changed, and "
+                f"The rows of {name_some(self._forget_set.ids)} are missing or have changed, and "
                 "replay needs them. Point `dataset` at a copy that has them, or use "
                 "`method=retrain`.",
                 about=["dataset", "method"],
             )
-        self.participants.append(Participants(self.forget_set.trained))
+        self.participants.append(Participants(self._forget_set.trained))
         return self.participants[-1]
 
     @functools.cached_property
     def _staying(self) -> Participants:
-        retained = self.forget_set.retained
+        retained = self._forget_set.retained
         self.participants.append(
-            Participants(retained.where(retained.backend.rows_of(self.forget_set.ids)))
+            Participants(retained.where(retained.backend.rows_of(self._forget_set.ids)))
         )
         return self.participants[-1]
 
@@ -152,10 +138,9 @@ class Replay:
         found = self._train(group, stored, records.subsets(stored, group.clients))
         norms = dict(zip(found.cohort.tolist(), found.norms, strict=True))
         cohort = records.find(stored, group.clients)
-        tolerance = NORM_TOLERANCE if self.history.repeats else _WIDE_TOLERANCE
         for at, word, expected in zip(cohort, stored.cohort.tolist(), stored.norms, strict=True):
             norm = norms.get(word, np.nan)
-            allowed = np.inf if stored.estimated else tolerance * expected + 1e-7
+            allowed = np.inf if stored.estimated else self._tolerance * expected + 1e-7
             self._squares += (not stored.estimated) * np.array([norm - expected, expected]) ** 2
             if not abs(norm - expected) <= allowed:
                 raise InputError(
@@ -171,7 +156,7 @@ class Replay:
         self, group: Participants, stored: RoundRecord, keep: np.ndarray | None
     ) -> RoundRecord:
         """Has those of the group that are in a record train as they did in its round."""
-        then = self.state._replace(params=stored.params, stats=stored.stats, round=stored.round)
+        then = self._state._replace(params=stored.params, stats=stored.stats, round=stored.round)
         cohort = records.find(stored, group.clients)
         separately = stored.updates is not None or stored.work is not None
         found = group.train(

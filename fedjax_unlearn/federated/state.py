@@ -1,8 +1,8 @@
-"""Where a trained model comes from: who trained it, who was removed, and the privacy spent.
+"""The server's state, and its lineage: who trained the model, who left, and the privacy spent.
 
 `Federation.train` and `unlearning.forget` give the same lineage to the state and the history that
-they return. That is how later calls refuse a state, a history and a federation that do not belong
-together, any of which could bring a leaver back.
+they return. Later calls use it to refuse a state, a history and a federation that do not belong
+together, since any of the three could bring a leaver back.
 """
 
 import dataclasses
@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
 
 from fedjax_unlearn._internal.accounting import Spending
 from fedjax_unlearn._internal.errors import InputError, name_some
+from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated.timeline import Timeline
 
 
@@ -70,3 +72,40 @@ def checksum(params: Any) -> int:
     for leaf in jax.tree.leaves(params):
         total = zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data, total)
     return total
+
+
+class _Carried(NamedTuple):
+    params: PyTree
+    stats: PyTree
+    opt_state: optax.OptState
+    client_bases: list[PyTree]
+    seed: Any
+    round: Any
+    selectors: PyTree = None
+
+
+class ServerState(_Carried):
+    """All that is carried from round to round.
+
+    Attributes:
+        params: The global model.
+        stats: Its running statistics, which are averaged and never optimised.
+        opt_state: The server optimizer's state.
+        client_bases: The OGD bases of the client optimizer, whose other state starts afresh.
+        seed: With `round` and a client's id, the source of all randomness.
+        round: The number of rounds done.
+        selectors: Each client's selector. Every leaf is `[clients, ...]`, like `Clients.sizes`.
+        lineage: Its past, if `train` or `forget` returned it. This is no part of the pytree, so it
+            compiles nothing again, and a JAX transformation drops it.
+    """
+
+    lineage: Lineage | None = None
+
+    def descending_from(self, lineage: Lineage | None) -> "ServerState":
+        """The same state with this lineage."""
+        state = ServerState(*self)
+        state.lineage = lineage
+        return state
+
+    def _replace(self, **fields: Any) -> "ServerState":  # type: ignore[override]
+        return super()._replace(**fields).descending_from(self.lineage)

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from fedjax_unlearn import ogd
 from fedjax_unlearn._internal import trees
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Federation, ServerState, schedule
 from fedjax_unlearn.federated.clients import padded_size
+from fedjax_unlearn.federated.optimizers import is_step_count, reset
 
 # A probe runs for at least so many steps, by which even a momentum of 0.99 has died away.
 _LONG = 1024
@@ -82,8 +82,8 @@ class Training:
     @functools.cached_property
     def _server_paces(self) -> np.ndarray:
         count = int(self._state.round) + 1
-        nodes = jax.tree.leaves(self._state.opt_state, is_leaf=_is_count)
-        if not any(map(_is_count, nodes)) or not self.server_is_linear:
+        nodes = jax.tree.leaves(self._state.opt_state, is_leaf=is_step_count)
+        if not any(map(is_step_count, nodes)) or not self.server_is_linear:
             return np.ones(count)
         server = self._federation.recipe.server_optimizer
         steps = _probe(server, self._like, np.zeros(count), range(count), holding=True)[1]
@@ -92,8 +92,8 @@ class Training:
     @property
     def server_remembers(self) -> bool:
         """Whether the server optimizer's state holds anything but a schedule's count."""
-        nodes = jax.tree.leaves(self._state.opt_state, is_leaf=_is_count)
-        return not all(map(_is_count, nodes))
+        nodes = jax.tree.leaves(self._state.opt_state, is_leaf=is_step_count)
+        return not all(map(is_step_count, nodes))
 
     def gains(self, num_rounds: int, resets: Collection[int]) -> np.ndarray:
         """`[rounds]`, how far a unit of each round's aggregate has moved the model by the end."""
@@ -112,21 +112,6 @@ class Training:
         recipe, tables = self._federation.recipe, self._federation.model.tables
         apart = dict.fromkeys(table.path for table in tables if recipe.table_lr is not None)
         return recipe.client_optimizer, trees.replace(self._like, apart)
-
-
-def reset(opt_state: optax.OptState, fresh: optax.OptState) -> optax.OptState:
-    """A fresh state, but for what owes nothing to the updates: a schedule's count, an OGD basis."""
-
-    def stays(node: PyTree) -> bool:
-        return ogd.is_basis(node) or _is_count(node)
-
-    return jax.tree.map(
-        lambda old, new: old if stays(old) else new, opt_state, fresh, is_leaf=stays
-    )
-
-
-def _is_count(node: PyTree) -> bool:
-    return isinstance(node, optax.ScaleByScheduleState)
 
 
 def _linear_response(

@@ -1,4 +1,4 @@
-"""Exact removal: the run again without the leavers, from the first round that they were in."""
+"""What every other method is measured against: exact retraining, and three controls."""
 
 import contextlib
 import itertools
@@ -9,8 +9,9 @@ import numpy as np
 from fedjax_unlearn._internal import trees
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.federated import ServerState, records
-from fedjax_unlearn.federated.federation import Step, first_state, train_until
-from fedjax_unlearn.unlearning.protocol import Method, Request, factory
+from fedjax_unlearn.federated.federation import first_state, train_until
+from fedjax_unlearn.unlearning.protocol import Method, factory
+from fedjax_unlearn.unlearning.request import Request
 
 
 @factory
@@ -30,11 +31,6 @@ def retrain() -> Method:
 
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
         federation, history = request.retained.federation, request.history
-
-        def on_step(step: Step) -> None:
-            request.retained.count(step.sizes)
-            request.on_step(step)
-
         start = None
         with contextlib.suppress(InputError):  # A damaged history only rules the shortcut out.
             start = _shared_start(state, request)
@@ -43,7 +39,8 @@ def retrain() -> Method:
         first = int(start.round)
         for record in history.read(range(first)):
             request.log_fn(record)
-        end = train_until(federation, start, history.stop, on_step, request.draft)
+        draft = request.draft if request.rewrite else None
+        end = train_until(federation, start, history.stop, request.on_step, draft)
         return end, {"first_round": first}
 
     return Method(remove, leaves="retrained")
@@ -51,7 +48,7 @@ def retrain() -> Method:
 
 def untouched_rounds(request: Request) -> int:
     """How many of the first stored rounds a retraining may share, if no leaver was in them."""
-    history, retained = request.history, request.replay.forget_set.retained
+    history, retained = request.history, request.forget_set.retained
     # A history has no selector's states, and what is fitted anew changes every round.
     if (
         history.kind == "none"
@@ -96,3 +93,40 @@ def _shared_start(state: ServerState, request: Request) -> ServerState | None:
     if not trees.same_bits(step.info.totals, found[0].totals):
         return None
     return start._replace(opt_state=trees.fill(initial.opt_state, found[1].opt_state or {}))
+
+
+@factory
+def drop() -> Method:
+    """Does nothing to the model; the leavers only miss later rounds.
+
+    Examples:
+        >>> drop().leaves
+        'unchanged'
+    """
+    return Method(_nothing, leaves="unchanged", is_control=True)
+
+
+@factory
+def add_noise() -> Method:
+    """Adds the request's Gaussian noise, and no correction: `w ← w + N(0, σ²I)`.
+
+    Examples:
+        >>> add_noise().name
+        'noise'
+    """
+    return Method(_nothing, is_control=True, is_noise=True, name="noise")
+
+
+@factory
+def reset_rows() -> Method:
+    """Resets the embedding rows that no retained client touches, such as a leaver's own.
+
+    Examples:
+        >>> reset_rows().resets_rows
+        True
+    """
+    return Method(_nothing, resets_rows=True, is_control=True)
+
+
+def _nothing(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
+    return state, {}
