@@ -21,8 +21,8 @@ import numpy as np
 from absl import app, flags
 
 from experiments import recording
+from fedjax_unlearn import kinds
 from fedjax_unlearn._internal import hashing
-from fedjax_unlearn.data import sources
 from fedjax_unlearn.runs import Run
 
 _DATA_DIR = flags.DEFINE_string("data_dir", None, "The folder of both data sets.", required=True)
@@ -40,7 +40,7 @@ def _timed(*args: str) -> tuple[float, dict[str, Any]]:
 def _measure(folder: Path) -> list[dict[str, Any]]:
     trained, dataset = (
         Path(_TRAINED.value or folder / "trained"),
-        sources.load("mnist-writers", _DATA_DIR.value),
+        kinds.load("mnist-writers", _DATA_DIR.value),
     )
     train = "train", "--dataset=mnist-writers", f"--data_dir={_DATA_DIR.value}"
     clients = _timed(*train, f"--workdir={trained}")[1]["clients"]

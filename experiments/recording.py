@@ -74,9 +74,9 @@ def record(name: str, part: str, figures: Any) -> None:
 def comparison(workdir: Path, leavers: Sequence[str], curve_groups: Sequence[str] = ()) -> Any:
     """The `Comparison` of a stored run without these clients."""
     from fedjax_unlearn.evaluation.comparison import Comparison
-    from fedjax_unlearn.runs.clients import erasures
+    from fedjax_unlearn.runs import requests
     from fedjax_unlearn.runs.session import Session
 
     run = Session(Store(workdir), silent, {}, {})
-    target = erasures.resolve(run, leavers)
+    target = requests.resolve(run, leavers)
     return Comparison(target.forget_set, run.state, run.history, target.scoreboard(curve_groups))

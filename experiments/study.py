@@ -29,7 +29,7 @@ ROWS = {
 
 def main(_: Sequence[str]) -> None:
     process.use_all_cores()
-    from fedjax_unlearn.runs.commands.compare import study
+    from fedjax_unlearn.runs.study import study
 
     table: dict[str, list[float]] = {title: [] for title in ROWS}
     for seed in _SEEDS.value:

@@ -58,7 +58,7 @@ class _Bucket:
         with tempfile.TemporaryDirectory() as folder:
             self.fs.get_file(self.root + manifests.NAME, f"{folder}/{manifests.NAME}")
             try:
-                return manifests.read_manifest(Path(folder))
+                return Store(Path(folder)).manifest()
             except InputError as error:
                 raise InputError(str(error).replace(folder, self.url)) from None
 

@@ -22,7 +22,7 @@ from absl import app, flags
 from experiments import recording
 from experiments.language import tofu
 from fedjax_unlearn._internal import hub, outputs, trees
-from fedjax_unlearn.data.text import TextEncoder
+from fedjax_unlearn.kinds.text import TextEncoder
 from fedjax_unlearn.models.language import checkpoints, next_token
 from fedjax_unlearn.models.language.transformers import Decoder
 

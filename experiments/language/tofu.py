@@ -8,10 +8,10 @@ import pandas as pd
 
 from fedjax_unlearn._internal import hub
 from fedjax_unlearn.data.dataset import Examples
-from fedjax_unlearn.data.text import TextEncoder
 from fedjax_unlearn.federated import Federation
+from fedjax_unlearn.kinds.text import TextEncoder
 from fedjax_unlearn.models.pretrained import Start
-from fedjax_unlearn.runs.clients import language, optimizers
+from fedjax_unlearn.runs.clients import members
 from fedjax_unlearn.runs.config import TrainConfig
 
 DISTILGPT2 = "distilbert/distilgpt2"
@@ -33,12 +33,13 @@ def federation(path: Path, ids: range, rows: int, **options: Any) -> tuple[Feder
     """As a run with these options would have it."""
     source = hub.pin(DISTILGPT2)
     config = TrainConfig(model=f"hf:{source.name}", model_revision=source.revision, **options)
-    encoder = language.unfitted_encoder(config)
+    shape = members.model_options(config, config.model)
+    encoder = TextEncoder.unfitted(shape)
     return Federation(
-        language.model(config, encoder, Start()),
+        encoder.model(shape, Start()),
         authors(path, encoder, ids, rows),
         batch_size=config.batch_size,
         local_epochs=config.local_epochs,
-        **optimizers.keywords(config),
-        **language.placement(config, encoder),
+        **members.optimizer_keywords(config),
+        **encoder.placement(config.batch_size, config.chunk_size),
     ), encoder

@@ -14,8 +14,8 @@ from fedjax_unlearn import models
 from fedjax_unlearn._internal import hashing
 from fedjax_unlearn._internal.progress import silent
 from fedjax_unlearn.data import images, partitions
-from fedjax_unlearn.data.backdoor import Backdoor
 from fedjax_unlearn.data.dataset import Dataset, Examples
+from fedjax_unlearn.data.noise import Backdoor
 from fedjax_unlearn.federated import Federation
 from fedjax_unlearn.runs import Run
 from fedjax_unlearn.runs.session import Session

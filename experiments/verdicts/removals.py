@@ -18,8 +18,7 @@ from fedjax_unlearn.audit import metrics
 from fedjax_unlearn.audit.metrics import Outputs
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard, Trained, shaken
 from fedjax_unlearn.federated.federation import train_until
-from fedjax_unlearn.runs import Run
-from fedjax_unlearn.runs.clients import erasures
+from fedjax_unlearn.runs import Run, requests
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage.store import Store
 from fedjax_unlearn.unlearning.forget import remove
@@ -75,7 +74,7 @@ def _options(setting: str, folder: Path, scratch: Path) -> dict[str, Any]:
 
 
 def _removals(run: Session, client: str) -> tuple[str, dict[str, dict[str, Outputs]]]:
-    target = erasures.resolve(run, [client])
+    target = requests.resolve(run, [client])
     board, retained, state = target.scoreboard(), target.retained.federation, run.state
 
     def removed(method: unlearning.Method | unlearning.Policy) -> unlearning.Removal:

@@ -31,7 +31,7 @@ def define_flags(values: flags.FlagValues) -> None:
 def execute(values: flags.FlagValues) -> dict[str, Any]:
     from fedjax_unlearn._internal import outputs
     from fedjax_unlearn.audit import plots
-    from fedjax_unlearn.runs.commands.compare import study
+    from fedjax_unlearn.runs.study import study
 
     kept = options.workdir(values) if values.workdir else None
     plot = Path(values.plot) if values.plot else (kept or Path()) / "stages.png"

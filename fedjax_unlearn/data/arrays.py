@@ -1,5 +1,9 @@
-"""A user's own arrays, as an `.npz` file or a folder of them. Nothing is unpickled."""
+"""Reads a user's own arrays: `.npz` files, mappings in memory, and the LEAF benchmark's JSON.
 
+Nothing is unpickled. In LEAF's layout (Caldas et al.), the users are the clients.
+"""
+
+import json
 import logging
 import mmap
 import zipfile
@@ -14,6 +18,7 @@ from fedjax_unlearn._internal import limits
 from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn._internal.files import npz_view
 from fedjax_unlearn.data.dataset import Dataset, Examples, group_rows
+from fedjax_unlearn.tables import files, folders
 from fedjax_unlearn.tables.table import FIRST_READING, READING
 
 log = logging.getLogger(__name__)
@@ -22,6 +27,8 @@ MAP_FROM_BYTES = 1 << 28
 
 # An array is in memory as it was read, and as float32.
 _COPIES = 2
+# A number in a list takes Python several times the bytes that it has in the file.
+_JSON_COPIES = 8
 _SPLITS = {"": ("train",), "_val": ("val", "valid", "validation"), "_test": ("test",)}
 _PARTS = {"x": ("x", "images", "features", "data", "inputs"), "y": ("y", "labels", "targets")}
 
@@ -42,29 +49,29 @@ _NAMES = {part + suffix: _usual_names(part, suffix) for part in _PARTS for suffi
 
 def read_npz(path: Path, reading: int = READING) -> Dataset:
     """Reads `x`, `y` and `client`, and `x_val`, `y_val`, `x_test` and `y_test` if present."""
-    return as_dataset(path, _load(path, lambda names: _keys(path, names, reading)))
+    return _as_dataset(path, _load(path, lambda names: _keys(path, names, reading)))
 
 
 def read_npz_folder(paths: Sequence[Path], ids: Sequence[str]) -> Dataset:
     """Reads one file for each client. Its test and validation rows leave when it does."""
-    files = [read_npz(path) for path in paths]
+    datasets = [read_npz(path) for path in paths]
     found: dict[str, np.ndarray] = {}
     for suffix, use in (("", "train"), ("_test", "test"), ("_val", "validation")):
-        own = zip(ids, (getattr(file, use) for file in files), strict=True)
+        own = zip(ids, (getattr(one, use) for one in datasets), strict=True)
         if parts := [(name, one.inputs, one.labels) for name, one in own if one]:
-            found |= {key + suffix: array for key, array in stacked(parts).items()}
-    return as_dataset(paths[0].parent, found)
+            found |= {key + suffix: array for key, array in _stacked(parts).items()}
+    return _as_dataset(paths[0].parent, found)
 
 
 def from_mapping(given: Mapping[Any, Any], reading: int = READING) -> Dataset:
     """Takes the arrays of such a file by key, or `{id: (x, y)}`."""
     if given and all(isinstance(one, tuple) and len(one) == 2 for one in given.values()):
-        given = stacked([(name, *own) for name, own in given.items()])
+        given = _stacked([(name, *own) for name, own in given.items()])
     keys = _keys("The data set", list(given), reading)
-    return as_dataset("The data set", {key: np.asarray(given[name]) for key, name in keys.items()})
+    return _as_dataset("The data set", {key: np.asarray(given[name]) for key, name in keys.items()})
 
 
-def stacked(clients: Sequence[tuple[Any, Any, Any]]) -> dict[str, np.ndarray]:
+def _stacked(clients: Sequence[tuple[Any, Any, Any]]) -> dict[str, np.ndarray]:
     """`x`, `y` and `client`, from each client's id, inputs and labels."""
     ids, x, y = zip(*clients, strict=True)
     for name, own, labels in clients:
@@ -80,7 +87,7 @@ def stacked(clients: Sequence[tuple[Any, Any, Any]]) -> dict[str, np.ndarray]:
     return {"x": np.concatenate(x), "y": np.concatenate(y), "client": client}
 
 
-def as_dataset(path: Path | str, arrays: dict[str, np.ndarray]) -> Dataset:
+def _as_dataset(path: Path | str, arrays: dict[str, np.ndarray]) -> Dataset:
     """Checks arrays under our own keys. Integer inputs stay integers."""
     train = _examples(path, arrays, "")
     held_out, held_out_owners = {}, {}
@@ -255,3 +262,55 @@ def _owners(
     ids, codes = np.unique(client, return_inverse=True)
     ids = np.strings.decode(ids, errors="backslashreplace") if ids.dtype.kind == "S" else ids
     return group_rows(codes, ids.astype(str).tolist())
+
+
+def leaf_files(path: Path) -> tuple[list[Path], list[Path]]:
+    """The files to train and to test on: this one, or those in it or its `train` and `test`."""
+    if not path.is_dir():
+        return [path] * path.name.lower().endswith((".json", ".json.gz")), []
+    own, train, test = (
+        folders.files_in(folder, {".json"}) if folder.is_dir() else []
+        for folder in (path, path / "train", path / "test")
+    )
+    return (train, test) if train else (own, [])
+
+
+def read_leaf(path: Path) -> Dataset:
+    """Reads a file or a folder. A user's rows in the test files leave when the user does."""
+    train, test = leaf_files(path)
+    found = _leaf_arrays(train)
+    if test:
+        found |= {f"{key}_test": one for key, one in _leaf_arrays(test).items()}
+    return _as_dataset(path, found)
+
+
+def _leaf_arrays(paths: Sequence[Path]) -> dict[str, np.ndarray]:
+    parts: list[tuple[str, np.ndarray, np.ndarray]] = []
+    for path in paths:
+        source, content = files.read_bytes(path)
+        limits.require_memory(_JSON_COPIES * len(content), source, "Split it into several files.")
+        try:
+            users = [
+                (name, own["x"], own["y"]) for name, own in json.loads(content)["user_data"].items()
+            ]
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise InputError(
+                f"{source} is not in LEAF's layout, with x and y for each user under user_data"
+                f"{f' ({error})' if isinstance(error, ValueError) else ''}. Save other JSON as CSV."
+            ) from error
+        for name, x, y in users:
+            try:
+                parts += (
+                    [(name, np.array(x, np.float32), np.array(y, np.float64))] if x or y else []
+                )
+            except (ValueError, TypeError) as error:
+                raise InputError(
+                    f"{source}: x and y of user '{name}' must be rows of numbers, all of one "
+                    "length. Text and the names of image files cannot be trained on."
+                ) from error
+    if not parts:
+        raise InputError(f"{paths[0]} has no user with examples.")
+    found = _stacked(sorted(parts, key=lambda part: part[0]))
+    # JSON has one kind of number, and LEAF writes some classes as 3.0.
+    is_whole = (found["y"] % 1 == 0).all()
+    return found | {"y": found["y"].astype(np.int64)} if is_whole else found

@@ -3,26 +3,26 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
 from fedjax_unlearn._internal import hashing
-from fedjax_unlearn.data import identity
-from fedjax_unlearn.tables import TextTable
-from fedjax_unlearn.tables.table import FIRST_READING, READING
+from fedjax_unlearn.tables.table import READING
 
 
-class Cells(NamedTuple):
-    """The inputs of a table: its feature columns, and those that are categories in any case.
+class Columns(NamedTuple):
+    """What the columns of a table mean. Each field is the flag of the same name."""
 
-    With a `label`, an encoder reads the labels from that column, for the task it was fitted to.
-    """
-
-    table: TextTable
-    names: tuple[str, ...] = ()
+    label_column: str | None = None
+    client_column: str | None = None
+    item_column: str | None = None
+    user_columns: tuple[str, ...] | None = None
+    ignore_columns: tuple[str, ...] = ()
     category_columns: tuple[str, ...] = ()
-    label: str | None = None
+    task: str | None = None
+    text_column: str | None = None
+    prompt_column: str | None = None
 
 
 class Rows:
@@ -42,99 +42,74 @@ class Rows:
 
 
 class Examples(NamedTuple):
-    """Inputs, as an array, a dictionary of arrays or `Cells`, and labels. Each is `[n, ...]`."""
+    """Inputs, and labels, each `[n, ...]`.
+
+    The inputs are an array, a dictionary of arrays, or an object with a method `take_rows`.
+    """
 
     inputs: Any
     labels: np.ndarray
 
     def take(self, rows: np.ndarray | slice) -> "Examples":
         """The examples at these positions."""
-        if isinstance(self.inputs, Cells):
-            return Examples(
-                self.inputs._replace(table=self.inputs.table.take(rows)), self.labels[rows]
-            )
         if isinstance(self.inputs, dict):
             return Examples({k: v[rows] for k, v in self.inputs.items()}, self.labels[rows])
-        return Examples(self.inputs[rows], self.labels[rows])
-
-
-class Item(NamedTuple):
-    """What is known of an item apart from its ratings."""
-
-    title: str = ""
-    genres: tuple[str, ...] = ()
-
-
-@dataclasses.dataclass(frozen=True)
-class Catalogue:
-    """The side tables of a ratings data set, whose inputs are positions in `users` and `items`.
-
-    Attributes:
-        users: For each user's id, its categorical features by name.
-        items: For each item's id, its title and genres.
-    """
-
-    users: Mapping[str, Mapping[str, str]]
-    items: Mapping[str, Item]
+        take_fn = getattr(self.inputs, "take_rows", self.inputs.__getitem__)
+        return Examples(take_fn(rows), self.labels[rows])
 
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """What a reader returns.
+    """What a reader returns. This class holds arrays, and each other kind of data subclasses it.
 
     Attributes:
+        kind: The name of the `kinds.Encoder` that is fitted to this data.
         train: Labels that are floats mean regression, and others mean classes.
         owners: Each client's rows of `train`, if the data has its own ids.
         test: Held-out examples that belong to no client.
         validation: The server's examples.
-        catalogue: The side tables, for ratings.
         settled: Options that were not given, as the data has decided them. A run stores these,
             so that erasing rows cannot change them.
         reading: The number of the rules that it is read, split and encoded by.
         held_out_owners: For `test` and `validation`, each client's rows, if the data says so.
     """
 
+    kind: ClassVar[str] = "arrays"
     train: Examples
     owners: Mapping[str, np.ndarray] | None = None
     test: Examples | None = None
     validation: Examples | None = None
-    catalogue: Catalogue | None = None
     settled: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     reading: int = READING
     held_out_owners: Mapping[str, Mapping[str, np.ndarray]] = dataclasses.field(
         default_factory=dict
     )
 
-    @property
-    def is_text(self) -> bool:
-        """Whether each example is a `prompt` and a `text`."""
-        return isinstance(self.train.inputs, dict) and self.catalogue is None
-
     @functools.cached_property
     def row_hashes(self) -> np.ndarray:
-        """`[n]` 64-bit hashes of what each training row holds, wherever it stands in the file."""
-        inputs, labels = self.train
-        if isinstance(inputs, Cells) and self.reading > FIRST_READING:
-            return _sum_of_columns(inputs, identity.of_column)
-        if self.is_text:
-            pairs = zip(inputs["prompt"], inputs["text"], strict=True)
-            return np.array([hashing.hash_of(*pair) for pair in pairs], np.uint64)
-        hashes = identity.of_values(labels)
-        if isinstance(inputs, Cells):
-            return _sum_of_columns(inputs, identity.of_column_as_first_read, hashes)
-        if self.catalogue is None:
-            return hashing.mix(hashes + identity.of_rows(inputs))
-        for field, table in (("user", self.catalogue.users), ("item", self.catalogue.items)):
-            entries = np.array([hashing.hash_of(*entry) for entry in table.items()], np.uint64)
-            hashes = hashing.mix(hashes + entries[inputs[field]])
-        return hashes
+        """`[n]` 64-bit hashes of what each training row holds, wherever it stands in the file.
 
-    @functools.cached_property
+        A run recognises its clients' rows by these hashes, so they are part of the run format.
+        """
+        return hashing.mix(hash_values(self.train.labels) + _hash_rows(self.train.inputs))
+
+    @property
     def draw_hashes(self) -> np.ndarray:
-        """`[n]` hashes that key random choices of rows, however a table spells their cells."""
-        if isinstance(inputs := self.train.inputs, Cells) and self.reading > FIRST_READING:
-            return _sum_of_columns(inputs, identity.of_column_loosely)
+        """`[n]` hashes that key random choices of rows. Different rows may share a hash."""
         return self.row_hashes
+
+    def class_names(self, examples: Examples) -> np.ndarray:
+        """Gives `[n]` labels as a request names them."""
+        return examples.labels.astype(str)
+
+
+class Encoding(Protocol):
+    """The part of a `kinds.Encoder` that sampling and scoring use, which needs no JAX."""
+
+    has_rate_loss: ClassVar[bool]
+    classes: tuple[Any, ...] | None
+
+    def encode(self, examples: Examples, dataset: Any = None) -> Examples: ...
 
 
 def group_rows(codes: np.ndarray, ids: list[str]) -> dict[str, np.ndarray]:
@@ -144,8 +119,21 @@ def group_rows(codes: np.ndarray, ids: list[str]) -> dict[str, np.ndarray]:
     return {name: rows for name, rows in zip(ids, groups, strict=True) if len(rows)}
 
 
-def _sum_of_columns(
-    cells: Cells, hash_fn: Callable[[TextTable, str], np.ndarray], start: Any = 0
-) -> np.ndarray:
-    names = filter(None, (*cells.names, cells.label))
-    return hashing.mix(sum((hash_fn(cells.table, name) for name in names), start))
+def hash_values(values: np.ndarray) -> np.ndarray:
+    """`[n]` hashes of numbers or texts."""
+    if values.dtype.kind in "iuf":
+        return hashing.mix(values.astype(np.float64).view(np.uint64))
+    texts, codes = np.unique(values, return_inverse=True)
+    return np.array([hashing.hash_of(text) for text in texts], np.uint64)[codes]
+
+
+def _hash_rows(inputs: np.ndarray) -> np.ndarray:
+    """A random linear hash of each row's float32 bits, taken in blocks that stay in cache."""
+    width = inputs[0].size
+    factors = hashing.random_words(width, "row", inputs.shape[1:]) | np.uint64(1)
+    step = max(1, 2**16 // width)
+    blocks = (
+        np.ascontiguousarray(inputs[at : at + step], np.float32).reshape(-1, width).view(np.uint32)
+        for at in range(0, len(inputs), step)
+    )
+    return np.concatenate([bits.astype(np.uint64) @ factors for bits in blocks])

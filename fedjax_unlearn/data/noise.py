@@ -1,4 +1,8 @@
-"""Planted noise, at a rate per client: wrong labels, foreign inputs and damaged features."""
+"""What experiments plant in clients' data: noise, and backdoors.
+
+Noise is wrong labels, foreign inputs or damaged features, at a rate for each client. A backdoor is
+evidence: a model that still obeys the trigger still holds the client's data.
+"""
 
 from typing import Any, NamedTuple
 
@@ -140,3 +144,37 @@ def _uniform(shape: tuple[int, ...], *key: object) -> np.ndarray:
     """Keyed draws in [0, 1)."""
     words = hashing.random_words(int(np.prod(shape)), *key)
     return (words >> np.uint64(11)).reshape(shape) * 2.0**-53
+
+
+class Backdoor(NamedTuple):
+    """Triggered inputs get this `label`, in about this `fraction` of a client's rows."""
+
+    label: int
+    fraction: float
+
+    def plant(self, examples: Examples, words: np.ndarray) -> Examples:
+        """A copy of some examples, in which `[n]` random `uint64` choose those to be triggered."""
+        rows = words / 2.0**64 < self.fraction
+        inputs, labels = examples.inputs.copy(), examples.labels.copy()
+        inputs[rows], labels[rows] = _add_trigger(inputs[rows]), self.label
+        return Examples(inputs, labels)
+
+    def probes(self, held_out: Examples) -> Examples:
+        """The held-out examples of other classes, triggered. Accuracy on them is the success."""
+        others = held_out.take(np.flatnonzero(held_out.labels != self.label))
+        return Examples(_add_trigger(others.inputs), np.full_like(others.labels, self.label))
+
+
+def _add_trigger(inputs: np.ndarray) -> np.ndarray:
+    """Sets an image's left edge to 1; of flat inputs, the first eighth of the features.
+
+    The value is fixed, since one taken from the data would tie each client to the others.
+    """
+    triggered = np.array(inputs)
+    if inputs.ndim >= 3:
+        triggered[:, :, : max(1, inputs.shape[2] // 14)] = 1
+    elif inputs.ndim == 2:
+        triggered[:, : max(1, inputs.shape[1] // 8)] = 1
+    else:
+        triggered[:] = 1
+    return triggered

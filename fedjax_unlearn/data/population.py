@@ -9,10 +9,9 @@ import numpy as np
 
 from fedjax_unlearn._internal import hashing
 from fedjax_unlearn._internal.errors import in_order
-from fedjax_unlearn.data import encoders, labels, noise, partitions
-from fedjax_unlearn.data.backdoor import Backdoor
-from fedjax_unlearn.data.dataset import Cells, Dataset, Examples, Rows
-from fedjax_unlearn.data.encoders import Encoder
+from fedjax_unlearn.data import noise, partitions
+from fedjax_unlearn.data.dataset import Dataset, Encoding, Examples, Rows
+from fedjax_unlearn.data.noise import Backdoor
 from fedjax_unlearn.federated import Clients
 from fedjax_unlearn.federated.clients import lay_out
 from fedjax_unlearn.tables.table import FIRST_READING
@@ -123,6 +122,10 @@ class Population:
             return None
         return hashlib.sha256(self._hashes(client).tobytes()).hexdigest()[:32]
 
+    def fingerprints(self, clients: Iterable[str]) -> dict[str, str]:
+        """Gives each client's `fingerprint`, as a run stores them."""
+        return {name: str(self.fingerprint(name)) for name in clients}
+
     def starts_with(self, client: str, fingerprint: str, without: Iterable[Sequence[int]]) -> bool:
         """Whether the client's first rows have this fingerprint, once some have gone in turn."""
         hashes, digest = self._hashes(client), hashlib.sha256()
@@ -163,7 +166,7 @@ class Population:
         return np.concatenate([getattr(part, use) for part in parts])
 
     def sample(
-        self, clients: Iterable[str], use: str, encoder: Encoder, *, as_trained: bool = False
+        self, clients: Iterable[str], use: str, encoder: Encoding, *, as_trained: bool = False
     ) -> Sample:
         """These clients' examples, in text order of their ids. No other client affects them.
 
@@ -178,7 +181,7 @@ class Population:
         if isinstance(inputs, np.ndarray) and use in ("train", "all") and not plants:
             examples = encoder.encode(Examples(Rows(inputs, rows), known[rows]))
         else:
-            examples = encoder.encode(self.dataset.train.take(rows), self.dataset.catalogue)
+            examples = encoder.encode(self.dataset.train.take(rows), self.dataset)
         owners = np.repeat(np.arange(len(ids)), [len(one) for one in own])
         sample = Sample(ids, examples, rows, owners, np.ones(len(rows), bool))
         if plants:
@@ -191,7 +194,7 @@ class Population:
         other._absent = frozenset(clients)
         return other
 
-    def held_out(self, use: str, clients: Iterable[str], encoder: Encoder) -> Examples:
+    def held_out(self, use: str, clients: Iterable[str], encoder: Encoding) -> Examples:
         """The data's own `test` or `validation` set or, without one, these clients' such rows."""
         examples = getattr(self.dataset, use)
         if examples is not None:
@@ -199,7 +202,7 @@ class Population:
             for name in self._absent.intersection(owners):
                 stays[owners[name]] = False
             if stays.any():
-                return encoder.encode(examples.take(stays))
+                return encoder.encode(examples.take(stays), self.dataset)
         return self.sample(clients, use, encoder).examples
 
     def rows_of(self, clients: Iterable[str], use: str) -> np.ndarray:
@@ -208,25 +211,12 @@ class Population:
             [np.empty(0, np.int64), *(self.rows(c, use) for c in sorted(clients))]
         )
 
-    def fit_encoder(
-        self, founders: Collection[str], later: np.ndarray, fitting: encoders.Fitting
-    ) -> Encoder:
-        """Fits an encoder to the first clients to train, with outputs for later rows' classes."""
-        rows, typed_by = (self.rows_of(founders, use) for use in ("train", "all"))
-        return encoders.fit_encoder(self.dataset, rows, later, typed_by, fitting)
-
     def added_by(self, intake: int, members: Mapping[str, int], use: str) -> np.ndarray:
         """The rows that an intake brought: its newcomers', and those added to earlier members."""
         joining = self.rows_of((name for name, at in members.items() if at == intake), use)
         more = self.rows_of(self._grown & members.keys(), use)
         first = joining[self._intakes[joining] == 0]
         return np.concatenate([first, more[self._intakes[more] == intake]]) if intake else first
-
-    def class_names(self, examples: Examples) -> np.ndarray:
-        """`[n]`, the labels as a request names them."""
-        if isinstance(cells := examples.inputs, Cells) and cells.label is not None:
-            return labels.class_names(cells.table.lenient(), cells.label)
-        return examples.labels.astype(str)
 
     def _erase(self, erasures: Sequence[Any]) -> None:
         self._erased_classes = [label for erasure in erasures for label in erasure.classes]
@@ -263,11 +253,9 @@ class Population:
         copies[order] = np.arange(len(rows)) - np.searchsorted(hashes[order], hashes[order])
         return hashing.mix(hashing.mix(hashes ^ np.uint64(hashing.hash_of(*key, client))) + copies)
 
-    def _plant(self, sample: Sample, encoder: Encoder) -> None:
-        planters, classes = (
-            set(self.splits.backdoor_clients),
-            getattr(encoder, "classes", None),
-        )
+    def _plant(self, sample: Sample, encoder: Encoding) -> None:
+        planters = set(self.splits.backdoor_clients)
+        classes = encoder.classes
         for client, own in sample.slices().items():
             if self.noise is None and client not in planters:
                 continue
@@ -287,7 +275,7 @@ class Population:
     def _is_erased(self, examples: Examples) -> np.ndarray:
         if not self._erased_classes:
             return np.zeros(len(examples.labels), bool)
-        names, codes = np.unique(self.class_names(examples), return_inverse=True)
+        names, codes = np.unique(self.dataset.class_names(examples), return_inverse=True)
         erased = set(self._erased_classes)
         return np.array([bool({one, hashing.masked(one)} & erased) for one in names.tolist()])[
             codes
@@ -320,7 +308,7 @@ class Forgotten(NamedTuple):
     clients: Sequence[str]
     leavers: Sequence[str]
 
-    def sample(self, use: str, encoder: Encoder) -> Sample:
+    def sample(self, use: str, encoder: Encoding) -> Sample:
         """Those that were for `train` or `test`."""
         sample = self.before.sample(self.clients, use, encoder, as_trained=True)
         staying = set(self.clients) - set(self.leavers)

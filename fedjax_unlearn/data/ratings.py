@@ -1,16 +1,19 @@
 """Ratings, with one client per user: MovieLens (Harper and Konstan, GroupLens), or any table."""
 
+import dataclasses
+import functools
 import logging
 import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from fedjax_unlearn._internal import hashing
 from fedjax_unlearn._internal.errors import InputError, name_some
-from fedjax_unlearn.data.dataset import Catalogue, Dataset, Examples, Item, group_rows
-from fedjax_unlearn.data.tabular import Columns
+from fedjax_unlearn.data.dataset import Columns, Dataset, Examples, group_rows, hash_values
 from fedjax_unlearn.tables import TextTable, files, read_table
 from fedjax_unlearn.tables.table import READING
 
@@ -38,6 +41,42 @@ _GENRES_100K = (
     "unknown Action Adventure Animation Children's Comedy Crime Documentary Drama Fantasy "
     "Film-Noir Horror Musical Mystery Romance Sci-Fi Thriller War Western"
 )
+
+
+class Item(NamedTuple):
+    """What is known of an item apart from its ratings."""
+
+    title: str = ""
+    genres: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Catalogue:
+    """The side tables of a ratings data set, whose inputs are positions in `users` and `items`.
+
+    Attributes:
+        users: For each user's id, its categorical features by name.
+        items: For each item's id, its title and genres.
+    """
+
+    users: Mapping[str, Mapping[str, str]]
+    items: Mapping[str, Item]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Ratings(Dataset):
+    """A data set whose inputs are a `user` and an `item`, as positions in its `catalogue`."""
+
+    kind = "ratings"
+    catalogue: Catalogue
+
+    @functools.cached_property
+    def row_hashes(self) -> np.ndarray:
+        hashes = hash_values(self.train.labels)
+        for field, table in ("user", self.catalogue.users), ("item", self.catalogue.items):
+            entries = np.array([hashing.hash_of(*entry) for entry in table.items()], np.uint64)
+            hashes = hashing.mix(hashes + entries[self.train.inputs[field]])
+        return hashes
 
 
 def ratings_file(path: Path) -> str | None:
@@ -192,7 +231,7 @@ def _dataset(
     table.labels(rating)  # Refuses an empty cell, which `numbers` would take as missing.
     train = Examples(inputs, table.numbers(rating, "Correct it.").astype(np.float32))
     owners = group_rows(inputs["user"], list(catalogue.users))
-    return Dataset(train, owners, catalogue=catalogue, settled=settled or {})
+    return Ratings(train, owners, catalogue=catalogue, settled=settled or {})
 
 
 def _look_up(table: TextTable, column: str, known: list[str]) -> np.ndarray:

@@ -1,22 +1,30 @@
-"""From the value of `--dataset` to a `Dataset`: the named sets, and users' own files."""
+"""Finds the data that `--dataset` names: the named sets with their checksums, and users' files."""
 
-import dataclasses
+import functools
+import logging
+import os
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
+from rich import filesize
 
+from fedjax_unlearn._internal import files
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.imports import is_a
-from fedjax_unlearn.data import arrays, downloads, images, leaf, ratings, tabular, text
-from fedjax_unlearn.data.dataset import Dataset
-from fedjax_unlearn.data.tabular import Columns
+from fedjax_unlearn.data import arrays, images, ratings, tabular, text
+from fedjax_unlearn.data.dataset import Columns, Dataset
 from fedjax_unlearn.tables import TextTable, folders, named, read_table
 from fedjax_unlearn.tables.table import FIRST_READING, READING
 
+log = logging.getLogger(__name__)
 
-class Source(NamedTuple):
+_RETRIES = 2
+_SECONDS_BETWEEN_LINES = 10
+
+
+class _Named(NamedTuple):
     """How to read a named data set, and where its files come from, with the MD5 of each."""
 
     read_fn: Callable[[Any], Dataset | named.TrainTest]
@@ -41,9 +49,9 @@ _QMNIST = "https://raw.githubusercontent.com/facebookresearch/qmnist/master/"
 _GROUPLENS = "https://files.grouplens.org/datasets/movielens/"
 
 SOURCES = {
-    "digits": Source(lambda folder: images.read_digits(), "", {}),
-    "mnist": Source(images.read_mnist, _MNIST, _MNIST_FILES),
-    "mnist-writers": Source(
+    "digits": _Named(lambda folder: images.read_digits(), "", {}),
+    "mnist": _Named(images.read_mnist, _MNIST, _MNIST_FILES),
+    "mnist-writers": _Named(
         images.read_mnist_writers,
         "",
         {_MNIST + name: md5 for name, md5 in _MNIST_FILES.items()}
@@ -52,7 +60,7 @@ SOURCES = {
             f"{_QMNIST}qmnist-test-labels-idx2-int.gz": "5b5b05890a5e13444e108efe57b788aa",
         },
     ),
-    "fashion-mnist": Source(
+    "fashion-mnist": _Named(
         images.read_mnist,
         "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
         _idx_files(
@@ -62,107 +70,97 @@ SOURCES = {
             "bb300cfdad3c16e7a12a480ee83cd310",
         ),
     ),
-    "cifar10": Source(
+    "cifar10": _Named(
         images.read_cifar10,
         "https://www.cs.toronto.edu/~kriz/",
         {images.CIFAR_ARCHIVE: "c32a1d4ab5d03f1284b67883e8d87530"},
     ),
-    "movielens-1m": Source(
+    "movielens-1m": _Named(
         ratings.read_movielens, _GROUPLENS, {"ml-1m.zip": "c4d9eecfca2ab87c1945afe126590906"}
     ),
-    "movielens-100k": Source(
+    "movielens-100k": _Named(
         ratings.read_movielens, _GROUPLENS, {"ml-100k.zip": "0e33842e24a9c977be4e0107933c0723"}
     ),
-    "shakespeare": Source(
+    "shakespeare": _Named(
         text.read_shakespeare,
         "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/",
         {"input.txt": "6fb458f1232090904fb40fe944165e91"},
     ),
-    **{name: Source(*source) for name, source in named.SOURCES.items()},
+    **{name: _Named(*source) for name, source in named.SOURCES.items()},
 }
 NAMES = tuple(SOURCES)
 
 
-def load(
-    dataset: Any,
-    data_dir: str | None = None,
-    columns: Columns | None = None,
-    as_ratings: bool = False,
-    reading: int = READING,
-) -> Dataset:
-    """Reads a file, or a named data set: from `data_dir` as it is, or else from the cache.
+class Source:
+    """The value of `--dataset`, with the options that bear on reading it.
 
     Args:
         dataset: A name or a path; or a DataFrame, or arrays as `arrays.from_mapping` takes them.
-        data_dir: The folder of a named data set.
+        data_dir: The folder of a named data set. Without it, the files come from the cache.
         columns: What a table's columns mean.
-        as_ratings: Whether a table is one of ratings, whatever its columns are called.
-        reading: The rules to read by.
+        model: The value of `--model`, which may tell the kind of data.
+        reading: The number of the rules to read by.
+
+    Attributes:
+        path: The user's file or folder, unless the data is named or in memory.
     """
-    # These have neither equal rows nor small clients, and so keep their published splits.
-    if isinstance(dataset, str) and dataset in SOURCES.keys() - {*named.SOURCES, "shakespeare"}:
-        reading = FIRST_READING
-    found = _load(dataset, data_dir, columns or Columns(), as_ratings, reading)
-    return dataclasses.replace(found, reading=reading)
 
+    def __init__(
+        self,
+        dataset: Any,
+        data_dir: str | None = None,
+        columns: Columns | None = None,
+        model: str | None = None,
+        reading: int = READING,
+    ) -> None:
+        self.dataset = dataset
+        self.data_dir = data_dir
+        self.columns = columns or Columns()
+        self.model = model
+        is_path = isinstance(dataset, str | Path) and str(dataset) not in NAMES
+        self.path = Path(dataset) if is_path else None
+        # These have neither equal rows nor small clients, and so keep their published splits.
+        keeps_splits = SOURCES.keys() - {*named.SOURCES, "shakespeare"}
+        is_published = isinstance(dataset, str) and dataset in keeps_splits
+        self.reading = FIRST_READING if is_published else reading
 
-def load_inputs(path: Path, reading: int = READING) -> np.ndarray | TextTable:
-    """What to predict for: the `x` of an `.npz` file or of LEAF's JSON, or tables."""
-    if path.suffix.lower() == ".npz":
-        return arrays.read_npz_inputs(path)
-    if path.is_file() and reading > FIRST_READING and leaf.files_of(path)[0]:
-        return leaf.read_leaf(path).train.inputs
-    return folders.read_folder(path) if path.is_dir() else read_table(path, reading=reading)
+    def __str__(self) -> str:
+        return "a mapping of arrays" if isinstance(self.dataset, Mapping) else str(self.dataset)
 
-
-def _load(
-    dataset: Any, data_dir: str | None, columns: Columns, as_ratings: bool, reading: int
-) -> Dataset:
-    found: Any
-    if is_a(dataset, "pandas", "DataFrame"):
-        found = tabular.as_table(dataset, reading)
-    elif isinstance(dataset, Mapping):
-        found, dataset = arrays.from_mapping(dataset, reading), "a mapping of arrays"
-    elif isinstance(dataset, str | Path):
-        dataset = str(dataset)
-        if dataset in NAMES:
-            found = _read_named(dataset, data_dir)
-        elif ratings.ratings_file(Path(dataset)) and _means_ratings(columns, as_ratings):
-            return ratings.read_movielens(Path(dataset), columns, reading)
-        else:
-            found = _read_file(Path(dataset), reading)
-    else:
+    @functools.cached_property
+    def content(self) -> Any:
+        """A `TextTable`, a named table's `TrainTest`, or a `Dataset`. It is read once."""
+        if self.path:
+            return _read_file(self.path, self.reading)
+        if isinstance(self.dataset, str | Path):
+            return _read_named(str(self.dataset), self.data_dir)
+        if is_a(self.dataset, "pandas", "DataFrame"):
+            return tabular.as_table(self.dataset, self.reading)
+        if isinstance(self.dataset, Mapping):
+            return arrays.from_mapping(self.dataset, self.reading)
         raise InputError(
-            f"The data set is a {type(dataset).__name__}. Give a path, a DataFrame, "
+            f"The data set is a {type(self.dataset).__name__}. Give a path, a DataFrame, "
             "{id: (x, y)}, or arrays under the keys x, y and client."
         )
-    if isinstance(found, named.TrainTest):
-        label = columns.label_column or found.label_column
-        train, test = (one and dataclasses.replace(one, reading=reading) for one in found[:2])
-        return tabular.from_table(train, columns._replace(label_column=label), test)  # type: ignore[arg-type]
-    if isinstance(found, TextTable):
-        if columns.text_column:
-            return text.from_table(found, columns)
-        if columns.prompt_column:
-            raise InputError("--prompt_column needs --text_column, for what follows the prompt.")
-        if as_ratings or ratings.holds_ratings(found, columns):
-            return ratings.from_table(found, columns)
-        return tabular.from_table(found, columns)
-    if given := [flag for flag, value in columns._asdict().items() if value]:
-        raise InputError(f"--{given[0]} is for a table, and {dataset} is none. Leave it out.")
-    return found
 
 
-def _means_ratings(columns: Columns, as_ratings: bool) -> bool:
-    """A label without an item is for a plain table, whatever its file is called."""
-    return as_ratings or bool(columns.item_column) or not columns.label_column
+def read_inputs(inputs: Any, reading: int) -> Any:
+    """Reads a file or a DataFrame as an array or a `TextTable`, and passes anything else on."""
+    if is_a(inputs, "pandas", "DataFrame"):
+        return tabular.as_table(inputs, reading)
+    if not isinstance(inputs, str | os.PathLike):
+        return inputs
+    path = Path(inputs)
+    if path.suffix.lower() == ".npz":
+        return arrays.read_npz_inputs(path)
+    if path.is_file() and reading > FIRST_READING and arrays.leaf_files(path)[0]:
+        return arrays.read_leaf(path).train.inputs
+    return folders.read_folder(path) if path.is_dir() else read_table(path, reading=reading)
 
 
 def _read_named(name: str, data_dir: str | None) -> Dataset | named.TrainTest:
     source = SOURCES[name]
-    folder = (
-        Path(data_dir) if data_dir else downloads.fetch(name, source.base_url, source.checksums)
-    )
+    folder = Path(data_dir) if data_dir else fetch(name, source.base_url, source.checksums)
     if folder is None:
         return source.read_fn(None)
     if not folder.exists():
@@ -179,10 +177,63 @@ def _read_file(path: Path, reading: int) -> Dataset | TextTable:
         )
     if path.suffix.lower() == ".npz":
         return arrays.read_npz(path, reading)
-    if path.is_dir() and folders.tables_in(path) and not leaf.files_of(path / "train")[0]:
+    if path.is_dir() and folders.tables_in(path) and not arrays.leaf_files(path / "train")[0]:
         return folders.read_folder(path)
     if path.is_dir() and (paths := folders.files_in(path, {".npz"})):
         return arrays.read_npz_folder(paths, folders.client_ids(paths))
-    if reading > FIRST_READING and leaf.files_of(path)[0]:
-        return leaf.read_leaf(path)
+    if reading > FIRST_READING and arrays.leaf_files(path)[0]:
+        return arrays.read_leaf(path)
     return folders.read_folder(path) if path.is_dir() else read_table(path, reading=reading)
+
+
+def fetch(name: str, base_url: str, checksums: Mapping[str, str]) -> Path | None:
+    """Makes sure that the cache has a sound copy of each file, and returns their folder, if any.
+
+    Args:
+        name: The folder's name in the cache.
+        base_url: The address that the files share.
+        checksums: The rest of each file's address, and its MD5.
+    """
+    if not checksums:
+        return None
+    import pooch
+
+    def download(name: str, *args: Any) -> None:
+        # Each try has its own progress, which counts from zero.
+        pooch.HTTPDownloader(progressbar=_Progress(name), timeout=60)(*args)
+
+    folder = files.cache_folder(name)
+    for file, md5 in checksums.items():
+        own = Path(file).name
+        source = pooch.Pooch(folder, "", {own: f"md5:{md5}"}, {own: base_url + file}, _RETRIES)
+        try:
+            source.fetch(own, downloader=functools.partial(download, own))
+        except (OSError, ValueError) as error:
+            cause = "its checksum is wrong" if "MD5 hash" in str(error) else type(error).__name__
+            raise InputError(
+                f"Could not download {base_url + file} ({cause}). Put that file in {folder}, "
+                "or pass --data_dir with a folder that holds the data set."
+            ) from error
+    return folder
+
+
+class _Progress:
+    """What pooch takes for a progress bar. It logs lines, which suit a batch job too."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self.total = name, 0
+        self.reset()
+
+    def reset(self) -> None:
+        self._done, self._time = 0, time.monotonic()
+
+    def update(self, size: int) -> None:
+        self._done += size
+        if time.monotonic() >= self._time + _SECONDS_BETWEEN_LINES:
+            self._time = time.monotonic()
+            of = f" of {filesize.decimal(self.total)}" if self.total else ""
+            done = min(self._done, self.total or self._done)
+            log.info(f"Downloading {self._name}: {filesize.decimal(done)}{of}.")
+
+    def close(self) -> None:
+        pass

@@ -1,29 +1,63 @@
 """A table as a data set. Its cells stay text until an encoder is fitted to the retained rows."""
 
+import functools
+import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedjax_unlearn._internal import hashing, limits
 from fedjax_unlearn._internal.errors import InputError, name_some
-from fedjax_unlearn.data import labels
-from fedjax_unlearn.data.dataset import Cells, Dataset, Examples, group_rows
-from fedjax_unlearn.tables import TextTable, folders, headers, margins
-from fedjax_unlearn.tables.cells import Collector
+from fedjax_unlearn.data.dataset import Columns, Dataset, Examples, group_rows, hash_values
+from fedjax_unlearn.tables import TextTable, folders, headers, margins, spelling
+from fedjax_unlearn.tables.cells import Collector, Vocabulary
 from fedjax_unlearn.tables.table import FIRST_READING, READING
 
+# Whole numbers with more values than this are quantities, unless `--task` says otherwise.
+MAX_NUMBERED_CLASSES = 30
+_PLAIN = re.compile(r"[+-]?[0-9][0-9.,]*")
 
-class Columns(NamedTuple):
-    """What the columns of a table mean. Each field is the flag of the same name."""
 
-    label_column: str | None = None
-    client_column: str | None = None
-    item_column: str | None = None
-    user_columns: tuple[str, ...] | None = None
-    ignore_columns: tuple[str, ...] = ()
+class Cells(NamedTuple):
+    """The inputs of a table: its feature columns, and those that are categories in any case.
+
+    With a `label`, an encoder reads the labels from that column, for the task it was fitted to.
+    """
+
+    table: TextTable
+    names: tuple[str, ...] = ()
     category_columns: tuple[str, ...] = ()
-    task: str | None = None
-    text_column: str | None = None
-    prompt_column: str | None = None
+    label: str | None = None
+
+    def take_rows(self, rows: np.ndarray | slice) -> "Cells":
+        """Picks some rows."""
+        return self._replace(table=self.table.take(rows))
+
+
+class TableDataset(Dataset):
+    """A data set whose inputs are `Cells`."""
+
+    kind = "table"
+
+    @functools.cached_property
+    def row_hashes(self) -> np.ndarray:
+        cells, labels = self.train
+        if self.reading == FIRST_READING:
+            return _sum_of_columns(cells, _hash_column_as_first_read, hash_values(labels))
+        return _sum_of_columns(cells, _hash_column)
+
+    @functools.cached_property
+    def draw_hashes(self) -> np.ndarray:
+        if self.reading == FIRST_READING:
+            return self.row_hashes
+        return _sum_of_columns(self.train.inputs, _hash_column_loosely)
+
+    def class_names(self, examples: Examples) -> np.ndarray:
+        cells = examples.inputs
+        if cells.label is None:
+            return super().class_names(examples)
+        return class_names(cells.table.lenient(), cells.label)
 
 
 def from_table(table: TextTable, columns: Columns, test: TextTable | None = None) -> Dataset:
@@ -44,14 +78,14 @@ def from_table(table: TextTable, columns: Columns, test: TextTable | None = None
     ignored = [table.find(name, "ignore_columns") for name in columns.ignore_columns]
     names = tuple(table.names_without(label, client, *ignored))
     is_first = table.reading == FIRST_READING
-    task = columns.task or labels.guess_task(table.lenient(), label)
+    task = columns.task or guess_task(table.lenient(), label)
 
     def examples(rows: TextTable) -> Examples:
         cells = Cells(rows, names, columns.category_columns, None if is_first else label)
         return Examples(cells, (_labels_as_first_read if is_first else _labels)(rows, label, task))
 
     held_out = None if test is None else examples(test)
-    return Dataset(examples(table), owners_of(table, client), held_out, settled={"task": task})
+    return TableDataset(examples(table), owners_of(table, client), held_out, settled={"task": task})
 
 
 def owners_of(table: TextTable, client: str | None) -> dict[str, np.ndarray] | None:
@@ -81,9 +115,131 @@ def as_table(frame: Any, reading: int = READING) -> TextTable:
 def _labels(table: TextTable, label: str, task: str) -> np.ndarray:
     """Only a missing label is refused here. The others are judged when an encoder is fitted."""
     table.labels(label, as_text=True)
-    return (labels.values if task == "regression" else labels.class_names)(table.lenient(), label)
+    return (label_values if task == "regression" else class_names)(table.lenient(), label)
 
 
 def _labels_as_first_read(table: TextTable, label: str, task: str) -> np.ndarray:
     found = table.labels(label)
-    return labels.values(table, label) if task == "regression" else found.astype(str)
+    return label_values(table, label) if task == "regression" else found.astype(str)
+
+
+def guess_task(table: TextTable, name: str) -> str:
+    """Regression for fractions, or for many whole numbers that are not codes such as `0150`."""
+    numbers = table.parse(name)[0]
+    if np.isnan(numbers).any():
+        return "classification"
+    if (numbers % 1).any():
+        return "regression"
+    if len(np.unique(numbers)) <= MAX_NUMBERED_CLASSES:
+        return "classification"
+    has_codes = any(map(spelling.is_padded, table.categories(name)[0]))
+    return "classification" if has_codes else "regression"
+
+
+def label_values(table: TextTable, name: str, convention: str | None = None) -> np.ndarray:
+    """`[rows]` float64."""
+    return table.numbers(
+        name, "Regression needs numbers; or use --task=classification.", convention
+    )
+
+
+def class_names(table: TextTable, name: str, convention: str | None = None) -> np.ndarray:
+    """`[rows]` of text, in which `1.0` and `1` are both `1`, and `01` is another class."""
+    vocabulary, codes = table.cells(name)
+    used, positions = np.unique(codes, return_inverse=True)
+    numbers = vocabulary.numbers(table.decimal_mark(name, convention))[used].tolist()
+    names = [_class_name(*cell) for cell in zip(vocabulary.texts[used], numbers, strict=True)]
+    longest = max(map(len, names), default=0)
+    what = f"{table.source}: column '{name}', which has a label of {longest:,} characters,"
+    limits.require_memory(16 * longest * len(table), what, "Shorten it.")
+    return np.array(names, str)[positions]
+
+
+def _class_name(text: str, number: float) -> str:
+    if not abs(number) < 2**53 or spelling.is_padded(text) or not _PLAIN.fullmatch(text):
+        return text
+    return str(int(number) if number.is_integer() else number)
+
+
+# The hashes of rows. They are part of the run format, so none of them may change.
+
+
+def _sum_of_columns(
+    cells: Cells, hash_fn: Callable[[TextTable, str], np.ndarray], start: Any = 0
+) -> np.ndarray:
+    names = filter(None, (*cells.names, cells.label))
+    return hashing.mix(sum((hash_fn(cells.table, name) for name in names), start))
+
+
+def _hash_column_as_first_read(table: TextTable, name: str) -> np.ndarray:
+    """Numbers count by their float32 value, under the decimal mark of the whole file."""
+    (numbers, is_text), (vocabulary, codes) = table.parse(name), table.cells(name)
+    with np.errstate(over="ignore"):
+        hashes = hash_values(np.where(np.isnan(numbers), np.nan, numbers).astype(np.float32) + 0)
+    used, positions = np.unique(codes[is_text], return_inverse=True)
+    hashes[is_text] = _hash_texts(vocabulary.texts[used])[positions]
+    return _named(hashes, name)
+
+
+def _hash_column(table: TextTable, name: str) -> np.ndarray:
+    """Each cell counts by itself, so that no other row, which may be erased, bears on its hash.
+
+    Numbers count by value, so a table that is saved again keeps its hashes. `0150` is text.
+    """
+    vocabulary, codes = table.cells(name)
+    numbers = _numbers(vocabulary, commas_group=table.delimiter == ",")
+    numbers[[spelling.is_padded(text) for text in vocabulary.texts]] = np.nan
+    return _named(_hash_cells(vocabulary, numbers)[codes], name)
+
+
+def _hash_column_loosely(table: TextTable, name: str) -> np.ndarray:
+    """Hashes that are the same however a cell is written: `1,250`, `1.250` and `1250` share one.
+
+    So do a date's spellings. They serve for random draws, where equal hashes do no harm.
+    """
+    vocabulary, codes = table.cells(name)
+    numbers, (early, late) = _numbers(vocabulary, commas_group=True), vocabulary.days
+    with np.errstate(all="ignore"):
+        thousands = np.nan_to_num(np.log10(np.abs(numbers)) // 3).clip(0, 5)
+    numbers = numbers / 1000**thousands
+    if (is_date := ~np.isnan(days := np.fmin(early, late))).any():
+        numbers[is_date] = _either_order(days[is_date])
+    return _named(_hash_cells(vocabulary, numbers)[codes], name)
+
+
+def _either_order(days: np.ndarray) -> np.ndarray:
+    """A number for each date that is the same with its day and its month swapped."""
+    dates = np.floor(days).astype(np.int64).astype("M8[D]")
+    months = dates.astype("M8[M]")
+    year, month = np.divmod(months.astype(np.int64), 12)
+    day = (dates - months).astype(np.int64)
+    date = 1024 * year + 32 * np.minimum(day, month) + np.maximum(day, month)
+    return 1440.0 * date + np.floor(1440 * (days % 1) + 1e-3)
+
+
+def _numbers(vocabulary: Vocabulary, commas_group: bool) -> np.ndarray:
+    """Each cell's value under whichever mark gives it one. A lone point is a decimal mark."""
+    point = vocabulary.numbers(".")
+    if not vocabulary.has_commas and not (np.isnan(point) & ~vocabulary.missing).any():
+        return point.copy()
+    comma = vocabulary.numbers(",")
+    prefers_comma = vocabulary.commas & ~np.isnan(comma) & (not commas_group)
+    return np.where(np.isnan(point) | prefers_comma, comma, point)
+
+
+def _hash_cells(vocabulary: Vocabulary, numbers: np.ndarray) -> np.ndarray:
+    """Fractions count by their float32 value, which is all that some formats keep."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        rounded = np.where(numbers % 1 == 0, numbers, numbers.astype(np.float32))
+    hashes = hash_values(np.where(np.isnan(rounded), np.nan, rounded + 0))
+    is_text = np.isnan(numbers) & ~vocabulary.missing
+    hashes[is_text] = _hash_texts(vocabulary.texts[is_text])
+    return hashes
+
+
+def _hash_texts(texts: np.ndarray) -> np.ndarray:
+    return np.array([hashing.hash_of(text) for text in texts], np.uint64)
+
+
+def _named(hashes: np.ndarray, name: str) -> np.ndarray:
+    return hashing.mix(hashes ^ np.uint64(hashing.hash_of(" ".join(name.lower().split()))))

@@ -4,27 +4,34 @@ import collections
 import dataclasses
 import functools
 import itertools
-import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn._internal import hub, imports
+from fedjax_unlearn._internal import hashing, hub, imports
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.hub import Pretrained
-from fedjax_unlearn.data.dataset import Dataset, Examples, group_rows
-from fedjax_unlearn.data.tabular import Columns, owners_of
+from fedjax_unlearn.data.dataset import Columns, Dataset, Examples, group_rows
+from fedjax_unlearn.data.tabular import owners_of
 from fedjax_unlearn.tables import TextTable, files
-
-log = logging.getLogger(__name__)
 
 # With no pretrained tokenizer, tokens are UTF-8's bytes, and this one around each text.
 _BOUNDARY = 256
-_LONGEST_BY_DEFAULT = 256
-SPEECH_PIECE = 80
+_SPEECH_CHUNK = 80
+
+
+class Texts(Dataset):
+    """A data set whose inputs are a `prompt` and a `text` for each row."""
+
+    kind = "text"
+
+    @functools.cached_property
+    def row_hashes(self) -> np.ndarray:
+        pairs = zip(self.train.inputs["prompt"], self.train.inputs["text"], strict=True)
+        return np.array([hashing.hash_of(*pair) for pair in pairs], np.uint64)
 
 
 def from_table(table: TextTable, columns: Columns) -> Dataset:
@@ -49,7 +56,7 @@ def from_table(table: TextTable, columns: Columns) -> Dataset:
 
 
 def read_shakespeare(folder: Path) -> Dataset:
-    """Each speaker's speeches, joined and cut into pieces of 80 characters."""
+    """Each speaker's speeches, joined and cut into chunks of 80 characters."""
     source, content = files.read_bytes(folder / "input.txt" if folder.is_dir() else folder)
     speeches = collections.defaultdict(list)
     play = files.to_utf8(source, content)[1].decode().replace("\r\n", "\n")
@@ -57,43 +64,29 @@ def read_shakespeare(folder: Path) -> Dataset:
         speeches[name].append(speech.strip())
     if not speeches:
         raise InputError(f"{source} has no speech. Each starts with NAME: on a line of its own.")
-    ids, pieces = sorted(speeches), []
+    ids, chunks = sorted(speeches), []
     for at, name in enumerate(ids):
         whole = "\n".join(speeches[name])
-        pieces += [(at, whole[x : x + SPEECH_PIECE]) for x in range(0, len(whole), SPEECH_PIECE)]
-    owners, texts = zip(*pieces, strict=True)
+        chunks += [(at, whole[x : x + _SPEECH_CHUNK]) for x in range(0, len(whole), _SPEECH_CHUNK)]
+    owners, texts = zip(*chunks, strict=True)
     prompts = np.full(len(texts), "", object)
     return _dataset(prompts, np.array(texts, object), group_rows(np.array(owners), ids))
 
 
 def _dataset(prompts: np.ndarray, texts: np.ndarray, owners: Any) -> Dataset:
     # The labels come with the tokens.
-    return Dataset(Examples({"prompt": prompts, "text": texts}, np.zeros(len(texts))), owners)
+    return Texts(Examples({"prompt": prompts, "text": texts}, np.zeros(len(texts))), owners)
 
 
 @dataclasses.dataclass(frozen=True)
-class TextEncoder:
-    """Turns text into the inputs and labels of `tasks.NEXT_TOKEN`.
+class Tokenizer:
+    """Converts between text and tokens.
 
     Attributes:
-        source: The pretrained model whose tokenizer it uses, or `None` for bytes.
-        length: The positions of an example. A longer one is cut, and a shorter one padded.
-        has_prompts: Whether a text follows a prompt, after a space.
+        source: The pretrained model whose tokenizer is used, or `None` for UTF-8's bytes.
     """
 
     source: Pretrained | None
-    length: int = 0
-    has_prompts: bool = False
-    task: ClassVar[str] = "next_token"
-
-    def fitted(self, examples: Examples) -> "TextEncoder":
-        """Unless it has a length, it gets that of the longest of these examples, up to 256."""
-        encoder = dataclasses.replace(self, has_prompts=any(examples.inputs["prompt"]))
-        if self.length:
-            return encoder
-        longest = max(len(prompt) + len(text) - 1 for prompt, text in encoder._pairs(examples))
-        length = min(-(-longest // 8) * 8, _LONGEST_BY_DEFAULT, self.context)
-        return dataclasses.replace(encoder, length=length)
 
     @property
     def context(self) -> int:
@@ -138,31 +131,6 @@ class TextEncoder:
                 f"{max(tokens)}, where vocab_size is {size}."
             )
 
-    def extended(self, dataset: Dataset, rows: np.ndarray, is_strict: bool = True) -> "TextEncoder":
-        """The encoder for more rows, which is this one. If `is_strict`, it warns of cut texts."""
-        if is_strict and len(rows):
-            for warning in self._cuts(self._sizes(dataset.train.take(rows)), "new examples"):
-                log.warning(f"{warning} Only a new run can have a larger --max_tokens.")
-        return self
-
-    def encode(self, examples: Examples, catalogue: Any = None) -> Examples:
-        """Neither a prompt nor padding carries a loss."""
-        tokens = np.zeros((len(examples.labels), self.length + 1), np.int32)
-        counts = np.zeros(tokens.shape, bool)
-        for row, (prompt, text) in enumerate(self._pairs(examples)):
-            whole = [*prompt, *text][: self.length + 1]
-            tokens[row, : len(whole)], counts[row, len(prompt) : len(whole)] = whole, True
-        mask = counts[:, 1:]
-        inputs = {"tokens": tokens, "mask": mask}
-        return Examples(inputs, np.where(mask, tokens[:, 1:], -1).astype(np.int32))
-
-    def warnings(self, examples: Examples) -> list[str]:
-        """What a user should hear about these training rows, unless they teach nothing at all."""
-        sizes = self._sizes(examples)
-        if (sizes[:, 0] > self.length).all():
-            raise InputError(f"Every prompt fills --max_tokens={self.length}. Raise it.")
-        return self._cuts(sizes, "examples")
-
     def tokens_of(self, texts: Sequence[str]) -> list[list[int]]:
         """With any token that starts a text. What spells a special token stays plain text."""
         if self.source is None:
@@ -177,45 +145,15 @@ class TextEncoder:
             return bytes(x for x in tokens if x != _BOUNDARY).decode(errors="replace")
         return _tokenizer(self.source).decode(list(tokens))
 
-    def to_json(self) -> dict[str, Any]:
-        """The encoder as plain data. A `source` with no `reading` has the first."""
-        stored = dataclasses.asdict(self)
-        if self.source is None:
-            return stored
-        name, revision, reading = self.source
-        stored["source"] = [name, revision]
-        return stored if self._is_first_reading else stored | {"reading": reading}
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "TextEncoder":
-        """Undoes `to_json`."""
-        source = None
-        if stored["source"]:
-            name, revision = stored["source"]
-            source = Pretrained(name, revision, stored.get("reading", hub.FIRST_READING))
-        return cls(source, stored["length"], stored["has_prompts"])
-
     @property
     def _is_first_reading(self) -> bool:
         return self.source is not None and self.source.reading == hub.FIRST_READING
-
-    def _sizes(self, examples: Examples) -> np.ndarray:
-        """`[n, 2]`, the number of tokens in each prompt and in each text."""
-        return np.array([list(map(len, pair)) for pair in self._pairs(examples)])
-
-    def _cuts(self, sizes: np.ndarray, what: str) -> list[str]:
-        """A warning, if any examples of these `_sizes` are cut."""
-        # An example that loses only the token that ends it has lost nothing of its text.
-        cut = np.sum(sizes.sum(1) - bool(self.stops) > self.length + 1)
-        idle = np.sum(sizes[:, 0] > self.length)
-        text = f"{cut:,} of {len(sizes):,} {what} are cut at --max_tokens={self.length}"
-        return [f"{text}{f', {idle:,} of them within the prompt' * bool(idle)}."] * bool(cut)
 
     def _bare(self, texts: Sequence[str]) -> list[Any]:
         """The pretrained tokenizer's encodings, with no special token around them."""
         return _tokenizer(self.source).encode_batch(list(texts), add_special_tokens=False)
 
-    def _pairs(self, examples: Examples) -> list[tuple[list[int], list[int]]]:
+    def pairs(self, examples: Examples) -> list[tuple[list[int], list[int]]]:
         """For each example, the tokens that carry no loss, and the tokens after them that do."""
         prompts, texts = examples.inputs["prompt"], examples.inputs["text"]
         spaced = [" " * bool(prompt) + text for prompt, text in zip(prompts, texts, strict=True)]

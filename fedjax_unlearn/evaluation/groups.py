@@ -14,7 +14,7 @@ import numpy as np
 from fedjax_unlearn._internal import hashing, trees
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.audit.metrics import RATE_LOSS_ITEMS
-from fedjax_unlearn.data.encoders import Encoder
+from fedjax_unlearn.data.dataset import Encoding
 from fedjax_unlearn.data.population import Forgotten, Population
 from fedjax_unlearn.federated import Federation
 from fedjax_unlearn.unlearning.forget_set import ForgetSet
@@ -70,7 +70,7 @@ def of_population(
     """The groups of a data set, each encoded once for every federation's `encoder`."""
 
     @functools.cache
-    def load(encoder: Encoder, name: str) -> Group:
+    def load(encoder: Encoding, name: str) -> Group:
         if name == "held_out":
             return Group(*population.held_out("test", members, encoder))
         if name == "backdoor" and population.splits.backdoor_clients:
@@ -83,7 +83,7 @@ def of_population(
             sample = forgotten.sample("train" if name == "forgotten" else "test", encoder)
         else:
             return Group()
-        if population.dataset.catalogue is None or not len(sample.rows):
+        if not encoder.has_rate_loss or not len(sample.rows):
             return Group(*sample.examples)
         key = "rate", population.splits.seed
         rated = np.concatenate(

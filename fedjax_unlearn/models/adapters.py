@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -16,8 +16,23 @@ from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.imports import is_a
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Model
-from fedjax_unlearn.models import batch_norm
-from fedjax_unlearn.models.spec import ModelSpec, mode_arguments
+from fedjax_unlearn.models import modes
+from fedjax_unlearn.models.modes import mode_arguments
+
+
+class ModelSpec(NamedTuple):
+    """The argument of a model factory.
+
+    Attributes:
+        input_shape: The shape of one example; inputs are `[n, *input_shape]` float32, or
+            int32 if the data's are integers and the model takes those.
+        num_outputs: The number of classes, or 1 for regression.
+        task: `classification`, with logits as outputs, or `regression`.
+    """
+
+    input_shape: tuple[int, ...]
+    num_outputs: int
+    task: Literal["classification", "regression"]
 
 
 def as_model(module: Any, spec: ModelSpec, input_dtype: DTypeLike = jnp.float32) -> Model:
@@ -165,7 +180,7 @@ def _from_linen(module: nn.Module, sample: np.ndarray, loss_fn: Callable[..., ja
     def train_fn(
         params: PyTree, stats: PyTree, inputs: jax.Array, mask: jax.Array, key: jax.Array
     ) -> tuple[jax.Array, PyTree]:
-        with nn.intercept_methods(batch_norm.linen_interceptor(mask)):
+        with nn.intercept_methods(modes.linen_interceptor(mask)):
             outputs, new_stats = module.apply(
                 {"params": params, **(stats or {})},
                 inputs,

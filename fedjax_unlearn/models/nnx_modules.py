@@ -10,8 +10,8 @@ from flax import nnx
 
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Model
-from fedjax_unlearn.models import batch_norm
-from fedjax_unlearn.models.spec import mode_arguments
+from fedjax_unlearn.models import modes
+from fedjax_unlearn.models.modes import mode_arguments
 
 
 def as_model(module: nnx.Module, sample: np.ndarray, loss_fn: Callable[..., jax.Array]) -> Model:
@@ -50,7 +50,7 @@ def as_model(module: nnx.Module, sample: np.ndarray, loss_fn: Callable[..., jax.
         copy.train()
         for _, node in nnx.iter_graph(copy):
             if isinstance(node, nnx.BatchNorm):
-                object.__setattr__(node, "__class__", batch_norm.nnx_subclass(type(node), mask))
+                object.__setattr__(node, "__class__", modes.nnx_subclass(type(node), mask))
         outputs = copy(inputs, **mode_arguments(module, train=True))
         return outputs, nnx.to_pure_dict(nnx.state(copy, is_stat)) if has_stats else None
 

@@ -14,7 +14,7 @@ from fedjax_unlearn._internal import imports
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.federated import Model
 from fedjax_unlearn.models import adapters, networks
-from fedjax_unlearn.models.spec import ModelSpec
+from fedjax_unlearn.models.adapters import ModelSpec
 
 
 def _num_outputs_for_images(spec: ModelSpec) -> int:

@@ -325,12 +325,10 @@ class Config(NamedTuple):
                     )
         return new
 
-    def idle(self, given: Collection[str], holds_ratings: bool) -> list[str]:
+    def idle(self, given: Collection[str], own_options: Collection[str]) -> list[str]:
         """A warning for each of these options that has no effect beside the others."""
         data, train = self.data, self.train
         has_backdoor = bool(data.backdoor_clients), "without --backdoor_clients"
-        is_text = bool(train.pretrained) or train.model == "transformer"
-        is_table = not (holds_ratings or is_text), "on ratings or text"
         needs = {
             "hidden": (train.model in ("mlp", "transformer"), f"with --model={train.model}"),
             "client_momentum": (
@@ -347,16 +345,19 @@ class Config(NamedTuple):
             ),
             "lora_rank": (bool(train.pretrained), "without a pretrained --model"),
             "model_revision": (bool(train.pretrained), "without a pretrained --model"),
-            "max_tokens": (is_text, "on data that is not text"),
+            "max_tokens": ("max_tokens" in own_options, "on data that is not text"),
             "compress_history": (train.history != "none", "with --history=none"),
             "schedule_rounds": (train.decays, "without a cosine or linear schedule"),
             "dp_delta": (bool(train.noise_multiplier), "without --noise_multiplier"),
             "backdoor_label": has_backdoor,
             "backdoor_fraction": has_backdoor,
             "data_dir": ("/" not in data.dataset, "unless --dataset is a named data set"),
-            "user_columns": (holds_ratings, "on a table that is not one of ratings"),
-            "category_columns": is_table,
-            "task": is_table,
+            "user_columns": (
+                "user_columns" in own_options,
+                "on a table that is not one of ratings",
+            ),
+            "category_columns": ("category_columns" in own_options, "on ratings or text"),
+            "task": ("task" in own_options, "on ratings or text"),
         }
         return [
             f"--{name} has no effect {why}."

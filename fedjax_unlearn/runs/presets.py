@@ -1,5 +1,7 @@
 """The defaults that each named data set brings. Flags override them."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 
@@ -11,41 +13,23 @@ class Preset(NamedTuple):
         num_leavers: How many clients the study forgets.
         backdoor: Whether those clients plant a backdoor.
         continue_rounds: Rounds after the removal.
-        fedrecovery_scale: FedRecovery's K; at 1, as published, it removes next to nothing.
+        method_options: Settings of the compared methods. FedRecovery's published scale of 1 removes
+            next to nothing.
     """
 
     options: dict[str, Any]
     num_leavers: int = 1
     backdoor: bool = False
     continue_rounds: int = 20
-    fedrecovery_scale: float = 1.0
+    method_options: Mapping[str, float] = MappingProxyType({})
 
 
 _MNIST = Preset(
     {"num_clients": 20, "num_unknown": 2, "rounds": 30},
     backdoor=True,
     continue_rounds=15,
-    fedrecovery_scale=10.0,
+    method_options={"fedrecovery_scale": 10.0},
 )
-
-RECOMMENDER = {
-    "model": "recommender",
-    "batch_size": 32,
-    "client_lr": 0.03,
-    "table_lr": 0.15,
-    "weighting": "uniform",
-}
-"""The defaults for any ratings, named or not."""
-
-TEXT = {
-    "model": "transformer",
-    "hidden": (128, 128),
-    "batch_size": 8,
-    "client_optimizer": "adam",
-    "client_lr": 3e-3,
-    "compress_history": True,
-}
-"""The defaults for any text."""
 
 _MOVIELENS = Preset(
     {
@@ -59,7 +43,7 @@ _MOVIELENS = Preset(
     },
     num_leavers=20,
     continue_rounds=8,
-    fedrecovery_scale=10.0,
+    method_options={"fedrecovery_scale": 10.0},
 )
 
 PRESETS = {
@@ -73,13 +57,14 @@ PRESETS = {
         },
         backdoor=True,
         continue_rounds=50,
-        fedrecovery_scale=20.0,
+        method_options={"fedrecovery_scale": 20.0},
     ),
     "iris": Preset({"num_clients": 3, "test_fraction": 0.2, "hidden": (16,), "rounds": 100}),
     "adult": Preset({"num_clients": 10, "num_unknown": 1, "hidden": (32,), "rounds": 20}),
     "mnist": _MNIST,
     "mnist-writers": Preset(
-        {"model": "cnn", "clients_per_round": 100, "rounds": 200}, fedrecovery_scale=10.0
+        {"model": "cnn", "clients_per_round": 100, "rounds": 200},
+        method_options={"fedrecovery_scale": 10.0},
     ),
     "fashion-mnist": _MNIST,
     # The setting of most papers on federated unlearning.
@@ -93,7 +78,7 @@ PRESETS = {
             "rounds": 200,
         },
         backdoor=True,
-        fedrecovery_scale=10.0,
+        method_options={"fedrecovery_scale": 10.0},
     ),
     "movielens-1m": _MOVIELENS,
     "movielens-100k": _MOVIELENS,

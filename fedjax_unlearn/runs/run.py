@@ -128,7 +128,8 @@ class Run:
         Returns:
             The ledger's entry, with `metrics` before and after, and the `audit` if asked for.
         """
-        from fedjax_unlearn.runs.clients import enrolment, erasures
+        from fedjax_unlearn.runs import requests
+        from fedjax_unlearn.runs.clients import enrolment
         from fedjax_unlearn.runs.commands import forget
 
         if audit and dry_run:
@@ -136,7 +137,7 @@ class Run:
         moved = _take_locations(options)
         with enrolment.reading_once():
             with self._session(dict(moved), writing=not dry_run) as run:
-                target = erasures.resolve(run, clients, rows, classes)
+                target = requests.resolve(run, clients, rows, classes)
                 entry = forget.forget(run, target, method, options, dry_run)
             if method is not None and not dry_run:
                 self._objects["method"] = method
@@ -161,13 +162,13 @@ class Run:
 
         With `seeds`, it trains the run's clients again for each, and gives the `spread`.
         """
-        from fedjax_unlearn.runs.clients import erasures
+        from fedjax_unlearn.runs import requests
         from fedjax_unlearn.runs.commands import compare
         from fedjax_unlearn.unlearning import Method, Policy
 
         names = [methods] if isinstance(methods, str | Method | Policy) else list(methods or ())
         with self._session(_take_locations(options)) as run:
-            target = erasures.resolve(run, clients, rows, classes)
+            target = requests.resolve(run, clients, rows, classes)
             return compare.compare(run, target, names, continue_rounds, seeds, options)
 
     def audit(self, **options: Any) -> Audit:
@@ -214,7 +215,7 @@ class Run:
 
     def status(self) -> dict[str, Any]:
         """The `round`, and the ids of `clients` in training, `unknown` and `forgotten`."""
-        return self._store.manifest().status()
+        return receipts.status(self._store.manifest())
 
     def receipt(self, client: object = None, output: PathLike | None = None) -> dict[str, Any]:
         """The record of each request, with what on disk still derives from its clients.
@@ -278,6 +279,7 @@ class Run:
             **moved: `dataset` or `data_dir`; a recommender reads titles and features from there.
         """
         from fedjax_unlearn._internal import outputs
+        from fedjax_unlearn.kinds import exporting
         from fedjax_unlearn.runs.commands import serve
 
         if output is not None and self.workdir.resolve() in self._output(output).resolve().parents:
@@ -286,11 +288,14 @@ class Run:
                 "Name a place outside the run's folder."
             )
         with self._session(moved) as run:
-            arrays = serve.parameters(run, at)
-            if output is not None and not (path := self._output(output)).suffix:
-                serve.export(run, path, at)
-            elif output is not None:
+            encoder, served = serve.model_at(run, at)
+            adapters_only = bool(served.options.pretrained)
+            arrays = exporting.parameters(served.model, served.state, adapters_only)
+            path = None if output is None else self._output(output)
+            if path and path.suffix:
                 outputs.write_parameters(path, arrays)
+            elif path:
+                encoder.export(served, path)
         return arrays
 
     def predict(
@@ -315,9 +320,10 @@ class Run:
 
         read = [one for one in (*moved.values(), inputs) if isinstance(one, str | os.PathLike)]
         with self._session(moved) as run:
-            predictions, classes = serve.predict(run, inputs, at)
+            encoder, served = serve.model_at(run, at)
+            predictions = encoder.predict(served, inputs)
         if output is not None:
-            outputs.write_predictions(self._output(output, *read), predictions, classes)
+            outputs.write_predictions(self._output(output, *read), predictions, encoder.classes)
         return predictions
 
     def recommend(
@@ -327,17 +333,18 @@ class Run:
         from fedjax_unlearn.runs.commands import serve
 
         with self._session(moved) as run:
-            return serve.recommend(run, str(user), top, at)
+            encoder, served = serve.model_at(run, at)
+            return encoder.recommend(served, str(user), top)
 
     def generate(
         self, prompt: str, max_new_tokens: int = 64, *, at: int | str | None = None
     ) -> str:
         """A language model's likeliest continuation of a prompt, token by token."""
-        from fedjax_unlearn.runs.commands import serve, texts
+        from fedjax_unlearn.runs.commands import serve
 
         with self._session({}) as run:
-            members, state = serve.model_at(run, at)
-            return texts.generate((members.federation, state), prompt, max_new_tokens)
+            encoder, served = serve.model_at(run, at)
+            return encoder.generate(served, prompt, max_new_tokens)
 
     def scores(self, output: PathLike | None = None, **moved: Any) -> dict[str, "np.ndarray"]:
         """Each training example's `row` in the data, its `client`, and its selector's `score`."""

@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from fedjax_unlearn import kinds
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.progress import Progress
-from fedjax_unlearn.data import encoders, sources
+from fedjax_unlearn.data import sources
 from fedjax_unlearn.data.population import Population
 from fedjax_unlearn.evaluation.scoreboard import Trained
 from fedjax_unlearn.federated import Federation, ServerState
@@ -88,10 +89,10 @@ class Session:
         if self.manifest.encoder_is_public or self.config.train.pretrained:
             self.store.checked(self.manifest.checkpoint)
             note = checkpoints.read_note(self.store, self.manifest.checkpoint)
-            stored: Any = encoders.encoder_from_json(note["encoder"])
+            stored = kinds.from_json(note["encoder"])
             setup = setup._replace(
                 public_encoder=stored if self.manifest.encoder_is_public else None,
-                text_encoder=stored if self.config.train.pretrained else None,
+                stored_encoder=stored,
             )
         return setup._replace(excluded=self.config.data.exclude_clients)
 
@@ -140,7 +141,7 @@ class Session:
     def load(self, file: File) -> Trained:
         """Reads a checkpoint, with the members under the encoder that it was trained with."""
         leaves, note = checkpoints.load(self.store, file)
-        encoder = encoders.encoder_from_json(note["encoder"])
+        encoder = kinds.from_json(note["encoder"])
         federation = Members(self.setup, encoder, self.manifest.roster).federation
         init_fn = functools.partial(federation.init, int(leaves["seed"]))
         # Only a table that has grown takes initial values, and shapes are far quicker to get.

@@ -1,29 +1,23 @@
 """Reads an exported folder, and predicts with its `jax.export` program."""
 
 import contextlib
-import dataclasses
 import hashlib
 import io
 import json
-import logging
 import math
 import os
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
+from fedjax_unlearn import kinds
 from fedjax_unlearn._internal import files, outputs, trees
-from fedjax_unlearn._internal.errors import InputError, name_some
-from fedjax_unlearn.data import encoders
-from fedjax_unlearn.serving import inputs as reading
+from fedjax_unlearn._internal.errors import InputError
+from fedjax_unlearn.kinds.exporting import ABOUT, FORMAT, PARAMS, PROGRAM
 
-log = logging.getLogger(__name__)
-
-FORMAT = 1
-ABOUT, PARAMS, PROGRAM = "model.json", "params.npz", "program.jaxexport"
 # Rows in one call. Each new size is compiled, so the last block is filled up.
 _BLOCK = 256
 # An export may replace the files between the reading of one and of the next.
@@ -58,14 +52,8 @@ class Exported:
 
     def predict(self, inputs: Any, output: str | os.PathLike[str] | None = None) -> np.ndarray:
         """What `Run.predict` gives for these inputs. It is also written to any `output`."""
-        about, given = self._about, reading.read(inputs, self._about["reading"])
-        if "users" in about:
-            predictions = self._ratings(*reading.pairs(given, about["columns"]))
-        else:
-            encoder: Any = encoders.encoder_from_json(about["encoder"])
-            # The program scales arrays itself.
-            encoder = dataclasses.replace(encoder, shift=(), divisor=())
-            predictions = self._in_blocks(reading.encode(encoder, given))
+        kind = kinds.of_export(self._about)
+        predictions = kind.predict_exported(self._about, self._in_blocks, inputs)
         if output is not None:
             read = [inputs] if isinstance(inputs, str | os.PathLike) else []
             outputs.write_predictions(outputs.apart_from(output, *read), predictions, self.classes)
@@ -75,28 +63,9 @@ class Exported:
         self, user: object, top: int = 10, seen: Collection[object] = ()
     ) -> list[dict[str, Any]]:
         """A user's best items but for those `seen`. An export does not hold who has rated what."""
-        if "users" not in self._about:
-            raise InputError(f"The model in {self._folder} is not a recommender.")
-        if top < 1:
-            raise InputError(f"--top is {top}; it must be 1 or more.")
+        kind = kinds.of_export(self._about)
         left_out = set(map(str, seen))
-        # Only the items that the model has trained on have a title, and those come first.
-        titles = dict(zip(self._about["items"], self._about["titles"], strict=False))
-        items = [item for item in titles if item not in left_out]
-        predicted = self._ratings([str(user)] * len(items), items) if items else np.empty(0)
-        return [
-            {"item": items[at], "title": titles[items[at]], "rating": float(predicted[at])}
-            for at in np.argsort(-predicted, kind="stable")[:top]
-        ]
-
-    def _ratings(self, users: Sequence[str], items: Sequence[str]) -> np.ndarray:
-        numbers = {}
-        for side, ids in (("user", users), ("item", items)):
-            known = {name: at for at, name in enumerate(self._about[f"{side}s"])}
-            if strangers := sorted(set(ids) - known.keys()):
-                log.warning(f"The model knows nothing of {side} {name_some(strangers)}.")
-            numbers[side] = np.array([known.get(name, -1) for name in ids], np.int32)
-        return self._in_blocks(numbers)
+        return kind.recommend_exported(self._about, self._in_blocks, str(user), top, left_out)
 
     def _in_blocks(self, inputs: Any) -> np.ndarray:
         size = len(jax.tree.leaves(inputs)[0])

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from fedjax_unlearn._internal.errors import InputError
-from fedjax_unlearn.data import downloads
+from fedjax_unlearn.data import sources
 
 CHECKSUMS = {"set.bin": hashlib.md5(b"sound").hexdigest()}
 
@@ -26,9 +26,9 @@ def url(tmp_path, monkeypatch):
 
 def test_a_file_is_downloaded_once(tmp_path, url):
     (tmp_path / "set.bin").write_bytes(b"sound")
-    downloads.fetch("set", url, CHECKSUMS)
+    sources.fetch("set", url, CHECKSUMS)
     (tmp_path / "set.bin").unlink()
-    assert (downloads.fetch("set", url, CHECKSUMS) / "set.bin").read_bytes() == b"sound"
+    assert (sources.fetch("set", url, CHECKSUMS) / "set.bin").read_bytes() == b"sound"
 
 
 @pytest.mark.parametrize(("content", "cause"), [(b"sou", "checksum"), (None, "HTTPError")])
@@ -36,7 +36,7 @@ def test_a_broken_download_says_what_to_put_where_and_leaves_nothing(tmp_path, u
     if content:
         (tmp_path / "set.bin").write_bytes(content)
     with pytest.raises(InputError, match=rf"set\.bin.*{cause}.*Put that file in .*cache.set"):
-        downloads.fetch("set", url, CHECKSUMS)
+        sources.fetch("set", url, CHECKSUMS)
     assert not list((tmp_path / "cache" / "set").iterdir())
 
 
@@ -47,7 +47,7 @@ def test_a_failed_download_is_tried_again_and_shows_its_progress(
         (tmp_path / "set.bin").write_bytes(b"sound")
 
     monkeypatch.setattr("pooch.core.time.sleep", mend)
-    monkeypatch.setattr(downloads, "_SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr(sources, "_SECONDS_BETWEEN_LINES", 0)
     caplog.set_level("INFO", "fedjax_unlearn")
-    assert (downloads.fetch("set", url, CHECKSUMS) / "set.bin").read_bytes() == b"sound"
+    assert (sources.fetch("set", url, CHECKSUMS) / "set.bin").read_bytes() == b"sound"
     assert "Downloading set.bin: 5 bytes of 5 bytes." in caplog.text

@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fedjax_unlearn import kinds
 from fedjax_unlearn._internal.errors import InputError
-from fedjax_unlearn.data import arrays, encoders, images, ratings, sources
-from fedjax_unlearn.data.dataset import Item
-from fedjax_unlearn.data.tabular import Columns
+from fedjax_unlearn.data import arrays, images, ratings
+from fedjax_unlearn.data.dataset import Columns
+from fedjax_unlearn.data.ratings import Item
 from tests import samples
 
 X, Y = np.ones((3, 2)), np.array([0, 1, 0])
@@ -72,7 +73,7 @@ def test_cifar_as_an_archive_and_unpacked(tmp_path):
     with tarfile.open(tmp_path / images.CIFAR_ARCHIVE, "w:gz") as archive:
         archive.add(folder, f"../{folder.name}")
     for place in (tmp_path, folder.parent, folder):
-        dataset = sources.load("cifar10", str(place))
+        dataset = kinds.load("cifar10", str(place))
         assert dataset.train.labels.tolist() == [0, 1, 2, 3, 4]
         assert dataset.test.inputs[0, 5, 9, 2] == np.float32(planes[2, 5, 9]) / 255
     (folder / "test_batch.bin").write_bytes(b"short")
@@ -85,20 +86,20 @@ def test_movielens_as_a_zip_and_as_one_table(tmp_path):
     with zipfile.ZipFile(tmp_path / "ml.zip", "w") as archive:
         for path in folder.iterdir():
             archive.write(path, f"ml-1m/{path.name}")
-    dataset = sources.load(str(folder))
+    dataset = kinds.load(str(folder))
     assert dataset.catalogue.items["99"] == Item("Rare Gem (2000)", ("Western",))
     np.testing.assert_array_equal(
-        sources.load(str(tmp_path / "ml.zip")).row_hashes, dataset.row_hashes
+        kinds.load(str(tmp_path / "ml.zip")).row_hashes, dataset.row_hashes
     )
 
     (path := tmp_path / "own.csv").write_text(
         "Who,What,Stars,Title,Country,Mood\n"
         "007,a,4,Up (2009),NZ,ok\n007,b,2,,NZ,sad\n7,a,5,Up (2009),FR,ok\n"
     )
-    own = sources.load(str(path), None, Columns("stars", "who", "what"))
+    own = kinds.load(str(path), None, Columns("stars", "who", "what"))
     assert own.catalogue.users == {"007": {"country": "NZ"}, "7": {"country": "FR"}}
-    encoder = encoders.fit_encoder(own, np.arange(3), None)
-    inputs, labels = encoder.encode(own.train, own.catalogue)
+    encoder = kinds.RatingsEncoder.fit(own, np.arange(3), kinds.Fitting())
+    inputs, labels = encoder.encode(own.train, own)
     assert inputs["title"][:, :2].tolist() == [[1, 0], [0, 0], [1, 0]] and labels.tolist() == [
         4,
         2,
@@ -126,22 +127,22 @@ def test_a_rating_of_an_unlisted_movie_is_pointed_at(tmp_path):
     ],
 )
 def test_public_data_loads_whole(real_data, name, folder, num_rows, num_clients):
-    dataset = sources.load(name or str(real_data / folder), str(real_data / folder))
+    dataset = kinds.load(name or str(real_data / folder), str(real_data / folder))
     assert (len(dataset.row_hashes), len(dataset.owners or ())) == (num_rows, num_clients)
 
 
 def test_iris_needs_no_download():
-    dataset = sources.load("iris")
+    dataset = kinds.load("iris")
     assert len(dataset.train.labels) == 150 and dataset.train.labels[0] == "Iris-setosa"
 
 
 def test_mnist_has_its_writers_as_clients(real_data, tmp_path):
     for path in [*(real_data / "mnist").iterdir(), *(real_data / "qmnist").iterdir()]:
         (tmp_path / path.name).symlink_to(path)
-    dataset = sources.load("mnist-writers", str(tmp_path))
+    dataset = kinds.load("mnist-writers", str(tmp_path))
     sizes = [len(rows) for rows in dataset.owners.values()]
     assert (len(sizes), sum(sizes), len(dataset.test.labels)) == (539, 60_000, 10_000)
     train, test = (tmp_path / f"qmnist-{part}-labels-idx2-int.gz" for part in ("train", "test"))
     test.replace(train)
     with pytest.raises(InputError, match="classes differ"):
-        sources.load("mnist-writers", str(tmp_path))
+        kinds.load("mnist-writers", str(tmp_path))

@@ -10,7 +10,7 @@ from scipy import special
 
 from fedjax_unlearn._internal import hub, trees
 from fedjax_unlearn._internal.errors import InputError
-from fedjax_unlearn.data.text import TextEncoder
+from fedjax_unlearn.kinds.text import TextEncoder
 from fedjax_unlearn.models.language import checkpoints, head, next_token
 from fedjax_unlearn.models.language.transformers import Decoder
 

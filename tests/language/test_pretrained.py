@@ -16,10 +16,10 @@ from tokenizers import normalizers, pre_tokenizers, processors
 from fedjax_unlearn._internal import hub
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.data.dataset import Examples
-from fedjax_unlearn.data.text import TextEncoder
+from fedjax_unlearn.kinds import ModelOptions
+from fedjax_unlearn.kinds.text import TextEncoder
 from fedjax_unlearn.models.language import checkpoints, next_token
 from fedjax_unlearn.models.language.transformers import Decoder
-from fedjax_unlearn.runs.clients import language
 from fedjax_unlearn.runs.config import TrainConfig
 
 HEAD, INDEX, COMMIT = "lm_head.weight", "model.safetensors.index.json", "c" * 40
@@ -41,8 +41,8 @@ def embedding_and_head(source):
 
 def encoder_of(name, revision=None, stored=None):
     revision = hub.pin(str(name), revision).revision
-    config = TrainConfig(model=f"hf:{name}", model_revision=revision, max_tokens=12)
-    return language.unfitted_encoder(config, stored)
+    config = TrainConfig(model=f"hf:{name}", model_revision=revision)
+    return TextEncoder.unfitted(ModelOptions(pretrained=config.pretrained, max_tokens=12), stored)
 
 
 def first_digest(folder):

@@ -7,14 +7,13 @@ import jax
 import numpy as np
 import pytest
 
-from fedjax_unlearn import federated, unlearning
+from fedjax_unlearn import federated, kinds, unlearning
 from fedjax_unlearn._internal import tasks
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.options import RemovalConfig
 from fedjax_unlearn.audit import metrics
-from fedjax_unlearn.data import sources
-from fedjax_unlearn.data.tabular import Columns
-from fedjax_unlearn.data.text import TextEncoder
+from fedjax_unlearn.data.dataset import Columns
+from fedjax_unlearn.kinds.text import TextEncoder
 from fedjax_unlearn.unlearning.methods import forget_losses
 from tests import samples
 
@@ -25,7 +24,7 @@ ROWS = [{"who": 7, "q": "é?", "a": "NA"}, {"a": 'x,\n"y"', "who": "007", "more"
 def test_json_lines_and_a_table_give_the_same_tokens(tmp_path):
     (tmp_path / "t.jsonl").write_text("\ufeff" + "\r\n\r\n".join(map(json.dumps, ROWS)))
     (tmp_path / "t.csv").write_text('who;q;a\n7;é?;NA\n007;;"x,\n""y"""\n')
-    one, other = (sources.load(tmp_path / name, None, COLUMNS) for name in ("t.jsonl", "t.csv"))
+    one, other = (kinds.load(tmp_path / name, None, COLUMNS) for name in ("t.jsonl", "t.csv"))
     assert one.row_hashes.tolist() == other.row_hashes.tolist() and list(one.owners) == ["007", "7"]
     encoder = TextEncoder(None).fitted(one.train)
     inputs, labels = encoder.encode(one.train)
@@ -46,17 +45,17 @@ def test_json_lines_and_a_table_give_the_same_tokens(tmp_path):
 def test_a_bad_line_is_named(tmp_path, line, cause):
     (tmp_path / "t.jsonl").write_text(f"{json.dumps(ROWS[0])}\n{line}\n")
     with pytest.raises(InputError, match=cause):
-        sources.load(tmp_path / "t.jsonl", None, COLUMNS)
+        kinds.load(tmp_path / "t.jsonl", None, COLUMNS)
 
 
 def test_a_file_named_as_json_lines_is_read_as_nothing_else(tmp_path):
     (tmp_path / "t.jsonl").write_text(json.dumps(ROWS, indent=1))
     with pytest.raises(InputError, match="line 1 is not one JSON"):
-        sources.load(tmp_path / "t.jsonl", None, COLUMNS)
+        kinds.load(tmp_path / "t.jsonl", None, COLUMNS)
 
 
 def test_shakespeares_speakers_are_clients(real_data):
-    play = sources.load("shakespeare", real_data / "shakespeare")
+    play = kinds.load("shakespeare", real_data / "shakespeare")
     texts = play.train.inputs["text"]
     assert texts[play.owners["First Citizen"][0]].startswith("Before we proceed any further")
     assert max(map(len, texts)) == 80

@@ -6,7 +6,7 @@ import pytest
 
 from fedjax_unlearn._internal import accounting
 from fedjax_unlearn.runs import InputError, Run
-from fedjax_unlearn.runs.clients import optimizers
+from fedjax_unlearn.runs.clients import members
 from fedjax_unlearn.runs.config import TrainConfig
 from fedjax_unlearn.runs.storage import compact
 from tests import samples
@@ -53,7 +53,7 @@ def test_parts_equal_the_whole_and_retraining_is_exact(run, data, tmp_path, capl
 
 def test_the_options_are_optaxs_own():
     config = TrainConfig(**SCHEDULED, client_optimizer="adam", schedule_rounds=10)
-    found, ones = optimizers.keywords(config), np.ones(1, "f4")
+    found, ones = members.optimizer_keywords(config), np.ones(1, "f4")
     cosine = optax.warmup_cosine_decay_schedule(0, 1, 2, 10)
     factors = [found["client_lr_schedule"](round) for round in range(12)]
     np.testing.assert_allclose(factors, [0.5, 1, *map(cosine, range(2, 12))], atol=1e-6)

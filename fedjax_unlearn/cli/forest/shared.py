@@ -13,7 +13,7 @@ from absl import flags
 
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.cli import options
-from fedjax_unlearn.data import downloads
+from fedjax_unlearn.data import sources
 from fedjax_unlearn.tables import TextTable, folders, named, read_table
 from fedjax_unlearn.tables.table import READING
 
@@ -84,7 +84,7 @@ def read_dataset(
         roles, reading = tabular().roles_of(forest), tabular().reading_of(forest)
     if source := named.SOURCES.get(dataset):
         if values.data_dir is None:
-            folder = downloads.fetch(dataset, source.base_url, source.checksums)
+            folder = sources.fetch(dataset, source.base_url, source.checksums)
         else:
             folder = Path(values.data_dir).expanduser()
         table, test, label_column = source.read_fn(folder)

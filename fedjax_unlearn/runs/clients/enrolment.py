@@ -10,16 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from fedjax_unlearn import kinds
 from fedjax_unlearn._internal import files, hashing, hub
 from fedjax_unlearn._internal.errors import InputError, name_some, require_among
 from fedjax_unlearn._internal.tasks import task_of
-from fedjax_unlearn.data import encoders, partitions, sources
-from fedjax_unlearn.data.dataset import Dataset
-from fedjax_unlearn.data.encoders import Encoder
+from fedjax_unlearn.data import partitions, sources
+from fedjax_unlearn.data.dataset import Columns, Dataset
 from fedjax_unlearn.data.population import Population, Splits
-from fedjax_unlearn.data.tabular import Columns
+from fedjax_unlearn.kinds.encoder import Encoder, Fitting
 from fedjax_unlearn.runs import presets
-from fedjax_unlearn.runs.clients import language
 from fedjax_unlearn.runs.clients.members import Setup
 from fedjax_unlearn.runs.config import IN_MEMORY, Config, DataConfig, Names, as_named
 from fedjax_unlearn.runs.storage.manifest import File, Manifest, Roster
@@ -29,7 +28,7 @@ from fedjax_unlearn.tables.table import READING
 
 log = logging.getLogger(__name__)
 
-_SYNTHETIC_CLIENTS, _PUBLIC_TOKENS = 10, 256
+_SYNTHETIC_CLIENTS = 10
 _READ = contextvars.ContextVar[dict[tuple[str, str | None], Dataset]]("data sets read")
 
 
@@ -66,9 +65,9 @@ def enrol(options: Mapping[str, Any], given: Any = None) -> tuple[Config, Popula
     for key in ("exclude_clients", "backdoor_clients"):
         if isinstance(options.get(key), Names):
             options[key] = as_named(options[key], dataset.owners or ())
-    defaults = presets.RECOMMENDER if dataset.catalogue else presets.TEXT if dataset.is_text else {}
-    config = Config.from_options(defaults | options | dict(dataset.settled))
-    language.require_fit(config, dataset.is_text)
+    kind = kinds.named(dataset.kind)
+    config = Config.from_options({**kind.defaults, **options, **dataset.settled})
+    kind.require_options(config.options())
     config = config.settled(options)
     data, seed = config.data, config.job.seed
     scheme = data.partition or ("iid" if dataset.owners is None else "natural")
@@ -87,11 +86,8 @@ def enrol(options: Mapping[str, Any], given: Any = None) -> tuple[Config, Popula
             )
         sampled = hashing.lowest(others, data.num_clients or len(others), "sample", seed)
     else:
-        if dataset.catalogue is not None:
-            raise InputError("Ratings have one client per user. Use --partition=natural.")
-        data = dataclasses.replace(
-            data, num_clients=(count := data.num_clients or _SYNTHETIC_CLIENTS)
-        )
+        count = data.num_clients or _SYNTHETIC_CLIENTS
+        data = dataclasses.replace(data, num_clients=count)
         owners = partitions.partition(scheme, dataset.train.labels, count + data.num_unknown, seed)
         sampled, unknown = list(owners)[:count], list(owners)[count:]
 
@@ -105,11 +101,8 @@ def enrol(options: Mapping[str, Any], given: Any = None) -> tuple[Config, Popula
     if not members:
         raise InputError("--exclude_clients leaves nobody to train. Keep at least one client.")
     passed_over = sorted(owners.keys() - {*members, *unknown})
-    return (
-        config,
-        population,
-        admit(Roster([], {}, {}, unknown, passed_over), population, members, 0),
-    )
+    roster = Roster([], {}, {}, unknown, passed_over)
+    return config, population, roster.admitting(population.fingerprints(members), 0)
 
 
 def require_unaltered(
@@ -149,28 +142,28 @@ def public_encoder(
     data, dataset = config.data, population.dataset
     if data.public_dataset is None and not config.train.noise_multiplier:
         return None
-    if dataset.catalogue is not None:
-        if data.public_dataset is None:
-            return None  # Private training refuses embedding tables.
-        raise InputError("--public_dataset is not for ratings, whose users are the clients.")
-    if dataset.is_text:
+
+    def public_rows() -> Dataset:
         if data.public_dataset is not None:
-            raise InputError("Text needs no --public_dataset: --max_tokens says all that it would.")
-        encoder = language.unfitted_encoder(config.train)
-        length = encoder.length or min(_PUBLIC_TOKENS, encoder.context)
-        return dataclasses.replace(encoder, length=length, has_prompts=bool(data.prompt_column))
-    if data.public_dataset is not None:
-        public = dataclasses.replace(data, dataset=data.public_dataset, task=setup.task)
-        dataset = _load_public(config._replace(data=public), given, dataset.reading)
-    elif data.dataset not in sources.NAMES:
+            public = dataclasses.replace(data, dataset=data.public_dataset, task=setup.task)
+            found = _load_public(config._replace(data=public), given, dataset.reading)
+            if found.kind != dataset.kind:
+                raise InputError(
+                    f"--public_dataset is read as {found.kind}, and the data as {dataset.kind}. "
+                    "Lay both out alike."
+                )
+            return found
+        if data.dataset in sources.NAMES:
+            return dataset
         raise InputError(
             "Private training cannot fit the classes, categories and scales to the clients' rows, "
             "since those are released with the model and would give rows away. Give "
             "--public_dataset a file like your data with public or made-up rows: each class and "
             "category at least once, and numbers of the usual size."
         )
-    fitting = encoders.Fitting(setup.task, isinstance(setup.model, str))
-    return encoders.fit_encoder(dataset, np.arange(len(dataset.train.labels)), fitting=fitting)
+
+    fitting = Fitting(setup.options, setup.task)
+    return kinds.named(dataset.kind).fit_public(public_rows, fitting, columns_of(config))
 
 
 def _load_public(config: Config, given: Any, reading: int) -> Dataset:
@@ -216,18 +209,21 @@ def read_partition(store: Store, file: File) -> dict[str, np.ndarray]:
         return dict(zip(stored["ids"].tolist(), groups, strict=True))
 
 
+def columns_of(config: Config) -> Columns:
+    """Picks the options that say what a table's columns mean."""
+    return Columns(*(getattr(config.data, name) for name in Columns._fields))
+
+
 def _splits(config: Config) -> Splits:
     return Splits(config.job.seed, *(getattr(config.data, name) for name in Splits._fields[1:]))
 
 
 def _load(config: Config, given: Any, reading: int) -> Dataset:
-    columns = Columns(*(getattr(config.data, name) for name in Columns._fields))
-    as_ratings = config.train.model == "recommender"
     if config.data.dataset == IN_MEMORY:
-        return sources.load(given, None, columns, as_ratings, reading)
+        return kinds.load(given, None, columns_of(config), config.train.model, reading)
     place, known = (config.data.dataset, config.data.data_dir), _READ.get({})
     if place not in known:
-        known[place] = sources.load(*place, columns, as_ratings, reading)
+        known[place] = kinds.load(*place, columns_of(config), config.train.model, reading)
     return known[place]
 
 
@@ -260,16 +256,6 @@ def look_alikes(ids: Collection[str], others: Collection[str]) -> dict[str, str]
 
     known = {plain(name): name for name in others} if ids else {}
     return {name: known[plain(name)] for name in ids if known and plain(name) in known}
-
-
-def admit(roster: Roster, population: Population, clients: list[str], round: int) -> Roster:
-    """The roster with one more intake, from which these clients train."""
-    return dataclasses.replace(
-        roster,
-        intakes=[*roster.intakes, round],
-        members=roster.members | dict.fromkeys(clients, len(roster.intakes)),
-        fingerprints=roster.fingerprints | {c: str(population.fingerprint(c)) for c in clients},
-    )
 
 
 def _check_backdoor(dataset: Dataset, data: DataConfig) -> None:

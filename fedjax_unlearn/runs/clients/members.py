@@ -6,21 +6,23 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import optax
 
+from fedjax_unlearn import federated, kinds
 from fedjax_unlearn._internal import hub, imports
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.tasks import task_of
-from fedjax_unlearn.data.encoders import Encoder, Fitting
 from fedjax_unlearn.data.population import Forgotten, Population, Sample
-from fedjax_unlearn.data.text import TextEncoder
 from fedjax_unlearn.evaluation import groups
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard
 from fedjax_unlearn.federated import Clients, Federation, Model, Selector, ServerState, Timeline
 from fedjax_unlearn.federated.backend import Refit
 from fedjax_unlearn.federated.compiled import Compiled
+from fedjax_unlearn.federated.optimizers import over_rounds
+from fedjax_unlearn.kinds.encoder import Encoder, Fitting, ModelOptions
 from fedjax_unlearn.models import ModelSpec
 from fedjax_unlearn.models.pretrained import Start
-from fedjax_unlearn.runs.clients import language, networks, optimizers, refitting
+from fedjax_unlearn.runs.clients import refitting
 from fedjax_unlearn.runs.config import TrainConfig
 from fedjax_unlearn.runs.storage.manifest import Roster
 from fedjax_unlearn.selection.registry import build_selector
@@ -72,7 +74,7 @@ class Setup(NamedTuple):
         task: A table's task, unless its labels are to decide.
         start: The starting weights, and what is frozen.
         public_encoder: The encoder, if it is not to be fitted to the clients.
-        text_encoder: A stored run's, whose way of reading a pretrained model is kept.
+        stored_encoder: A stored run's encoder, whose way of reading a pretrained model is kept.
         excluded: The clients of `--exclude_clients`.
     """
 
@@ -82,8 +84,13 @@ class Setup(NamedTuple):
     task: str | None = None
     start: Start = Start()
     public_encoder: Encoder | None = None
-    text_encoder: TextEncoder | None = None
+    stored_encoder: Encoder | None = None
     excluded: Collection[str] = ()
+
+    @property
+    def options(self) -> ModelOptions:
+        """The options that shape the model."""
+        return model_options(self.config, self.model)
 
     def fit(self, everyone: Roster, is_strict: bool = False) -> "Members":
         """The members, with encoders fitted as `train` and `update` would have fitted them.
@@ -92,27 +99,43 @@ class Setup(NamedTuple):
             everyone: Who is in the run.
             is_strict: Whether a cell that fits no type is an error, as it is for a new run.
         """
-        population, encoders = self.population_fn().after(everyone.erasures), dict[int, Encoder]()
-        text = None
-        if population.dataset.is_text:
-            text = language.unfitted_encoder(self.config, self.text_encoder)
-        fitting = Fitting(self.task, isinstance(self.model, str), is_strict, text)
+        population = self.population_fn().after(everyone.erasures)
+        kind = kinds.named(population.dataset.kind)
+        encoders: dict[int, Encoder] = {}
         for intake, start in enumerate(everyone.intakes):
             rows = population.added_by(intake, everyone.members, "train")
             if len(rows) and encoders:
-                encoders[start] = encoders[max(encoders)].extended(population.dataset, rows, False)
+                encoders[start] = encoders[max(encoders)].extended(population.dataset, rows)
             elif len(rows) and self.public_encoder:
                 encoders[start] = self.public_encoder
             elif len(rows):
                 founders = [name for name, at in everyone.members.items() if at <= intake]
-                later = population.rows_of(everyone.members, "train")
-                encoders[start] = population.as_of(intake).fit_encoder(founders, later, fitting)
+                then = population.as_of(intake)
+                fitting = Fitting(
+                    self.options,
+                    self.task,
+                    is_strict,
+                    self.stored_encoder,
+                    later_rows=population.rows_of(everyone.members, "train"),
+                    typing_rows=then.rows_of(founders, "all"),
+                )
+                encoders[start] = kind.fit(then.dataset, then.rows_of(founders, "train"), fitting)
         if not encoders:
             raise InputError(
                 "Every row of the clients in training is held out. Lower --test_fraction or "
                 "--validation_fraction, or keep more clients."
             )
         return Members(self, encoders[max(encoders)], everyone, encoders)
+
+
+def model_options(config: TrainConfig, model: Any) -> ModelOptions:
+    """Picks the options that shape a model.
+
+    Args:
+        config: The options of training.
+        model: A built-in model's name, or the user's factory.
+    """
+    return ModelOptions(model, *(getattr(config, name) for name in ModelOptions._fields[1:]))
 
 
 def own_model(model: Any, opening: object) -> str | OwnModel:
@@ -150,20 +173,15 @@ class Members(Compiled):
         self._encoders = encoders or {0: encoder}
         self._carried: dict[str, Refit | None] = {}
         self._keywords = {name: getattr(config, name) for name in _PASSED_ON}
-        self._keywords |= optimizers.keywords(config)
-        if isinstance(encoder, TextEncoder):
-            self.model = language.model(config, encoder, setup.start)
-            self._keywords |= language.placement(config, encoder)
-        else:
-            self.model = networks.build(
-                setup.model, config.hidden, config.compute_dtype, encoder, setup.start
-            )
+        self._keywords |= optimizer_keywords(config)
+        self._keywords |= encoder.placement(config.batch_size, config.chunk_size)
+        self.model = encoder.model(setup.options, setup.start)
 
     @functools.cached_property
     def federation(self) -> Federation:
         """The federation of these members, without any guard."""
         roster = self.roster
-        joined = {name: roster.intakes[roster.members[name]] for name in self.ids}
+        joined = roster.joined
         growth = _Lazy(
             roster.growth.keys() & joined.keys(),
             lambda name: self._growth(name, self.population.rows(name, "train")),
@@ -244,10 +262,10 @@ class Members(Compiled):
             return Refit(self)
         if "refit" not in self._carried:
             rows, dataset = self.population.rows_of(self.ids, "train"), self.population.dataset
-            count = _ROWS_COMPARED // getattr(encoder, "length", 1) or 1
+            count = _ROWS_COMPARED // encoder.length or 1
             raw = dataset.train.take(rows[:: -(-len(rows) // count)])
             old, new = (
-                refitting.Fitted(one, one.encoder.encode(raw, dataset.catalogue))
+                refitting.Fitted(one, one.encoder.encode(raw, dataset))
                 for one in (self, Members(self.setup, encoder, self.roster))
             )
             self._carried["refit"] = refitting.carry_over(old, new, state, raw)
@@ -302,3 +320,49 @@ class _Lazy(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._keys)
+
+
+def optimizer_keywords(config: TrainConfig) -> dict[str, Any]:
+    """Those of `Federation`. Equal options give the same objects, so nothing compiles again."""
+    shapes = config.client_lr_schedule, config.server_lr_schedule
+    if config.warmup_rounds and not any(shapes):
+        shapes = "constant", None
+    client_schedule, server_schedule = (
+        over_rounds(shape, config.warmup_rounds, config.schedule_rounds or 1)
+        if shape and (shape != "constant" or config.warmup_rounds)
+        else None
+        for shape in shapes
+    )
+    client = config.client_optimizer, config.client_lr, config.client_momentum
+    server = config.server_optimizer, config.server_lr, config.server_momentum
+    return {
+        "client_optimizer": _for_clients(*client, config.client_prox, config.weight_decay),
+        "client_lr_schedule": client_schedule,
+        "server_optimizer": _for_server(*server, config.server_eps, server_schedule),
+    }
+
+
+@functools.cache
+def _for_clients(
+    name: str, rate: float, momentum: float, prox: float, decay: float | None
+) -> optax.GradientTransformation:
+    tx = _optimizer("adam" if name == "adamw" and decay is not None else name, rate, momentum)
+    if decay:
+        tx = optax.chain(tx, optax.add_decayed_weights(-rate * decay))
+    return optax.chain(federated.proximal(prox), tx) if prox else tx
+
+
+@functools.cache
+def _for_server(
+    name: str, rate: float, momentum: float, eps: float | None, schedule: optax.Schedule | None
+) -> optax.GradientTransformation:
+    tx = _optimizer(name, rate, momentum, **({"eps": eps} if eps else {}))
+    return tx if schedule is None else optax.chain(tx, optax.scale_by_schedule(schedule))
+
+
+def _optimizer(
+    name: str, rate: float, momentum: float, **adaptive: float
+) -> optax.GradientTransformation:
+    if name in ("sgd", "momentum"):
+        return optax.sgd(rate, momentum if name == "momentum" else None)
+    return getattr(optax, name)(rate, **adaptive)

@@ -13,22 +13,19 @@ model works too.
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from scipy import sparse
 
 from fedjax_unlearn._internal import trees
 from fedjax_unlearn.data.dataset import Examples
-from fedjax_unlearn.data.encoders import ArrayEncoder, Encoder, RatingsEncoder
 from fedjax_unlearn.federated import ServerState
 from fedjax_unlearn.federated.backend import Refit
 from fedjax_unlearn.federated.model import evaluate
 from fedjax_unlearn.federated.records import ClientUpdates, RoundRecord
-from fedjax_unlearn.tables import TextTable
-from fedjax_unlearn.tables.features import Feature
+from fedjax_unlearn.kinds.encoder import Affine, Encoder, Picks
 
 # A conversion that moves the outputs by more than this share of their spread would be damage.
 _MOST_ERROR = 0.25
@@ -40,13 +37,6 @@ class Fitted(NamedTuple):
 
     members: Any
     examples: Examples
-
-
-class _Affine(NamedTuple):
-    """Old inputs as `new @ matrix + offset`."""
-
-    matrix: Any
-    offset: np.ndarray
 
 
 class _Layer(NamedTuple):
@@ -68,8 +58,8 @@ class _Fold(NamedTuple):
         last: The layer that absorbs those.
     """
 
-    picks: Mapping[str, tuple[int, np.ndarray]]
-    inputs: _Affine | None
+    picks: Picks
+    inputs: Affine | None
     first: _Layer
     outputs: tuple[float, float]
     last: _Layer
@@ -170,31 +160,27 @@ def carry_over(old: Fitted, new: Fitted, state: ServerState, raw: Examples) -> R
         state: A state of the old model.
         raw: The examples of `old` and `new` before they were encoded.
     """
-    before: Any = old.members.encoder
-    after: Any = new.members.encoder
+    before: Encoder = old.members.encoder
+    after: Encoder = new.members.encoder
     leaves = trees.flatten(jax.device_get(state.params))
     like = jax.eval_shape(new.members.model.init_fn, jax.random.key(0))
     shapes = {path: leaf.shape for path, leaf in trees.flatten(like).items()}
-    picks = _picks(before, after, leaves, shapes)
+    if leaves.keys() != shapes.keys() or before.task != after.task:
+        return None
+    picks = after.kept_entries(before, {path: x.shape for path, x in leaves.items()}, shapes)
     if picks is None:
         return None
-    inputs = _input_map(before, after, raw)
+    inputs = after.input_map(before, raw)
     if state.selectors and (picks or (inputs and len(set(inputs.matrix.shape)) > 1)):
         return None  # A selector has an entry for each input and class.
-    (mean, scale), (new_mean, new_scale) = (
-        (getattr(one, "mean", 0.0), getattr(one, "scale", 1.0)) for one in (before, after)
-    )
-    outputs = scale / new_scale, (mean - new_mean) / new_scale
+    outputs = before.scale / after.scale, (before.mean - after.mean) / after.scale
     if not picks and not inputs and outputs == (1, 0):
         return Refit(new.members)
 
     def outputs_of(one: Fitted, params: trees.PyTree) -> np.ndarray:
         return evaluate(one.members.model, params, state.stats, *one.examples)[0]
 
-    wanted = outputs_of(old, state.params)
-    if getattr(after, "classes", None):
-        wanted = wanted[:, _positions(before.classes, after.classes)]
-    wanted = wanted[..., : getattr(after, "length", None)]
+    wanted = after.kept_outputs(before, outputs_of(old, state.params))
     first_layers = _first_layers(leaves, inputs) if inputs else [_Layer()]
     last_layers = _last_layers(leaves) if outputs != (1, 0) else [_Layer()]
     tried = []
@@ -208,86 +194,11 @@ def carry_over(old: Fitted, new: Fitted, state: ServerState, raw: Examples) -> R
     if all(error > _MOST_ERROR for error, _ in tried):
         return None
     error, fold = min(tried, key=lambda one: one[0])
-    is_exact = not isinstance(after, ArrayEncoder) and outputs[0] == 1
+    is_exact = after.refits_exactly and outputs[0] == 1
     return Refit(new.members, fold.state, lambda record: fold.record(record, is_exact), error)
 
 
-def _picks(
-    before: Any, after: Any, leaves: Leaves, shapes: Mapping[str, tuple[int, ...]]
-) -> dict[str, tuple[int, np.ndarray]] | None:
-    """The entries that stay: rows of tables, outputs for classes, or positions in a text."""
-    if leaves.keys() != shapes.keys() or before.task != after.task:
-        return None
-    if isinstance(after, RatingsEncoder):
-        known = dict(before.vocabularies)
-        # Row 0 stands for every value that is not in the vocabulary.
-        return {
-            f"embeddings/{field}": (0, _positions((None, *known[field]), (None, *values)))
-            for field, values in after.vocabularies
-        }
-    changed = {path: leaf.shape for path, leaf in leaves.items() if leaf.shape != shapes[path]}
-    if not isinstance(after, ArrayEncoder):
-        if after.length > before.length:
-            return None
-        return {path: (0, np.arange(shapes[path][0])) for path in changed}
-    if before.classes == after.classes:
-        return {}
-    kept = _positions(before.classes, after.classes or ())
-    if (kept < 0).any():
-        return None
-    sizes = len(before.classes), len(kept)
-    return {
-        path: (-1, kept) for path, old in changed.items() if (old[-1], shapes[path][-1]) == sizes
-    }
-
-
-def _input_map(before: Encoder, after: Encoder, raw: Examples) -> _Affine | None:
-    """The old inputs in terms of the new ones, or `None` if they are the same."""
-    if not isinstance(before, ArrayEncoder) or not isinstance(after, ArrayEncoder):
-        return None
-    if all(getattr(before, key) == getattr(after, key) for key in ("schema", "shift", "divisor")):
-        return None
-    (shift, divisor), (new_shift, new_divisor) = (
-        (np.array(one.shift or [0.0]), np.array(one.divisor or [1.0])) for one in (before, after)
-    )
-    if before.schema is None or after.schema is None:
-        ones = np.ones(math.prod(before.input_shape))
-        matrix = sparse.diags_array(ones * new_divisor / divisor, format="csr")
-        return _Affine(matrix, ones * (new_shift - shift) / divisor)
-    table = raw.inputs.table.lenient()
-    pairs = zip(before.schema.columns, after.schema.columns, strict=True)
-    matrices, offsets = zip(*(_column_map(*pair, table) for pair in pairs), strict=True)
-    matrix = sparse.block_diag(matrices, format="csr") * (new_divisor[0] / divisor[0])
-    return _Affine(sparse.csr_array(matrix), np.concatenate(offsets) / divisor[0])
-
-
-def _column_map(old: Feature, new: Feature, table: TextTable) -> _Affine:
-    """Exact, unless the column's type or its compression of heavy tails has changed."""
-    matrix, offset = sparse.lil_array((new.width, old.width)), np.zeros(old.width)
-    if old.has_gaps and new.has_gaps:
-        matrix[-1, -1] = 1
-    if old.categories is not None and new.categories is not None:
-        positions = _positions(old.categories, new.categories)
-        matrix[np.flatnonzero(positions >= 0), positions[positions >= 0]] = 1
-    elif old._replace(mean=new.mean, scale=new.scale, has_gaps=new.has_gaps) == new:
-        own = np.arange(new.width - new.has_gaps)
-        matrix[own, own] = 1
-        matrix[0, 0], offset[0] = new.scale / old.scale, (new.mean - old.mean) / old.scale
-        if new.has_gaps:  # A missing value is 0 under both scales.
-            matrix[-1, 0] = -offset[0]
-    else:
-        encoded = [np.zeros((len(table), one.width)) for one in (old, new)]
-        for column, inputs in zip((old, new), encoded, strict=True):
-            if column.width:
-                column.encode(table, inputs)
-        solution = np.linalg.lstsq(np.column_stack([encoded[1], np.ones(len(table))]), encoded[0])[
-            0
-        ]
-        return _Affine(sparse.coo_array(solution[:-1]), solution[-1])
-    return _Affine(matrix.tocoo(), offset)
-
-
-def _first_layers(leaves: Leaves, inputs: _Affine) -> Iterator[_Layer]:
+def _first_layers(leaves: Leaves, inputs: Affine) -> Iterator[_Layer]:
     is_uniform = np.ptp(inputs.offset) == 0 and np.ptp(inputs.matrix.diagonal()) == 0
     for path, kernel in leaves.items():
         is_dense = kernel.ndim in (1, 2) and len(kernel) == len(inputs.offset)
@@ -309,12 +220,6 @@ def _last_layers(leaves: Leaves) -> Iterator[_Layer]:
 def _siblings(path: str, leaves: Leaves) -> list[str]:
     parent = path.rpartition("/")[0]
     return [other for other in leaves if other != path and other.rpartition("/")[0] == parent]
-
-
-def _positions(old: Sequence[Any], new: Sequence[Any]) -> np.ndarray:
-    """Where each new value stands among the old ones, or -1."""
-    known = {value: at for at, value in enumerate(old)}
-    return np.array([known.get(value, -1) for value in new], int)
 
 
 def _take(leaf: np.ndarray, axis: int, positions: np.ndarray) -> np.ndarray:

@@ -19,7 +19,6 @@ from fedjax_unlearn.data.population import Forgotten
 from fedjax_unlearn.evaluation import shadowing
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard, Trained, marks
 from fedjax_unlearn.runs.clients import enrolment
-from fedjax_unlearn.runs.commands import texts
 from fedjax_unlearn.runs.commands.references import BEFORE_TRAINING, References
 from fedjax_unlearn.runs.config import AuditConfig
 from fedjax_unlearn.runs.session import Session
@@ -56,8 +55,8 @@ def audit(run: Session, config: AuditConfig) -> Audit:
     models = {"model": run.trained, "nothing": nothing or retrained, "retrained": retrained}
     judgement, not_audited = _Trial(run, config, gone, board, references, models).judge()
     text, further = None, dict[str, dict[str, Any]]()
-    if has_rows and run.population.dataset.is_text:
-        text, further = texts.evidence(models, gone, board)
+    if has_rows:
+        text, further = run.members.encoder.evidence(run.setup.options, models, gone, board)
     metrics = {
         name: board.metrics(one)
         | further.get(name, {})

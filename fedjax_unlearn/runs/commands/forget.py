@@ -11,12 +11,12 @@ import optax
 from fedjax_unlearn._internal import hosts
 from fedjax_unlearn._internal.errors import InputError, in_order, name_some
 from fedjax_unlearn._internal.options import RemovalConfig, take_options
-from fedjax_unlearn.data import encoders
 from fedjax_unlearn.data.population import Forgotten
-from fedjax_unlearn.runs.clients.erasures import Target
 from fedjax_unlearn.runs.commands.references import References
+from fedjax_unlearn.runs.requests import Target
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage import checkpoints, ledger
+from fedjax_unlearn.runs.storage.manifest import Manifest
 from fedjax_unlearn.runs.storage.metrics import Journal
 from fedjax_unlearn.unlearning import Method, Policy, Removal, methods
 from fedjax_unlearn.unlearning.forget import remove
@@ -68,60 +68,67 @@ def forget(
     )
     removal = removal._replace(why=why or removal.why)
     _comment(removal, options.keys() - method.settings.keys())
-    refitted = encoders.changes(run.members.encoder, removal.federation.backend.encoder)
-    start = run.setup.start
-    if (
-        removal.method.exact
-        and start.arrays
-        and removal.federation.backend.encoder != run.members.encoder
-    ):
-        unfit = set(start.fresh(removal.federation.model)) - set(start.fresh(run.federation.model))
-        if unfit:
-            refitted.append(f"the starting weights no longer fit {name_some(sorted(unfit))}")
-    if refitted:
-        log.warning(f"Without what is forgotten, {'; '.join(refitted)}.")
-    entry: dict[str, Any] = _entry(run, target, removal) | {"refitted": refitted}
-    board = target.scoreboard().sampling(
-        "retained", _RETAINED_SCORED // getattr(run.members.encoder, "length", 1) or 1
-    )
-    models = {"before": run.trained, "after": (removal.federation, removal.state)}
-    effect = {when: board.metrics(model) for when, model in models.items()}
+    entry = _entry(run, target, removal)
+    num_scored = _RETAINED_SCORED // run.members.encoder.length or 1
+    board = target.scoreboard().sampling("retained", num_scored)
+    effect = {
+        "before": board.metrics(run.trained),
+        "after": board.metrics((removal.federation, removal.state)),
+    }
     if not dry_run:
-        number, manifest = entry["request"], removal.history.named_in(run.manifest)
-        guards = {} if removal.method.exact else dict(manifest.guards)
-        if removal.guard["kind"] != "none":
-            piece, _ = removal.federation.guards.pieces[number]
-            guards[str(number)] = checkpoints.save_piece(run.store, number, piece)
-        if manifest.fits_task:
-            data = dataclasses.replace(
-                run.config.data, task=removal.federation.backend.encoder.task
-            )
-            manifest = manifest.replace(config=run.config._replace(data=data))
-        if (
-            removal.method.exact
-            or removal.federation.backend.encoder == target.retained.refitted().encoder
-        ):
-            manifest = manifest.replace(encoder_as_of=number)
-        manifest = manifest.replace(
-            roster=target.retained.roster,
-            checkpoint=checkpoints.save_state(
-                run.store, removal.federation.backend.encoder, removal.state
-            ),
-            guards=guards,
-            machines=[entry["machine"]] if removal.method.exact else manifest.machines,
-            references={} if target.forget_set.ids else references.named(),
-            snapshots=manifest.snapshots | {str(number): manifest.checkpoint},
-            ledger=(*manifest.ledger, entry),
-        )
-        (journal if removal.method.exact else run.store).commit(manifest)
+        manifest = _written(run, target, removal, entry)
+        # The models of the last audit hold only while the same clients train.
+        manifest = manifest.replace(references={} if target.forget_set.ids else references.named())
+        if removal.method.exact:
+            journal.commit(manifest)
+        else:
+            run.store.commit(manifest)
     return entry | {"dry_run": dry_run, "metrics": effect}
 
 
-def _entry(run: Session, target: Target, removal: Removal) -> dict[str, Any]:
-    leavers, details = (
-        target.forgotten.leavers,
-        ("why", "estimated_error", "noise", "guard", "info", "cost", "reads_data"),
+def _written(run: Session, target: Target, removal: Any, entry: dict[str, Any]) -> Manifest:
+    """Writes the new state and guard, and returns the manifest that names them."""
+    number = entry["request"]
+    is_exact = removal.method.exact
+    encoder = removal.federation.backend.encoder
+    manifest = removal.history.named_in(run.manifest)
+    guards = {} if is_exact else dict(manifest.guards)
+    if removal.guard["kind"] != "none":
+        piece, _ = removal.federation.guards.pieces[number]
+        guards[str(number)] = checkpoints.save_piece(run.store, number, piece)
+    if manifest.fits_task:
+        data = dataclasses.replace(run.config.data, task=encoder.task)
+        manifest = manifest.replace(config=run.config._replace(data=data))
+    if is_exact or encoder == target.retained.refitted().encoder:
+        manifest = manifest.replace(encoder_as_of=number)
+    return manifest.replace(
+        roster=target.retained.roster,
+        checkpoint=checkpoints.save_state(run.store, encoder, removal.state),
+        guards=guards,
+        machines=[entry["machine"]] if is_exact else manifest.machines,
+        snapshots=manifest.snapshots | {str(number): manifest.checkpoint},
+        ledger=(*manifest.ledger, entry),
     )
+
+
+def _refitted(run: Session, removal: Any) -> list[str]:
+    """Lists, and warns of, what the model reads differently without the forgotten rows."""
+    before = run.members.encoder
+    after = removal.federation.backend.encoder
+    changes = after.changes_from(before)
+    start = run.setup.start
+    if removal.method.exact and start.arrays and after != before:
+        unfit = set(start.fresh(removal.federation.model)) - set(start.fresh(run.federation.model))
+        if unfit:
+            changes.append(f"the starting weights no longer fit {name_some(sorted(unfit))}")
+    if changes:
+        log.warning(f"Without what is forgotten, {'; '.join(changes)}.")
+    return changes
+
+
+def _entry(run: Session, target: Target, removal: Removal) -> dict[str, Any]:
+    leavers = target.forgotten.leavers
+    details = ("why", "estimated_error", "noise", "guard", "info", "cost", "reads_data")
     return {
         "request": len(removal.history.requests),
         "time": ledger.now(),
@@ -139,6 +146,7 @@ def _entry(run: Session, target: Target, removal: Removal) -> dict[str, Any]:
         "hash_after": checkpoints.model_hash(removal.state.params, removal.state.stats),
         "purged": None,
         "machine": hosts.describe_machine(),
+        "refitted": _refitted(run, removal),
     }
 
 
@@ -165,11 +173,8 @@ def _comment(removal: Removal, given: set[str]) -> None:
             f"The history is compact or from other hardware. Replayed updates are {error:.2%} off "
             "their stored norms."
         )
-    idle = {
-        key
-        for key in given
-        if key.startswith(tuple(f"{one}_" for one in methods.METHODS if one != "noise"))
-    }
+    # What is neither the method's setting nor a removal's option is another method's setting.
+    idle = given - {field.name for field in dataclasses.fields(RemovalConfig)}
     idle |= {key for key in given if key.split("_")[0] in {"ogd", "penalty"} - {guard["kind"]}}
     idle |= set() if removal.noise else given & {"beta", "noise_seed"}
     for key in sorted(idle | (given & {"guard_rounds"} if guard["kind"] == "none" else set())):

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from fedjax_unlearn._internal import hashing, hosts
-from fedjax_unlearn.data.encoders import ArrayEncoder
 from fedjax_unlearn.data.population import Forgotten
 from fedjax_unlearn.evaluation.scoreboard import Trained, shaken
 from fedjax_unlearn.federated import ServerState
@@ -118,7 +117,7 @@ class References:
         for intake, start in enumerate(everyone.intakes):
             if start >= entry["round"]:
                 rows = run.population.added_by(intake, everyone.members, "train")
-                encoder = encoder.extended(run.population.dataset, rows, is_strict=False)
+                encoder = encoder.extended(run.population.dataset, rows)
         members = Members(run.setup, encoder, everyone)
         return self._train(name, "Training on without the removal", members, state, rosters)
 
@@ -290,12 +289,12 @@ class References:
 
 def _code(run: Session) -> list[str]:
     """What a user's own model computes, since it may be edited between two commands."""
-    encoder = run.members.encoder
-    if isinstance(run.setup.model, str) or not isinstance(encoder, ArrayEncoder):
+    if isinstance(run.setup.model, str):
         return []
-    inputs = np.zeros((2, *encoder.input_shape), encoder.dtype)
-    labels = np.zeros(2, np.float32 if encoder.classes is None else np.int32)
-    return [registry.program_of(run.federation.model, inputs, labels)]
+    dataset = run.population.dataset
+    rows = run.population.rows_of(run.members.ids, "all")[[0, 0]]
+    examples = run.members.encoder.encode(dataset.train.take(rows), dataset)
+    return [registry.program_of(run.federation.model, *examples)]
 
 
 def _digest(*basis: Any) -> str:

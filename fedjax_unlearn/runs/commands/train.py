@@ -1,39 +1,50 @@
-"""Starts a run, and trains it with checkpoints on the way."""
+"""Starts a run and trains it, with checks before and checkpoints on the way."""
 
 import dataclasses
+import functools
 import logging
+import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from rich import filesize
 
-from fedjax_unlearn._internal import hosts, trees
+from fedjax_unlearn._internal import hosts, limits, trees
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.progress import Interrupted, deferred_interrupts
 from fedjax_unlearn.data import arrays
-from fedjax_unlearn.data.encoders import RatingsEncoder
-from fedjax_unlearn.federated import ServerState
+from fedjax_unlearn.data.population import Population
+from fedjax_unlearn.federated import Federation, ServerState
+from fedjax_unlearn.federated.federation import Step
+from fedjax_unlearn.federated.model import evaluate
+from fedjax_unlearn.kinds import Encoder
+from fedjax_unlearn.kinds.exporting import PARAMS
 from fedjax_unlearn.models.pretrained import Start
 from fedjax_unlearn.runs.clients import enrolment
 from fedjax_unlearn.runs.clients.members import Members, Setup, own_model
-from fedjax_unlearn.runs.commands import checks
 from fedjax_unlearn.runs.config import Config
 from fedjax_unlearn.runs.session import Session
-from fedjax_unlearn.runs.storage import checkpoints, history
+from fedjax_unlearn.runs.storage import checkpoints, history, receipts
 from fedjax_unlearn.runs.storage.checkpoints import save_state
 from fedjax_unlearn.runs.storage.manifest import Manifest
 from fedjax_unlearn.runs.storage.metrics import Journal
 from fedjax_unlearn.runs.storage.store import Store
-from fedjax_unlearn.serving.exported import PARAMS
 
 log = logging.getLogger(__name__)
 
 # Train for this many times as long as the last checkpoint took, before the next.
 _WORK_PER_CHECKPOINT = 40
 _FIRST_CHECKPOINT_SECONDS = 10.0
+# The state before a round and after it, a client's model, and the sum of the updates.
+_MODEL_COPIES = 4
+_MOST_STEPS = 2**31 - 1
+# A loss this many times an untrained model's has blown up, unless it falls again at once.
+_BLOWN_UP, _PATIENCE = 1000, 3
+_EXAMPLES_SCORED = 256
 
 
 def start(
@@ -48,15 +59,15 @@ def start(
     public = enrolment.public_encoder(config, population, setup, objects.get("public_dataset"))
     setup = setup._replace(public_encoder=public, excluded=config.data.exclude_clients)
     members = setup.fit(roster, is_strict=True)
-    if public and not dataset.is_text:
-        checks.require_encodable(public, population, population.rows_of(roster.members, "all"))
-    checks.require_room(members)
+    if public:
+        _require_encodable(public, population, population.rows_of(roster.members, "all"))
+    _require_room(members)
     start = _start(config, objects.get("init_from", config.train.init_from), members)
     members = Members(setup._replace(start=start), members.encoder, roster)
     if fits_task:
         config = config._replace(data=dataclasses.replace(config.data, task=members.encoder.task))
-    checks.describe(members, config, options)
-    checks.require_private(members, config)
+    _describe(members, config, options)
+    _require_private(members, config)
     if config.train.selection != "none" or population.noise:
         _ = members.selector  # Refuses a selector or noise that does not fit the data.
     state = members.federation.init(config.training_seed)
@@ -86,11 +97,8 @@ def _start(config: Config, source: Any, members: Members) -> Start:
         found = {key or "params": np.asarray(x) for key, x in trees.flatten(source).items()}
     if source is not None and not found:
         raise InputError("--init_from holds no array.")
-    if isinstance(members.encoder, RatingsEncoder):
-        # Another run's rows stand for other ids.
-        found = {path: one for path, one in found.items() if not path.startswith("embeddings/")}
-    start = Start(config.train.freeze, config.training_seed, found)
-    start.check(members.model, len(getattr(members.encoder, "classes", None) or [0]))
+    start = Start(config.train.freeze, config.training_seed, members.encoder.transferable(found))
+    start.check(members.model, members.encoder.num_outputs)
     return start
 
 
@@ -99,8 +107,8 @@ def train(run: Session) -> dict[str, Any]:
     _train(run)
     manifest = run.store.manifest()
     metrics = run.store.latest_metrics(manifest)
-    checks.warn_of_trivial_scores(metrics)
-    return manifest.status() | {"metrics": metrics}
+    _warn_of_trivial_scores(metrics)
+    return receipts.status(manifest) | {"metrics": metrics}
 
 
 def _train(run: Session) -> None:
@@ -126,7 +134,7 @@ def _train(run: Session) -> None:
         journal.commit(saved.without_expired_guards())
 
     steps = run.federation.replace(guards=run.guards).rounds(run.state, job.rounds, into=draft)
-    watch = checks.Divergence(run.federation, lambda: run.initial, job.rounds)
+    watch = _Divergence(run.federation, lambda: run.initial, job.rounds)
     due = time.monotonic() + _FIRST_CHECKPOINT_SECONDS
     with deferred_interrupts() as signals:
         for done, step in enumerate(steps, manifest.round + 1):
@@ -163,6 +171,130 @@ def _announce(run: Session) -> None:
             f"The schedule brings the learning rate to 0 after round {horizon}, so later rounds "
             "learn nothing. A new run can have a later --schedule_rounds, and --init_from this one."
         )
-    met = {*roster.members, *roster.unknown, *roster.passed_over, *manifest.forgotten}
-    if new := run.population.owners.keys() - met:
+    if new := run.population.owners.keys() - roster.known:
         log.warning(f'The data has {len(new):,} new clients. They train once "update" adds them.')
+
+
+def _require_room(members: Members) -> None:
+    """Refuses a run that is sure not to fit in memory. Nothing is allocated to find out."""
+    config, encoder, dataset = members.setup.config, members.encoder, members.population.dataset
+    width = encoder.example_size(dataset)
+    shapes = jax.eval_shape(members.model.init_fn, jax.random.key(0))
+    size = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(shapes))
+    hidden = config.hidden if config.model == "mlp" else ()
+    smaller = "Lower --hidden." if hidden else "Choose a smaller --model."
+    what = f"A model of {size:,} parameters"
+    limits.require_memory(4 * size * _MODEL_COPIES, what, smaller)
+    cohort = min(len(members.ids), config.clients_per_round or len(members.ids))
+    if config.history == "full":
+        remedy = "Use --history=replay, or lower --clients_per_round."
+        limits.require_memory(4 * size * cohort, f"Each update of {cohort:,} clients", remedy)
+    if rounds := config.rounds_per_dispatch:
+        what, remedy = f"A call of {rounds:,} rounds", "Lower --rounds_per_dispatch."
+        limits.require_memory(rounds * (8 * size + 20 * cohort), what, remedy)
+    most = _MOST_STEPS // math.ceil(len(dataset.train.labels) / config.batch_size)
+    if config.local_epochs > most:
+        raise InputError(f"--local_epochs is {config.local_epochs}; the limit here is {most:,}.")
+    what = f"A batch of {config.batch_size:,} examples"
+    limits.require_memory(
+        8 * config.batch_size * (width + sum(hidden)), what, "Lower --batch_size."
+    )
+
+
+def _describe(members: Members, config: Config, given: Collection[str]) -> None:
+    """Says what was read and held out, and warns of odd columns and of idle options."""
+    population, encoder = members.population, members.encoder
+    warnings = config.idle(given, encoder.own_options) + encoder.describe(population, members.ids)
+    if config.data.partition != "natural" and "client_column" in encoder.own_options:
+        log.info(f"  Clients: synthetic ({config.data.partition}); see --client_column")
+    if config.data.test_fraction:
+        held_out, total = (len(population.rows_of(members.ids, use)) for use in ("test", "all"))
+        log.info(f"Held out {held_out:,} of {total:,} rows ({held_out / total:.1%}).")
+        if population.dataset.test is not None and "test_fraction" in given:
+            warnings.append(
+                "The data has a test set, which the held-out scores are of. The rows that "
+                "--test_fraction holds out serve only an audit."
+            )
+    if "table_lr" in given and not members.model.tables:
+        warnings.append("--table_lr has no effect: the model has no embedding tables.")
+    for warning in warnings:
+        log.warning(warning)
+
+
+def _require_encodable(encoder: Encoder, population: Population, rows: np.ndarray) -> None:
+    """Refuses rows that a public encoder has no class or type for."""
+    try:
+        encoder.require_fit(population.dataset, rows)
+    except InputError as error:
+        raise InputError(
+            f"The data does not fit --public_dataset, which must have the same columns and every "
+            f"class. {error}"
+        ) from error
+
+
+def _require_private(members: Members, config: Config) -> None:
+    """Refuses a private run whose ε would be false, and says what it will spend."""
+    train, count = config.train, len(members.ids)
+    if not train.noise_multiplier:
+        return
+    members.federation.recipe._replace(selector=members.selector).algorithm(members.model)
+    spent = members.federation.epsilon(config.job.rounds, train.dp_delta)
+    log.info(f"{config.job.rounds:,} rounds will spend ε = {spent:.3g} at δ = {train.dp_delta:g}.")
+    if train.dp_delta * count >= 1:
+        log.warning(f"Among {count:,} clients, that --dp_delta allows one to be given away whole.")
+
+
+class _Divergence:
+    """Stops a run whose loss has blown up, which may be long before it overflows."""
+
+    def __init__(
+        self, federation: Federation, initial_fn: Callable[[], ServerState], until: int
+    ) -> None:
+        self._federation, self._initial_fn, self._until = federation, initial_fn, until
+        self._num_rounds = 0
+
+    def add(self, step: Step) -> None:
+        """Looks at a round. It goes by the median client, since one may have odd data."""
+        slots, done = step.info.slots, int(step.after.round)
+        if not len(losses := slots.losses[slots.weights > 0]):
+            return
+        loss = float(np.quantile(losses, 0.5, method="lower"))
+        is_blown_up = loss > _BLOWN_UP and loss > _BLOWN_UP * self._untrained
+        self._num_rounds = self._num_rounds + 1 if is_blown_up else 0
+        if self._num_rounds >= _PATIENCE or (is_blown_up and done == self._until):
+            raise InputError(
+                f"Training diverged in round {done}: the clients' loss is {loss:.3g}, and an "
+                f"untrained model's is {self._untrained:.3g}. That model was not kept. Start "
+                "again with a lower learning rate.",
+                about=["client_lr", "server_lr"],
+            )
+
+    @functools.cached_property
+    def _untrained(self) -> float:
+        clients, state = self._federation.clients, self._initial_fn()
+        examples = clients.read(
+            np.linspace(0, clients.sizes.sum() - 1, _EXAMPLES_SCORED, dtype=int)
+        )
+        return float(
+            evaluate(self._federation.model, state.params, state.stats, *examples)[1].mean()
+        )
+
+
+def _warn_of_trivial_scores(metrics: Mapping[str, Mapping[str, Any]]) -> None:
+    """Says so if the model does no better than a constant, on held-out rows if there are any."""
+    rows = "held-out" if "held_out" in metrics else "training"
+    scores = metrics.get("held_out") or metrics.get("retained") or {}
+    accuracy, rmse = scores.get("accuracy"), scores.get("rmse")
+    remedy = "Try more --rounds or another --client_lr; or the inputs may tell too little."
+    if accuracy is not None and accuracy <= (trivial := scores.get("trivial_accuracy", -1)) < 1:
+        log.warning(
+            f"The accuracy on the {rows} rows, {accuracy:.1%}, is no better than always "
+            f"predicting the commonest class ({trivial:.1%}). {remedy}"
+        )
+    if rmse is not None and rmse >= (trivial := scores.get("trivial_rmse") or math.inf):
+        if rmse > 2 * trivial:
+            remedy = "If the loss has been rising, training is diverging: lower --client_lr."
+        log.warning(
+            f"The RMSE on the {rows} rows, {rmse:.4g}, is no better than always predicting their "
+            f"mean ({trivial:.4g}). {remedy}"
+        )

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from fedjax_unlearn._internal.errors import InputError, in_order, name_some
-from fedjax_unlearn.data.encoders import ArrayEncoder, Encoder
 from fedjax_unlearn.data.population import Population
 from fedjax_unlearn.federated.federation import with_all_rows
-from fedjax_unlearn.runs.clients import enrolment, erasures
+from fedjax_unlearn.kinds import Encoder
+from fedjax_unlearn.runs.clients import enrolment
 from fedjax_unlearn.runs.clients.members import Members
 from fedjax_unlearn.runs.commands import forget
+from fedjax_unlearn.runs.requests import of_losses
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage import checkpoints
 from fedjax_unlearn.runs.storage.manifest import Erasure, Manifest, Roster
@@ -48,7 +49,7 @@ def update(run: Session, accept_changes: bool) -> dict[str, Any]:
     request = None
     if changed:
         run.manifest = manifest
-        target = erasures.of_losses(run, roster, changed)
+        target = of_losses(run, roster, changed)
         request = forget.forget(run, target, "retrain", {}, dry_run=False, why=_WHY)["request"]
     else:
         if encoder != run.members.encoder:
@@ -97,7 +98,7 @@ def _require_nobody_back(
             and not entry["classes"]
             and (entry["request"], name) not in hashed
         ]
-        places = [entry.get("places", {}).get(name, []) for entry in requests]
+        places = [entry["places"].get(name, []) for entry in requests]
         for at, entry in enumerate(requests if name in changed else ()):
             if population.starts_with(name, roster.fingerprints[name], without=places[at:]):
                 raise InputError(
@@ -136,11 +137,10 @@ def _accepting(roster: Roster, population: Population, changed: Collection[str])
         )
     if len(missing) == len(roster.members):
         raise InputError("The data has none of this run's clients. Point --dataset at their data.")
-    fingerprints = {name: str(population.fingerprint(name)) for name in changed}
     return dataclasses.replace(
         roster,
         erasures=[_pruned(one, population) for one in roster.erasures],
-        fingerprints=roster.fingerprints | fingerprints,
+        fingerprints=roster.fingerprints | population.fingerprints(changed),
         growth={name: own for name, own in roster.growth.items() if name not in changed},
     ).without(missing)
 
@@ -152,33 +152,36 @@ def _admitting(
     steps = {c: [*roster.growth.get(c, ()), [len(roster.intakes), n]] for c, n in grown.items()}
     roster = dataclasses.replace(
         roster,
-        fingerprints=roster.fingerprints | {c: str(population.fingerprint(c)) for c in grown},
+        fingerprints=roster.fingerprints | population.fingerprints(grown),
         growth=roster.growth | steps,
     )
-    met = {*roster.members, *roster.unknown, *roster.passed_over, *roster.left}
-    new = sorted(population.owners.keys() - met)
-    return (enrolment.admit(roster, population, new, round) if new or grown else roster), new
+    new = sorted(population.owners.keys() - roster.known)
+    if new or grown:
+        roster = roster.admitting(population.fingerprints(new), round)
+    return roster, new
 
 
 def _extended(run: Session, roster: Roster, changed: Collection[str]) -> Encoder:
     """The encoder for the rows that join, once those and the changed ones are known to fit it."""
-    population, encoder, intake = (
-        run.population,
-        run.members.encoder,
-        len(run.stored.roster.intakes),
-    )
-    dataset, rows = population.dataset, population.rows_of(changed, "all")
+    population = run.population
+    encoder = run.members.encoder
+    if population.dataset.kind != encoder.kind:
+        raise InputError(
+            f"The data is now read as {population.dataset.kind}, and this run was trained on "
+            f"{encoder.kind}. Point --dataset at data that is laid out as before."
+        )
+    intake = len(run.stored.roster.intakes)
+    remedy = "Leave those rows out, or start a new run."
+    rows = population.rows_of(changed, "all")
     if len(roster.intakes) > intake:
-        encoder = encoder.extended(dataset, population.added_by(intake, roster.members, "train"))
+        training = population.added_by(intake, roster.members, "train")
+        encoder.require_fit(population.dataset, training, remedy)
+        encoder = encoder.extended(population.dataset, training)
         rows = np.concatenate([rows, population.added_by(intake, roster.members, "all")])
     if run.manifest.encoder_is_public:
-        encoder.extended(dataset, rows)
-    if isinstance(encoder, ArrayEncoder) and encoder.schema and len(rows):
-        encoder.schema.require_room(dataset.train.inputs.table)
-        table = dataset.train.inputs.table.take(rows)
-        encoder.schema.encode(table)  # Held-out rows must fit the types too.
-        for warning in encoder.schema.strangers(table):
-            log.warning(warning)
+        encoder.require_fit(population.dataset, rows, remedy)
+    for warning in encoder.review(population.dataset, rows) if len(rows) else ():
+        log.warning(warning)
     return encoder
 
 

@@ -14,8 +14,8 @@ import orbax.checkpoint as ocp
 
 from fedjax_unlearn._internal import trees
 from fedjax_unlearn._internal.trees import PyTree
-from fedjax_unlearn.data import encoders
 from fedjax_unlearn.federated import ServerState
+from fedjax_unlearn.kinds import Encoder
 from fedjax_unlearn.runs.storage.manifest import File
 from fedjax_unlearn.runs.storage.store import Store
 from fedjax_unlearn.unlearning.guards import Anchor, Directions, Penalty, Piece, Protected
@@ -25,13 +25,13 @@ _KINDS = {Directions: "directions", Protected: "outputs", Anchor: "anchor", Pena
 
 def save_state(
     store: Store,
-    encoder: encoders.Encoder,
+    encoder: Encoder,
     state: ServerState,
     folder: str = "checkpoints",
     **note: Any,
 ) -> File:
     """Writes a state, with the encoder that it was trained under."""
-    note["encoder"] = encoders.encoder_to_json(encoder)
+    note["encoder"] = encoder.to_json()
     # The stored keys have the server's optimizer as the first of a chain.
     stored = state._replace(opt_state=(state.opt_state,))
     return save(store, folder, f"{int(state.round):06}", stored, note)

@@ -47,10 +47,8 @@ class StoredHistory(History):
         cls, store: Store, manifest: Manifest, initial_fn: Callable[[], ServerState]
     ) -> "StoredHistory":
         """The history that a manifest names."""
-        # An entry without a `first_round` may have changed any round.
         requests = [
-            PastRequest(*(one.get(key, 0) for key in PastRequest._fields))
-            for one in manifest.ledger
+            PastRequest(*(one[key] for key in PastRequest._fields)) for one in manifest.ledger
         ]
         here = hosts.arithmetic(hosts.describe_machine())
         span = manifest.history_start, manifest.round

@@ -1,11 +1,11 @@
 """The record of each request, and what of it a purge must take out. Loads no JAX."""
 
 import datetime
-import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from fedjax_unlearn.audit import Audit
+from fedjax_unlearn.runs.storage import migrations
 from fedjax_unlearn.runs.storage.manifest import Manifest
 
 # The figures of a verdict that outlast a purge. All but the count are ratios between models.
@@ -74,7 +74,7 @@ def with_outdated_audits(manifest: Manifest) -> Manifest:
 
 def has_notes(entry: Mapping[str, Any], manifest: Manifest) -> bool:
     """Whether an entry says something of what its clients' rows held."""
-    return bool(entry.get("refitted")) or _must_mask(entry, manifest)
+    return bool(entry["refitted"]) or _must_mask(entry, manifest)
 
 
 def without_notes(manifest: Manifest) -> Manifest:
@@ -82,8 +82,8 @@ def without_notes(manifest: Manifest) -> Manifest:
     entries, masked = [], {}
     for entry in manifest.ledger:
         entry = entry | {"refitted": []}
-        if entry.get("why"):  # Release 220a45f kept an error's advice with the reason.
-            entry["why"] = re.sub(r"\. Point `dataset` .*|`", "", entry["why"]).rstrip(".") + "."
+        if entry.get("why"):
+            entry["why"] = migrations.without_advice(entry["why"])
         if _must_mask(entry, manifest):
             from fedjax_unlearn._internal import hashing  # A receipt loads no NumPy.
 

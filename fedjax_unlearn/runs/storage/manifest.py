@@ -4,20 +4,14 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from fedjax_unlearn._internal.errors import InputError, in_order
 from fedjax_unlearn.runs.config import Config
-from fedjax_unlearn.runs.storage import spending
 
 FORMAT = 3
 NAME = "run.json"
-# The keys that earlier releases did not write.
-_OPTIONAL = (
-    *("reading", "fits_task", "machines"),
-    *("encoder_as_of", "partition_as_of", "encoder_is_public", "extra_delta"),
-)
+# The stored key of `Roster.erasures`.
+_ERASURES = "strikes"
 
 
 class File(NamedTuple):
@@ -68,11 +62,35 @@ class Roster:
     growth: dict[str, list[list[int]]] = dataclasses.field(default_factory=dict)
     left: frozenset[str] = frozenset()
 
+    @property
+    def joined(self) -> dict[str, int]:
+        """`Timeline.joined`: each member's first round, in the text order of the ids."""
+        return {name: self.intakes[self.members[name]] for name in sorted(self.members)}
+
+    @property
+    def known(self) -> set[str]:
+        """Every client that the run has met, whether or not it trains."""
+        return {*self.members, *self.unknown, *self.passed_over, *self.left}
+
+    def admitting(self, fingerprints: dict[str, str], round: int) -> "Roster":
+        """Adds an enrolment.
+
+        Args:
+            fingerprints: For each client that joins, the hash of its rows.
+            round: The first round in which those clients may train.
+        """
+        return dataclasses.replace(
+            self,
+            intakes=[*self.intakes, round],
+            members=self.members | dict.fromkeys(fingerprints, len(self.intakes)),
+            fingerprints=self.fingerprints | fingerprints,
+        )
+
     def to_json(self) -> dict[str, Any]:
         """The roster under its stored keys."""
         fields = {key: one for key, one in vars(self).items() if one or key != "growth"}
         del fields["left"]
-        return {"strikes" if key == "erasures" else key: one for key, one in fields.items()}
+        return {_ERASURES if key == "erasures" else key: one for key, one in fields.items()}
 
     def without(self, leavers: list[str]) -> "Roster":
         """The roster after these clients have left."""
@@ -168,78 +186,38 @@ class Manifest:
         yield from (chunk.file for chunk in self.history)
         yield from (*self.guards.values(), *self.snapshots.values(), *self.references.values())
 
-    def status(self) -> dict[str, Any]:
-        """The JSON of the `status` command."""
-        return {
-            "round": self.round,
-            "clients": in_order(self.roster.members),
-            "unknown": in_order(self.roster.unknown),
-            "forgotten": self.forgotten,
-            "requests": len(self.ledger),
-            "stored_rounds": sum(chunk.stop - chunk.start for chunk in self.history),
-            "format": self.format,
-            "machines": self.machines,
-            "config": self.config.options(),
-        } | spending.privacy(self)
-
     def to_json(self) -> str:
         """The content of `run.json`."""
         fields = vars(self) | {"config": self.config.options(), "roster": self.roster.to_json()}
-        sealed = {"format": self.format, "checksum": _checksum(fields)} | fields
+        sealed = {"format": self.format, "checksum": checksum(fields)} | fields
         return json.dumps(sealed, indent=1, allow_nan=False)
 
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Manifest":
+        """Parses a manifest of this release. `migrations.upgraded` takes older manifests too.
 
-def read_manifest(folder: Path) -> Manifest:
-    """Reads a run's manifest, or says why the folder is no run that this version can open."""
-    path = folder / NAME
-    if not path.is_file():
-        raise InputError(f'{folder} is not a run: it has no {NAME}. Start one with "train".')
-    try:
-        stored = json.loads(path.read_bytes())
-        if (version := stored.pop("format")) > FORMAT:
-            raise InputError(
-                f"{folder} is in run format {version}, and this version of fedjax_unlearn reads "
-                f"format {FORMAT} and older. Upgrade to a newer version."
-            )
-        # A writer deletes every file that the manifest does not name, so it must be sound.
-        if stored.pop("checksum") != _checksum(stored):
-            raise ValueError("its checksum has changed")
-        return _from_json(stored, folder)
-    except InputError:
-        raise
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is damaged ({error}). Restore it from a copy.") from error
+        Args:
+            stored: The content of `run.json`, without its format and its checksum.
+        """
+        fields = {field.name: stored[field.name] for field in dataclasses.fields(cls)}
+        for key in ("checkpoint", "partition", "metrics", "start"):
+            fields[key] = stored[key] and File(*stored[key])
+        for key in ("guards", "snapshots", "references"):
+            fields[key] = {name: File(*file) for name, file in stored[key].items()}
+        fields["history"] = tuple(Chunk(File(*file), *span) for file, *span in stored["history"])
+        fields["ledger"] = tuple(stored["ledger"])
+        fields["config"] = Config.from_options(stored["config"])
+        roster = dict(stored["roster"])
+        erasures = [Erasure(*one) for one in roster.pop(_ERASURES)]
+        left = frozenset(name for entry in stored["ledger"] for name in entry["clients"])
+        fields["roster"] = Roster(erasures=erasures, left=left, **roster)
+        return cls(**fields)
 
 
-def _checksum(fields: dict[str, Any]) -> str:
+def checksum(fields: dict[str, Any]) -> str:
+    """Hashes a manifest, so that damage shows.
+
+    Args:
+        fields: The content of `run.json`, without its format and its checksum.
+    """
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
-
-
-def _from_json(stored: dict[str, Any], folder: Path) -> Manifest:
-    single: dict[str, Any] = {
-        key: stored.get(key) and File(*stored[key])
-        for key in ("checkpoint", "partition", "metrics", "start")
-    }
-    by_request: dict[str, Any] = {
-        key: {request: File(*file) for request, file in stored[key].items()}
-        for key in ("guards", "snapshots", "references")
-    }
-    erasures = [Erasure(*one) for one in stored["roster"].pop("strikes")]
-    left = frozenset(name for entry in stored["ledger"] for name in entry["clients"])
-    stored.setdefault(
-        "encoder_as_of", max([0, *(e["request"] for e in stored["ledger"] if e["exact"])])
-    )
-    manifest = Manifest(
-        config=Config.from_options(stored["config"]),
-        roster=Roster(erasures=erasures, left=left, **stored["roster"]),
-        round=stored["round"],
-        history=tuple(Chunk(File(*file), start, stop) for file, start, stop in stored["history"]),
-        history_start=stored["history_start"],
-        ledger=tuple(stored["ledger"]),
-        **{key: stored[key] for key in _OPTIONAL if key in stored},
-        **single,
-        **by_request,
-    )
-    if "extra_delta" not in stored:
-        return manifest.replace(extra_delta=spending.delta_of_cut_tails(manifest, folder))
-    return manifest

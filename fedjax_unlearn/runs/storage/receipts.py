@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedjax_unlearn import __version__
-from fedjax_unlearn._internal.errors import InputError
+from fedjax_unlearn._internal.errors import InputError, in_order
 from fedjax_unlearn.audit import receipts as pages
 from fedjax_unlearn.runs.storage import ledger, spending
 from fedjax_unlearn.runs.storage import manifest as manifests
@@ -154,6 +154,21 @@ def dating(store: Store) -> Iterator[None]:
     if done:
         entries = (one | cleared if one["request"] in done else one for one in manifest.ledger)
         store.commit(manifest.replace(ledger=tuple(entries)))
+
+
+def status(manifest: Manifest) -> dict[str, Any]:
+    """The JSON of the `status` command."""
+    return {
+        "round": manifest.round,
+        "clients": in_order(manifest.roster.members),
+        "unknown": in_order(manifest.roster.unknown),
+        "forgotten": manifest.forgotten,
+        "requests": len(manifest.ledger),
+        "stored_rounds": sum(chunk.stop - chunk.start for chunk in manifest.history),
+        "format": manifest.format,
+        "machines": manifest.machines,
+        "config": manifest.config.options(),
+    } | spending.privacy(manifest)
 
 
 def receipt(store: Store, manifest: Manifest) -> dict[str, Any]:

@@ -2,22 +2,16 @@
 
 import itertools
 import math
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from fedjax_unlearn._internal import accounting
 from fedjax_unlearn._internal.accounting import Spending
 from fedjax_unlearn.runs.config import NAMED_DATA_SETS
+from fedjax_unlearn.runs.storage.manifest import Manifest
 
-if TYPE_CHECKING:
-    from fedjax_unlearn.runs.storage.manifest import Manifest
-
-# For the entries of release 220a45f, which do not say whether they read data.
-_NO_DATA = ("retrain", "drop", "noise")
 _NEVER_COVERED = ("who the clients are", "the run's folder: its history, metrics and audits")
 
 
-def privacy(manifest: "Manifest") -> dict[str, Any]:
+def privacy(manifest: Manifest) -> dict[str, Any]:
     """`{"privacy": ...}` with `epsilon`, `delta` and what is `not_covered`; `{}` without noise.
 
     ε is against someone who sees every model that the run has held. It is `None` if no finite ε
@@ -29,11 +23,11 @@ def privacy(manifest: "Manifest") -> dict[str, Any]:
     causes = [
         f"request {one['request']} ({one['method']}) read data without noise"
         for one in manifest.ledger
-        if one.get("reads_data", one["method"] not in _NO_DATA or one["guard"]["kind"] != "none")
+        if one["reads_data"]
     ]
     if not manifest.encoder_is_public and manifest.config.data.dataset not in NAMED_DATA_SETS:
         causes.append("the classes, categories and scales were fitted to the data without noise")
-    epsilon = math.inf if causes else _spending(manifest).epsilon(config.dp_delta)
+    epsilon = math.inf if causes else rounds_spent(manifest).epsilon(config.dp_delta)
     start = ["the starting weights"] * bool(config.init_from or config.pretrained)
     facts = {
         "epsilon": epsilon if math.isfinite(epsilon) else None,
@@ -44,20 +38,10 @@ def privacy(manifest: "Manifest") -> dict[str, Any]:
     return {"privacy": facts}
 
 
-def delta_of_cut_tails(manifest: "Manifest", folder: Path) -> float:
-    """What the rounds of a run from release 220a45f add to δ, since their noise ended at 5.4σ."""
-    noise = manifest.config.train.noise_multiplier
-    if not noise:
-        return 0.0
-    # Noise cannot be compressed, so each parameter takes over two bytes of the checkpoint.
-    size = sum(path.stat().st_size for path in (folder / manifest.checkpoint.path).rglob("*"))
-    return accounting.cut_tail_delta(len(_spending(manifest).populations), noise, size // 2)
-
-
-def _spending(manifest: "Manifest") -> Spending:
+def rounds_spent(manifest: Manifest) -> Spending:
     """A retraining reads the others' data again, so its rounds count on top of the run's."""
     config, ledger, roster = manifest.config.train, manifest.ledger, manifest.roster
-    joins = [roster.intakes[at] for at in roster.members.values()]
+    joins = list(roster.joined.values())
     leavers = [(one, roster.intakes[at]) for one in ledger for at in one["intakes"].values()]
 
     def populations(stays: list[tuple[int, int]], rounds: int) -> list[int]:

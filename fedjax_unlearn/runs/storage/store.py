@@ -23,6 +23,7 @@ from typing import Any
 from fedjax_unlearn._internal import files, hosts, locks
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.runs.storage import manifest as manifests
+from fedjax_unlearn.runs.storage import migrations
 from fedjax_unlearn.runs.storage.manifest import File, Manifest
 
 log = logging.getLogger(__name__)
@@ -72,7 +73,7 @@ class Store:
 
     def manifest(self) -> Manifest:
         """The run as it is now."""
-        return manifests.read_manifest(self.folder)
+        return read_manifest(self.folder)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -100,7 +101,8 @@ class Store:
         """Has a new file or folder written, flushes it, and returns its entry for the manifest."""
 
         def seal() -> File:
-            write_fn(path := self._new_path(folder, name))
+            path = self._new_path(folder, name)
+            write_fn(path)
             for one in (*path.rglob("*"), path, path.parent):
                 _sync(one)
             return File(path.relative_to(self.folder).as_posix(), _digest(path))
@@ -142,7 +144,8 @@ class Store:
         lines = []
         for text in content.splitlines():
             with contextlib.suppress(ValueError, TypeError):
-                if isinstance(line := json.loads(text), dict) and {"round", "group"} <= line.keys():
+                line = json.loads(text)
+                if isinstance(line, dict) and {"round", "group"} <= line.keys():
                     lines.append(line)
         return lines
 
@@ -288,7 +291,8 @@ class Store:
         """Yields false if it is taken. A file system that cannot lock a folder has it free."""
         with contextlib.ExitStack() as stack:
             try:
-                stack.callback(os.close, descriptor := os.open(self.folder, os.O_RDONLY))
+                descriptor = os.open(self.folder, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
                 fcntl.flock(descriptor, operation)
                 is_free = True
             except OSError as error:
@@ -302,6 +306,29 @@ class Store:
         self._require_lock()
         staged.replace(self.folder / name)
         _sync(self.folder)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Reads a run's manifest, or says why the folder is no run that this version can open."""
+    path = folder / manifests.NAME
+    if not path.is_file():
+        raise InputError(f'{folder} is not a run: it has no {path.name}. Start one with "train".')
+    try:
+        stored = json.loads(path.read_bytes())
+        version = stored.pop("format")
+        if version > manifests.FORMAT:
+            raise InputError(
+                f"{folder} is in run format {version}, and this version of fedjax_unlearn reads "
+                f"format {manifests.FORMAT} and older. Upgrade to a newer version."
+            )
+        # A writer deletes every file that the manifest does not name, so it must be sound.
+        if stored.pop("checksum") != manifests.checksum(stored):
+            raise ValueError("its checksum has changed")
+        return migrations.upgraded(stored, folder)
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is damaged ({error}). Restore it from a copy.") from error
 
 
 def delete(path: Path) -> None:
@@ -349,8 +376,7 @@ def _digest(path: Path) -> str:
     digest = hashlib.sha256()
     for one in files_in(path):
         with one.open("rb") as stream:
-            while block := stream.read(1 << 20):
-                digest.update(block)
+            hashlib.file_digest(stream, lambda: digest)
     return digest.hexdigest()
 
 

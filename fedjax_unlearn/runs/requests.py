@@ -60,7 +60,8 @@ def resolve(
     """Checks what a request names: clients by id, rows by their place in the data, and classes."""
     given = {"clients": clients, "rows": rows, "classes": classes}
     lists = {key: as_list(one, key) for key, one in given.items()}
-    kinds, (clients, rows, classes) = [key for key in lists if lists[key]], lists.values()
+    clients, rows, classes = lists.values()
+    kinds = [key for key in lists if lists[key]]
     if len(kinds) > 1:
         raise InputError(
             f"--{kinds[0]} with --{kinds[1]} could mean all of both, or only what they share. Make "
@@ -75,7 +76,7 @@ def resolve(
     changed = after.altered(roster.fingerprints, but=set(named)) if erasure else []
 
     leavers = in_order({*named, *(name for name in changed if name not in after.owners)})
-    fingerprints = roster.fingerprints | {name: str(after.fingerprint(name)) for name in changed}
+    fingerprints = roster.fingerprints | after.fingerprints(changed)
     growth = roster.growth | {
         name: after.growth(name) for name in (roster.growth.keys() & changed) - set(leavers)
     }
@@ -93,26 +94,28 @@ def resolve(
             "same, forget both."
         )
     forgotten = Forgotten(before, after, sorted({*named, *changed}), leavers)
-    retained = run.members.under(remaining)
-    joined = min((run.federation.timeline.joined[name] for name in forgotten.clients), default=0)
     has_rows = not before.altered({name: roster.fingerprints[name] for name in named})
-    return Target(
-        sorted({int(str(row)) for row in rows}),
-        erasure.classes if erasure else [],
-        forgotten,
-        retained,
-        retained.forget_set(forgotten, joined, has_rows, run.guards),
-    )
+    target = _target(run, remaining, forgotten, has_rows, run.guards)
+    positions = sorted({int(str(row)) for row in rows})
+    return target._replace(rows=positions, classes=erasure.classes if erasure else [])
 
 
 def of_losses(run: Session, roster: Roster, clients: Sequence[str]) -> Target:
     """The request for rows that these clients no longer have. `roster` is the one afterwards."""
-    population, before = run.population, run.manifest.roster
     leavers = [name for name in clients if name not in roster.members]
-    forgotten = Forgotten(population, population, sorted(clients), leavers)
-    retained = run.members.under(roster)
-    joined = min(before.intakes[before.members[name]] for name in clients)
-    return Target([], [], forgotten, retained, retained.forget_set(forgotten, joined, False))
+    forgotten = Forgotten(run.population, run.population, sorted(clients), leavers)
+    return _target(run, roster, forgotten, has_rows=False, guards=None)
+
+
+def _target(
+    run: Session, remaining: Roster, forgotten: Forgotten, has_rows: bool, guards: Any
+) -> Target:
+    joined = run.manifest.roster.joined
+    first_round = min((joined[name] for name in forgotten.clients), default=0)
+    retained = run.members.under(remaining)
+    return Target(
+        [], [], forgotten, retained, retained.forget_set(forgotten, first_round, has_rows, guards)
+    )
 
 
 def _checked_clients(manifest: Manifest, clients: Sequence[object]) -> list[str]:
@@ -137,11 +140,11 @@ def _erasure(
     labels, hashes = population.dataset.train.labels, population.dataset.row_hashes
     owned = {name: population.owners[name] for name in members if name in population.owners}
 
-    if named_classes and getattr(run.members.encoder, "classes", None) is None:
+    if named_classes and run.members.encoder.classes is None:
         raise InputError("--classes needs classes, and this is regression or text. Use --rows.")
     present: list[str] = []
     if named_classes:
-        names = population.class_names(population.dataset.train)
+        names = population.dataset.class_names(population.dataset.train)
         present = np.unique(names[np.concatenate(list(owned.values()))]).tolist()
     classes = in_order({str(label) for label in as_named(named_classes, present)})
     if absent := [label for label in classes if label not in present]:
@@ -159,9 +162,9 @@ def _erasure(
     keys = hashes if run.manifest.partition else np.arange(len(labels))
     is_wanted = np.isin(keys, keys[wanted])
     hits = {name: rows[is_wanted[rows]] for name, rows in owned.items() if is_wanted[rows].any()}
-    if len(
-        strays := wanted[~np.isin(keys[wanted], keys[np.concatenate([wanted[:0], *hits.values()])])]
-    ):
+    found = np.concatenate([wanted[:0], *hits.values()])
+    strays = wanted[~np.isin(keys[wanted], keys[found])]
+    if len(strays):
         raise InputError(
             f"Row {name_some(strays)} belongs to no client in training, or is already forgotten."
         )

@@ -1,9 +1,11 @@
-"""Has Flax's BatchNorm layers treat a padded batch as the short batch that it is.
+"""Runs a Flax module in training or evaluation mode, on batches that may be padded.
 
-Padding stays out of the moments. The variance of a few examples is too small, and that of one is
-zero, so the running variance is corrected to what a full batch would be expected to give.
+BatchNorm layers treat a padded batch as the short batch that it is, so padding stays out of the
+moments. The variance of a few examples is too small, and that of one example is zero, so the
+running variance is corrected to what a full batch would be expected to give.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +15,21 @@ import jax.numpy as jnp
 
 from fedjax_unlearn._internal.errors import InputError
 
+# The usual names of the argument that sets a module's mode, and their values in training.
+_MODE_ARGUMENTS = {
+    "train": True,
+    "training": True,
+    "is_training": True,
+    "deterministic": False,
+    "use_running_average": False,
+}
+
+
+def mode_arguments(module: Any, train: bool) -> dict[str, Any]:
+    """The keyword arguments that put a module in training or evaluation mode."""
+    names = inspect.signature(module.__call__).parameters
+    return {name: value == train for name, value in _MODE_ARGUMENTS.items() if name in names}
+
 
 def linen_interceptor(mask: jax.Array) -> Callable[..., Any]:
     """For `nn.intercept_methods`, with the batch's `[n]` mask."""
@@ -21,7 +38,8 @@ def linen_interceptor(mask: jax.Array) -> Callable[..., Any]:
         layer: Any = context.module
         if not isinstance(context.module, nn.BatchNorm) or context.method_name != "__call__":
             return call(*args, **kwargs)
-        x, old = args[0] if args else kwargs["x"], layer.get_variable("batch_stats", "var")
+        x = args[0] if args else kwargs["x"]
+        old = layer.get_variable("batch_stats", "var")
         outputs = call(*args, **_with_mask(mask, x, kwargs))
         if (new := layer.get_variable("batch_stats", "var")) is not old and old is not None:
             layer.put_variable("batch_stats", "var", _variance(old, new, layer.momentum, mask, x))
