@@ -40,14 +40,16 @@ def judge(
     Args:
         labels: `[n]`: each example's class as the number of its column, or its true value.
         model: The outputs of the model that is judged.
-        nothing: Those of the model that still holds the leavers, after as many rounds.
-        retrained: Those of a retraining without the leavers, **with the same seed**.
-        clients: `[n]`, whose each example is. Ids count as text. By default all are `leaver`'s.
-        shaken: Those of that retraining from a start shaken by 1e-5, which gives the floor.
-            Without it the floor is 0, and the verdict can only be stricter.
-        others: Those of retrainings with other seeds. They calibrate the attack.
+        nothing: The outputs of the unchanged model, which still holds the leavers, after as many
+            rounds.
+        retrained: The outputs of a retraining without the leavers, **with the same seed**.
+        clients: `[n]`, the id of each example's client, compared as text. By default `leaver`.
+        shaken: The outputs of the same retraining from an initialisation perturbed by 1e-5. They
+            give the floor, which is training's own noise. Without them the floor is 0, and the
+            verdict can only be stricter.
+        others: The outputs of retrainings with other seeds. They calibrate the attack.
         held_out: Test examples, to find damage. It maps `labels`, `model`, `nothing`, `retrained`
-            and, if there are any, `others` to what those are on these examples.
+            and, if there are any, `others` to the same arrays for the test examples.
         non_members: Likewise, for examples that are like the leavers' and that nobody trained on,
             for membership inference. It may have `clients`. By default `held_out` serves.
         backdoor: Likewise, for examples with a trigger, whose `labels` are the backdoor's target.
@@ -82,7 +84,7 @@ def judge(
 
 
 def _task(labels: ArrayLike, outputs: ArrayLike, named: str | None) -> str:
-    """What the outputs are. It is their shape that says so, since ratings are often integers."""
+    """Tells classes from values by the outputs' shape, since ratings are often integers too."""
     if named is not None and named not in TASKS:
         raise InputError(f"task is {named!r}; it must be one of {name_some(TASKS)}.")
     values = _numbers("model", outputs)
@@ -100,7 +102,7 @@ def _task(labels: ArrayLike, outputs: ArrayLike, named: str | None) -> str:
 def _group(
     keyword: str, arrays: Mapping[str, Any], task: str, num_others: int
 ) -> tuple[Models, np.ndarray | None]:
-    """One group's outputs, and whose its examples are."""
+    """One group's outputs, and the client of each of its examples."""
 
     def name(key: str) -> str:
         return f'{keyword}["{key}"]' if keyword else key
@@ -108,7 +110,8 @@ def _group(
     known = {*_NEEDED, "others", "shaken", "clients"}
     if not isinstance(arrays, Mapping) or not set(_NEEDED) <= arrays.keys() <= known:
         raise InputError(f"{keyword} must be a dict of arrays with the keys {name_some(_NEEDED)}.")
-    if len(others := arrays.get("others", ())) != num_others:
+    others = arrays.get("others", ())
+    if len(others) != num_others:
         raise InputError(f"{name('others')} has {len(others)} models, and others has {num_others}.")
     labels = _numbers(name("labels"), arrays["labels"])
     labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
@@ -127,7 +130,8 @@ def _group(
                 "It must be [n, classes] or [n], with the examples in the same order."
             )
         values = np.where(values == -np.inf, _LEAST_LOGIT, values) if values.ndim > 1 else values
-        if len(bad := np.argwhere(~np.isfinite(values))):
+        bad = np.argwhere(~np.isfinite(values))
+        if len(bad):
             raise InputError(f"{name(key)} is not finite for example {bad[0][0]}.")
         return outputs_fn(name(key), values.reshape(len(labels), -1), labels)
 
@@ -140,7 +144,8 @@ def _group(
     model, nothing, retrained = (outputs(key, arrays[key]) for key in _NEEDED[1:])
     floor = None if shaken is None else outputs("shaken", shaken)
     models = Models(model, nothing, retrained, floor, [outputs("others", one) for one in others])
-    if len(widths := {one.values.shape[1:] for one in models.compared}) > 1:
+    widths = {one.values.shape[1:] for one in models.compared}
+    if len(widths) > 1:
         raise InputError(
             f"The models differ in their number of outputs ({name_some(sorted(widths))}). Give "
             "each the same columns; that of a class which a model lacks is -inf."
@@ -161,7 +166,8 @@ def _logits(name: str, values: np.ndarray, labels: np.ndarray) -> Outputs:
         values = np.column_stack([np.zeros_like(values), values])
     elif (values >= 0).all() and np.allclose(values.sum(1), 1, atol=1e-3):
         values = np.log(values.clip(np.exp(_LEAST_LOGIT)))
-    if len(wrong := labels[~np.isin(labels, np.arange(values.shape[1]))]):
+    wrong = labels[~np.isin(labels, np.arange(values.shape[1]))]
+    if len(wrong):
         raise InputError(
             f"A label is {wrong[0]:g}, and {name} has the columns 0 to {values.shape[1] - 1}. Give "
             "each class as the number of its column."

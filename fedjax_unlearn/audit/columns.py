@@ -17,7 +17,11 @@ class Column(NamedTuple):
     format_fn: Callable[[Any], str]
 
     def show(self, values: Mapping[str, Any]) -> str:
-        """The measure as text, or nothing if it is absent."""
+        """Formats this measure, or returns an empty string if it is absent.
+
+        Args:
+            values: Measures by key.
+        """
         return "" if values.get(self.key) is None else self.format_fn(values[self.key])
 
 
@@ -85,24 +89,40 @@ MODELS = {"nothing": "Doing nothing", "model": "This model", "retrained": "Retra
 
 
 def details(*keys: str) -> list[Column]:
-    """Some of the further measures."""
+    """Picks columns from `DETAILS`.
+
+    Args:
+        *keys: The keys of the measures.
+    """
     return [one for one in DETAILS if one.key in keys]
 
 
 def main_columns(rows: Iterable[Mapping[str, Any]], *more: Column) -> list[Column]:
-    """The main measures, and these further ones, as far as any of the rows has them."""
+    """Lists the columns of a table of results, leaving out those that no row has.
+
+    Args:
+        rows: Each row's measures by key.
+        *more: Columns to show after the main ones.
+    """
     rows = list(rows)
     columns = _RATINGS if any("retained_rate_loss" in row for row in rows) else _GENERAL
     return [one for one in (*columns, _GAP, *more) if any(one.show(row) for row in rows)]
 
 
 def worst_first(per_client: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """An audit's leavers, each with its verdict and figures."""
+    """Sorts an audit's leavers by verdict, into pairs of an id and its figures.
+
+    Args:
+        per_client: As in `Judgement`.
+    """
     return sorted(per_client.items(), key=lambda item: VERDICTS.index(item[1]["verdict"]))
 
 
 def text_cell(text: str) -> str:
-    """User text for a CSV file, which a spreadsheet must not take for a formula.
+    """Escapes a cell of a CSV file, so that a spreadsheet cannot take it for a formula.
+
+    Args:
+        text: Text that came from a user, such as an id.
 
     Examples:
         >>> [text_cell(text) for text in ("=1+1", "C17", "-1")]

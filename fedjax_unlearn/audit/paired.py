@@ -1,8 +1,8 @@
 """A model beside doing nothing and retraining: the measures that a verdict rests on.
 
 The three share a seed, so whatever tells them apart on a leaver's examples is due to the leavers.
-The exception is the *floor*: training magnifies rounding, and a retraining whose start is shaken by
-1e-5 shows by how much.
+The exception is the *floor*: training magnifies rounding, and a retraining whose initialisation is
+perturbed by 1e-5 shows by how much.
 """
 
 import math
@@ -19,13 +19,13 @@ _COVERAGE = 0.99
 
 
 class Models(NamedTuple):
-    """What each model makes of one group of examples.
+    """Each model's outputs on one group of examples.
 
     Attributes:
-        model: The one that is judged.
-        nothing: Doing nothing.
+        model: The model that is judged.
+        nothing: The unchanged model, which still holds the leavers.
         retrained: The paired retraining.
-        shaken: That retraining from a shaken start, if there is one.
+        shaken: The same retraining from a perturbed initialisation, if there is one.
         others: Retrainings with other seeds.
     """
 
@@ -37,16 +37,24 @@ class Models(NamedTuple):
 
     @property
     def compared(self) -> list[Outputs]:
-        """All but the shaken one, in order."""
+        """All the models but the perturbed retraining, in the order of the fields."""
         return [*self[:3], *self.others]
 
     def take(self, rows: np.ndarray) -> "Models":
-        """The same on some of the examples."""
+        """Returns every model's outputs on some of the examples.
+
+        Args:
+            rows: Their indices, or a mask.
+        """
         model, nothing, retrained, *others = (one.take(rows) for one in self.compared)
         return Models(model, nothing, retrained, self.shaken and self.shaken.take(rows), others)
 
     def quality(self, measure: str) -> "Finding":
-        """The accuracy or the RMSE of each."""
+        """Measures each model's accuracy, RMSE or perplexity, whichever the task has.
+
+        Args:
+            measure: The name to report it under.
+        """
         found = (one.task.quality_fn(one.values, one.labels) for one in self.compared)
         return Finding.of(
             measure, [one if math.isfinite(one) else metrics.LARGEST for one in found]
@@ -63,12 +71,17 @@ class Finding(NamedTuple):
 
     @classmethod
     def of(cls, measure: str, values: Sequence[float]) -> "Finding":
-        """From values in the order of `Models.compared`."""
+        """Labels one measure's values by model.
+
+        Args:
+            measure: Its name.
+            values: In the order of `Models.compared`.
+        """
         return cls(measure, float(values[0]), float(values[1]), [float(x) for x in values[2:]])
 
     @property
     def target(self) -> float:
-        """The paired retraining's."""
+        """The paired retraining's value."""
         return self.retrained[0]
 
     @property
@@ -77,8 +90,9 @@ class Finding(NamedTuple):
         return float(np.std(self.retrained, ddof=1)) if len(self.retrained) > 1 else 0.0
 
     def fits_another_seed(self) -> bool:
-        """Whether the model's is within the t prediction interval of one more retraining."""
-        if (count := len(self.retrained)) < 2:
+        """Whether the model's value is within the t prediction interval of one more retraining."""
+        count = len(self.retrained)
+        if count < 2:
             return False
         width = stats.t.ppf((1 + _COVERAGE) / 2, count - 1) * self.spread * math.sqrt(1 + 1 / count)
         return bool(abs(self.model - np.mean(self.retrained)) <= width)
@@ -97,15 +111,15 @@ class Closeness(NamedTuple):
     retraining's, the distance ratio is `‖d‖ / ‖e‖` and the trace is `⟨d, e⟩ / ‖e‖²`.
 
     Attributes:
-        examples: How many there are.
+        examples: The number of examples.
         loss: The mean loss of each model.
-        loss_error: The standard error of the model's less the retraining's, from what is left of
-            each example's once being part of the way from doing nothing is taken out.
-        loss_floor: How far shaking moves the retraining's.
+        loss_error: The standard error of the model's loss minus the retraining's. The part of that
+            difference which is in proportion to the leavers' effect does not count as error.
+        loss_floor: How far a perturbed initialisation moves the retraining's mean loss.
         is_equal: Whether the model's predictions are the retraining's.
-        distance_ratio: `None`, like the next two, if doing nothing is retraining.
+        distance_ratio: `None`, like `trace` and `floor`, if doing nothing is retraining.
         trace: The share of the leavers' effect that is left.
-        floor: The distance ratio of the shaken retraining, if there is one.
+        floor: The distance ratio of the perturbed retraining, if there is one.
     """
 
     examples: int
@@ -119,7 +133,12 @@ class Closeness(NamedTuple):
 
     @classmethod
     def of(cls, models: Models, whose: str) -> "Closeness":
-        """Measures them."""
+        """Measures how close the model is to the retraining.
+
+        Args:
+            models: The outputs on the examples to measure on.
+            whose: How a reason refers to those examples' loss, such as "the leaver's".
+        """
         everyone = metrics.aligned([*models.compared, models.shaken or models.retrained])
         model, nothing, retrained, *_, shaken = everyone
         name, (*losses, shaken_losses) = metrics.misfits_by_example(everyone)
@@ -130,7 +149,8 @@ class Closeness(NamedTuple):
             metrics.finite_or_none(one / size) if size else None
             for one in (np.linalg.norm(own), own @ effect / (size or 1), np.linalg.norm(floor))
         )
-        excess, gap = losses[0] - losses[2], losses[1] - losses[2]
+        excess = losses[0] - losses[2]
+        gap = losses[1] - losses[2]
         scatter = excess - gap * (excess @ gap / (gap @ gap or 1))
         return cls(
             len(excess),
@@ -145,11 +165,11 @@ class Closeness(NamedTuple):
 
     @property
     def gap_closed(self) -> float | None:
-        """Of the mean loss: 0 is doing nothing, and 1 is retraining."""
+        """Where the model's mean loss lies: 0 is doing nothing, and 1 is retraining."""
         return metrics.gap_closed(self.loss.model, self.loss.nothing, self.loss.target)
 
     def figures(self) -> dict[str, float | None]:
-        """Those that a result gives."""
+        """The figures that `Judgement.per_client` gives for a leaver."""
         keys = ("gap_closed", "distance_ratio", "trace", "floor", "examples")
         return {key: getattr(self, key) for key in keys}
 
@@ -161,7 +181,7 @@ class Attack(NamedTuple):
         results: What `attacks.roc` gives, in the order of `Models.compared`.
         error: The sampling error of an AUC.
         calibrated: Whether retrainings with other seeds took out how hard each example is. The
-            paired one cannot: beside it, the least residue would look like all of the leaver.
+            paired retraining cannot do so: beside it, the least residue would reveal the leaver.
     """
 
     results: list[dict[str, Any]]
@@ -170,10 +190,16 @@ class Attack(NamedTuple):
 
     @classmethod
     def on(cls, members: Models, others: Models) -> "Attack":
-        """Runs it. No model is calibrated by itself."""
+        """Attacks each model. No model is calibrated by its own confidences.
+
+        Args:
+            members: The outputs on examples that the leavers trained on.
+            others: The outputs on examples that nobody trained on.
+        """
         pairs = zip(members.compared, others.compared, strict=True)
         scores = np.stack([np.concatenate([one.confidences() for one in pair]) for pair in pairs])
-        count, seeds = len(members.model.labels), range(3, len(scores))
+        count = len(members.model.labels)
+        seeds = range(3, len(scores))
         results = [
             attacks.calibrated_attack(own, scores[[i for i in seeds if i != at]], count)
             for at, own in enumerate(scores[: 3 if len(seeds) == 1 else None])
@@ -198,7 +224,15 @@ def by_group(
     shaken: Mapping[str, Outputs] | None = None,
     others: Sequence[Mapping[str, Outputs]] = (),
 ) -> dict[str, Models]:
-    """Turns each model's outputs by group into each group's `Models`."""
+    """Turns each model's outputs by group into each group's `Models`.
+
+    Args:
+        model: The outputs of the model that is judged, by the name of the group.
+        nothing: The same for the unchanged model.
+        retrained: The same for the paired retraining.
+        shaken: The same for the retraining from a perturbed initialisation, which may lack groups.
+        others: The same for each retraining with another seed.
+    """
     return {
         name: Models(
             own, nothing[name], retrained[name], (shaken or {}).get(name), [x[name] for x in others]

@@ -34,7 +34,11 @@ _OTHER_COLOURS = ("#999999", "#E69F00", "#CC79A7", "#56B4E9", "#000000")
 
 
 def three_stages(results: Sequence[Result]) -> Figure:
-    """Plots what is left of the leavers, over the model's quality, for the `results` of a study."""
+    """Plots what is left of the leavers, above the model's quality, at each stage of a study.
+
+    Args:
+        results: The `results` of `run --json`, with the trained model first.
+    """
     trained = results[0]["metrics"]
     measures = _measures(trained)
     others = list(dict.fromkeys(r["method"] for r in results if r["method"] not in _COLOURS))
@@ -62,7 +66,11 @@ def three_stages(results: Sequence[Result]) -> Figure:
 
 
 def timeline(audit: Audit) -> Figure:
-    """The run's measures over its rounds, beside where the references are at the end."""
+    """Plots a run's measures over its rounds, and marks where the reference models end.
+
+    Args:
+        audit: The audit of the run.
+    """
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     for axes, measure in zip(figure.subplots(1, 2), _measures(audit.metrics["model"]), strict=True):
         lines = (False, ".-", MODELS["model"]), (True, "--", "As estimated without the leavers")
@@ -77,7 +85,8 @@ def timeline(audit: Audit) -> Figure:
                     *zip(*points, strict=True), style, color=_MODEL_COLOURS["model"], label=label
                 )
         for name, marker in (("nothing", "x"), ("retrained", "+")):
-            if (value := audit.metrics.get(name, {}).get(measure)) is not None:
+            value = audit.metrics.get(name, {}).get(measure)
+            if value is not None:
                 axes.plot(
                     audit.round,
                     value,
@@ -96,7 +105,11 @@ def timeline(audit: Audit) -> Figure:
 
 
 def roc_curves(attacks: Result) -> Figure:
-    """Each model's ROC curve on log axes, where the few sure hits of an attack show."""
+    """Plots each model's ROC curve on log axes, where the few sure hits of an attack show.
+
+    Args:
+        attacks: The result of `attacks.roc`, by the name of the model.
+    """
     figure = Figure(figsize=(5.5, 4.4), layout="constrained")
     axes, floor = figure.subplots(), min(attacks["model"]["curve"][0][0], 0.1)
     for name in filter(attacks.__contains__, MODELS):
@@ -112,11 +125,16 @@ def roc_curves(attacks: Result) -> Figure:
 
 
 def quality_against_cost(audit: Audit) -> Figure:
-    """What is left of the leavers, and the model's quality, against example gradients."""
+    """Plots what is left of the leavers, and the model's quality, against example gradients.
+
+    Args:
+        audit: The audit of a run.
+    """
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     for axes, measure in zip(figure.subplots(1, 2), _measures(audit.metrics["model"]), strict=True):
         for name, title in MODELS.items():
-            if (value := audit.metrics.get(name, {}).get(measure)) is not None:
+            value = audit.metrics.get(name, {}).get(measure)
+            if value is not None:
                 cost = audit.cost.get(name, {}).get("example_gradients", 0)
                 axes.plot(cost, value, "o", ms=9, color=_MODEL_COLOURS[name], label=title)
         axes.set_xlabel("Example gradients")
@@ -174,7 +192,8 @@ def _points(
     axes: Axes, results: Sequence[Result], measure: str, colours: Mapping[str, str]
 ) -> None:
     for position, result in enumerate(results):
-        if (value := result["metrics"].get(measure)) is not None:
+        value = result["metrics"].get(measure)
+        if value is not None:
             axes.plot(position, value, "o", markersize=8, color=colours[result["method"]])
     axes.set_xticks(range(len(results)), [r["method"] for r in results], rotation=30, ha="right")
     axes.set_xlim(-0.5, len(results) - 0.5)

@@ -1,12 +1,12 @@
-"""The evidence that outlasts a purge: a person's receipt, and the verdicts. Loads no NumPy."""
+"""TODO."""
 
+import datetime
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from fedjax_unlearn.audit import columns
-from fedjax_unlearn.audit.pages import date, render
 from fedjax_unlearn.audit.result import MEASURED_ON, VERDICTS
 
 SCOPE = "This covers the run's folder, not the data set, exported models or backups."
@@ -24,7 +24,11 @@ _MEANINGS = {
 
 
 def lines(receipt: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """A title and a text for each fact."""
+    """Words a receipt, as a title and a text for each fact.
+
+    Args:
+        receipt: One client's receipt, as in `receipt --client --json`.
+    """
     requests = [
         (
             "Request",
@@ -54,9 +58,14 @@ def lines(receipt: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def training(facts: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """The lines on private training and on starting weights, where a run has those."""
+    """Words the facts on private training and on starting weights, where a run has those.
+
+    Args:
+        facts: A receipt or an audit, of which `privacy` and `pretrained` are read.
+    """
     found = []
-    if spent := facts.get("privacy"):
+    spent = facts.get("privacy")
+    if spent:
         if spent["epsilon"] is None:
             found.append(("Privacy", f"no finite ε holds: {'; '.join(spent['unbounded_by'])}"))
         else:
@@ -68,27 +77,33 @@ def training(facts: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def page(receipt: Mapping[str, Any]) -> str:
-    """The receipt as one self-contained HTML file."""
+    """Renders a receipt as one self-contained HTML file.
+
+    Args:
+        receipt: One client's receipt, as in `receipt --client --json`.
+    """
     verdict = receipt["verdict"]
     if not receipt["exact_since"]:
         tone = "inconclusive" if verdict == "not audited" else verdict
         summary = f"The removal is approximate. Its verdict: {verdict.replace('_', ' ')}."
     elif receipt["remains"]:
-        tone, summary = (
-            "inconclusive",
-            f"The removal is {_kind(receipt)}. Some stored files derive from them.",
-        )
+        tone = "inconclusive"
+        summary = f"The removal is {_kind(receipt)}. Some stored files derive from them."
     else:
-        tone, summary = (
-            "forgotten",
-            f"The removal is {_kind(receipt)}, and only this record is left.",
-        )
+        tone = "forgotten"
+        summary = f"The removal is {_kind(receipt)}, and only this record is left."
     values = {"client": receipt["client"], "tone": tone, "summary": summary, "scope": SCOPE}
     return render("receipt.html", record=_RECORD, lines=lines(receipt)[1:], **values)
 
 
 def purged_report(ledger: Sequence[Mapping[str, Any]]) -> dict[str, str]:
-    """The files that take the place of an audit's report: each client's last verdict, or none."""
+    """Returns the files that replace an audit's report after a purge, by name.
+
+    They give each client's last verdict. If nobody was audited, there are no files.
+
+    Args:
+        ledger: The run's requests, oldest first.
+    """
     per_client = {name: own for entry in ledger for name, own in entry.get("audits", {}).items()}
     if not per_client:
         return {}
@@ -110,7 +125,11 @@ def purged_report(ledger: Sequence[Mapping[str, Any]]) -> dict[str, str]:
 
 
 def is_record(path: Path) -> bool:
-    """Whether a file is a receipt's page or a purged report. Those hold nobody's data."""
+    """Whether a file is a receipt's page or a purged report, which hold nobody's data.
+
+    Args:
+        path: Any file. One that cannot be read is not a record.
+    """
     try:
         with path.open("rb") as stream:
             return f'"{_RECORD}"'.encode() in stream.read(200)
@@ -132,3 +151,31 @@ def _audit(audit: Mapping[str, Any] | None) -> list[tuple[str, str]]:
         ("Measured on", MEASURED_ON[audit.get("measured_on", "forgotten")]),
         ("Audited model", f"SHA-256 {audit['model_hash']}"),
     ]
+
+
+def date(time: str) -> str:
+    """Formats a time for people.
+
+    Args:
+        time: In ISO 8601, as the ledger holds it.
+
+    Examples:
+        >>> date("2026-03-01T09:30:12+00:00")
+        '2026-03-01 09:30 UTC'
+    """
+    return datetime.datetime.fromisoformat(time).strftime("%Y-%m-%d %H:%M %Z")
+
+
+def render(template: str, **values: Any) -> str:
+    """Fills in a self-contained page. Users' text is escaped, and the page fetches nothing.
+
+    Args:
+        template: The name of an HTML file of this package.
+        **values: The template's variables.
+    """
+    import jinja2  # A receipt on the terminal does without it.
+
+    loader = jinja2.PackageLoader(__package__, ".")
+    pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    pages.filters["date"] = date
+    return pages.get_template(template).render(**values)

@@ -7,18 +7,21 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import pandas as pd
 from matplotlib.figure import Figure
 
-from fedjax_unlearn.audit import columns, pages, plots, receipts, verdict
+from fedjax_unlearn.audit import columns, plots, receipts, verdict
 from fedjax_unlearn.audit.columns import MODELS, Column, text_cell
 from fedjax_unlearn.audit.paired import Finding
 from fedjax_unlearn.audit.result import Audit
 
-_LATEX = str.maketrans({"%": r"\%", "|": "$|$"})
-
 
 def files(audit: Audit) -> dict[str, str]:
-    """The content of each file, by its name."""
+    """Returns the content of `report.html`, `.json`, `.csv` and `.tex`, by file name.
+
+    Args:
+        audit: The audit of a run.
+    """
     attack = audit.attack or {}
     measures = {name: own | attack.get(name, {}) for name, own in audit.metrics.items()}
     table = _table(columns.main_columns(measures.values(), *columns.DETAILS), measures)
@@ -56,7 +59,7 @@ def _page(audit: Audit, table: list[list[str]]) -> str:
         "cost": plots.quality_against_cost(audit),
         "strong": plots.roc_curves(audit.strong) if audit.strong else None,
     }
-    return pages.render(
+    return receipts.render(
         "report.html",
         audit=audit,
         rules=verdict,
@@ -73,7 +76,8 @@ def _page(audit: Audit, table: list[list[str]]) -> str:
 
 
 def _data_url(figure: Figure) -> str:
-    figure.savefig(stream := io.BytesIO(), format="png", dpi=130, metadata={"Software": None})
+    stream = io.BytesIO()
+    figure.savefig(stream, format="png", dpi=130, metadata={"Software": None})
     return f"data:image/png;base64,{base64.b64encode(stream.getvalue()).decode()}"
 
 
@@ -87,15 +91,19 @@ def _csv(audit: Audit, measures: Mapping[str, Mapping[str, Any]]) -> str:
         }
         for name, own in measures.items()
     ]
-    writer = csv.DictWriter(
-        stream := io.StringIO(), list(dict.fromkeys(k for row in rows for k in row))
-    )
+    stream = io.StringIO()
+    writer = csv.DictWriter(stream, list(dict.fromkeys(k for row in rows for k in row)))
     writer.writeheader()
     writer.writerows(rows)
     return stream.getvalue()
 
 
 def _latex(table: list[list[str]]) -> str:
-    head, *rows = (" & ".join(row).translate(_LATEX) + r" \\" for row in table)
-    start = rf"\begin{{tabular}}{{l{'r' * (len(table[0]) - 1)}}}"
-    return "\n".join([start, r"\hline", head, r"\hline", *rows, r"\hline", r"\end{tabular}", ""])
+    head, *rows = table
+    style = pd.DataFrame(rows, columns=head).style.hide(axis="index").format(escape="latex")
+    # Plain rules, so that the user's document needs no package.
+    rules = [
+        {"selector": rule, "props": ":hline;"} for rule in ("toprule", "midrule", "bottomrule")
+    ]
+    latex = style.set_table_styles(rules).to_latex(column_format="l" + "r" * (len(head) - 1))
+    return latex.replace("|", "$|$")

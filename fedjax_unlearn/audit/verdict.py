@@ -12,9 +12,9 @@ from fedjax_unlearn.audit.metrics import Outputs
 from fedjax_unlearn.audit.paired import Attack, Closeness, Finding, Models
 from fedjax_unlearn.audit.result import MEASURED_ON, VERDICTS, Judgement
 
-# Distance ratios: the first is always near enough, and the second never is.
+# A distance ratio under NEAR is always close enough to retraining, and one over FAR never is.
 NEAR, FAR = 0.5, 0.8
-# How many floors, and how many standard errors, may be chance.
+# A difference of up to this many floors, or this many standard errors, may be chance.
 FLOORS, ERRORS = 2, 3
 GAP_TOLERANCE = 0.2
 TRACE_TOLERANCE = 1 / 3
@@ -39,7 +39,11 @@ class Absent(NamedTuple):
 
 
 def remaining_group(groups: Collection[str]) -> str | None:
-    """The group that stands for data other than the leavers'."""
+    """Picks the group on which damage to the model is measured, if there is one.
+
+    Args:
+        groups: The names of the groups of examples that there are.
+    """
     return next((name for name in ("held_out", "retained") if name in groups), None)
 
 
@@ -55,15 +59,16 @@ def judge_models(
     """Judges each leaver, and gives the worst of their verdicts.
 
     Args:
-        groups: The models on whichever groups of a scoreboard there are.
+        groups: The models' outputs by group of examples, such as `forgotten` and `held_out`.
         owners: For `forgotten`, and for `forgotten_held_out` if known, each example's client.
         exact: The leavers that a retraining is known to have removed.
         planters: The clients that planted the backdoor, if that is known.
         baselines: For some leavers, another model's outputs on `forgotten` to stand for doing
-            nothing: one in which the removal of others does not pass for theirs.
+            nothing, so that the removal of other leavers cannot pass for theirs.
         absent: The leavers that have no example in `forgotten`.
     """
-    forgotten, rows = groups.get("forgotten"), _rows_by_owner(owners.get("forgotten", np.empty(0)))
+    forgotten = groups.get("forgotten")
+    rows = _rows_by_owner(owners.get("forgotten", np.empty(0)))
     held_out_rows = _rows_by_owner(owners.get("forgotten_held_out", np.empty(0)))
     source = next((name for name in attacks.NON_MEMBERS if name in groups), None)
     elsewhere = remaining_group(groups)
@@ -80,12 +85,14 @@ def judge_models(
         suspect = planters is None or client in planters
         if forgotten and client in rows:
             nothing = (baselines or {}).get(client, forgotten.nothing)
-            own, attack = forgotten._replace(nothing=nothing).take(rows[client]), shared.attack
+            own = forgotten._replace(nothing=nothing).take(rows[client])
+            attack = shared.attack
             if source and len(rows) > 1:
                 others = groups[source]
                 others = others.take(held_out_rows[client]) if client in held_out_rows else others
                 attack = Attack.on(own, others)
-            closeness, group, limits = Closeness.of(own, "the leaver's"), "forgotten", ""
+            closeness = Closeness.of(own, "the leaver's")
+            group, limits = "forgotten", ""
             rules = _rules(closeness, attack, shared, suspect)
         else:
             assert absent and elsewhere
@@ -114,16 +121,16 @@ def judge_models(
         count = sum(one["verdict"] == "forgotten" for one in per_client.values())
         tally = f"{count:,} of {len(per_client):,} are forgotten"
         reason = f"{tally}, and {worst!r} fares worst. {reason}"
-    gap, attack = abs(loss.target - loss.nothing) if forgotten else 0, shared.attack
+    gap = abs(loss.target - loss.nothing) if forgotten else 0
+    attack = shared.attack
+    spread = loss.spread if loss.retrained[1:] else pooled.loss_error
     findings = loss, shared.quality, shared.backdoor, attack and attack.auc
     return Judgement(
         verdict=per_client[worst]["verdict"],
         reason=reason,
         per_client=per_client,
         gap_closed=pooled.gap_closed if forgotten else None,
-        gap_spread=(loss.spread if loss.retrained[1:] else pooled.loss_error) / gap
-        if gap
-        else None,
+        gap_spread=spread / gap if gap else None,
         distance_ratio=pooled.distance_ratio,
         floor=pooled.floor,
         findings=[one._asdict() for one in findings if one],
@@ -160,7 +167,8 @@ def _rules(
     if attack and verdict == "forgotten" and _advantage(attack) < -1:
         yield "over_forgotten", f"The removal overshot, which marks the leaver out: {attack.auc}."
     may_be_chance = closeness.examples < FEW_EXAMPLES and not closeness.is_equal
-    if verdict == "forgotten" and may_be_chance and (other := shared.closeness):
+    other = shared.closeness
+    if verdict == "forgotten" and may_be_chance and other:
         ratio = other.distance_ratio or 0
         if ratio >= max(FAR, FLOORS * (other.floor or 0)):
             reason = (
@@ -203,7 +211,8 @@ def _by_closeness(closeness: Closeness) -> tuple[str, str]:
         return "forgotten", "The model's predictions are the retraining's."
     if ratio is None or trace is None:
         return "inconclusive", f"Doing nothing equals retraining, and the model does not: {loss}."
-    floor, figures = closeness.floor or 0, f"the distance ratio is {ratio:.2f}"
+    floor = closeness.floor or 0
+    figures = f"the distance ratio is {ratio:.2f}"
     figures += f" over a floor of {floor:.2f}" * (closeness.floor is not None) + f", and {loss}"
 
     gap = abs(loss.target - loss.nothing)

@@ -12,7 +12,7 @@ import numpy as np
 from fedjax_unlearn._internal import hashing
 from fedjax_unlearn._internal.options import RemovalConfig
 from fedjax_unlearn._internal.progress import Progress
-from fedjax_unlearn.audit import shadows
+from fedjax_unlearn.audit import attacks
 from fedjax_unlearn.evaluation.scoreboard import Scoreboard, Trained
 from fedjax_unlearn.federated import Federation, History
 from fedjax_unlearn.unlearning import Method
@@ -66,10 +66,10 @@ def strong_audit(
     }
     results: dict[str, Any] = {"num_shadows": num_shadows, "method": method.name}
     for name, (confidences, own_quality) in sets.items():
-        forgetting = shadows.forgetting_quality(confidences, never)
+        forgetting = attacks.forgetting_quality(confidences, never)
         score = forgetting * own_quality / quality if quality else None
-        divergences = shadows.klom(confidences, never)
-        results[name] = shadows.u_lira(confidences, never) | {
+        divergences = attacks.klom(confidences, never)
+        results[name] = attacks.u_lira(confidences, never) | {
             "klom": float(divergences.mean()),
             "klom_p95": float(np.quantile(divergences, 0.95)),
             "forgetting_quality": forgetting,

@@ -111,7 +111,12 @@ Form = Outer | Lookup | Zero | None
 
 
 def same_form(a: Any, b: Any) -> bool:
-    """Whether `a.gram(b)` applies."""
+    """Whether `a.gram(b)` applies.
+
+    Args:
+        a: One leaf's columns in a Jacobian.
+        b: The same leaf's columns in another Jacobian.
+    """
     return isinstance(a, Factor) and type(a) is type(b) and a[-1].shape[-2] == b[-1].shape[-2]
 
 
@@ -204,13 +209,17 @@ def _evaluate(closed: Any, args: Sequence[tuple[Any, Form]]) -> list[tuple[Any, 
 def factored_gradient(
     value_fn: Callable[[Leaves], jax.Array], leaves: Leaves
 ) -> list[Factor | Zero]:
-    """The gradient of one example's output, each leaf in its most compact form.
+    """Returns the gradient of one example's output, each leaf in its most compact form.
 
-    The factors have no example axis until this is vmapped. Call it under `jit`, which
+    The factors have no example axis until this function is vmapped. Call it under `jit`, which
     discards the full gradients of the leaves that were factored.
 
-    Jaxprs are not a stable interface. If this JAX's cannot be read, it warns and gives every
-    leaf as `Dense`, which is as exact and more expensive.
+    Jaxprs are not a stable interface. If this JAX's cannot be read, the function warns and gives
+    every leaf as `Dense`, which is as exact and more expensive.
+
+    Args:
+        value_fn: The scalar output, as a function of the leaves.
+        leaves: Where to take the gradient.
     """
     closed = jax.make_jaxpr(jax.grad(value_fn))(list(leaves))
     try:

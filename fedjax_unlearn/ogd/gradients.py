@@ -2,17 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_unlearn.ogd import independence, nnx_modules
-from fedjax_unlearn.ogd.layout import PyTree, leading_size, replicate
-
-ApplyFn = Callable[[Any, Any], jax.Array]
+from fedjax_unlearn.ogd import models
+from fedjax_unlearn.ogd.layout import ApplyFn, PyTree, leading_size, replicate
 
 VARIANTS = ("all", "ave", "gtl", "margin")
 
@@ -38,17 +35,27 @@ class ProtectedOutputs:
         return self.labels.shape[0]
 
     def take(self, index: Any) -> "ProtectedOutputs":
-        """The outputs at an array of indices, or a slice."""
+        """Returns some of the outputs.
+
+        Args:
+            index: `[k]` indices, or a slice.
+        """
         inputs, labels = jax.tree.map(lambda x: x[index], (self.inputs, self.labels))
         return dataclasses.replace(self, inputs=inputs, labels=labels)
 
     def value(self, params: PyTree, example: PyTree, label: jax.Array) -> jax.Array:
-        """One output. The model sees a batch of one, so examples cannot interact."""
+        """Computes one output, by running the model on a batch of one.
+
+        Args:
+            params: The model's parameters.
+            example: One row of `inputs`, without the leading axis.
+            label: The scalar class whose logit is read.
+        """
         logits = self.apply_fn(params, jax.tree.map(lambda x: x[None], example)).reshape(-1)
         if self.reduction == "ave":
             return logits.mean()
         is_true = jnp.arange(logits.size, dtype=label.dtype) == label
-        # A traced label cannot raise. NaN has a bad one counted, where zero would hide it.
+        # A traced label cannot raise. NaN gets a bad label counted; zero would hide it.
         logits *= jnp.where(is_true.any(), 1, jnp.nan).astype(logits.dtype)
         value = jnp.where(is_true, logits, 0).sum()
         if self.reduction == "margin":
@@ -56,15 +63,24 @@ class ProtectedOutputs:
         return value
 
     def gradients(self, params: PyTree) -> PyTree:
-        """Leaves `[n, ...]`: each output's direction of steepest ascent."""
+        """Returns each output's direction of steepest ascent, with leaves `[n, ...]`.
+
+        Args:
+            params: Where to take the gradients.
+        """
         grads = jax.vmap(jax.grad(self.value), (None, 0, 0))(params, self.inputs, self.labels)
         return jax.tree.map(jnp.conj, grads)
 
 
 def as_partial(apply_fn: ApplyFn) -> ApplyFn:
-    """Makes a function fit to be an argument of `jit`."""
-    if nnx_modules.is_module(apply_fn):
-        return nnx_modules.split(apply_fn)[0]
+    """Wraps a model so that it can be an argument of `jit`.
+
+    Args:
+        apply_fn: A function of `(params, inputs)`, or an `nnx.Module`, which is copied in
+            evaluation mode.
+    """
+    if models.is_nnx_module(apply_fn):
+        return models.split_nnx(apply_fn)[0]
     if not callable(apply_fn):
         raise TypeError(f"apply_fn must be a function of (params, inputs), not {apply_fn!r}.")
     is_partial = isinstance(apply_fn, jax.tree_util.Partial)
@@ -73,7 +89,7 @@ def as_partial(apply_fn: ApplyFn) -> ApplyFn:
 
 def _num_classes(apply_fn: ApplyFn, params: PyTree, inputs: PyTree) -> int:
     """The model's outputs per example, after checking their form."""
-    out = independence.apply_to_zeros.eval_shape(apply_fn, params, inputs, 1)
+    out = models.apply_to_zeros.eval_shape(apply_fn, params, inputs, 1)
     if not hasattr(out, "shape") or out.shape[:1] != (1,) or len(out.shape) > 2:
         raise ValueError(
             "apply_fn must return one array, [n, classes] or [n], but for one example it "
@@ -106,9 +122,15 @@ def _class_labels(labels: Any, size: int, num_classes: int, mask: Any) -> jax.Ar
 def outputs_to_protect(
     apply_fn: ApplyFn, params: PyTree, inputs: PyTree, labels: Any, variant: str, mask: Any = None
 ) -> ProtectedOutputs:
-    """Checks a caller's examples, and lists the outputs that `variant` protects on them.
+    """Checks a caller's model and examples, and lists the outputs that `variant` protects.
 
-    With a `mask` the examples include padding, whose labels may be anything.
+    Args:
+        apply_fn: `(params, inputs) -> [n, classes]` or `[n]`.
+        params: The model's parameters.
+        inputs: Leaves `[n, ...]`.
+        labels: `[n]` class indices, if the variant needs them.
+        variant: One of `VARIANTS`.
+        mask: If it is given, the examples include padding, whose labels may be anything.
     """
     if variant not in VARIANTS:
         raise ValueError(f"Unknown variant {variant!r}. Choose one of {VARIANTS}.")
@@ -117,7 +139,7 @@ def outputs_to_protect(
     inputs = jax.tree.map(replicate, inputs)
     num_classes = _num_classes(apply_fn, params, inputs)
     if size:
-        independence.check_examples_are_independent(apply_fn, params, inputs)
+        models.check_examples_are_independent(apply_fn, params, inputs)
     if num_classes == 1 or variant == "ave":
         return ProtectedOutputs(apply_fn, inputs, jnp.zeros(size, jnp.int32), "ave")
     if variant == "all":
@@ -131,21 +153,36 @@ def outputs_to_protect(
 
 
 def at_positions(apply_fn: ApplyFn, params: PyTree, examples: PyTree) -> jax.Array:
-    """The model's outputs at one position of each input, or zero where that is masked."""
+    """Returns the model's outputs at one position of each input, or zero for padding.
+
+    Args:
+        apply_fn: The model.
+        params: Its parameters.
+        examples: The inputs, `[n]` positions or `None`, and `[n]` flags that are false for padding.
+    """
     inputs, position, is_real = examples
     outputs = apply_fn(params, inputs)
     outputs = outputs if position is None else outputs[jnp.arange(len(is_real)), position]
     return jnp.where(is_real.reshape((-1,) + (1,) * (outputs.ndim - 1)), outputs, 0)
 
 
-def unmasked(
+def examples_by_position(
     apply_fn: ApplyFn, params: PyTree, inputs: PyTree, labels: Any, mask: Any
 ) -> tuple[ApplyFn, PyTree, PyTree, Any]:
-    """The same arguments, in which each position that a mask keeps is an example of its own."""
+    """Makes each position that a mask keeps an example of its own.
+
+    Args:
+        apply_fn: `(params, inputs) -> [n, length, classes]`, `[n, classes]` or `[n]`.
+        params: The model's parameters.
+        inputs: Leaves `[n, ...]`.
+        labels: Class indices in the shape of the mask, or `None`.
+        mask: `[n]` or `[n, length]`, false for padding; or `None`.
+
+    Returns:
+        The first four arguments of `outputs_to_protect`.
+    """
     apply_fn, size = as_partial(apply_fn), leading_size(inputs, "inputs")
-    shape: Any = getattr(
-        independence.apply_to_zeros.eval_shape(apply_fn, params, inputs, 1), "shape", ()
-    )
+    shape: Any = getattr(models.apply_to_zeros.eval_shape(apply_fn, params, inputs, 1), "shape", ())
     if mask is None and len(shape) != 3:
         return apply_fn, params, inputs, labels
     mask = np.ones((size, shape[1]), bool) if mask is None else mask
@@ -185,7 +222,8 @@ def output_gradients(
     Args:
         apply_fn: `(params, inputs) -> [n, classes]` or `[n]`. With one value per example,
             every variant is that value. Or `[n, length, classes]`, where each position counts as
-            an example, and the labels are `[n, length]`.
+            an example, and the labels are `[n, length]`. A model that mixes the examples of a
+            batch, as BatchNorm does in training mode, is refused.
         params: Where to take the gradients.
         inputs: An array or a pytree, with leaves `[n, ...]`.
         labels: `[n]` class indices. Only "gtl" and "margin" read them.
@@ -203,5 +241,5 @@ def output_gradients(
         >>> output_gradients(lambda w, x: x @ w, jnp.eye(2), inputs, jnp.array([1])).tolist()
         [[[0.0, 1.0], [0.0, 2.0]]]
     """
-    examples = unmasked(apply_fn, params, inputs, labels, mask)
+    examples = examples_by_position(apply_fn, params, inputs, labels, mask)
     return _gradients(outputs_to_protect(*examples, variant), params)

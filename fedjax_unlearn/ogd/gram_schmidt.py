@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fedjax_unlearn.ogd.layout import Leaves, per_row, replicated_sharding, trailing_axes
+from fedjax_unlearn.ogd.layout import Leaves, replicated_sharding
 
 # The default precision of GPUs and TPUs would leave 1e-3 of an update in the span.
 HIGHEST = lax.Precision.HIGHEST
@@ -36,11 +36,16 @@ def _total(terms: Iterable[jax.Array]) -> jax.Array:
 
 
 def overlaps(rows: Leaves, basis: Leaves) -> jax.Array:
-    """Inner products, `[n, k]`, or `[k]` for a vector; real unless every leaf is complex."""
+    """Returns inner products, `[n, k]` or `[k]`. They are real unless every leaf is complex.
+
+    Args:
+        rows: Leaves `[n, ...]`, or one vector with the parameters' shapes.
+        basis: Leaves `[k, ...]`.
+    """
     is_complex = all(jnp.iscomplexobj(leaf) for leaf in basis)
     products = []
     for a, b in zip(rows, basis, strict=True):
-        axes = trailing_axes(b), tuple(range(a.ndim - b.ndim + 1, a.ndim))
+        axes = _trailing_axes(b), tuple(range(a.ndim - b.ndim + 1, a.ndim))
         # With the basis on the left and conjugates on the right, it is read and never copied.
         product = lax.dot_general(
             b, a.conj(), (axes, ((), ())), HIGHEST, out_sharding=replicated_sharding(b)
@@ -49,35 +54,44 @@ def overlaps(rows: Leaves, basis: Leaves) -> jax.Array:
     return _total(products).T
 
 
-def combine(weights: jax.Array, basis: Leaves) -> list[jax.Array]:
+def _combine(weights: jax.Array, basis: Leaves) -> list[jax.Array]:
     """The rows `weights @ basis`, for weights `[n, k]` or `[k]`."""
     return [jnp.tensordot(weights.astype(b.dtype), b, 1, precision=HIGHEST) for b in basis]
 
 
 def remove_span(rows: Leaves, basis: Leaves) -> list[jax.Array]:
-    """Takes the span of an orthonormal basis out of each row, or out of one vector."""
-    return [a - b for a, b in zip(rows, combine(overlaps(rows, basis), basis), strict=True)]
+    """Takes the span of an orthonormal basis out of each row, or out of one vector.
+
+    Args:
+        rows: Leaves `[n, ...]`, or one vector with the parameters' shapes.
+        basis: Leaves `[k, ...]`, whose rows are orthonormal or zero.
+    """
+    return [a - b for a, b in zip(rows, _combine(overlaps(rows, basis), basis), strict=True)]
 
 
 def _keep_rows(rows: Leaves, keep: jax.Array) -> list[jax.Array]:
     """Zeroes the other rows, even if they hold NaN."""
-    return [jnp.where(per_row(keep, x), x, 0) for x in rows]
+    return [jnp.where(_per_row(keep, x), x, 0) for x in rows]
 
 
 def finite_rows(rows: Leaves) -> jax.Array:
-    """`[n]`, true where a row is finite in every leaf."""
-    return functools.reduce(operator.and_, (jnp.isfinite(x).all(trailing_axes(x)) for x in rows))
+    """`[n]`, true where a row is finite in every leaf.
+
+    Args:
+        rows: Leaves `[n, ...]`.
+    """
+    return functools.reduce(operator.and_, (jnp.isfinite(x).all(_trailing_axes(x)) for x in rows))
 
 
 def _squared_norms(rows: Leaves) -> jax.Array:
-    return _total((x * x.conj()).real.sum(trailing_axes(x)) for x in rows)
+    return _total((x * x.conj()).real.sum(_trailing_axes(x)) for x in rows)
 
 
 def _rescale(rows: Leaves) -> tuple[list[jax.Array], jax.Array]:
     """Brings rows to where their squares cannot overflow or vanish, and gives their norms."""
-    peaks = _total(jnp.abs(x).max(trailing_axes(x), initial=0) / len(rows) for x in rows)
+    peaks = _total(jnp.abs(x).max(_trailing_axes(x), initial=0) / len(rows) for x in rows)
     peaks = jnp.where(peaks > 0, peaks, 1)
-    rows = [x / per_row(peaks, x).astype(x.dtype) for x in rows]
+    rows = [x / _per_row(peaks, x).astype(x.dtype) for x in rows]
     return rows, jnp.sqrt(_squared_norms(rows))
 
 
@@ -116,7 +130,8 @@ def _mixing(gram: jax.Array, floors: jax.Array, wanted: jax.Array) -> tuple[jax.
     matmul = functools.partial(jnp.matmul, precision=HIGHEST)
 
     def step(carry: tuple, row: tuple) -> tuple:
-        (mixing, found), (weights, floor, want) = carry, row
+        mixing, found = carry
+        weights, floor, want = row
         weights -= matmul(matmul(mixing.conj(), matmul(weights, gram)), mixing)
         remainder = jnp.sqrt(matmul(matmul(weights, gram), weights.conj()).real)
         spread = jnp.linalg.norm(jnp.abs(weights) * norms)
@@ -133,7 +148,7 @@ def _mixing(gram: jax.Array, floors: jax.Array, wanted: jax.Array) -> tuple[jax.
 def _polish(rows: Leaves) -> list[jax.Array]:
     """Squares the error of nearly orthonormal rows, by a Newton step. Zero rows stay zero."""
     gram = overlaps(rows, rows)
-    return combine(1.5 * jnp.eye(len(gram), dtype=gram.dtype) - 0.5 * gram, rows)
+    return _combine(1.5 * jnp.eye(len(gram), dtype=gram.dtype) - 0.5 * gram, rows)
 
 
 def extend(
@@ -158,7 +173,8 @@ def extend(
     def step(carry: tuple) -> tuple:
         settled, basis, rank, num_unplaced, num_nonfinite = carry
         index = jnp.argsort(settled, stable=True)[:size]
-        rows, offered = rows_fn(index), ~settled[index]
+        rows = rows_fn(index)
+        offered = ~settled[index]
         finite = finite_rows(rows)
         rows, norms = _rescale(_keep_rows(rows, offered & finite))
         rows = _remove_basis(rows, basis, rank)
@@ -168,7 +184,7 @@ def extend(
         # A row that might not fit waits, since one before it may yet prove dependent.
         fits = jnp.cumsum(novel, dtype=jnp.int32) <= capacity - rank
         mixing, accepted = _mixing(gram, floors, novel & fits)
-        units = _polish(combine(mixing, rows))
+        units = _polish(_combine(mixing, rows))
         basis = [b.at[rank + lane].set(u, mode="drop") for b, u in zip(basis, units, strict=True)]
         unplaced = novel & (rank == capacity)
         return (
@@ -187,10 +203,19 @@ def extend(
 def compress(
     basis: Leaves, rank: jax.Array, moments: jax.Array, rows_fn: RowsFn, num_rows: int
 ) -> tuple[list[jax.Array], jax.Array, jax.Array, jax.Array, jax.Array]:
-    """Like `extend`, but a basis that overflows keeps its principal directions.
+    """Like `extend`, but a basis that overflows keeps its principal directions (incremental PCA).
 
-    This is incremental PCA. `moments`, `[capacity, capacity]`, is the sum of `c c^H` over
-    all rows so far, where `c` is a row's coordinates in the basis. It is returned last.
+    Args:
+        basis: Leaves `[capacity, ...]`, whose first `rank` rows are orthonormal.
+        rank: The rows in use.
+        moments: `[capacity, capacity]`, the sum of `c c^H` over all rows so far, where `c` is a
+            row's coordinates in the basis.
+        rows_fn: Gives the new rows by index, in the dtypes of the basis.
+        num_rows: How many new rows there are; at least one.
+
+    Returns:
+        The basis, its rank, the number of dimensions cut, the number of rows that were not finite,
+        and the new moments.
     """
     capacity = len(basis[0])
     # Each cut rotates the whole basis, so take many rows between cuts.
@@ -203,7 +228,7 @@ def compress(
         unused = jnp.diag(slot >= rank).astype(moments.dtype)
         _, vectors = jnp.linalg.eigh(moments / scale.astype(moments.dtype) - unused)
         top = vectors[:, : -capacity - 1 : -1]
-        kept = _polish(combine(top.T, wide))
+        kept = _polish(_combine(top.T, wide))
         return kept, jnp.linalg.multi_dot([top.conj().T, moments, top], precision=HIGHEST)
 
     def trim(wide: Leaves, moments: jax.Array, rank: jax.Array) -> tuple:
@@ -229,3 +254,13 @@ def compress(
     zero = jnp.int32(0)
     starts = jnp.arange(0, num_rows, size, dtype=jnp.int32)
     return lax.scan(step, (list(basis), rank, zero, zero, moments), starts)[0]
+
+
+def _per_row(values: jax.Array, rows: jax.Array) -> jax.Array:
+    """Shapes `[n]` values to broadcast against `[n, ...]` rows."""
+    return values.reshape(values.shape + (1,) * (rows.ndim - 1))
+
+
+def _trailing_axes(rows: jax.Array) -> tuple[int, ...]:
+    """Every axis but the first."""
+    return tuple(range(1, rows.ndim))

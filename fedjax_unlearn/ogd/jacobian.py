@@ -40,7 +40,7 @@ class Jacobian:
         valid: `[n]`; the other rows count as zero.
         outputs: The examples, if they are needed again.
         params: The leaves of the parameters where the rows were taken, if any is replayed.
-        structure: The tree that they belong in.
+        structure: The tree structure of those parameters.
         positions: Where each covered leaf sits among the leaves of `params`.
         sizes: The real numbers in each covered leaf.
     """
@@ -57,13 +57,22 @@ class Jacobian:
         return self.valid.shape[0]
 
     def leaves_of(self, kind: Any, among: Sequence[int] | None = None) -> list[int]:
-        """The covered leaves whose columns are of this kind."""
+        """Lists the covered leaves whose columns are of one kind.
+
+        Args:
+            kind: A form from `factors`, a union of forms, or `Replayed`.
+            among: The leaves to consider; by default all.
+        """
         among = range(len(self.columns)) if among is None else among
         return [i for i in among if isinstance(self.columns[i], kind)]
 
 
 def precise(fn: Callable) -> Callable:
-    """Runs every matrix product in `fn`, the model's too, at full precision."""
+    """A decorator that runs every matrix product at full precision, the model's too.
+
+    Args:
+        fn: A function that is about to be jitted.
+    """
 
     @functools.wraps(fn)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -79,13 +88,22 @@ def precise(fn: Callable) -> Callable:
 
 
 def to_real(leaf: jax.Array) -> jax.Array:
-    """A leaf as unsharded real numbers of at least single precision."""
+    """Returns a leaf as unsharded real numbers of at least single precision.
+
+    Args:
+        leaf: Any floating-point array. A complex one gains a last axis of length 2.
+    """
     leaf = replicate(leaf)
     return jnp.stack([leaf.real, leaf.imag], -1) if jnp.iscomplexobj(leaf) else widen(leaf)
 
 
 def from_real(values: jax.Array, like: jax.Array) -> jax.Array:
-    """Undoes `to_real`."""
+    """Undoes `to_real`.
+
+    Args:
+        values: The real numbers.
+        like: Gives the dtype and the sharding of the result.
+    """
     if jnp.iscomplexobj(like):
         values = lax.complex(values[..., 0], values[..., 1])
     values = values.astype(like.dtype)
@@ -127,7 +145,8 @@ def _rows(jac: Jacobian, index: jax.Array, which: Sequence[int]) -> dict[int, ja
         i: jax.tree.map(lambda x: x[..., index], jac.columns[i]).expand(jac.sizes[i])
         for i in jac.leaves_of(factors.Factor, which)
     }
-    if replayed := jac.leaves_of(Replayed, which):
+    replayed = jac.leaves_of(Replayed, which)
+    if replayed:
         value, leaves, outputs = _replay_fn(jac, replayed)
         chosen = outputs.take(index)
         grads = jax.vmap(jax.grad(value), (None, 0, 0))(leaves, chosen.inputs, chosen.labels)
@@ -147,7 +166,11 @@ def _map_chunks(fn: Callable, num_rows: int, limit: int) -> jax.Array:
 
 
 def of_directions(directions: Leaves) -> Jacobian:
-    """Explicit rows, `[n, ...]` for each covered leaf."""
+    """Makes a Jacobian of explicit rows.
+
+    Args:
+        directions: `[n, ...]` for each covered leaf.
+    """
     rows = [to_real(x).reshape(len(x), -1) for x in directions]
     jac = Jacobian(
         columns=tuple(factors.Dense(x.T) for x in rows),
@@ -165,10 +188,14 @@ def of_directions(directions: Leaves) -> Jacobian:
 def of_outputs(
     outputs: ProtectedOutputs, params: PyTree, positions: tuple[int, ...], max_dense: int
 ) -> Jacobian:
-    """The Jacobian of outputs with respect to the leaves of `params` at `positions`.
+    """Differentiates outputs with respect to some leaves of the parameters.
 
-    Leaves with no compact form, such as biases and convolutions, are held in full if together
-    they have at most `max_dense` numbers, and are replayed otherwise.
+    Args:
+        outputs: One for each row.
+        params: Where to take the gradients.
+        positions: Where the covered leaves sit among the leaves of `params`.
+        max_dense: Leaves with no compact form, such as biases and convolutions, are held in full if
+            together they have at most this many numbers, and are replayed otherwise.
     """
     value, leaves = _value_fn(outputs, params, positions)
 
@@ -191,9 +218,14 @@ def of_outputs(
 
 
 def finite(jac: Jacobian) -> jax.Array:
-    """`[n]`, true for the rows that hold no NaN or infinity."""
+    """`[n]`, true for the rows that hold no NaN or infinity.
+
+    Args:
+        jac: `n` rows. Replayed leaves are recomputed for the check.
+    """
     result = finite_rows([jac.valid, *(x.T for x in jax.tree.leaves(jac.columns))])
-    if replayed := jac.leaves_of(Replayed):
+    replayed = jac.leaves_of(Replayed)
+    if replayed:
         result &= _map_chunks(
             lambda index: finite_rows(list(_rows(jac, index, replayed).values())),
             len(jac),
@@ -203,7 +235,12 @@ def finite(jac: Jacobian) -> jax.Array:
 
 
 def restrict(jac: Jacobian, valid: jax.Array) -> Jacobian:
-    """Makes the other rows count as zero, even if they hold NaN."""
+    """Makes some rows count as zero, even if they hold NaN.
+
+    Args:
+        jac: `n` rows.
+        valid: `[n]`, true for the rows to keep.
+    """
     columns = jax.tree.map(lambda x: jnp.where(valid, x, 0), jac.columns)
     outputs = jac.outputs
     if outputs is not None:
@@ -213,9 +250,15 @@ def restrict(jac: Jacobian, valid: jax.Array) -> Jacobian:
 
 
 def dot(jac: Jacobian, vector: dict[int, jax.Array]) -> jax.Array:
-    """`J u`, `[n]`, where `u` maps some covered leaves' numbers to real arrays."""
+    """Computes `J u`, `[n]`.
+
+    Args:
+        jac: `J`.
+        vector: `u`, as real arrays by the index of their covered leaf. Missing leaves are zero.
+    """
     terms = [jac.columns[i].dot(vector[i]) for i in jac.leaves_of(factors.Factor, list(vector))]
-    if replayed := jac.leaves_of(Replayed, list(vector)):
+    replayed = jac.leaves_of(Replayed, list(vector))
+    if replayed:
         values, pullback = _pullback(jac, replayed)
         # Transposing the VJP gives the JVP, also for a model that has only a custom VJP.
         (like,), pushforward = jax.vjp(pullback, jnp.zeros_like(values))
@@ -227,12 +270,19 @@ def dot(jac: Jacobian, vector: dict[int, jax.Array]) -> jax.Array:
 
 
 def subtract(jac: Jacobian, weights: jax.Array, vector: Leaves) -> list[jax.Array]:
-    """`u - J^T c` for weights `c`, `[n]`, and all the covered leaves of `u`, as real arrays."""
+    """Computes `u - J^T c`.
+
+    Args:
+        jac: `J`.
+        weights: `c`, `[n]`.
+        vector: `u`, a real array for each covered leaf.
+    """
     weights = jnp.where(jac.valid, weights, 0)
     terms = {
         i: jac.columns[i].combine(weights, jac.sizes[i]) for i in jac.leaves_of(factors.Factor)
     }
-    if replayed := jac.leaves_of(Replayed):
+    replayed = jac.leaves_of(Replayed)
+    if replayed:
         values, pullback = _pullback(jac, replayed)
         (grads,) = pullback(weights.astype(values.dtype))
         terms.update(
@@ -242,12 +292,23 @@ def subtract(jac: Jacobian, weights: jax.Array, vector: Leaves) -> list[jax.Arra
 
 
 def factored_gram(a: Sequence[Any], b: Sequence[Any], xp: Any) -> Any:
-    """The part of `A B^T` from the leaves where two Jacobians' columns have one form."""
+    """Computes the part of `A B^T` from the leaves where two Jacobians have the same form.
+
+    Args:
+        a: The `columns` of `A`.
+        b: The `columns` of `B`.
+        xp: `jax.numpy`, or `numpy` to work in float64 on the host.
+    """
     return sum(x.gram(y, xp) for x, y in zip(a, b, strict=True) if factors.same_form(x, y))
 
 
 def remaining_gram(a: Jacobian, b: Jacobian) -> jax.Array | None:
-    """The rest of `A B^T`, from a chunk of full rows at a time; None if there is no rest."""
+    """Computes the part of `A B^T` that `factored_gram` leaves out, or `None` if there is none.
+
+    Args:
+        a: `A`.
+        b: `B`, whose full rows are formed a chunk at a time.
+    """
     which = [
         i
         for i, (x, y) in enumerate(zip(a.columns, b.columns, strict=True))

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_unlearn.ogd import jacobian
-from fedjax_unlearn.ogd.gradients import ApplyFn, ProtectedOutputs, outputs_to_protect
-from fedjax_unlearn.ogd.layout import PyTree, layout_of, leading_size, locate, with_leaves
+from fedjax_unlearn.ogd.gradients import ProtectedOutputs, outputs_to_protect
+from fedjax_unlearn.ogd.layout import ApplyFn, PyTree, layout_of, leading_size, locate, with_leaves
 
 _LEAST_SHARE = 1 / 8
 
@@ -47,8 +47,9 @@ def project_off(
             `(I + J^T diag(c) J)^-1 v`, and the projection is its limit.
         movement: One number for each row of `J`, in place of `J v`. Where `v` is too large for
             that estimate, pass how far it really moves the outputs.
-        sampled: Whether the examples stand for more like them. A sample gives way by fitting
-            its own examples, so its stiffness is raised to make up for that, up to 8 times.
+        sampled: Whether the examples stand for more like them. The result can fit the
+            sampled examples one by one, which it could not do for all of them, so their stiffness
+            is raised to make up for that, up to 8 times.
 
     Examples:
         >>> inputs, vector = jnp.array([[1.0, 0.0]]), jnp.array([2.0, 4.0])
@@ -90,17 +91,18 @@ def _project_off(
 
     gram = jnp.zeros((size, size), jnp.float32)
     gram += jacobian.factored_gram(jac.columns, jac.columns, jnp)
-    if (rest := jacobian.remaining_gram(jac, jac)) is not None:
+    rest = jacobian.remaining_gram(jac, jac)
+    if rest is not None:
         gram += rest
     mean = jnp.trace(gram) / jnp.maximum(valid.sum(), 1)
     mean = jnp.where(mean == 0, 1, mean)
     # Zero rows get a unit diagonal, so that they are harmless at any ridge.
-    give = 1 / jnp.maximum(
+    compliance = 1 / jnp.maximum(
         jnp.repeat(stiffness, size // len(mask)).astype(gram.dtype) * mean.real, 1e-20
     )
     if sampled:
-        give *= _share_resisting(gram / mean, give, valid)
-    damping = jnp.where(jnp.diag(gram) == 0, 1, ridge + give).astype(gram.dtype)
+        compliance *= _share_resisting(gram / mean, compliance, valid)
+    damping = jnp.where(jnp.diag(gram) == 0, 1, ridge + compliance).astype(gram.dtype)
     factor = jax.scipy.linalg.cho_factor(gram / mean + jnp.diag(damping))
 
     leaves = jax.tree.leaves(vector)
@@ -112,17 +114,18 @@ def _project_off(
     return with_leaves(vector, list(map(jacobian.from_real, real, leaves)))
 
 
-def _share_resisting(gram: jax.Array, give: jax.Array, valid: jax.Array) -> jax.Array:
-    """How much of its stiffness a sample shows to other examples, once that is synthetic for.
+def _share_resisting(gram: jax.Array, compliance: jax.Array, valid: jax.Array) -> jax.Array:
+    """The share of a sample's stiffness that also holds examples outside the sample still.
 
-    As in ridge regression, an example of leverage h counts `1 - h` times. This finds the mean of
-    that, weighted by stiffness, at the stiffness divided by the mean itself.
+    As in ridge regression, an example of leverage h counts `1 - h` times. The share is the mean of
+    `1 - h`, weighted by stiffness. Raising the stiffness changes h, so this iterates to a fixed
+    point.
     """
-    stiffness = valid / jnp.maximum(give, 1e-12)
+    stiffness = valid / jnp.maximum(compliance, 1e-12)
     root = jnp.sqrt(stiffness)
     values, vectors = jnp.linalg.eigh(root[:, None] * gram * root)
     weights = stiffness @ jnp.square(vectors) / jnp.maximum(stiffness.sum(), 1e-30)
     share = jnp.ones(())
     for _ in range(3):
         share = jnp.maximum(weights @ (share / (share + jnp.maximum(values, 0))), _LEAST_SHARE)
-    return share.astype(give.dtype)
+    return share.astype(compliance.dtype)

@@ -1,4 +1,4 @@
-"""An optimizer's state as flat arrays that say how it has grown, for Orbax or any other format."""
+"""An optimizer's state as flat arrays that record its structure, for Orbax or any other format."""
 
 import ast
 import dataclasses
@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_unlearn.ogd import factors, gradients, jacobian, protection, unstored
-from fedjax_unlearn.ogd.gradients import ApplyFn, ProtectedOutputs
+from fedjax_unlearn.ogd.gradients import ProtectedOutputs
 from fedjax_unlearn.ogd.jacobian import Jacobian
-from fedjax_unlearn.ogd.layout import PyTree
+from fedjax_unlearn.ogd.layout import ApplyFn, PyTree
 
 _FORMS = {
     form.__name__: form
@@ -21,7 +21,13 @@ _FORMS = {
 
 
 def pack(state: PyTree) -> dict[str, Any]:
-    """Any state that holds bases, as a flat dictionary of arrays, which `unpack` takes back.
+    """Turns a state into a flat dictionary of arrays, which `unpack` turns back.
+
+    The state of `project_examples` grows with each call that protects, so a fresh state is no
+    target for a checkpoint. The packed state needs no target.
+
+    Args:
+        state: Any pytree that holds bases, such as an optimizer's state.
 
     Examples:
         >>> tx, params = unstored.project_examples(lambda w, x: x @ w, 4), jnp.ones(2)
@@ -41,7 +47,7 @@ def pack(state: PyTree) -> dict[str, Any]:
 def unpack(
     packed: Mapping[str, Any], fresh: PyTree, params: PyTree, *, apply_fns: Sequence[ApplyFn] = ()
 ) -> PyTree:
-    """The state that was packed.
+    """Rebuilds the state that `pack` was given.
 
     Args:
         packed: What `pack` gave, or what a checkpointer restores of it with no target.
@@ -49,6 +55,16 @@ def unpack(
         params: Any parameters of the model. Only their structure is read.
         apply_fns: Any function that `protect_examples` was given in place of the transform's own.
             It is found by its name.
+
+    Examples:
+        >>> import io
+        >>> tx, params = unstored.project_examples(lambda w, x: x @ w, 4), jnp.ones(2)
+        >>> state = protection.protect_examples(tx.init(params), params, jnp.eye(1, 2))
+        >>> file = io.BytesIO()
+        >>> np.savez(file, **pack(state))
+        >>> restored = unpack(np.load(io.BytesIO(file.getvalue())), tx.init(params), params)
+        >>> tx.update(params, restored)[0].tolist()
+        [0.0, 1.0]
     """
     spans = ast.literal_eval(np.asarray(packed["spans"], np.uint8).tobytes().decode())
     nodes, structure = jax.tree.flatten(fresh, is_leaf=_grows)

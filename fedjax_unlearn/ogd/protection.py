@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from fedjax_unlearn.ogd import nnx_modules, stored, unstored
-from fedjax_unlearn.ogd.gradients import ApplyFn, outputs_to_protect, unmasked
-from fedjax_unlearn.ogd.layout import PyTree, leading_size, locate, select
+from fedjax_unlearn.ogd import models, stored, unstored
+from fedjax_unlearn.ogd.gradients import examples_by_position, outputs_to_protect
+from fedjax_unlearn.ogd.layout import ApplyFn, PyTree, leading_size, locate, select
 
 # The module that handles each kind of state.
 _KINDS: dict[type, Any] = {stored.ProjectState: stored, unstored.ProjectExamplesState: unstored}
@@ -32,7 +32,10 @@ class BasisInfo(NamedTuple):
 
 
 def is_basis(node: Any) -> bool:
-    """Whether `node` is the state of `project` or `project_examples`; an `is_leaf` for trees.
+    """Whether a node is the state of `project` or `project_examples`; an `is_leaf` for trees.
+
+    Args:
+        node: Any part of a pytree.
 
     Examples:
         >>> state = stored.project(1).init(jax.numpy.zeros(2))
@@ -68,12 +71,21 @@ def _map_own_arrays(fn: Callable[[Any], Any], node: Any, box: Any) -> Any:
 
 
 def unboxed(node: Any) -> Any:
-    """The basis with plain arrays; `nnx.Optimizer` puts each in a box."""
+    """Returns a basis with plain arrays, since `nnx.Optimizer` puts each array in a variable.
+
+    Args:
+        node: The state of `project` or `project_examples`.
+    """
     return _map_own_arrays(lambda x: jax.tree.leaves(x)[0], node, jax.tree.structure(node.rank))
 
 
 def boxed_like(old: Any, new: Any) -> Any:
-    """Undoes `unboxed`."""
+    """Undoes `unboxed`.
+
+    Args:
+        old: The basis as it was found, whose kind of variable is reused.
+        new: A basis with plain arrays.
+    """
     box = jax.tree.structure(old.rank)
     return _map_own_arrays(lambda x: jax.tree.unflatten(box, [x]), new, box)
 
@@ -183,13 +195,14 @@ def protect_examples(
         model_fn = node.settings.apply_fn if apply_fn is None else apply_fn
         if model_fn is None:
             raise ValueError("`ogd.project` does not know the model. Pass `apply_fn=`.")
-        if apply_fn is None and getattr(model_fn, "func", None) is nnx_modules.evaluate_module:
+        if apply_fn is None and getattr(model_fn, "func", None) is models.evaluate_module:
             raise ValueError(
                 "This transform was built from an NNX module, whose running statistics may have "
                 "changed since. Use `ogd.protect_nnx`, or pass the module as `apply_fn=`."
             )
         covered = locate(kind.layout(node), params, "parameters")
-        outputs = outputs_to_protect(*unmasked(model_fn, params, inputs, labels, mask), variant)
+        examples = examples_by_position(model_fn, params, inputs, labels, mask)
+        outputs = outputs_to_protect(*examples, variant)
         return kind.add_outputs(node, outputs, params) if covered and len(outputs) else node
 
     return _edit(state, name, add)
@@ -247,12 +260,12 @@ def protect_nnx(
         >>> bool(abs(model(old) - before(old)).max() < 1e-3 < abs(model(new) - before(new)).max())
         True
     """
-    if not nnx_modules.is_module(model) or not hasattr(optimizer, "opt_state"):
+    if not models.is_nnx_module(model) or not hasattr(optimizer, "opt_state"):
         raise TypeError(
             f"Expected an nnx.Optimizer and an nnx.Module, not {type(optimizer).__name__} and "
             f"{type(model).__name__}. For other models, use `ogd.protect_examples`."
         )
-    apply_fn, params = nnx_modules.split(model)
+    apply_fn, params = models.split_nnx(model)
     optimizer.opt_state = protect_examples(
         optimizer.opt_state,
         params,
@@ -264,11 +277,15 @@ def protect_nnx(
         name=name,
     )
     if freeze_statistics:
-        nnx_modules.freeze_statistics(model)
+        models.freeze_statistics(model)
 
 
 def info(state: PyTree, *, name: str | None = None) -> BasisInfo:
     """Reports a basis's `rank`, `num_dropped`, `num_nonfinite` and `capacity`, all scalars.
+
+    Args:
+        state: Any pytree that holds a basis.
+        name: Which basis, if there are several.
 
     Examples:
         >>> found = info(stored.project(1).init(jax.numpy.zeros(2)))
@@ -282,6 +299,10 @@ def info(state: PyTree, *, name: str | None = None) -> BasisInfo:
 
 def clear(state: PyTree, *, name: str | None = None) -> PyTree:
     """Empties a basis and its counts, and leaves the rest of `state` as it is.
+
+    Args:
+        state: Any pytree that holds a basis.
+        name: Which basis, if there are several.
 
     Examples:
         >>> state = protect(stored.project(1).init(jax.numpy.zeros(2)), jax.numpy.eye(1, 2))

@@ -9,6 +9,7 @@ import optax
 from fedjax_unlearn.ogd import gram_schmidt
 from fedjax_unlearn.ogd.gradients import ProtectedOutputs
 from fedjax_unlearn.ogd.layout import (
+    BasisConfig,
     Layout,
     Leaves,
     PyTree,
@@ -17,7 +18,6 @@ from fedjax_unlearn.ogd.layout import (
     widen,
     with_leaves,
 )
-from fedjax_unlearn.ogd.settings import BasisConfig
 
 _WHEN_FULL = ("keep", "compress")
 
@@ -54,10 +54,10 @@ def project(
     Args:
         capacity: The most directions to hold. The basis is like the parameters, with
             leaves `[capacity, ...]` in at least float32.
-        when_full: "keep" keeps the old directions and drops new ones. "compress" keeps the
-            principal directions of all that were offered. That is a variant of PCA-OGD (Doan et
-            al., 2021), which appends a centred PCA of each task to a basis that grows.
-            `info` counts what was lost either way.
+        when_full: "keep" keeps the old directions and drops new ones, with a warning.
+            "compress" keeps the principal directions of all that were offered. That is a variant
+            of PCA-OGD (Doan et al., 2021), which appends a centred PCA of each task to a basis that
+            grows. `info` counts what was lost either way.
         name: Tells this basis from others in the same optimizer.
 
     Examples:
@@ -106,7 +106,11 @@ def _project(updates: PyTree, basis: PyTree) -> PyTree:
 
 
 def layout(state: ProjectState) -> Layout:
-    """The leaves that the basis covers."""
+    """Lists the leaves of the parameters that the basis covers.
+
+    Args:
+        state: The state of `project`.
+    """
     return layout_of(state.basis, 1)
 
 
@@ -134,13 +138,24 @@ def _add(state: ProjectState, rows_fn: gram_schmidt.RowsFn, num_rows: int) -> Pr
 
 @jax.jit
 def add_directions(state: ProjectState, directions: Leaves) -> ProjectState:
-    """Adds directions, given as the covered leaves `[n, ...]`."""
+    """Adds explicit directions to the protected span.
+
+    Args:
+        state: The state of `project`.
+        directions: `[n, ...]` for each covered leaf.
+    """
     return _add(state, lambda index: [x[index] for x in directions], len(directions[0]))
 
 
 @jax.jit
 def add_outputs(state: ProjectState, outputs: ProtectedOutputs, params: PyTree) -> ProjectState:
-    """Adds output gradients, computing one block of them at a time."""
+    """Adds the gradients of a model's outputs to the protected span.
+
+    Args:
+        state: The state of `project`.
+        outputs: One for each direction.
+        params: Where to take the gradients.
+    """
 
     def rows_fn(index: jax.Array) -> Leaves:
         return select(layout(state), outputs.take(index).gradients(params), "parameters", 1)
@@ -149,5 +164,9 @@ def add_outputs(state: ProjectState, outputs: ProtectedOutputs, params: PyTree) 
 
 
 def emptied(state: ProjectState) -> ProjectState:
-    """The state as `init` made it."""
+    """Returns the state as `init` made it.
+
+    Args:
+        state: The state of `project`.
+    """
     return jax.tree.map(jnp.zeros_like, state)

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from fedjax_unlearn.ogd import jacobian, nnx_modules
+from fedjax_unlearn.ogd import jacobian, models
 from fedjax_unlearn.ogd.gradients import ProtectedOutputs, as_partial
 from fedjax_unlearn.ogd.jacobian import Jacobian
 from fedjax_unlearn.ogd.layout import (
+    BasisConfig,
     Layout,
     Leaves,
     PyTree,
@@ -24,7 +25,6 @@ from fedjax_unlearn.ogd.layout import (
     select,
     with_leaves,
 )
-from fedjax_unlearn.ogd.settings import BasisConfig
 
 # Leaves with no compact form are held in full up to this many numbers a direction, or up to
 # a hundredth of the model. That covers biases, and saves replaying the model for their sake.
@@ -90,7 +90,7 @@ def project_examples(
     """
     checked_fn = as_partial(apply_fn)  # Refuses what is not a function now, not at first use.
     # A module changes as it trains, so the state holds a copy, from which `unpack` reads the form.
-    model_fn = checked_fn if nnx_modules.is_module(apply_fn) else apply_fn
+    model_fn = checked_fn if models.is_nnx_module(apply_fn) else apply_fn
     settings = BasisConfig(capacity, name, model_fn, refresh)
 
     def init(params: PyTree) -> ProjectExamplesState:
@@ -196,7 +196,11 @@ _of_directions = jax.jit(jacobian.of_directions)
 
 
 def layout(state: ProjectExamplesState) -> Layout:
-    """The leaves that the span covers."""
+    """Lists the leaves of the parameters that the basis covers.
+
+    Args:
+        state: The state of `project_examples`.
+    """
     return state.span.layout if isinstance(state.span, Span) else ()
 
 
@@ -219,7 +223,12 @@ def _append(
 
 
 def add_directions(state: ProjectExamplesState, directions: Leaves) -> ProjectExamplesState:
-    """Adds explicit directions, given as the covered leaves `[n, ...]`."""
+    """Adds explicit directions to the protected span.
+
+    Args:
+        state: The state of `project_examples`.
+        directions: `[n, ...]` for each covered leaf.
+    """
     room = _room(state)
     new = _of_directions([x[:room] for x in directions]) if room else None
     return _append(state, state.span.jacobians, new, len(directions[0]))
@@ -228,8 +237,16 @@ def add_directions(state: ProjectExamplesState, directions: Leaves) -> ProjectEx
 def add_outputs(
     state: ProjectExamplesState, outputs: ProtectedOutputs, params: PyTree
 ) -> ProjectExamplesState:
-    """Adds output gradients at `params`."""
-    room, refresh, old = _room(state), state.settings.refresh, state.span.jacobians
+    """Adds the gradients of a model's outputs to the protected span.
+
+    Args:
+        state: The state of `project_examples`.
+        outputs: One for each direction.
+        params: Where to take the gradients.
+    """
+    room = _room(state)
+    refresh = state.settings.refresh
+    old = state.span.jacobians
     differentiate = functools.partial(
         _of_outputs, params=params, covered=layout(state), keep_examples=refresh
     )
@@ -240,6 +257,10 @@ def add_outputs(
 
 
 def emptied(state: ProjectExamplesState) -> ProjectExamplesState:
-    """The state as `init` made it."""
+    """Returns the state as `init` made it.
+
+    Args:
+        state: The state of `project_examples`.
+    """
     span = Span((), None, layout(state)) if layout(state) else state.span
     return jax.tree.map(jnp.zeros_like, state._replace(span=span))

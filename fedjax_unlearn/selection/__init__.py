@@ -4,8 +4,8 @@
 """
 
 from fedjax_unlearn.selection.baselines import oracle, random, small_loss
-from fedjax_unlearn.selection.composition import compose
 from fedjax_unlearn.selection.posterior import flrd
 from fedjax_unlearn.selection.published import flrd_published
+from fedjax_unlearn.selection.registry import compose
 
 __all__ = ["compose", "flrd", "flrd_published", "oracle", "random", "small_loss"]

@@ -36,13 +36,25 @@ class _LossRule(NamedTuple):
 
 
 def random(rates: Rates) -> Selector:
-    """Drops each example with its client's rate, whatever it holds, and afresh in each round.
+    """Drops examples by chance, at each client's rate, and afresh in each round.
 
     Args:
         rates: The share to drop: one for all, or `{id: rate}`, where a missing id means 0.
 
     Examples:
-        >>> half = random(0.5)
+        >>> import optax
+        >>> from fedjax_unlearn import federated, selection
+        >>> loss_fn = federated.cross_entropy
+        >>> model = federated.Model(lambda key: 4 * jnp.eye(2), lambda w, x: x @ w, loss_fn)
+        >>> inputs, labels = jnp.eye(2)[jnp.array([0, 1, 0, 1])], jnp.array([0, 1, 0, 0])
+        >>> clients = federated.pack_clients({"a": (inputs, labels)})  # The last label is wrong.
+        >>> selector = selection.random(0.25)
+        >>> fed_avg = federated.fed_avg(
+        ...     model, client_optimizer=optax.sgd(0.1), batch_size=2, selector=selector
+        ... )
+        >>> scores = jax.jit(fed_avg.scores)(fed_avg.init(0, clients), clients, selector.data)
+        >>> scores[:4].tolist()
+        [0.75, 0.75, 0.75, 0.75]
     """
     return Selector(_share, _init_share, _send_data, fit_fn=_fit_share, data=_rate_table(rates))
 
@@ -58,7 +70,19 @@ def small_loss(rates: Rates, *, warmup_rounds: int = 10) -> Selector:
             untrained model say little.
 
     Examples:
-        >>> selector = small_loss({"a": 0.1, "b": 0.4})
+        >>> import optax
+        >>> from fedjax_unlearn import federated, selection
+        >>> loss_fn = federated.cross_entropy
+        >>> model = federated.Model(lambda key: 4 * jnp.eye(2), lambda w, x: x @ w, loss_fn)
+        >>> inputs, labels = jnp.eye(2)[jnp.array([0, 1, 0, 1])], jnp.array([0, 1, 0, 0])
+        >>> clients = federated.pack_clients({"a": (inputs, labels)})  # The last label is wrong.
+        >>> selector = selection.small_loss(0.25, warmup_rounds=0)
+        >>> fed_avg = federated.fed_avg(
+        ...     model, client_optimizer=optax.sgd(0.1), batch_size=2, selector=selector
+        ... )
+        >>> scores = jax.jit(fed_avg.scores)(fed_avg.init(0, clients), clients, selector.data)
+        >>> scores[:4].tolist()
+        [1.0, 1.0, 1.0, 0.0]
     """
     return Selector(
         _under_threshold,
@@ -75,10 +99,22 @@ def oracle(clean: Mapping[Any, Any]) -> Selector:
 
     Args:
         clean: `{id: [n] bool}`, in the order of each client's examples. Clients and examples that
-            it does not cover are kept.
+            are not listed are kept.
 
     Examples:
-        >>> selector = oracle({"a": [True, False, True]})
+        >>> import optax
+        >>> from fedjax_unlearn import federated, selection
+        >>> loss_fn = federated.cross_entropy
+        >>> model = federated.Model(lambda key: 4 * jnp.eye(2), lambda w, x: x @ w, loss_fn)
+        >>> inputs, labels = jnp.eye(2)[jnp.array([0, 1, 0, 1])], jnp.array([0, 1, 0, 0])
+        >>> clients = federated.pack_clients({"a": (inputs, labels)})  # The last label is wrong.
+        >>> selector = selection.oracle({"a": [True, True, True, False]})
+        >>> fed_avg = federated.fed_avg(
+        ...     model, client_optimizer=optax.sgd(0.1), batch_size=2, selector=selector
+        ... )
+        >>> scores = jax.jit(fed_avg.scores)(fed_avg.init(0, clients), clients, selector.data)
+        >>> scores[:4].tolist()
+        [1.0, 1.0, 1.0, 0.0]
     """
     masks = pack_clients({name: ((), np.asarray(mask, bool)) for name, mask in clean.items()})
     return Selector(_is_clean, _init_span, _send_data, fit_fn=_fit_span, data=masks)
@@ -86,7 +122,8 @@ def oracle(clean: Mapping[Any, Any]) -> Selector:
 
 def _rate_table(rates: Rates) -> _RateTable:
     listed, default = (rates, 0.0) if isinstance(rates, Mapping) else ({}, rates)
-    if bad := [rate for rate in (*listed.values(), default) if not 0 <= rate <= 1]:
+    bad = [rate for rate in (*listed.values(), default) if not 0 <= rate <= 1]
+    if bad:
         raise ValueError(f"A rate of {bad[0]} was given; rates are shares, from 0 to 1.")
     rows = {
         name: ((), np.full(1, rate, np.float32)) for name, rate in (listed or {"": default}).items()

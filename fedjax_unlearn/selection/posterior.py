@@ -25,7 +25,7 @@ _TINY = 1e-12
 
 
 class ClassTeacher(NamedTuple):
-    """The message for classes.
+    """What the server sends to the clients in classification.
 
     Attributes:
         predict: The tuned model, as `inputs -> logits`.
@@ -38,7 +38,11 @@ class ClassTeacher(NamedTuple):
     seen: jax.Array
 
     def likelihoods(self, block: Block) -> jax.Array:
-        """`[n, classes]`, in proportion to P(input | true class)."""
+        """Returns `[n, classes]` numbers in proportion to P(input | true class).
+
+        Args:
+            block: `n` of a client's examples.
+        """
         ratios = jax.nn.softmax(self.predict(block.inputs).astype(jnp.float32))
         ratios = jnp.where(self.seen[None], ratios / (self.prior[None] + _TINY) + _TINY, 0)
         # The teacher has been tuned away from a class that it never saw, so it cannot judge it.
@@ -47,7 +51,7 @@ class ClassTeacher(NamedTuple):
 
 
 class ValueTeacher(NamedTuple):
-    """The message for regression.
+    """What the server sends to the clients in regression.
 
     Attributes:
         predict: The tuned model, as `inputs -> values`.
@@ -62,7 +66,11 @@ class ValueTeacher(NamedTuple):
     spread: jax.Array
 
     def likelihoods(self, block: Block) -> jax.Array:
-        """`[n, 2]`, in proportion to the label's density if it is right, and if it is wrong."""
+        """Returns `[n, 2]` numbers in proportion to a label's density if right, and if wrong.
+
+        Args:
+            block: `n` of a client's examples.
+        """
         labels = block.labels.astype(jnp.float32)
         values = self.predict(block.inputs).astype(jnp.float32).reshape(labels.shape)
         error = self.error + 1e-3 * self.spread + _TINY
@@ -74,8 +82,8 @@ class ValueTeacher(NamedTuple):
 def flrd(validation: tuple[PyTree, Any], *, tuning_examples: int = 1000) -> Selector:
     """Our selector, in which each client learns how its own labels go wrong.
 
-    This is not the method of the FLRD paper (Nagalapatti, Mittal and Narayanam); that one is
-    `flrd_published`. It keeps the paper's setting, and replaces REINFORCE.
+    This is not the method of the FLRD paper (Nagalapatti, Mittal and Narayanam); for the
+    paper's, see `flrd_published`. This selector keeps the paper's setting, and replaces REINFORCE.
 
     Each round the server tunes a copy of the model on its validation set and sends this teacher
     out. A client refines, by a few steps of expectation maximisation, its private matrix
@@ -94,7 +102,19 @@ def flrd(validation: tuple[PyTree, Any], *, tuning_examples: int = 1000) -> Sele
             optimizer and batch size. A smaller validation set is passed over up to 12 times.
 
     Examples:
-        >>> selector = flrd((jnp.eye(3), jnp.arange(3)))
+        >>> import optax
+        >>> from fedjax_unlearn import federated, selection
+        >>> loss_fn = federated.cross_entropy
+        >>> model = federated.Model(lambda key: 4 * jnp.eye(2), lambda w, x: x @ w, loss_fn)
+        >>> inputs, labels = jnp.eye(2)[jnp.array([0, 1, 0, 1])], jnp.array([0, 1, 0, 0])
+        >>> clients = federated.pack_clients({"a": (inputs, labels)})  # The last label is wrong.
+        >>> selector = selection.flrd(validation=(jnp.eye(2), jnp.arange(2)))
+        >>> fed_avg = federated.fed_avg(
+        ...     model, client_optimizer=optax.sgd(0.1), batch_size=2, selector=selector
+        ... )
+        >>> scores = jax.jit(fed_avg.scores)(fed_avg.init(0, clients), clients, selector.data)
+        >>> (scores[:4] > 0.5).tolist()
+        [True, True, True, False]
     """
     if tuning_examples < 0:
         raise ValueError(f"tuning_examples is {tuning_examples}; it must be at least 0.")

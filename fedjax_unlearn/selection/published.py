@@ -40,16 +40,28 @@ def flrd_published(
 
     The network and its optimizer are not published. They follow DVRL (Yoon, Arik and Pfister,
     "Data Valuation using Reinforcement Learning"): an MLP on the input and the one-hot label,
-    Adam, and a penalty when the mean score leaves 0.1 to 0.9. One number a round teaches it
-    little, so prefer `flrd`, which is ours and not in the paper.
+    Adam, and a penalty when the mean score leaves 0.1 to 0.9. One reward a round teaches the
+    network little, so prefer `flrd`, which is ours and not in the paper.
 
     Args:
         validation: The server's inputs `[n, ...]` and labels `[n]`.
         hidden: The widths of the network's ReLU layers.
-        learning_rate: Adam's.
+        learning_rate: The step size of the network's Adam.
 
     Examples:
-        >>> selector = flrd_published((jnp.eye(3), jnp.arange(3)), hidden=[16])
+        >>> import optax
+        >>> from fedjax_unlearn import federated, selection
+        >>> loss_fn = federated.cross_entropy
+        >>> model = federated.Model(lambda key: 4 * jnp.eye(2), lambda w, x: x @ w, loss_fn)
+        >>> inputs, labels = jnp.eye(2)[jnp.array([0, 1, 0, 1])], jnp.array([0, 1, 0, 0])
+        >>> clients = federated.pack_clients({"a": (inputs, labels)})  # The last label is wrong.
+        >>> selector = selection.flrd_published((jnp.eye(2), jnp.arange(2)), hidden=())
+        >>> fed_avg = federated.fed_avg(
+        ...     model, client_optimizer=optax.sgd(0.1), batch_size=2, selector=selector
+        ... )
+        >>> scores = jax.jit(fed_avg.scores)(fed_avg.init(0, clients), clients, selector.data)
+        >>> bool(((0 < scores[:4]) & (scores[:4] < 1)).all())  # Untrained, it is sure of nothing.
+        True
     """
     return _functions(tuple(hidden), learning_rate)._replace(data=pack_validation(validation))
 

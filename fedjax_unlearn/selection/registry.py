@@ -1,13 +1,17 @@
-"""Selectors by the names that `--selection` takes."""
+"""Builds a selector from a name that `--selection` takes, and composes several into one."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.trees import PyTree
-from fedjax_unlearn.federated import Selector
-from fedjax_unlearn.selection import baselines, composition, posterior, published
+from fedjax_unlearn.federated.selector import Block, Client, Selector, Server, as_probabilities
+from fedjax_unlearn.selection import baselines, posterior, published
 
 _WITH_VALIDATION: dict[str, Any] = {
     "flrd": posterior.flrd,
@@ -60,7 +64,7 @@ def build_selector(
             if len(mask)
         }
     parts = [_build(part, validation, rates, clean) for part in name.split("+")]
-    return parts[0] if len(parts) == 1 else composition.compose(*parts)
+    return parts[0] if len(parts) == 1 else compose(*parts)
 
 
 def _build(part: str, validation: Any, rates: Any, clean: Any) -> Selector:
@@ -100,3 +104,76 @@ def _parse_rate(part: str, text: str) -> float:
     if not 0 <= rate <= 1:
         raise InputError(f"--selection={part}: the share to drop must be a number from 0 to 1.")
     return rate
+
+
+def compose(*selectors: Selector) -> Selector:
+    """Keeps an example with the product of several selectors' probabilities.
+
+    Each selector has its own state, message and reward, and sees all of a client's examples. Their
+    order matters only for the keys of their initial states.
+
+    Args:
+        *selectors: At least one.
+
+    Examples:
+        >>> import optax
+        >>> from fedjax_unlearn import federated, selection
+        >>> loss_fn = federated.cross_entropy
+        >>> model = federated.Model(lambda key: 4 * jnp.eye(2), lambda w, x: x @ w, loss_fn)
+        >>> inputs, labels = jnp.eye(2)[jnp.array([0, 1, 0, 1])], jnp.array([0, 1, 0, 0])
+        >>> clients = federated.pack_clients({"a": (inputs, labels)})  # The last label is wrong.
+        >>> selector = compose(selection.oracle({"a": [1, 1, 1, 0]}), selection.random(0.5))
+        >>> fed_avg = federated.fed_avg(
+        ...     model, client_optimizer=optax.sgd(0.1), batch_size=2, selector=selector
+        ... )
+        >>> scores = jax.jit(fed_avg.scores)(fed_avg.init(0, clients), clients, selector.data)
+        >>> scores[:4].tolist()
+        [0.5, 0.5, 0.5, 0.0]
+    """
+    if not selectors:
+        raise ValueError("compose needs at least one selector.")
+    functions = _functions(tuple(one._replace(data=None) for one in selectors))
+    return functions._replace(data=tuple(one.data for one in selectors))
+
+
+@functools.lru_cache(maxsize=16)  # Equal parts then give equal functions, which share a compile.
+def _functions(selectors: tuple[Selector, ...]) -> Selector:
+    parts = list(enumerate(selectors))
+
+    def own_server(server: Server, i: int) -> Server:
+        return server._replace(data=None if server.data is None else server.data[i])
+
+    def own_block(block: Block, i: int) -> Block:
+        return block._replace(measured=block.measured[i])
+
+    def own_client(client: Client, i: int) -> Client:
+        return client._replace(block_fn=lambda index: own_block(client.block_fn(index), i))
+
+    def score(states: PyTree, messages: PyTree, block: Block) -> jax.Array:
+        scores = [one.score_fn(states[i], messages[i], own_block(block, i)) for i, one in parts]
+        return jnp.asarray(math.prod(map(as_probabilities, scores)))
+
+    def init(key: jax.Array, server: Server, block: Block) -> PyTree:
+        keys = jax.random.split(key, len(parts))
+        return [one.init_fn(keys[i], own_server(server, i), block) for i, one in parts]
+
+    def broadcast(server: Server) -> PyTree:
+        return [one.broadcast_fn(own_server(server, i)) for i, one in parts]
+
+    def measure(messages: PyTree, block: Block) -> PyTree:
+        return [one.measure_fn(messages[i], block) for i, one in parts]
+
+    def fit(states: PyTree, messages: PyTree, client: Client) -> PyTree:
+        return [one.fit_fn(states[i], messages[i], own_client(client, i)) for i, one in parts]
+
+    def judge(server: Server) -> PyTree:
+        return [one.judge_fn(own_server(server, i)) if one.judge_fn else None for i, one in parts]
+
+    def update(states: PyTree, messages: PyTree, client: Client, rewards: PyTree) -> PyTree:
+        return [
+            one.update_fn(states[i], messages[i], client, rewards[i]) if one.judge_fn else states[i]
+            for i, one in parts
+        ]
+
+    judged = any(one.judge_fn for one in selectors)
+    return Selector(score, init, broadcast, measure, fit, judge if judged else None, update)

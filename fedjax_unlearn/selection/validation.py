@@ -16,7 +16,11 @@ _BLOCK_SIZE = 256
 
 
 def pack_validation(validation: tuple[PyTree, Any]) -> Clients:
-    """Checks `(inputs, labels)`, and packs them as the only client."""
+    """Checks the server's validation set, and packs it as a federation's only client.
+
+    Args:
+        validation: Inputs with leaves `[n, ...]`, and labels `[n]`.
+    """
     inputs, labels = jax.tree.map(np.asarray, validation[0]), np.asarray(validation[1])
     if labels.ndim != 1 or not len(labels):
         raise ValueError(f"The validation labels have shape {labels.shape}; give [n], with n > 0.")
@@ -26,12 +30,21 @@ def pack_validation(validation: tuple[PyTree, Any]) -> Clients:
 
 
 def are_classes(labels: jax.Array) -> bool:
-    """Integer labels mean classes, and floats mean regression."""
+    """Whether labels are classes, and not the values of a regression.
+
+    Args:
+        labels: `[n]`. Integers mean classes.
+    """
     return task_of(labels).has_classes
 
 
 def validation_mean(server: Server, fn: Callable[[jax.Array, jax.Array], PyTree]) -> PyTree:
-    """The mean over the validation set of `fn(outputs, labels)`, whose leaves are `[n, ...]`."""
+    """Averages a measure of the server's model over the validation set.
+
+    Args:
+        server: Its `data` is the result of `pack_validation`.
+        fn: `(outputs, labels) ->` a tree with leaves `[n, ...]`.
+    """
     validation, predict = server.data, server.predictor()
     size, width = validation.sizes[0], min(_BLOCK_SIZE, len(validation.labels))
 

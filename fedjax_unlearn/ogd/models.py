@@ -1,15 +1,17 @@
-"""Refuses a model whose output for one example depends on the other examples of the batch.
+"""What OGD needs of a model: outputs that depend on one example and on the parameters alone.
 
 OGD differentiates one example at a time. BatchNorm in training mode maps a batch of one to a
-constant, so its gradients would protect next to nothing.
+constant, so its gradients would protect next to nothing. This module puts an NNX module in
+evaluation mode, importing Flax only then, and refuses any function that mixes examples.
 
 The check reads the model's jaxpr for operations along the batch axis, which compiles nothing and
 works under `jit`. Some such operations cancel, as when a router sorts tokens and sorts them back,
-so outside `jit` the model is also run to confirm that examples do affect each other.
+so outside `jit` a suspect model is also run, to confirm that examples do affect each other.
 """
 
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +20,67 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_unlearn.ogd.layout import PyTree
+
+
+def is_nnx_module(model: Any) -> bool:
+    """Whether a model is an `nnx.Module`.
+
+    Args:
+        model: Anything that was passed as a model.
+    """
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(model, nnx.Module)
+
+
+def split_nnx(model: Any) -> tuple[jax.tree_util.Partial, PyTree]:
+    """Returns a copy of a module in evaluation mode, as an `apply_fn` and its parameters.
+
+    Args:
+        model: An `nnx.Module` in any mode. The copy keeps today's running statistics.
+    """
+    from flax import nnx
+
+    copy = nnx.clone(model)
+    copy.eval()
+    parts: Any = nnx.split(copy, nnx.Param, nnx.RngKey, ...)
+    graph, params, keys, rest = parts
+    # Evaluation draws nothing, and most file formats cannot hold a key, so keep only its shape.
+    key_shapes = jax.tree.map(lambda key: jnp.zeros(key.shape), keys)
+    # Copied, so that a training step may donate the model's own arrays.
+    rest = jax.tree.map(jnp.array, rest)
+    return jax.tree_util.Partial(evaluate_module, graph, key_shapes, rest), params
+
+
+def evaluate_module(
+    graph: Any, key_shapes: PyTree, rest: PyTree, params: PyTree, inputs: PyTree
+) -> jax.Array:
+    """Puts together the module that `split_nnx` took apart, and calls it.
+
+    Args:
+        graph: The module's `nnx.GraphDef`.
+        key_shapes: An array in place of each of its random keys.
+        rest: Its other variables, such as running statistics.
+        params: Its `nnx.Param` variables.
+        inputs: Leaves `[n, ...]`.
+    """
+    from flax import nnx
+
+    keys = jax.tree.map(lambda x: jnp.broadcast_to(jax.random.key(0), x.shape), key_shapes)
+    return nnx.merge(graph, params, keys, rest, copy=True)(inputs)
+
+
+def freeze_statistics(model: Any) -> None:
+    """Makes a module's BatchNorm layers use their running statistics, and never update them.
+
+    Args:
+        model: An `nnx.Module`, which is changed in place.
+    """
+    from flax import nnx
+
+    # `model.train()` undoes the first setting. The momentum still holds the statistics then.
+    model.set_attributes(
+        nnx.BatchNorm, use_running_average=True, momentum=1.0, raise_if_not_found=False
+    )
 
 
 def check_examples_are_independent(apply_fn: Callable, params: PyTree, inputs: PyTree) -> None:
