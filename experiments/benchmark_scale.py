@@ -82,9 +82,11 @@ def clients(folder: Path) -> dict[str, Any]:
     for count, cohorts in ((1000, [100]), (100_000, [100, 1000])):
         owners = np.repeat(np.arange(count), workloads.ragged(count))
         x = rng.standard_normal((len(owners), 64), np.float32)
-        np.savez(path := folder / f"{count}.npz", x=x, y=x[:, :10].argmax(1), client=owners)
+        path = folder / f"{count}.npz"
+        np.savez(path, x=x, y=x[:, :10].argmax(1), client=owners)
         for cohort in cohorts:
-            workdir = folder / (name := f"{cohort} of {count}")
+            name = f"{cohort} of {count}"
+            workdir = folder / name
             flags = [
                 f"--clients_per_round={cohort}",
                 "--batch_size=10",

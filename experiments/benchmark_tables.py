@@ -28,7 +28,8 @@ def main(_: list[str]) -> None:
     seconds = []
     with tempfile.TemporaryDirectory() as folder:
         for millions in (1, 10):
-            write_ratings(path := Path(folder) / "ratings.dat", millions)
+            path = Path(folder) / "ratings.dat"
+            write_ratings(path, millions)
             start = time.process_time()
             table = read_table(path, names=["user", "item", "rating", "time"])
             table.ids("user"), table.ids("item"), table.numbers("rating")

@@ -94,7 +94,8 @@ def _rounds(name: str, folder: Path) -> dict[str, Any]:
             print(f"{peer} failed on {name}, and is left out.", file=sys.stderr)
     figures: dict[str, Any] = {"seconds": {"ours": ours} | peers}
     for library in ("fedjax", "pfl"):
-        if own := [seconds for peer, seconds in peers.items() if peer.startswith(library)]:
+        own = [seconds for peer, seconds in peers.items() if peer.startswith(library)]
+        if own:
             figures[f"times_faster_than_{library}"] = min(own) / ours
     if name == "w1":
         rate = _matmul_rate()

@@ -22,7 +22,7 @@ from experiments.default_removal import report
 from experiments.default_removal.trials import Figures, Trial, of_removal, train
 from fedjax_unlearn import data, unlearning
 from fedjax_unlearn._internal import hashing
-from fedjax_unlearn.evaluation.scoreboard import shaken
+from fedjax_unlearn.evaluation.scoreboard import perturbed
 from fedjax_unlearn.federated import Federation
 from fedjax_unlearn.runs import Run
 
@@ -57,7 +57,7 @@ def _single(
         retained, start = removal.federation, removal.federation.init(seed)
         states = removal.state, state, train(retained, start, rounds)
         later = trial.measure(leavers, *(train(retained, one, LATER_ROUNDS) for one in states))
-        floor = trial.measure(leavers, train(retained, shaken(start), rounds), *states[1:])
+        floor = trial.measure(leavers, train(retained, perturbed(start), rounds), *states[1:])
         yield (
             trial.measure(leavers, *states)
             | of_removal(removal, _gradients(retained, seed, rounds))

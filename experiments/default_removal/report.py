@@ -67,7 +67,8 @@ def plot(recorded: dict[str, Any]) -> Figure:
     measured = [(n, one["distance_ratio"]) for n, one in requests if "distance_ratio" in one]
     drift.plot(*np.reshape(measured, (-1, 2)).T, "o-", label="The default")
     drift.axhline(1, color="0.4", linestyle=":", label="Doing nothing")
-    if exact := [number for number, one in requests if one["method"] == "retrain"]:
+    exact = [number for number, one in requests if one["method"] == "retrain"]
+    if exact:
         drift.plot(exact, np.zeros(len(exact)), "kx", clip_on=False, label="It chose to retrain")
     drift.set(
         xlabel="Requests", ylabel="Distance ratio, on all leavers so far", xlim=0, ylim=(0, 1.1)

@@ -43,7 +43,8 @@ def agreement(folder: Path) -> dict[str, Any]:
     """The largest difference of a logit, without adapters and with random ones."""
     found = {}
     for name in MODELS:
-        decoder = Decoder(checkpoints.architecture(source := hub.pin(name)), 8)
+        source = hub.pin(name)
+        decoder = Decoder(checkpoints.architecture(source), 8)
         model = checkpoints.with_base(next_token.as_model(decoder), source)
         (tokens,) = TextEncoder(source).tokens_of(["People have a right to be forgotten, and so"])
         like = jax.eval_shape(model.init_fn, jax.random.key(0))
@@ -70,7 +71,8 @@ def speed(folder: Path) -> dict[str, Any]:
     )
     ends = [time.perf_counter() for _ in federation.rounds(federation.init(0), _ROUNDS)]
     inputs, labels = federation.clients.read(np.arange(_COHORT * _ROWS))
-    np.savez(path := folder / "examples.npz", tokens=inputs["tokens"], labels=labels)
+    path = folder / "examples.npz"
+    np.savez(path, tokens=inputs["tokens"], labels=labels)
     theirs = _peer("speed", tofu.DISTILGPT2, str(path), _ROWS, _ROUNDS)
     return {
         "ours": labels.size / np.diff(ends).mean(),

@@ -82,7 +82,8 @@ def tune(trained: Trained) -> dict[str, float]:
 
 def report(trained: Trained, rates: dict[str, float]) -> dict[str, Any]:
     """Every method on the request that nothing was chosen on."""
-    request = Request(trained, REPORTED, exact := unlearning.forget(*trained, REPORTED, "retrain"))
+    exact = unlearning.forget(*trained, REPORTED, "retrain")
+    request = Request(trained, REPORTED, exact)
     removals = {"drop": request.remove("drop"), "retrain": exact}
     removals["coupled"] = request.remove(unlearning.coupled(witnesses=2))
     removals |= {name: request.remove(getattr(unlearning, name)(lr=x)) for name, x in rates.items()}

@@ -9,7 +9,7 @@ import numpy as np
 from experiments.leaderboard.federations import Setting
 from experiments.leaderboard.search import Knob, ladder
 from fedjax_unlearn import unlearning
-from fedjax_unlearn.evaluation.scoreboard import shaken
+from fedjax_unlearn.evaluation.scoreboard import perturbed
 from fedjax_unlearn.federated import ServerState
 from fedjax_unlearn.unlearning import Method, Request
 
@@ -37,7 +37,7 @@ def retrain_otherwise(share: float = 1.0, shake: bool = False) -> Method:
     """Controls: retraining for a share of the rounds, or from a start with noise of 1e-5."""
 
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
-        start = shaken(request.training.initial) if shake else request.training.initial
+        start = perturbed(request.training.initial) if shake else request.training.initial
         for step in request.retained.federation.rounds(start, round(share * int(state.round))):
             request.retained.count(step.sizes)
         return step.after._replace(round=np.int32(state.round)), {}

@@ -55,7 +55,8 @@ def _draw(axes: Axes, board: Board) -> None:
         return [board[label].values(key).mean() for key in ("cost", "distance_ratio")]
 
     for label, row in board.items():
-        if (name := label.split(",")[0].strip("`")) in _STYLES and not row.failures:
+        name = label.split(",")[0].strip("`")
+        if name in _STYLES and not row.failures:
             (cost, mean), ratios = means(label), row.values("distance_ratio")
             style: dict[str, Any] = {"markersize": 6.5, "linestyle": "", "label": name}
             style |= _STYLES[name]

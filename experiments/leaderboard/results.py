@@ -44,14 +44,17 @@ class Results:
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         text = path.read_text() if path.exists() else ""
-        if torn := text.rpartition("\n")[2]:  # A kill can cut the last line short.
-            path.write_text(text := text.removesuffix(torn))
+        torn = text.rpartition("\n")[2]
+        if torn:  # A kill can cut the last line short.
+            text = text.removesuffix(torn)
+            path.write_text(text)
         lines = map(json.loads, text.splitlines())
         self._path, self._known = path, {json.dumps(key): figures for *key, figures in lines}
 
     def get(self, key: list[Any], measure_fn: Callable[[], Figures]) -> Figures:
         """The recorded figures, which are measured first if there are none."""
-        if (name := json.dumps(key)) not in self._known:
+        name = json.dumps(key)
+        if name not in self._known:
             self._known[name] = {
                 measure: float(f"{value:.4g}") if isinstance(value, float) else value
                 for measure, value in measure_fn().items()

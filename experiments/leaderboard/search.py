@@ -78,7 +78,8 @@ def search(
         else:
             tried = np.array(list(scores))
             low, high = tried.min(0), tried.max(0)
-            if not (beyond := [one for one in untried(1) if np.any((one < low) | (one > high))]):
+            beyond = [one for one in untried(1) if np.any((one < low) | (one > high))]
+            if not beyond:
                 break
             point = nearest(beyond)
         scores[point] = score_fn(settings(point))

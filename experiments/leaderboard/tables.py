@@ -71,7 +71,8 @@ def _by_setting(boards: Mapping[str, Board], cell_fn: Callable[[Row, Row], str])
     def cell(board: Board, label: str) -> str:
         if label not in board:
             return ""
-        if failures := board[label].failures:
+        failures = board[label].failures
+        if failures:
             return "n/a" if failures == len(board[label].seeds) else f"failed on {failures}"
         return cell_fn(board[label], board[RETRAIN])
 

@@ -70,7 +70,8 @@ def main(_: Sequence[str]) -> None:
     recorded = json.loads((recording.RESULTS / "verdicts.json").read_text())
     rows = [row for own in recorded.values() for row in own]
     print(f"All {len(rows)} leavers:\n\n{markdown(rows)}")
-    if noisy := [row for row in rows if row["floor"] >= verdict.NEAR]:
+    noisy = [row for row in rows if row["floor"] >= verdict.NEAR]
+    if noisy:
         print(f"\nThe {len(noisy)} of them whose floor is 0.5 or more:\n\n{markdown(noisy)}")
 
 

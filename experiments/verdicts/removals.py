@@ -16,7 +16,7 @@ from fedjax_unlearn._internal.progress import silent
 from fedjax_unlearn._internal.tasks import task_of
 from fedjax_unlearn.audit import metrics
 from fedjax_unlearn.audit.metrics import Outputs
-from fedjax_unlearn.evaluation.scoreboard import Scoreboard, Trained, shaken
+from fedjax_unlearn.evaluation.scoreboard import Scoreboard, Trained, perturbed
 from fedjax_unlearn.federated.federation import train_until
 from fedjax_unlearn.runs import Run, requests
 from fedjax_unlearn.runs.session import Session
@@ -42,7 +42,8 @@ def cases(setting: str, folder: Path, seed: int) -> Iterator[Case]:
     with tempfile.TemporaryDirectory() as root:
         options = _options(setting, folder, Path(root))
         options |= {"seed": seed, "test_fraction": 0.2, "eval_every": 0}
-        Run.create(workdir := Path(root) / "sizes", **options)
+        workdir = Path(root) / "sizes"
+        Run.create(workdir, **options)
         members = Session(Store(workdir), silent, {}, {}).federation
         sizes = dict(zip(members.ids, members.clients.sizes.tolist(), strict=False))
         *between, largest = sorted(sizes, key=sizes.__getitem__)
@@ -53,7 +54,8 @@ def cases(setting: str, folder: Path, seed: int) -> Iterator[Case]:
             options["backdoor_clients"] = [between[-1]]
         else:
             leavers["another"] = other
-        Run.create(workdir := Path(root) / "run", **options).train()
+        workdir = Path(root) / "run"
+        Run.create(workdir, **options).train()
         run = Session(Store(workdir), silent, {}, {})
         for kind, client in leavers.items():
             yield Case(kind, client, sizes[client], *_removals(run, client))
@@ -64,7 +66,8 @@ def _options(setting: str, folder: Path, scratch: Path) -> dict[str, Any]:
         return {"dataset": setting, "data_dir": folder / setting, "rounds": 40} | _NON_IID
     if setting == "mnist":
         x, y = data.read_mnist(folder / setting).train.take(slice(12_000))
-        np.savez(path := scratch / "mnist.npz", x=x, y=y)
+        path = scratch / "mnist.npz"
+        np.savez(path, x=x, y=y)
         return {"dataset": path, "rounds": 50} | _NON_IID
     if setting == "mnist-writers":
         sample = {"num_clients": 100, "clients_per_round": 50, "model": "mlp", "rounds": 80}
@@ -87,7 +90,7 @@ def _removals(run: Session, client: str) -> tuple[str, dict[str, dict[str, Outpu
             unlearning.residual() if retained.model.tables else unlearning.coupled()
         )
     move, fresh = trees.minus(approximate.state.params, state.params), exact.federation
-    start = shaken(fresh.init(int(state.seed)))
+    start = perturbed(fresh.init(int(state.seed)))
     models: dict[str, Trained] = {
         "drop": (retained, state),
         "half": (retained, state._replace(params=trees.add_scaled(state.params, 0.5, move))),

@@ -38,27 +38,23 @@ def compare(
     """Scores the trained model, and what each method makes of it, as the `compare` command does.
 
     Args:
-        federation: As for `unlearning.forget`, as are the next three and `options`.
+        federation: The federation that trained the model, or the federation of the last removal.
         state: The trained state.
-        history: Its history.
-        leavers: Who or what goes.
-        methods: By default retraining, the controls, and those of `fedrecovery`, `residual` and
-            `auto` that can run. With retraining among them, each result says how near it came.
+        history: The history that came with the state.
+        leavers: Who or what goes, as for `unlearning.forget`.
+        methods: By default retraining, the controls, and whichever of `fedrecovery`, `residual` and
+            `auto` can run. If retraining is among them, each result has its distance from
+            retraining.
         held_out: Test `(inputs, labels)`, with `[n, ...]` arrays.
         continue_rounds: Rounds to train after each removal, with and without its guard.
-        **options: The noise and the guard.
+        **options: The noise and the guard, as for `unlearning.forget`.
 
     Returns:
         For each model its `method`, `stage`, `guard` and `metrics`.
 
     Examples:
-        >>> import numpy as np, optax
-        >>> from fedjax_unlearn.federated import Federation, Model, squared_error
-        >>> line = Model(lambda key: np.zeros(3), lambda w, x: x @ w, squared_error)
-        >>> examples = {f"C{i}": (np.eye(3), np.full(3, i / 2)) for i in range(3)}
-        >>> federation = Federation(line, examples, client_optimizer=optax.sgd(0.1), batch_size=3)
-        >>> state, history = federation.train(federation.init(seed=0), rounds=3)
-        >>> results = compare(federation, state, history, ["C2"], ["retrain", "drop"])
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> results = compare(*samples.trained(), ["C1"], ["retrain", "drop"])
         >>> [(one["method"], one["metrics"]["distance_ratio"]) for one in results]
         [('none', 1.0), ('retrain', 0.0), ('drop', 1.0)]
     """
@@ -75,7 +71,15 @@ def compare(
 
 
 class Comparison:
-    """What the methods of one comparison share."""
+    """Applies several methods to one request, and scores each result.
+
+    Args:
+        forget_set: What goes and what stays.
+        state: The trained state.
+        history: The history that came with the state.
+        board: The examples to score on.
+        progress: Told how far the work has come.
+    """
 
     def __init__(
         self,
@@ -87,7 +91,9 @@ class Comparison:
     ) -> None:
         if not forget_set.ids:
             raise InputError("Name what to forget, with `clients`, `rows` or `classes`.", KEYWORDS)
-        self._request, self._board, self._progress = (forget_set, state, history), board, progress
+        self._request = (forget_set, state, history)
+        self._board = board
+        self._progress = progress
         self._trained: Trained = forget_set.retained, state
         self._retrained: Trained | None = None
 
@@ -98,7 +104,15 @@ class Comparison:
         continue_rounds: int,
         named: bool,
     ) -> list[dict[str, Any]]:
-        """Unless `named`, methods that cannot run are left out, and controls do not train on."""
+        """Scores the trained model, each method's removal, and more rounds after each removal.
+
+        Args:
+            methods: The methods to compare.
+            options: The noise and the guard.
+            continue_rounds: Rounds to train after each removal, with and without its guard.
+            named: Whether the user named the methods. If not, a method that cannot run is left out,
+                and the controls do not train on.
+        """
         if continue_rounds < 0:
             raise InputError(
                 f"`continue_rounds` is {continue_rounds}; it must be 0 or more.",
@@ -128,7 +142,14 @@ class Comparison:
     def remove(
         self, method: Method | Policy, options: RemovalConfig, earlier: Iterable[Removal] = ()
     ) -> Removal:
-        """Applies a method. Unless it has a size, `noise` matches the largest earlier move."""
+        """Applies one method, without writing a new history.
+
+        Args:
+            method: The method.
+            options: The noise and the guard.
+            earlier: Other methods' removals. Unless the options give the noise a size, the noise
+                control is as large as the largest of their corrections.
+        """
         options = _options_for(method, options)
         if _is_noise(method) and options.noise_scale is None and options.epsilon is None:
             norms = [one.info["correction_norm"] for one in earlier if not one.method.exact]
@@ -140,24 +161,24 @@ class Comparison:
         return removal
 
     def trained(self) -> dict[str, Any]:
-        """The model as it is, with its measures during training."""
+        """Scores the trained model, with its curve during training."""
         curve = self._board.curve(self._trained, self._request[2])
         return self._result("none", "trained", self._trained) | {"curve": curve}
 
     def forgotten(self, name: str, removal: Removal) -> dict[str, Any]:
-        """The model straight after a removal."""
-        result = self._result(name, "forgotten", (removal.federation, removal.state))
-        details = {
-            key: getattr(removal, key) for key in ("noise", "cost", "estimated_error", "why")
-        }
-        return (
-            result
-            | details
-            | {"ran": removal.method.name, "settings": dict(removal.method.settings)}
-        )
+        """Scores the model straight after a removal.
 
-    def train_on(self, guard: str, removal: Removal, num_rounds: int) -> Iterator[Trained]:
-        """Trains on after a removal, under the earlier guards and, if it is named, this one's."""
+        Args:
+            name: The method's name in the result.
+            removal: From `remove`.
+        """
+        result = self._result(name, "forgotten", (removal.federation, removal.state))
+        for key in ("noise", "cost", "estimated_error", "why"):
+            result[key] = getattr(removal, key)
+        return result | {"ran": removal.method.name, "settings": dict(removal.method.settings)}
+
+    def _train_on(self, guard: str, removal: Removal, num_rounds: int) -> Iterator[Trained]:
+        """Yields the model after each further round."""
         federation, state = removal.federation, removal.state
         if guard == "none" and not removal.method.exact:
             federation = federation.replace(guards=self._trained[0].guards)
@@ -165,10 +186,19 @@ class Comparison:
         return ((federation, step.after) for step in steps)
 
     def go_on(self, name: str, guard: str, removal: Removal, num_rounds: int) -> dict[str, Any]:
-        """The model after `train_on`, with its measures on the way."""
+        """Trains on after a removal, and scores the model on the way and at the end.
+
+        Args:
+            name: The method's name in the result.
+            guard: The kind of the removal's guard, or `none` to train under the earlier guards
+                alone.
+            removal: From `remove`.
+            num_rounds: The rounds to train.
+        """
         model = removal.federation, removal.state
-        curve, marked = [self._board.point(model)], marks(num_rounds)
-        for done, model in enumerate(self.train_on(guard, removal, num_rounds), 1):
+        curve = [self._board.point(model)]
+        marked = marks(num_rounds)
+        for done, model in enumerate(self._train_on(guard, removal, num_rounds), 1):
             self._progress(f"Continuing after {name}, guard {guard}", done, num_rounds)
             if done in marked:
                 curve.append(self._board.point(model))
@@ -176,7 +206,12 @@ class Comparison:
         return result | {"metrics": self.measure(model, None), "curve": curve}
 
     def measure(self, model: Trained, goal: Trained | None) -> dict[str, Any]:
-        """A model's metrics and, if there is a retrained model, how close it is to that."""
+        """A model's metrics, and its distance from a retrained model.
+
+        Args:
+            model: The federation and the state to score.
+            goal: The retrained model, or `None` if there is none.
+        """
         metrics = self._board.metrics(model) | {"attack_auc": self._board.attack_auc(model)}
         return metrics | self._board.closeness(model, self._trained, goal) if goal else metrics
 
@@ -194,7 +229,7 @@ def _is_exact(method: Method | Policy) -> bool:
 
 
 def _options_for(method: Method | Policy, options: RemovalConfig) -> RemovalConfig:
-    """Retraining and the controls are only what their names say, whatever is asked for."""
+    """Retraining takes no noise or guard, and no control but the noise control takes noise."""
     if _is_exact(method):
         return RemovalConfig()
     if isinstance(method, Method) and method.is_control and not method.is_noise:

@@ -24,7 +24,7 @@ CURVE_GROUPS = ("forgotten", "unknown", "held_out", "backdoor")
 
 
 class Group(NamedTuple):
-    """Examples as a model takes them and, for ratings, those that RateLoss sums, by user."""
+    """Encoded examples. For ratings, also the rows that RateLoss sums, and their users."""
 
     inputs: PyTree = None
     labels: np.ndarray = np.empty(0)
@@ -37,7 +37,13 @@ GroupFn = Callable[[Any, str], Group]
 
 
 def thinned(group_fn: GroupFn, name: str, most: int) -> GroupFn:
-    """The same groups, with at most so many evenly spaced examples of one. Ratings stay whole."""
+    """The same groups, with evenly spaced examples of one large group. Ratings stay whole.
+
+    Args:
+        group_fn: The groups.
+        name: The group to thin.
+        most: The most examples that the group keeps.
+    """
 
     def thin(federation: Any, wanted: str) -> Group:
         group = group_fn(federation, wanted)
@@ -49,7 +55,12 @@ def thinned(group_fn: GroupFn, name: str, most: int) -> GroupFn:
 
 
 def of_forget_set(forget_set: ForgetSet, **others: tuple[PyTree, Any] | None) -> GroupFn:
-    """The groups of a federation in memory, with others by name as `(inputs, labels)`."""
+    """The groups of a federation in memory.
+
+    Args:
+        forget_set: What goes and what stays.
+        **others: Further groups by name, each as `(inputs, labels)` or `None`.
+    """
 
     def examples(federation: Federation) -> Group:
         clients = federation.clients
@@ -67,7 +78,14 @@ def of_population(
     unknown: Collection[str],
     forgotten: Forgotten | None,
 ) -> GroupFn:
-    """The groups of a data set, each encoded once for every federation's `encoder`."""
+    """The groups of a data set. Each group is encoded once for each federation's encoder.
+
+    Args:
+        population: The data set, split into clients.
+        members: The ids of the retained clients.
+        unknown: The ids of the clients that never trained.
+        forgotten: The rows that requests have removed, if any.
+    """
 
     @functools.cache
     def load(encoder: Encoding, name: str) -> Group:
@@ -86,13 +104,11 @@ def of_population(
         if not encoder.has_rate_loss or not len(sample.rows):
             return Group(*sample.examples)
         key = "rate", population.splits.seed
-        rated = np.concatenate(
-            [
-                own.start
-                + hashing.permutation(own.stop - own.start, *key, client)[:RATE_LOSS_ITEMS]
-                for client, own in sample.slices().items()
-            ]
-        )
+        rows = []
+        for client, own in sample.slices().items():
+            order = hashing.permutation(own.stop - own.start, *key, client)
+            rows.append(own.start + order[:RATE_LOSS_ITEMS])
+        rated = np.concatenate(rows)
         return Group(*sample.examples, rated, sample.owners[rated])
 
     return lambda federation, name: load(federation.backend.encoder, name)

@@ -19,13 +19,23 @@ def relearning(trained: Trained, inputs: PyTree, labels: np.ndarray) -> list[flo
     """The loss on every second example, before and after each step of Adam on the others.
 
     What a removal has only hidden comes back sooner than it does in a retrained model.
+
+    Args:
+        trained: The federation and the state to test.
+        inputs: The leavers' inputs, with `[n, ...]` leaves.
+        labels: The leavers' labels. With fewer than two examples, the result is `None`.
     """
     if len(labels) < 2:
         return None
-    (federation, state), rows = trained, np.arange(len(labels) // 2)
+    (federation, state) = trained
+    rows = np.arange(len(labels) // 2)
     pairs = 2 * rows[:: -(-len(rows) // _MOST_EXAMPLES)]
-    model, params, unseen = federation.model, state.params, trees.nth((inputs, labels), pairs + 1)
-    opt_state, size, losses = _ADAM.init(params), min(_BATCH, len(pairs)), []
+    model = federation.model
+    params = state.params
+    unseen = trees.nth((inputs, labels), pairs + 1)
+    opt_state = _ADAM.init(params)
+    size = min(_BATCH, len(pairs))
+    losses = []
     for step in range(STEPS + 1):
         losses.append(float(evaluate(model, params, state.stats, *unseen)[1].mean()))
         if step < STEPS:

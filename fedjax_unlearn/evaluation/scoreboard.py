@@ -17,17 +17,28 @@ from fedjax_unlearn.federated.model import evaluate
 Trained = tuple[Federation, ServerState]
 
 _CURVE_POINTS = 10
-_SHAKE = 1e-5
+_PERTURBATION = 1e-5
 
 
-def shaken(state: ServerState) -> ServerState:
-    """The state with noise of 1e-5. Retraining from it shows the floor of any distance."""
+def perturbed(state: ServerState) -> ServerState:
+    """Adds noise of 1e-5 to the parameters.
+
+    Training magnifies rounding errors. A retraining from this initialisation shows how near to the
+    exact retraining any method can be expected to come.
+
+    Args:
+        state: The state before round 0.
+    """
     noise = optax.tree.random_like(jax.random.key(0), state.params)
-    return state._replace(params=optax.tree.add_scale(state.params, _SHAKE, noise))
+    return state._replace(params=optax.tree.add_scale(state.params, _PERTURBATION, noise))
 
 
 def trivial(found: Outputs) -> dict[str, float]:
-    """The score of the best prediction that reads no input."""
+    """The score of the best prediction that reads no input.
+
+    Args:
+        found: A model's outputs on a group, with the labels.
+    """
     if found.task.has_classes:
         counts = np.bincount(found.labels[found.known], minlength=1)
         return {"trivial_accuracy": float(counts.max() / len(found.labels))}
@@ -39,7 +50,10 @@ def trivial(found: Outputs) -> dict[str, float]:
 
 
 def marks(num_rounds: int) -> set[int]:
-    """Evenly spaced rounds, from the first tenth to the last.
+    """The rounds at which a curve has a point: up to ten, evenly spaced.
+
+    Args:
+        num_rounds: The length of the curve.
 
     Examples:
         >>> sorted(marks(3))
@@ -49,21 +63,42 @@ def marks(num_rounds: int) -> set[int]:
 
 
 class Scoreboard:
-    """Groups of examples, and those of them that curves follow."""
+    """Scores models on named groups of examples.
+
+    Args:
+        group_fn: Gives each group.
+        curve_groups: The groups that curves follow.
+    """
 
     def __init__(self, group_fn: GroupFn, curve_groups: Collection[str] = CURVE_GROUPS) -> None:
-        self._group_fn, self._curve_groups = group_fn, curve_groups
+        self._group_fn = group_fn
+        self._curve_groups = curve_groups
 
     def sampling(self, name: str, most: int) -> "Scoreboard":
-        """The scoreboard with a sample of a large group."""
+        """The scoreboard that scores only a sample of one large group.
+
+        Args:
+            name: The group.
+            most: The most examples in the sample.
+        """
         return Scoreboard(thinned(self._group_fn, name, most), self._curve_groups)
 
     def num_examples(self, federation: Federation, groups: Collection[str]) -> int:
-        """How many examples an evaluation of these groups covers."""
+        """How many examples an evaluation of these groups covers.
+
+        Args:
+            federation: The federation whose encoder prepares the examples.
+            groups: The names of the groups to score on.
+        """
         return sum(len(self._group_fn(federation, name).labels) for name in groups)
 
     def outputs(self, model: Trained, groups: Collection[str] = GROUPS) -> dict[str, Outputs]:
-        """A model's outputs on each group that has examples."""
+        """A model's outputs on each group that has examples.
+
+        Args:
+            model: The federation and the state to score.
+            groups: The names of the groups to score on.
+        """
         federation, state = model
         found = {name: self._group_fn(federation, name) for name in groups}
         return {
@@ -75,7 +110,12 @@ class Scoreboard:
         }
 
     def scores(self, model: Trained, groups: Collection[str] = GROUPS) -> dict[str, Any]:
-        """Each group's measures."""
+        """Each group's measures.
+
+        Args:
+            model: The federation and the state to score.
+            groups: The names of the groups to score on.
+        """
         scores = {}
         for name, one in self.outputs(model, groups).items():
             scores[name] = metrics.summarize(one) | ({} if name == "backdoor" else trivial(one))
@@ -87,7 +127,12 @@ class Scoreboard:
         return scores
 
     def metrics(self, model: Trained, groups: Collection[str] = GROUPS) -> dict[str, Any]:
-        """The scores under the keys of `run --json`, such as `forgotten_loss` and `accuracy`."""
+        """The scores under the keys of `run --json`, such as `forgotten_loss` and `accuracy`.
+
+        Args:
+            model: The federation and the state to score.
+            groups: The names of the groups to score on.
+        """
         flat = dict.fromkeys(("retained_loss", "forgotten_loss", "unknown_loss"))
         for group, measures in self.scores(model, groups).items():
             for measure, value in measures.items():
@@ -99,7 +144,13 @@ class Scoreboard:
         return flat
 
     def closeness(self, model: Trained, nothing: Trained, retrained: Trained) -> dict[str, Any]:
-        """`gap_closed`, `distance` and `distance_ratio`, on the leavers' training examples."""
+        """`gap_closed`, `distance` and `distance_ratio`, on the leavers' training examples.
+
+        Args:
+            model: The federation and the state to score.
+            nothing: The unchanged model.
+            retrained: The retrained model.
+        """
         found = (self.outputs(one, ["forgotten"]) for one in (model, nothing, retrained))
         outputs = metrics.aligned([one["forgotten"] for one in found if one])
         if not outputs:
@@ -112,11 +163,20 @@ class Scoreboard:
         }
 
     def group(self, federation: Federation, name: str) -> tuple[Any, np.ndarray]:
-        """A group's inputs and labels."""
+        """A group's inputs and labels.
+
+        Args:
+            federation: The federation whose encoder prepares the examples.
+            name: The group.
+        """
         return self._group_fn(federation, name)[:2]
 
     def min_k_auc(self, model: Trained) -> float | None:
-        """Like `attack_auc`, for Min-K% on text."""
+        """The AUC of the Min-K% membership attack on text, or `None` for other data.
+
+        Args:
+            model: The federation and the state to score.
+        """
         scores = [one.by_heart().get("min_k") for one in self._members_and_others(model)]
         is_possible = len(scores) > 1 and all(one is not None for one in scores)
         return attacks.roc(*scores)["auc"] if is_possible else None  # type: ignore[arg-type]
@@ -126,12 +186,20 @@ class Scoreboard:
         return list(self.outputs(model, ["forgotten", *groups[:1]]).values())
 
     def attack_auc(self, model: Trained) -> float | None:
-        """Of the loss attack on the leavers' examples, if there are any that nobody trained on."""
+        """The AUC of the loss attack on the leavers' examples, or `None` without non-members.
+
+        Args:
+            model: The federation and the state to score.
+        """
         found = self._members_and_others(model)
         return attacks.roc(*(one.confidences() for one in found))["auc"] if len(found) > 1 else None
 
     def point(self, model: Trained) -> dict[str, Any]:
-        """The measures that a curve shows, with the round."""
+        """The measures that a curve shows, with the round.
+
+        Args:
+            model: The federation and the state to score.
+        """
         measures = self.metrics(model, self._curve_groups)
         return {"round": int(model[1].round)} | {
             k: v for k, v in measures.items() if v is not None and "trivial" not in k
@@ -140,9 +208,14 @@ class Scoreboard:
     def curve(
         self, model: Trained, history: History, rounds: Sequence[int] | None = None
     ) -> list[dict[str, Any]]:
-        """The measures at those of these rounds that the history holds, and now.
+        """The measures at some stored rounds, and now.
 
         A point is marked `estimated` where a removal has put its estimate in a round's place.
+
+        Args:
+            model: The federation and the state to score.
+            history: The history that ends in the model.
+            rounds: The rounds to score, if the history holds them. By default, those of `marks`.
         """
         federation, now = model
         points = []

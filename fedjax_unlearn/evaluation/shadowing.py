@@ -1,7 +1,7 @@
 """Shadow federations for the strong audit.
 
-They judge a method on this data: every shadow trains all its clients from round 0 with a seed of
-its own, and forgets them in one request.
+The shadows judge a method on this data, not one trained model. Each shadow trains all its clients
+from round 0 with a seed of its own, and forgets the leavers in one request.
 """
 
 from collections.abc import Callable
@@ -32,7 +32,20 @@ def strong_audit(
     num_shadows: int,
     progress: Progress,
 ) -> dict[str, Any]:
-    """U-LiRA, KLoM and the NeurIPS 2023 score, each beside what more retrainings get."""
+    """U-LiRA, KLoM and the NeurIPS 2023 score of a method, each beside that of retraining.
+
+    Args:
+        everyone: The federation with the leavers in it.
+        forget_set: What goes and what stays.
+        method: The method to judge.
+        options: The noise and the guard.
+        board: The examples to score on.
+        seed: Keys the shadows' seeds.
+        rounds: The rounds that each shadow trains.
+        num_shadows: The shadows in each of three sets: unlearned, retrained, and retrained again as
+            the reference.
+        progress: Told how far the work has come.
+    """
     retained = forget_set.retained.replace(backend=forget_set.retained.backend.refitted())
 
     def retrained(seed: int) -> Trained:
@@ -50,12 +63,7 @@ def strong_audit(
             model = train_fn(hashing.hash_of("shadow", seed, name, index) >> 32)
             confidences.append(board.outputs(model, ["forgotten"])["forgotten"].confidences())
             scores = board.scores(model, ["retained", "held_out"]).values()
-            qualities.append(
-                [
-                    one.get("accuracy", 1 / (one.get("rmse") or one.get("perplexity") or np.inf))
-                    for one in scores
-                ]
-            )
+            qualities.append([_quality(one) for one in scores])
             progress(f"Shadows: {name}", index + 1, num_shadows)
         return np.stack(confidences), float(np.prod(np.array(qualities, float).mean(0)))
 
@@ -76,3 +84,8 @@ def strong_audit(
             "score": score,
         }
     return results
+
+
+def _quality(scores: dict[str, Any]) -> float:
+    """A group's accuracy, or the inverse of its error: higher is better."""
+    return scores.get("accuracy", 1 / (scores.get("rmse") or scores.get("perplexity") or np.inf))

@@ -1,4 +1,4 @@
-"""Aggregators, which make one update of a cohort's, and the weighted sums behind the mean."""
+"""Aggregators, which combine a cohort's updates, and the weighted sums behind the mean."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -27,12 +27,13 @@ class Totals(NamedTuple):
 
 
 class Updates(NamedTuple):
-    """What an aggregator is given of one round.
+    """What an aggregator is given in one round.
 
     Attributes:
         totals: The weighted sums of the cohort's updates.
         weights: `[slots]`. It is 0 for an empty slot, and for an update that is not finite.
-        stacked: The `[slots, ...]` updates. A linear aggregator may get `None`.
+        stacked: The `[slots, ...]` updates. A slot whose weight is 0 may hold NaN. A linear
+            aggregator may get `None`.
         tables: The model's embedding leaves.
         num_drawn: How many clients were sampled, whether or not they delivered.
         key: In private training, a random key that nobody else learns.
@@ -47,12 +48,15 @@ class Updates(NamedTuple):
 
 
 class Aggregator(NamedTuple):
-    """A rule that makes one aggregate of a cohort's updates. It runs inside the compiled round.
+    """A rule that combines a cohort's updates into one. It runs inside the compiled round.
+
+    Removal methods that follow the stored rounds assume the weighted mean. Under any other rule,
+    `auto` retrains.
 
     Attributes:
         aggregate_fn: `Updates -> aggregate`, a tree like the parameters.
-        is_linear: Whether it reads the `totals` alone. A round then never holds all its updates at
-            once, and a removal can subtract a leaver's share from a stored round.
+        is_linear: Whether the rule reads only the `totals`. A round then never holds all its
+            updates at once.
 
     Examples:
         >>> updates, weights = jnp.array([[1.0], [2.0], [9.0]]), jnp.ones(3)
@@ -74,9 +78,11 @@ MEAN = Aggregator(_mean, is_linear=True)
 
 
 def as_aggregator(rule: Aggregator | Callable[[PyTree, Any], PyTree] | None) -> Aggregator:
-    """An aggregator from `None` for the mean, or from `(updates, weights) -> aggregate`.
+    """Converts the `aggregator` keyword of `fed_avg`.
 
-    Such a function gets `[slots, ...]` leaves, with zeros in each slot whose weight is 0.
+    Args:
+        rule: An `Aggregator`, `None` for the mean, or `(updates, weights) -> aggregate`. Such a
+            function gets `[slots, ...]` leaves, with zeros in each slot whose weight is 0.
     """
     if rule is None or isinstance(rule, Aggregator):
         return rule or MEAN
@@ -92,20 +98,36 @@ def as_aggregator(rule: Aggregator | Callable[[PyTree, Any], PyTree] | None) -> 
 
 
 def zero_totals(params: PyTree, tables: Sequence[Table]) -> Totals:
-    """The totals of nobody."""
+    """The totals of an empty cohort.
+
+    Args:
+        params: The model's parameters.
+        tables: The model's embedding leaves.
+    """
     leaves = trees.flatten(params)
     counts = {table.path: jnp.zeros(len(leaves[table.path]), jnp.float32) for table in tables}
     return Totals(jax.tree.map(jnp.zeros_like, trees.widen(params)), jnp.float32(0), counts)
 
 
 def weighted_sum(stacked: jax.Array, weights: jax.Array) -> jax.Array:
-    """Sums over the leading axes. A weight of zero drops a term, even one that is not finite."""
+    """Sums over the first axis. A weight of zero drops its term, even a term that is not finite.
+
+    Args:
+        stacked: `[clients, ...]` terms.
+        weights: `[clients]`, or `[clients, rows]` for a table.
+    """
     spread = weights.reshape(weights.shape + (1,) * (stacked.ndim - weights.ndim))
     return jnp.where(spread > 0, spread.astype(stacked.dtype) * stacked, 0).sum(0)
 
 
 def sum_updates(updates: PyTree, touched: dict[str, jax.Array], weights: jax.Array) -> Totals:
-    """The totals of `[clients, ...]` updates, of which those with weight zero are left out."""
+    """Adds up the updates of some clients.
+
+    Args:
+        updates: `[clients, ...]` leaves.
+        touched: For each table's path, `[clients, rows]`, whether the client trained that row.
+        weights: `[clients]`. A client of weight zero is left out.
+    """
     rows = {
         path: (seen & (weights > 0)[:, None]).astype(jnp.float32) for path, seen in touched.items()
     }
@@ -114,7 +136,12 @@ def sum_updates(updates: PyTree, touched: dict[str, jax.Array], weights: jax.Arr
 
 
 def subtract(totals: Totals, share: Totals) -> Totals:
-    """Takes some clients' share out. Where nobody is left, no rounding error is left either."""
+    """Takes some clients out of a cohort's sums. Where no client remains, the sum is exactly 0.
+
+    Args:
+        totals: The sums over a cohort.
+        share: The sums over the clients to take out.
+    """
     rest = jax.tree.map(jnp.subtract, totals, share)
 
     def clear(path: str, total: jax.Array) -> jax.Array:
@@ -125,7 +152,12 @@ def subtract(totals: Totals, share: Totals) -> Totals:
 
 @functools.partial(jax.jit, static_argnames="tables")
 def aggregate(totals: Totals, tables: tuple[Table, ...]) -> PyTree:
-    """The mean update, row by row for tables. It is zero for nobody."""
+    """The mean update, taken row by row in tables. It is zero for an empty cohort.
+
+    Args:
+        totals: The sums over a cohort.
+        tables: The model's embedding leaves.
+    """
     rules = {table.path: (table.gain, table.prior) for table in tables}
 
     def mean(path: str, total: jax.Array) -> jax.Array:
@@ -137,7 +169,13 @@ def aggregate(totals: Totals, tables: tuple[Table, ...]) -> PyTree:
 
 
 def weight_of(totals: Totals, path: str, leaf: jax.Array) -> jax.Array:
-    """The weight behind a leaf, in a shape that broadcasts against it."""
+    """The weight behind one leaf of the sums, in a shape that broadcasts against the leaf.
+
+    Args:
+        totals: The sums over a cohort.
+        path: The leaf's path.
+        leaf: The leaf.
+    """
     if path not in totals.row_counts:
         return totals.weight
     return totals.row_counts[path].reshape((-1,) + (1,) * (leaf.ndim - 1))

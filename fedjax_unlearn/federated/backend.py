@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -28,8 +28,29 @@ TrainCohortFn = Callable[[PyTree, Sequence[str], int], tuple[PyTree, Any]]
 """`(params, ids, round) -> (updates, weights)`, with one row for each id in every leaf."""
 
 
+class GuardSchedule(Protocol):
+    """What acts on the server's update after a removal. `unlearning.forget` provides it."""
+
+    def expiries(self) -> Collection[int]:
+        """The rounds at which the guard changes."""
+
+    def num_directions(self, round: int) -> int:
+        """About how many directions are protected in a round.
+
+        Args:
+            round: The round's number, from 0.
+        """
+
+    def during(self, round: int) -> Any:
+        """The guard of a round, which has an optax transform `tx` and its `state`.
+
+        Args:
+            round: The round's number, from 0.
+        """
+
+
 class Refit(NamedTuple):
-    """Carries a model over to an encoder that was fitted again, without the leavers.
+    """Converts a model to an encoder that was fitted again without the leavers.
 
     Attributes:
         backend: The same clients under the new encoder.
@@ -45,12 +66,22 @@ class Refit(NamedTuple):
 
 
 class Backend(abc.ABC):
-    """A federation's clients, and the way to have them train.
+    """Holds a federation's clients, and has them train.
+
+    To connect clients of your own, `Remote` is usually enough. A subclass sets `ids`, and
+    implements `clients`, `where`, `train_cohort` and `rounds`.
 
     Attributes:
         ids: The clients' ids, in text order.
-        model: The model, if its shape was fitted to the clients' data. It replaces a federation's.
+        model: The model, if its shape was fitted to the clients' data. It replaces the federation's
+            model.
         holds_examples: Whether `clients` has the examples, which most removal methods read.
+
+    Examples:
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> backend = samples.trained()[0].backend
+        >>> backend.where(backend.rows_of(["C2", "C5"])).ids
+        ('C2', 'C5')
     """
 
     ids: tuple[str, ...]
@@ -69,22 +100,48 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def where(self, chosen: np.ndarray) -> "Backend":
-        """The backend of the examples that an `[examples]` mask chooses."""
+        """The backend that has only some of the examples.
+
+        Args:
+            chosen: `[examples]`, true for the examples to keep.
+        """
 
     @abc.abstractmethod
     def train_cohort(
         self, model: Model, recipe: Recipe, state: ServerState, cohort: np.ndarray, **options: Any
     ) -> RoundRecord:
-        """The clients' half of a round. `Federation.train_cohort` lists the options."""
+        """Runs the clients' half of a round.
+
+        Args:
+            model: The model.
+            recipe: How the federation trains.
+            state: The state to start from.
+            cohort: The indices of the clients that train.
+            **options: `keep`, `work`, `updates` and `starts`, as for `Federation.train_cohort`; and
+                `sizes`, each client's number of examples in that round.
+        """
 
     @abc.abstractmethod
     def rounds(
         self, model: Model, recipe: Recipe, state: ServerState, guard_state: Any, until: int
     ) -> Iterator[Report]:
-        """Whole rounds, on the host. The recipe's server optimizer is chained with the guard."""
+        """Runs whole rounds, and yields a `Report` of each on the host.
+
+        Args:
+            model: The model.
+            recipe: How to train. Its server optimizer is a chain of the federation's and the guard.
+            state: The state to start from.
+            guard_state: The state of the guard, which no round changes.
+            until: The number of rounds that the last state has had.
+        """
 
     def during(self, timeline: Timeline, round: int) -> "Backend | None":
-        """The clients and examples that train in a round, or `None` if nobody has joined."""
+        """The clients and examples that train in a round, or `None` if nobody has joined.
+
+        Args:
+            timeline: Who is in training in each round.
+            round: The round's number, from 0.
+        """
         sizes = self.clients.sizes
         present = timeline.present(round, sizes)
         if np.array_equal(present, sizes):
@@ -93,15 +150,23 @@ class Backend(abc.ABC):
         return self.where(places < np.repeat(present, sizes)) if present.any() else None
 
     def refitted(self) -> "Backend":
-        """The backend with all that was fitted to data fitted again, to these clients alone."""
+        """The backend whose encoder is fitted again, to these clients' data alone."""
         return self
 
     def refit(self, state: ServerState) -> Refit | None:
-        """How to carry a model over to `refitted()`, or `None` if its layers do not allow that."""
+        """How to convert a model to `refitted()`, or `None` if its layers do not allow that.
+
+        Args:
+            state: The state to convert.
+        """
         return Refit(self)
 
     def rows_of(self, ids: Collection[str]) -> np.ndarray:
-        """`[examples]`, true for the examples that these clients own."""
+        """`[examples]`, true for the examples that some clients own.
+
+        Args:
+            ids: Those clients.
+        """
         return np.repeat([name in ids for name in self.ids], self.clients.sizes[: len(self.ids)])
 
 
@@ -109,7 +174,8 @@ class Remote(Backend):
     """Clients that train elsewhere, behind a function of yours.
 
     Pass it to `Federation` in place of the examples. The federation samples the cohorts, aggregates
-    and keeps the history. A removal that needs only ordinary rounds works, such as a retraining.
+    and keeps the history. A leaver is never asked to compute. So `retrain` always works, and `drop`
+    and `finetune` need a history of the kind `full` or `none`.
 
     Args:
         train_fn: `(params, ids, round) -> (updates, weights)`, one ordinary round on these clients.

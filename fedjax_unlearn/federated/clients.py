@@ -20,7 +20,7 @@ class Shards(NamedTuple):
 
 
 class Clients(NamedTuple):
-    """Every client's examples. Client `i` is the `i`-th id in text order.
+    """Every client's examples, packed into flat arrays. Client `i` has the `i`-th id in text order.
 
     Both axes end in padding: clients of size 0 and rows that belong to nobody.
 
@@ -28,9 +28,15 @@ class Clients(NamedTuple):
         inputs: `[rows, ...]` leaves.
         labels: `[rows]`.
         offsets: `[clients]`, each client's first row.
-        sizes: `[clients]`, its number of examples.
-        hashes: `[clients, 2]`, the 64-bit hash of its id as two `uint32`.
+        sizes: `[clients]`, each client's number of examples.
+        hashes: `[clients, 2]`, the 64-bit hash of each id as two `uint32`.
         keep: `[rows]`, whether each example may be trained on. `None` stands for all of them.
+
+    Examples:
+        >>> clients = pack_clients({"a": (np.zeros(1), np.zeros(1)), "b": (np.ones(2), np.ones(2))})
+        >>> inputs, labels = clients.read(clients.rows_of(np.array([1])))
+        >>> labels.tolist()
+        [1.0, 1.0]
     """
 
     inputs: PyTree
@@ -41,29 +47,46 @@ class Clients(NamedTuple):
     keep: Any = None
 
     def take(self, rows: jax.Array) -> tuple[PyTree, jax.Array]:
-        """The inputs and labels at these rows of the flat arrays."""
+        """Gathers inputs and labels on the device.
+
+        Args:
+            rows: `[n]` rows of the flat arrays.
+        """
         labels = self.labels.at[rows].get(mode="clip")
         if isinstance(self.inputs, Shards):
             return jax.tree.map(lambda x: x[rows % len(x)], self.inputs.inputs), labels
         return jax.tree.map(lambda x: x.at[rows].get(mode="clip"), self.inputs), labels
 
     def read(self, rows: np.ndarray) -> tuple[PyTree, np.ndarray]:
-        """Like `take`, on the host."""
+        """Gathers inputs and labels on the host, where they may be on disk.
+
+        Args:
+            rows: `[n]` rows of the flat arrays.
+        """
         return jax.tree.map(lambda x: x[rows], (self.inputs, self.labels))
 
     def rows_of(self, cohort: np.ndarray, sizes: np.ndarray | None = None) -> np.ndarray:
-        """On the host, the rows of these clients in turn; or of each, the first so many."""
+        """The rows of some clients, one client after another, on the host.
+
+        Args:
+            cohort: `[n]` indices of clients.
+            sizes: `[n]`, how many of each client's first rows to give. By default, all.
+        """
         offsets = np.asarray(self.offsets)[cohort]
         sizes = np.asarray(self.sizes)[cohort] if sizes is None else sizes
         return np.repeat(offsets - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
 
     def in_memory(self) -> "Clients":
-        """The clients with inputs that were left where they are read into padded arrays."""
+        """The same clients, with any memory-mapped inputs read into padded arrays."""
         rows = np.arange(len(self.labels)).clip(max=max(int(self.sizes.sum()) - 1, 0))
         return self._replace(inputs=jax.tree.map(lambda x: x[rows], self.inputs))
 
     def num_kept(self, chunk: jax.Array) -> jax.Array:
-        """`[width]`, how many examples each of these clients may train on; 0 for index -1."""
+        """`[width]`, how many examples each client may train on.
+
+        Args:
+            chunk: `[width]` indices of clients. An index of -1 counts 0.
+        """
         sizes = jnp.where(chunk < 0, 0, self.sizes[chunk])
         if self.keep is None:
             return sizes
@@ -78,9 +101,12 @@ class Clients(NamedTuple):
 
 
 def pack_clients(examples: Mapping[Any, tuple[PyTree, Any]]) -> Clients:
-    """Packs `{id: (inputs, labels)}` into host arrays; `jax.device_put` the result once.
+    """Packs clients into host arrays. For a bare `fed_avg` round, `jax.device_put` them once.
 
     The result depends on the ids as text and on the examples, not on the mapping's order.
+
+    Args:
+        examples: `{id: (inputs, labels)}`, with `[n, ...]` leaves.
 
     Examples:
         >>> clients = pack_clients({"b": (np.ones((3, 2)), np.ones(3)),
@@ -104,7 +130,14 @@ def pack_clients(examples: Mapping[Any, tuple[PyTree, Any]]) -> Clients:
 
 
 def lay_out(ids: Sequence[Any], sizes: np.ndarray, inputs: PyTree, labels: np.ndarray) -> Clients:
-    """Packs examples that already stand in the text order of their ids. Inputs are not touched."""
+    """Packs examples that are already concatenated, client by client.
+
+    Args:
+        ids: The clients' ids, in text order.
+        sizes: `[clients]`, their numbers of examples.
+        inputs: `[rows, ...]` leaves. They are neither copied nor padded.
+        labels: `[rows]`.
+    """
     hashes = np.array([hashing.hash_of(name) for name in ids], "<u8").view("<u4").reshape(-1, 2)
     sizes = sizes.astype(np.int32)
     offsets = np.cumsum(sizes, dtype=np.int32) - sizes
@@ -113,6 +146,9 @@ def lay_out(ids: Sequence[Any], sizes: np.ndarray, inputs: PyTree, labels: np.nd
 
 def padded_size(size: int) -> int:
     """Rounds a length up, so that a few clients more or fewer seldom mean another compile.
+
+    Args:
+        size: The length.
 
     Examples:
         >>> [padded_size(n) for n in (3, 100, 60_000)]

@@ -23,14 +23,14 @@ class Slots(NamedTuple):
     """What each client of a cohort did. Every leaf is `[slots, ...]`.
 
     Attributes:
-        weights: Its weight in the aggregate; zero for an empty slot, a client that kept no
-            example, or an update that is not finite.
-        norms: The norm of its update.
-        losses: Its mean training loss.
-        updates: Its update, if updates are kept.
-        touched: The rows of each table that it trained, if updates are kept.
-        num_kept: The size of its subset, if it trained on one.
-        judged: What the server made of its model, if a selector asks for that.
+        weights: The client's weight in the aggregate. It is zero for an empty slot, for a client
+            that kept no example, and for an update that is not finite.
+        norms: The norm of the client's update.
+        losses: The client's mean training loss.
+        updates: The client's update, if updates are kept.
+        touched: The rows of each table that the client trained, if updates are kept.
+        num_kept: How many examples the client trained on, if that may be fewer than it has.
+        judged: What a selector's `judge_fn` gave for the client's trained model.
     """
 
     weights: jax.Array
@@ -67,26 +67,48 @@ class CohortTrainer:
     judge_fn: Callable[[Broadcast], PyTree] | None = None
 
     def train(self, sent: Broadcast, clients: Clients, cohort: jax.Array) -> CohortResult:
-        """Trains the `[slots]` clients of a cohort, in which `NOBODY` marks an empty slot."""
+        """Trains every client of a cohort.
+
+        Args:
+            sent: What the server sent to the round's clients.
+            clients: The packed clients.
+            cohort: `[slots]` indices of clients. `NOBODY` marks an empty slot.
+        """
         return self.on_devices(CohortTrainer._train_slots, sent, clients, cohort)
 
     def on_devices(
         self, fn: Callable[..., Any], sent: Broadcast, clients: Clients, cohort: Any, *args: Any
     ) -> Any:
-        """Sums `fn(trainer, sent, clients, cohort, *args, slots)` over the devices' own slots."""
+        """Runs a function on each device's share of a cohort, and sums the results.
+
+        Args:
+            fn: `(trainer, sent, clients, cohort, *args, slots) -> arrays`, for a device's
+                `[chunks, width]` slots.
+            sent: What the server sent to the round's clients.
+            clients: The packed clients.
+            cohort: `[slots]` indices of clients. `NOBODY` marks an empty slot.
+            *args: Passed on to `fn`.
+        """
 
         # Frozen leaves go in as arguments: a device cannot index one that is only closed over.
         def with_model(model: Model, *args: Any) -> Any:
             local = dataclasses.replace(self.local, model=model)
             return fn(dataclasses.replace(self, local=local), *args)
 
-        slots, arguments = self.deal(sent, clients, cohort), (sent, clients, cohort, *args)
+        slots = self.deal(sent, clients, cohort)
+        arguments = (sent, clients, cohort, *args)
         return placement.sum_over_devices(
             with_model, self.mesh, slots, self.local.model, *arguments
         )
 
     def deal(self, sent: Broadcast, clients: Clients, cohort: jax.Array) -> jax.Array:
-        """`[devices, chunks, width]` slot numbers: who runs where, and beside whom."""
+        """`[devices, chunks, width]` slot numbers: where each client runs, and in which chunk.
+
+        Args:
+            sent: What the server sent to the round's clients.
+            clients: The packed clients.
+            cohort: `[slots]` indices of clients. `NOBODY` marks an empty slot.
+        """
         width = placement.chunk_width(self.chunk_size, sent.params, len(cohort), self.mesh)
         sizes = jnp.where(cohort == NOBODY, 0, clients.sizes[cohort])
         return placement.deal(sizes, width, self.mesh.size)

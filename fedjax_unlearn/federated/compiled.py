@@ -57,8 +57,10 @@ class Compiled(Backend):
         stream: bool | None = None,
         rounds_per_dispatch: int | None = None,
     ) -> None:
-        self.ids, self._given = tuple(ids), (clients, selector)
-        self._stream, self._rounds_per_dispatch = stream, rounds_per_dispatch
+        self.ids = tuple(ids)
+        self._given = (clients, selector)
+        self._stream = stream
+        self._rounds_per_dispatch = rounds_per_dispatch
         self._feeds: dict[Mesh, Feed] = {}
 
     def load(self) -> tuple[Any, Selector | None]:
@@ -71,7 +73,7 @@ class Compiled(Backend):
 
     @property
     def clients(self) -> Clients:
-        """Get at the examples with `read`, since they may still be on disk."""
+        """The packed clients. Use `Clients.read`, since the examples may still be on disk."""
         return self._loaded[0]
 
     @property
@@ -88,7 +90,8 @@ class Compiled(Backend):
     def rounds(
         self, model: Model, recipe: Recipe, state: ServerState, guard_state: Any, until: int
     ) -> Iterator[Report]:
-        feed, sizes = self._feed(recipe), self.clients.sizes[: len(self.ids)]
+        feed = self._feed(recipe)
+        sizes = self.clients.sizes[: len(self.ids)]
         state, guard_state = placement.agreed((state, guard_state), feed.mesh)
         fixed = stepping.Fixed(model, guard_state, self.selector and self.selector.data)
         check_batches(state.stats, sizes, recipe.batch_size)
@@ -102,11 +105,8 @@ class Compiled(Backend):
         recipe, state = self._with_selectors(model, recipe, state)
         most = self._rounds_per_dispatch
         for after, info, finite in stepping.dispatch(recipe, state, feed, fixed, until, most):
-            yield (
-                after._replace(selectors=selectors.keep(after.selectors, self.clients)),
-                info,
-                finite,
-            )
+            by_hash = selectors.keep(after.selectors, self.clients)
+            yield after._replace(selectors=by_hash), info, finite
 
     def train_cohort(  # type: ignore[override]
         self,
@@ -121,24 +121,40 @@ class Compiled(Backend):
         updates: bool,
         starts: Sequence[PyTree] | None,
     ) -> RoundRecord:
-        """Trains a few slots to a call. The clients have only their first `sizes` examples."""
-        feed, recipe = self._feed(recipe), self._sized(model, recipe)
+        """Trains a few cohort slots in each compiled call.
+
+        Args:
+            model: The model.
+            recipe: How the federation trains.
+            state: The state to start from.
+            cohort: The indices of the clients that train.
+            sizes: `[clients]`. Each client trains on only so many of its first examples.
+            keep: `[rows]`, the examples that may be trained on.
+            work: The share of their usual steps that the clients take.
+            updates: Whether the record holds each client's update.
+            starts: Each client's own parameters to start from.
+        """
+        feed = self._feed(recipe)
+        recipe = self._sized(model, recipe)
         programs.make_room(state.params)
         start = jax.device_get(state._replace(opt_state=(), selectors=None))
         start = start._replace(round=np.int32(start.round))
         few = len(cohort) * optax.tree.size(start.params) <= _FEW_NUMBERS
-        each = updates or few or starts is not None
-        width = max(_SLOTS, feed.mesh.size) if each else max(32, padded_size(len(cohort)))
-        recipe = recipe._replace(server_optimizer=FED_AVG, keep_updates=each, aggregator=None)
+        keeps_each = updates or few or starts is not None
+        width = max(_SLOTS, feed.mesh.size) if keeps_each else max(32, padded_size(len(cohort)))
+        recipe = recipe._replace(server_optimizer=FED_AVG, keep_updates=keeps_each, aggregator=None)
         if recipe.chunk_size:  # An empty slot of a chunk takes as long as a client.
             recipe = recipe._replace(chunk_size=min(recipe.chunk_size, padded_size(len(cohort))))
-        parts, then = [], feed.clients._replace(sizes=sizes)
+        parts, present = [], feed.clients._replace(sizes=sizes)
         for first in range(0, max(len(cohort), 1), width):
             slots, shipment = _send(recipe, feed, start, cohort[first : first + width], width)
             clients = shipment.clients._replace(keep=None if keep is None else keep[shipment.rows])
             if sizes is not feed.clients.sizes:
                 clients = clients._replace(sizes=np.where(slots == NOBODY, 0, sizes[slots]))
-            own = [*(starts or ())[first : first + width], *[start.params] * width][:width]
+            stacked = None
+            if keeps_each:
+                own = [*(starts or ())[first : first + width], *[start.params] * width][:width]
+                stacked = jax.tree.map(lambda p, *x: np.stack(x, dtype=p.dtype), start.params, *own)
             totals, _, done = _train_cohort(
                 recipe,
                 model,
@@ -146,21 +162,27 @@ class Compiled(Backend):
                 clients,
                 np.where(slots == NOBODY, NOBODY, np.arange(width, dtype=np.int32)),
                 None if work is None else np.float32(work),
-                jax.tree.map(lambda p, *x: np.stack(x, dtype=p.dtype), start.params, *own)
-                if each
-                else None,
+                stacked,
             )
             done = done if updates else done._replace(updates=None, touched=None)
             info = RoundInfo(slots, done, totals, keep)  # type: ignore[arg-type]
-            parts.append(records.record_round(start, info, then))
+            parts.append(records.record_round(start, info, present))
         return records.join(parts)
 
     def scores(self, model: Model, recipe: Recipe, state: ServerState) -> np.ndarray:
-        """`[examples]`, the probability that each is trained on in its client's next round."""
-        feed, data = self._feed(recipe), self.selector and self.selector.data
+        """`[examples]`, the probability that each example is trained on in its client's next round.
+
+        Args:
+            model: The model.
+            recipe: How the federation trains.
+            state: The server's state.
+        """
+        feed = self._feed(recipe)
+        data = self.selector and self.selector.data
         recipe, state = self._with_selectors(model, recipe, state)
         num_clients = len(self.ids)
-        state, indices = jax.device_get(state), np.arange(num_clients)
+        state = jax.device_get(state)
+        indices = np.arange(num_clients)
         found = np.zeros(feed.clients.sizes.sum(), np.float32)
         width = min(_SLOTS_SCORED, padded_size(num_clients))
         for part in np.split(indices, indices[_SLOTS_SCORED::_SLOTS_SCORED]):
@@ -203,7 +225,13 @@ class Compiled(Backend):
 
 @functools.partial(jax.jit, static_argnums=0)
 def init(recipe: Recipe, model: Model, *args: Any) -> ServerState:
-    """`Algorithm.init`, compiled."""
+    """`Algorithm.init`, compiled.
+
+    Args:
+        recipe: How the federation trains.
+        model: The model.
+        *args: The seed and, under a selector, the clients.
+    """
     return recipe.algorithm(model).init(*args)
 
 
@@ -227,7 +255,13 @@ def _scores(recipe: Recipe, model: Model, *args: Any) -> jax.Array:
 
 
 def bytes_per_client(model: Model, clients: Clients, batch_size: int) -> int:
-    """Of one local step, with its activations. Nothing is allocated to find out."""
+    """The memory that one client's local step takes, activations included, by the compiler's count.
+
+    Args:
+        model: The model.
+        clients: The packed clients.
+        batch_size: Examples in a local step.
+    """
     leaves, structure = jax.tree.flatten((clients.inputs, clients.labels))
     batch = tuple(jax.ShapeDtypeStruct((batch_size, *x.shape[1:]), x.dtype) for x in leaves)
     return _measured(model, structure, batch)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,7 +16,7 @@ from fedjax_unlearn._internal.accounting import UNBOUNDED, Spending
 from fedjax_unlearn._internal.errors import InputError, name_some, require_among
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import compiled, records, schedule
-from fedjax_unlearn.federated.backend import Backend
+from fedjax_unlearn.federated.backend import Backend, GuardSchedule
 from fedjax_unlearn.federated.clients import Clients, pack_clients
 from fedjax_unlearn.federated.history import Draft, History
 from fedjax_unlearn.federated.model import Model, check_labels
@@ -31,27 +31,14 @@ _ROUNDS_PER_CHECKPOINT, _MOST_STATE = 32, 4
 UNGUARDED = optax.identity()
 
 
-class GuardSchedule(Protocol):
-    """What acts on the server's update after a removal. `unlearning.forget` provides it."""
-
-    def expiries(self) -> Collection[int]:
-        """The rounds at which the guard changes."""
-
-    def num_directions(self, round: int) -> int:
-        """About how many directions are protected in this round."""
-
-    def during(self, round: int) -> Any:
-        """The guard of that round: an optax transform `tx`, and its `state`."""
-
-
 class Step(NamedTuple):
-    """One round, on the host.
+    """One trained round, on the host.
 
     Attributes:
-        federation: The clients that had joined by then.
+        federation: The clients that had joined by that round.
         before: The state that the round started from.
-        after: The state that it ended in.
-        info: What it reported.
+        after: The state that the round ended in.
+        info: What the round reported.
     """
 
     federation: "Federation"
@@ -71,7 +58,7 @@ class Step(NamedTuple):
 
 
 class Federation:
-    """A model, its clients by id, and how they train. No method changes it, or writes a file.
+    """A model, its clients by id, and how they train. It is immutable, and writes no file.
 
     Randomness is keyed by the seed, the round and a client's id, so taking a client away changes
     nobody else's batches, and only its own slot in a cohort.
@@ -157,11 +144,15 @@ class Federation:
 
     @property
     def clients(self) -> Clients:
-        """The packed examples, on the host. Get at them with `read`: they may still be on disk."""
+        """The packed clients. Use `Clients.read`, since the examples may still be on disk."""
         return self.backend.clients
 
     def init(self, seed: int) -> ServerState:
-        """The state before round 0. The `seed` keys the parameters, the cohorts and the batches."""
+        """The state before round 0.
+
+        Args:
+            seed: Keys the initial parameters, the cohorts and the batches.
+        """
         # Nothing else bears on the initial state, so nothing else compiles this again.
         recipe = Recipe(*self.recipe[:2], batch_size=1, table_lr=self.recipe.table_lr)
         return compiled.init(recipe, self.model, np.uint32(seed))
@@ -174,7 +165,8 @@ class Federation:
         Args:
             state: The state to go on from.
             rounds: How many rounds to add.
-            history: The history that came with the state. By default one starts at its round.
+            history: The history that came with the state. By default, a new history starts at the
+                state's round.
 
         Returns:
             The state after those rounds, and the history with them.
@@ -262,16 +254,16 @@ class Federation:
         updates: bool = True,
         starts: Sequence[PyTree] | None = None,
     ) -> RoundRecord:
-        """The clients' half of a round. One whose update is not finite is missing from the record.
+        """Runs the clients' half of a round, and reads only those clients' examples.
 
-        Only these clients' examples are read.
+        A client whose update is not finite is missing from the record.
 
         Args:
             state: The model to start from. Its `seed` and `round` key the batches.
             cohort: The indices of the clients that train, in the order of the record.
-            keep: `[rows]`, the examples that they may train on.
-            work: The share of their usual steps.
-            loss_fn: In place of the model's. Pass the same object each time, or it recompiles.
+            keep: `[rows]`, the examples that the clients may train on.
+            work: The share of their usual steps that the clients take.
+            loss_fn: Replaces the model's loss. Each new function object compiles the round again.
             updates: Whether the record holds each client's update beside the totals.
             starts: Each client's own parameters to start from. A client may then appear twice.
         """
@@ -291,34 +283,55 @@ class Federation:
         )
 
     def cohorts(self, seed: Any, rounds: Iterable[int]) -> Iterator[np.ndarray]:
-        """For each of these `rounds`, the indices of the clients that it samples under a `seed`."""
+        """Yields the indices of the clients that each round samples.
+
+        Args:
+            seed: The run's seed.
+            rounds: The rounds' numbers.
+        """
         for round in rounds:
             present = self.clients._replace(sizes=self.timeline.present(round, self.clients.sizes))
             yield schedule.cohort_of(present, seed, round, self.recipe.clients_per_round)
 
     def epsilon(self, rounds: int, delta: float) -> float:
-        """Each client's ε at `delta` once the model has had so many `rounds`; without noise, inf.
+        """Each client's ε, which is infinite without noise.
 
-        A removal's federation includes what was spent up to that removal, and by it.
+        A removal's federation includes the privacy spent before the removal, and by the removal.
+
+        Args:
+            rounds: The number of rounds that the model has had.
+            delta: The δ at which ε is given.
         """
         past = self.lineage
         return past.spending.plus(spending(self, past.round, rounds)).epsilon(delta)
 
     def without(self, ids: Iterable[Any]) -> "Federation":
-        """The federation that never had the clients with these `ids`."""
+        """The federation that never had some clients.
+
+        Args:
+            ids: The clients to leave out.
+        """
         gone = {str(name) for name in ([ids] if isinstance(ids, str | int) else ids)}
         require_among(sorted(gone), self.ids, "this federation")
         return self.where(~self.backend.rows_of(gone)) if gone else self
 
     def where(self, chosen: np.ndarray) -> "Federation":
-        """The federation of the examples that the `[examples]` mask has `chosen`."""
+        """The federation that has only some of the examples.
+
+        Args:
+            chosen: `[examples]`, true for the examples to keep.
+        """
         if not chosen.any():
             raise InputError("That would leave no client and no model. Keep at least one.")
         timeline = self.timeline.where(chosen, self.clients.sizes)
         return self.replace(backend=self.backend.where(chosen), timeline=timeline)
 
     def replace(self, **attributes: Any) -> "Federation":
-        """A copy with other `attributes`. A backend that was fitted to data brings its model."""
+        """A copy with some attributes changed. A backend that was fitted to data brings its model.
+
+        Args:
+            **attributes: The new values, by name.
+        """
         other = copy.copy(self)
         vars(other).update(attributes)
         other.model = other.backend.model or other.model
@@ -326,7 +339,12 @@ class Federation:
 
 
 def first_state(federation: Federation, seed: int) -> ServerState:
-    """The state before round 0, with embedding rows only for the first clients to train."""
+    """The state before round 0, with embedding rows only for the first clients to train.
+
+    Args:
+        federation: The clients, and how they train.
+        seed: The run's seed.
+    """
     stages = _stages(federation, 0, max(federation.timeline.changes()) + 1)
     return next((stage for stage, _ in stages if stage), federation).init(seed)
 
@@ -338,7 +356,15 @@ def train_until(
     on_step: Callable[[Step], object],
     into: Draft | None = None,
 ) -> ServerState:
-    """The state after `Federation.rounds`, with rows for clients that have joined since."""
+    """Trains up to a round, and adds embedding rows for the clients that join from then on.
+
+    Args:
+        federation: The clients, and how they train.
+        state: The state to start from.
+        until: The number of rounds that the result has had.
+        on_step: Told of each round.
+        into: A draft of a history, which gets the record of each round.
+    """
     for step in federation.rounds(state, until, into=into):
         on_step(step)
         state = step.after
@@ -346,7 +372,12 @@ def train_until(
 
 
 def with_all_rows(federation: Federation, state: ServerState) -> ServerState:
-    """Adds initial embedding rows for the clients and items that joined after `state` was made."""
+    """Adds initial embedding rows for the clients and items that joined after `state` was made.
+
+    Args:
+        federation: The clients, and how they train.
+        state: A state of that federation, from an earlier round.
+    """
     if not (federation.backend.model and federation.model.tables):
         return state
     grown = trees.fill(federation.init(state.seed), trees.flatten(jax.device_get(state)))
@@ -354,7 +385,13 @@ def with_all_rows(federation: Federation, state: ServerState) -> ServerState:
 
 
 def spending(federation: Federation, start: int, until: int) -> Spending:
-    """The privacy that training from one round up to another spends."""
+    """The privacy that some rounds of training spend.
+
+    Args:
+        federation: The clients, and how they train.
+        start: The first round.
+        until: The round after the last.
+    """
     recipe = federation.recipe
     if not recipe.noise_multiplier:
         return UNBOUNDED
@@ -365,8 +402,9 @@ def spending(federation: Federation, start: int, until: int) -> Spending:
 def _stages(
     federation: Federation, start: int, until: int
 ) -> Iterator[tuple[Federation | None, int]]:
-    """Who trains up to which round, as clients join and guards expire."""
-    timeline, guards = federation.timeline, federation.guards
+    """Cuts the rounds where clients join or guards expire. Yields each part's clients and end."""
+    timeline = federation.timeline
+    guards = federation.guards
     cuts = {*timeline.changes(), *(guards.expiries() if guards else ()), until}
     for stop in sorted(cut for cut in cuts if start < cut <= until):
         backend = federation.backend.during(timeline, start)
@@ -379,7 +417,7 @@ def _stages(
 
 
 def _record(step: Step, changes: Collection[int]) -> RoundRecord:
-    """Now and then it holds the server optimizer's state, so that a retraining can start there."""
+    """A step's record. Some hold the server optimizer's state, so a retraining can start there."""
     before = step.before
     record = records.record_round(before, step.info, step.federation.clients)
     if record.round % _ROUNDS_PER_CHECKPOINT and record.round not in changes:
@@ -389,7 +427,7 @@ def _record(step: Step, changes: Collection[int]) -> RoundRecord:
 
 
 def _as_arrays(inputs: PyTree, labels: Any) -> tuple[PyTree, np.ndarray]:
-    """Lists and data frames too."""
+    """Converts lists and data frames to arrays."""
     return jax.tree.map(np.asarray, (inputs, labels), is_leaf=lambda x: isinstance(x, list))
 
 

@@ -20,12 +20,12 @@ _MOST_PADDING = 1 << 24
 
 
 class Shipment(NamedTuple):
-    """One cohort as `Clients` of its own, in which a client's index is its slot.
+    """One cohort's examples on the devices, as `Clients` in which a client's index is its slot.
 
     Attributes:
         cohort: `[slots]`, the index of each slot's client among all clients, or -1.
         clients: On the devices. Each device holds the inputs of the clients that it will train.
-        rows: For each of their rows, the row among all examples, or -1.
+        rows: For each row of `clients`, its row among all examples, or -1.
     """
 
     cohort: np.ndarray
@@ -33,14 +33,20 @@ class Shipment(NamedTuple):
     rows: np.ndarray
 
     def spread(self, values: jax.Array, num_rows: int) -> np.ndarray:
-        """One value for each of the cohort's rows, as one for each of all rows."""
-        spread, used = np.zeros(num_rows, values.dtype), self.rows >= 0
+        """Scatters values for the cohort's rows into an array for all rows, with zeros elsewhere.
+
+        Args:
+            values: One value for each row of `clients`.
+            num_rows: The length of the result.
+        """
+        spread = np.zeros(num_rows, values.dtype)
+        used = self.rows >= 0
         spread[self.rows[used]] = np.asarray(values)[used]
         return spread
 
 
 class Feed:
-    """Packed clients on the host, and their way to a mesh. Either way gives the same sums.
+    """Sends packed clients from the host to the devices. Streaming does not change any sum.
 
     Args:
         clients: A leaf of their inputs needs only `shape`, `dtype` and indexing by an array, so it
@@ -51,7 +57,8 @@ class Feed:
     """
 
     def __init__(self, clients: Clients, mesh: Mesh, stream: bool | None = None) -> None:
-        self.clients, self.mesh = clients, mesh
+        self.clients = clients
+        self.mesh = mesh
         self._capacity = 0
         self._last: Shipment | None = None
         self._stream = _should_stream(clients, mesh) if stream is None else stream
@@ -62,15 +69,26 @@ class Feed:
         return None if self._stream else placement.replicate(_rounded_up(self.clients), self.mesh)
 
     def deal(self, cohort: np.ndarray, width: int) -> np.ndarray:
-        """`[devices, chunks, width]`, the slots as a round will deal them."""
+        """`[devices, chunks, width]` slot numbers, as the compiled round will deal them.
+
+        Args:
+            cohort: `[slots]` indices of clients. `NOBODY` marks an empty slot.
+            width: Clients in a chunk.
+        """
         sizes = np.where(cohort == NOBODY, 0, self.clients.sizes[cohort])
         return np.asarray(_deal(sizes, width, self.mesh.size))
 
     def send(self, cohort: np.ndarray, slots: np.ndarray, coarse: bool = False) -> Shipment:
         """Sends a cohort to the devices. A host reads only the rows of its own devices.
 
-        Each new size of the buffers is a new compile. So they only grow, with room to spare; or
-        have one of a few `coarse` sizes, which other federations' cohorts then share.
+        Each new size of the buffers compiles the round again, so they only grow, with room to
+        spare.
+
+        Args:
+            cohort: `[slots]` indices of clients. `NOBODY` marks an empty slot.
+            slots: From `deal`.
+            coarse: Whether to pad to one of a few fixed sizes instead, so that other federations'
+                cohorts share the compiled program.
         """
         if not coarse and self._last is not None and np.array_equal(self._last.cohort, cohort):
             return self._last
@@ -82,7 +100,8 @@ class Feed:
             everyone = np.count_nonzero(sizes) == np.count_nonzero(source.sizes)
             self._capacity = padded_size(needed + 1 if everyone else 1 + needed * 5 // 4)
         capacity = _coarse_size(needed + 1, source) if coarse else self._capacity
-        rows, offsets = np.full(len(shares) * capacity, -1), np.zeros_like(sizes)
+        rows = np.full(len(shares) * capacity, -1)
+        offsets = np.zeros_like(sizes)
         for device, own in enumerate(shares):
             start = device * capacity
             offsets[own] = start + np.cumsum(sizes[own]) - sizes[own]

@@ -1,7 +1,8 @@
-"""The records of a federation's rounds and requests, which is all that a removal needs of the past.
+"""The records of a federation's rounds and requests: all that a removal needs of the past.
 
-It grows with rounds × trained parameters, and not with clients: a leaver's updates are computed
-again when it leaves. This history is in memory. A stored run's is on disk, behind the same methods.
+A history grows with rounds × trained parameters, and not with clients, since a leaver's updates are
+computed again when it leaves. This history is in memory. A stored run has a subclass that streams
+from disk.
 """
 
 import dataclasses
@@ -22,8 +23,9 @@ class PastRequest(NamedTuple):
     """What a request did to the history. The fields are keys of a ledger's entry.
 
     Attributes:
-        round: The number of rounds done when it came.
-        first_round: The first round that it changed; earlier ones are as they were trained.
+        round: The number of rounds done when the request came.
+        first_round: The first round that the request changed. Earlier rounds are as they were
+            trained.
         exact: Whether it was a retraining.
         rebuilt: Whether it replaced the whole history.
         optimizer_reset: Whether the server's optimizer started afresh after it.
@@ -38,23 +40,25 @@ class PastRequest(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class History:
-    """Rounds `start` up to `stop`, and the requests so far. It never changes: see `draft`.
+    """The rounds from `start` up to `stop`, and the requests so far. It is immutable.
 
     Attributes:
         kind: What a round keeps. `replay` is its starting model and the sum of its updates;
             `full` adds every client's update; `none` is nothing.
-        start: The first round that it covers.
+        start: The first round that the history covers.
         stop: The number of rounds done.
         requests: The removals so far.
         initial: The state before round 0, from which a retraining starts, if `train` was given it.
-        is_compact: Whether its models and sums are rounded, as a run may store them.
-        is_foreign: Whether some of it was trained on other hardware, or at another precision.
-        lineage: Who trained the model that it ends in, who was removed, and the privacy spent.
+        is_compact: Whether the stored models and sums are rounded, as a run may store them.
+        is_foreign: Whether some rounds were trained on other hardware, or at another precision.
+        lineage: Who trained the last model, who was removed, and the privacy spent.
 
     Examples:
-        >>> history = History("full")  # For the first call of `Federation.train`.
-        >>> [record.round for record in history]
-        []
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> federation = samples.trained()[0]
+        >>> state, history = federation.train(federation.init(seed=0), 2, History("full"))
+        >>> [(record.round, len(record.cohort)) for record in history]
+        [(0, 8), (1, 8)]
     """
 
     kind: str = "replay"
@@ -75,7 +79,11 @@ class History:
         return self.read(range(self.stop))
 
     def read(self, rounds: Container[int]) -> Iterator[RoundRecord]:
-        """Those of these rounds that it holds, oldest first."""
+        """Yields stored rounds, oldest first.
+
+        Args:
+            rounds: The numbers of the rounds to read. Rounds that are not stored are skipped.
+        """
         return (record for record in self._parts if record.round in rounds)
 
     @property
@@ -85,7 +93,7 @@ class History:
 
     @property
     def nbytes(self) -> int:
-        """The size of its rounds."""
+        """The bytes that the stored rounds take."""
         return size_of(self._parts)
 
     @property
@@ -99,26 +107,37 @@ class History:
         return dataclasses.replace(self, start=0, _parts=())
 
     def mapped(self, record_fn: Callable[[RoundRecord], RoundRecord]) -> Self:
-        """The history in which `record_fn` has replaced every round."""
+        """The history with every round converted.
+
+        Args:
+            record_fn: Converts one round.
+        """
         draft = dataclasses.replace(self, _parts=()).draft()
         for record in self:
             draft.put(record_fn(record))
         return draft.done(self.stop)
 
     def epsilon(self, delta: float) -> float:
-        """The ε that its rounds and requests have spent, for each client.
+        """The ε that the rounds and the requests have spent, for each client.
 
         A retraining reads the retained clients' data again, so its rounds count too. After any
         round or removal that read data without noise, ε is infinite.
+
+        Args:
+            delta: The δ at which ε is given.
         """
         return (self.lineage or Lineage()).spending.epsilon(delta)
 
     def draft(self) -> "Draft[Any]":
-        """Starts another history, which has these rounds unless others are put in their place."""
+        """Starts a new history, which has these rounds unless others are put in their place."""
         return Draft(self)
 
     def require_state(self, state: ServerState) -> None:
-        """Refuses a state other than the one that it ends in."""
+        """Refuses any state but the one that the history ends in.
+
+        Args:
+            state: The state that was passed with the history.
+        """
         remedy = "Pass the state and the history that one call returned."
         if int(state.round) != self.stop:
             raise InputError(
@@ -142,18 +161,32 @@ _History = TypeVar("_History", bound=History)
 
 
 class Draft(Generic[_History]):
-    """A history in the making. Its `kind` is that of the history."""
+    """A history that is being written.
+
+    Args:
+        base: The history whose `kind` and rounds the draft starts with.
+    """
 
     def __init__(self, base: _History) -> None:
-        self._base, self.kind = base, base.kind
+        self._base = base
+        self.kind = base.kind
         self._records: dict[int, RoundRecord] = {}
 
     def put(self, record: RoundRecord) -> None:
-        """Appends a round, or replaces the stored one. Rounds must come in order."""
+        """Appends a round, or replaces the stored round of that number.
+
+        Args:
+            record: The round. Rounds must come in order.
+        """
         self._records[record.round] = record
 
     def done(self, stop: int, *requests: PastRequest) -> _History:
-        """The history after `stop` rounds and these further requests. More rounds may follow."""
+        """The history so far. More rounds may still be put in the draft.
+
+        Args:
+            stop: The number of rounds done.
+            *requests: The requests to add.
+        """
         base, parts = self._base, self._flush()
         return dataclasses.replace(
             base, stop=stop, requests=(*base.requests, *requests), _parts=parts
@@ -165,5 +198,9 @@ class Draft(Generic[_History]):
 
 
 def size_of(tree: Any) -> int:
-    """The bytes of a tree's arrays."""
+    """The bytes of a tree's arrays.
+
+    Args:
+        tree: Any pytree.
+    """
     return sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(tree))

@@ -19,8 +19,15 @@ from fedjax_unlearn.federated.model import Model
 class Broadcast(NamedTuple):
     """What the server sends to a round's clients.
 
-    `work` is the share of their usual steps. `data` stands in for a selector's own, and only the
-    server's functions read it. `starts` has `[slots, ...]` parameters, if each client has its own.
+    Attributes:
+        params: The global model.
+        stats: The model's running statistics.
+        bases: The OGD bases of the client optimizer.
+        seed: The run's seed.
+        round: The round's number.
+        work: The share of their usual steps that the clients take, or `None` for all.
+        data: Replaces `Selector.data`. Only a selector's server-side functions read it.
+        starts: `[slots, ...]` parameters, if each client starts from its own.
     """
 
     params: PyTree
@@ -33,7 +40,11 @@ class Broadcast(NamedTuple):
     starts: PyTree = None
 
     def moved_by(self, update: PyTree) -> PyTree:
-        """The parameters of a client that sent this update."""
+        """The parameters that a client ended its training with.
+
+        Args:
+            update: The update that the client sent.
+        """
         return jax.tree.map(
             lambda p, u: (p.astype(u.dtype) + u).astype(p.dtype), self.params, update
         )
@@ -43,11 +54,11 @@ class LocalResult(NamedTuple):
     """What a client sends back.
 
     Attributes:
-        update: Its parameters minus the server's.
-        stats: Its running statistics.
-        touched: For each table's path, `[rows]`, whether it trained that row.
-        loss: The mean loss over the examples that it trained on.
-        num_kept: How many of its examples it was to train on.
+        update: The client's parameters minus the server's.
+        stats: The client's running statistics.
+        touched: For each table's path, `[rows]`, whether the client trained that row.
+        loss: The mean loss over the examples that the client trained on.
+        num_kept: How many of its examples the client was to train on.
     """
 
     update: PyTree
@@ -77,11 +88,21 @@ class LocalTrainer:
     table_lr: float | None
 
     def init_optimizer(self, params: PyTree) -> optax.OptState:
-        """The state with which a client's optimizer starts each round."""
+        """The state with which a client's optimizer starts each round.
+
+        Args:
+            params: The model's parameters.
+        """
         return self.optimizer.init(self._dense(params))
 
     def train(self, sent: Broadcast, clients: Clients, chunk: jax.Array) -> LocalResult:
-        """Trains a chunk of `[width]` clients side by side, for as long as the largest needs."""
+        """Trains a chunk of clients side by side, for as many steps as the largest needs.
+
+        Args:
+            sent: What the server sent to the round's clients.
+            clients: The packed clients.
+            chunk: `[width]` indices of clients. `NOBODY` marks an empty slot.
+        """
         sizes = jnp.where(chunk == schedule.NOBODY, 0, clients.sizes[chunk])
         num_kept = sizes if clients.keep is None else clients.num_kept(chunk)
         bits = schedule.client_bits(sent.seed, sent.round, clients.hashes[chunk])
@@ -164,7 +185,8 @@ class LocalTrainer:
 
         tables = {}
         if self.table_lr is not None:
-            old, row_grads = trees.flatten(carry.params), trees.flatten(grads)
+            old = trees.flatten(carry.params)
+            row_grads = trees.flatten(grads)
             for path, at in rows.items():
                 change = (-self.table_lr * decay * row_grads[path]).astype(old[path].dtype)
                 change = change if active is None else jnp.where(active, change, 0)
@@ -172,7 +194,8 @@ class LocalTrainer:
 
         touched = {}
         for table in self.model.tables:
-            seen, at = carry.touched[table.path], inputs[table.field].reshape(len(mask), -1)
+            seen = carry.touched[table.path]
+            at = inputs[table.field].reshape(len(mask), -1)
             at = jnp.where(mask[:, None], at, len(seen))
             touched[table.path] = seen.at[at].set(True, mode="drop")
         params = trees.replace(dense, tables)
@@ -190,7 +213,9 @@ class LocalTrainer:
         """Shrinks each table to the batch's rows, so that its size does not slow a step."""
         if self.table_lr is None or not self.model.tables:
             return params, inputs, {}
-        leaves, inputs, rows = trees.flatten(params), dict(inputs), {}
+        leaves = trees.flatten(params)
+        inputs = dict(inputs)
+        rows = {}
         for table in self.model.tables:
             at = inputs[table.field]
             # Row 0 stays row 0, since it may stand for padding.

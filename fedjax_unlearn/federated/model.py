@@ -27,16 +27,25 @@ _POSITIONS = 256
 class Table(NamedTuple):
     """An embedding leaf, whose rows are averaged over the clients that touched them.
 
-    A row's aggregate is `gain * sum / (count + prior)`. Each such client counts once, whatever
-    the weighting: its size says little about how much it knows of one row.
+    A row's aggregate is `gain * sum / (count + prior)`. Each client that touched the row counts
+    once, whatever the weighting, since a client's size says little about how much it knows of one
+    row.
 
     Attributes:
         path: The leaf's path in the parameters, such as `tables/item`.
-        field: The key of the inputs that holds row numbers. The model may use them to index the
-            table and compare them with 0, which can thus stand for padding, and for nothing else.
+        field: The key of the inputs that holds row numbers. The model may only index the table with
+            them, and compare them with 0, which can stand for padding.
         gain: Scales the aggregate.
         prior: Damps rows that few clients touched.
         private: Whether each row belongs to one client. A guard never moves such rows.
+
+    Examples:
+        >>> from fedjax_unlearn.federated import aggregation
+        >>> updates = {"items": jnp.array([[2.0, 4.0], [4.0, 0.0]])}
+        >>> touched = {"items": jnp.array([[True, True], [True, False]])}
+        >>> totals = aggregation.sum_updates(updates, touched, weights=jnp.ones(2))
+        >>> aggregation.aggregate(totals, (Table("items", field="item"),))["items"].tolist()
+        [3.0, 4.0]
     """
 
     path: str
@@ -47,7 +56,7 @@ class Table(NamedTuple):
 
 
 class Model(NamedTuple):
-    """A model as pure functions. The first three are enough for most.
+    """A model as pure functions. Most models need only the first three.
 
     Whatever a function closes over is compiled in, and JAX may cache compiled programs on disk. So
     bind anything that is fitted to data with `jax.tree_util.Partial`: its arrays and numbers are
@@ -79,9 +88,13 @@ class Model(NamedTuple):
     frozen: dict[str, Any] | None = None
 
     def bind(self, stats: PyTree, held: tuple[Table, ...] = ()) -> Callable[..., jax.Array]:
-        """`(params, inputs) -> outputs` with these statistics, the form that `ogd` takes.
+        """The model as `(params, inputs) -> outputs`, the form that `ogd` takes.
 
-        The `held` tables get no gradient. Equal arguments compile only once.
+        Equal arguments share their compiled programs.
+
+        Args:
+            stats: The model's running statistics, or `None`.
+            held: Tables that get no gradient.
         """
         return Partial(_holding(held), self.without_start(), stats)
 
@@ -90,13 +103,25 @@ class Model(NamedTuple):
         return self._replace(init_fn=None)  # type: ignore[arg-type]
 
     def whole(self, params: PyTree) -> PyTree:
-        """The trained parameters with the frozen ones, as `apply_fn` takes them."""
+        """The trained parameters together with the frozen ones, as `apply_fn` takes them.
+
+        Args:
+            params: A state's parameters, with `None` for each frozen leaf.
+        """
         return trees.replace(params, self.frozen) if self.frozen else params
 
     def training_outputs(
         self, params: PyTree, stats: PyTree, inputs: PyTree, mask: jax.Array, key: jax.Array
     ) -> tuple[jax.Array, PyTree]:
-        """Calls `train_fn`, or `apply_fn` if there is none."""
+        """The outputs and the new statistics, from `train_fn` if there is one, or else `apply_fn`.
+
+        Args:
+            params: The model's parameters.
+            stats: The model's running statistics, or `None`.
+            inputs: `[n, ...]` leaves.
+            mask: `[n]`, false for padding.
+            key: For dropout and the like.
+        """
         if self.train_fn is None:
             return self.bind(stats)(params, inputs), stats
         return self.train_fn(self.whole(params), stats, inputs, mask, key)
@@ -136,7 +161,7 @@ def freeze(model: Model, params: PyTree, *patterns: str) -> Model:
 
     Args:
         model: The model.
-        params: Its starting parameters, whatever the seed.
+        params: The starting parameters, whatever the seed.
         *patterns: Globs for leaves' paths, such as `Dense_0/*`.
 
     Examples:
@@ -146,7 +171,8 @@ def freeze(model: Model, params: PyTree, *patterns: str) -> Model:
         >>> params, float(line.bind(None)(params, 3.0))
         ({'bias': 1.0, 'slope': None}, 7.0)
     """
-    leaves, frozen = trees.flatten(params), dict(model.frozen or {})
+    leaves = trees.flatten(params)
+    frozen = dict(model.frozen or {})
     for pattern in patterns:
         paths = fnmatch.filter(leaves, pattern)
         if not paths:
@@ -162,7 +188,15 @@ def freeze(model: Model, params: PyTree, *patterns: str) -> Model:
 def evaluate(
     model: Model, params: PyTree, stats: PyTree, inputs: PyTree, labels: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The outputs and losses on `[n, ...]` host examples, computed in blocks of one shape."""
+    """The outputs and the `[n]` losses on host examples, computed in blocks of one shape.
+
+    Args:
+        model: The model.
+        params: The model's parameters.
+        stats: The model's running statistics, or `None`.
+        inputs: `[n, ...]` leaves.
+        labels: `[n]`, or `[n, positions]` for text.
+    """
     programs.make_room(params)
     params, stats = jax.device_put((params, stats))
     size, blocks = len(labels), []
@@ -200,13 +234,22 @@ def _holding(tables: tuple[Table, ...]) -> Callable[..., jax.Array]:
 def estimate_stats(
     model: Model, params: PyTree, initial: PyTree, clients: Clients, batch_size: int
 ) -> PyTree:
-    """The values at which the running averages would settle on these clients' batches.
+    """Estimates running statistics, such as BatchNorm's, from scratch.
 
-    A running average maps `s` to `m * s + (1 - m) * b`. Running a batch from all zeros and from
-    all ones gives both `m` and `b`, so one pass is enough for any momentum, and the result owes
-    nothing to the statistics so far. A leaf that is no running average gets its `initial` value.
+    The result is where the running averages would settle on the clients' batches. A running average
+    maps `s` to `m * s + (1 - m) * b`. Running a batch from all zeros and from all ones gives both
+    `m` and `b`, so one pass is enough for any momentum, and the result owes nothing to the
+    statistics so far.
+
+    Args:
+        model: The model.
+        params: The model's parameters.
+        initial: The statistics before training. A leaf that is no running average keeps this value.
+        clients: The packed clients.
+        batch_size: Examples in a local step.
     """
-    zeros, ones = optax.tree.zeros_like(initial), optax.tree.ones_like(initial)
+    zeros = optax.tree.zeros_like(initial)
+    ones = optax.tree.ones_like(initial)
     bits = schedule.client_bits(np.uint32(0), np.int32(0), clients.hashes)
 
     def add_client(client: jax.Array, sums: PyTree) -> PyTree:
@@ -236,7 +279,14 @@ def estimate_stats(
 
 
 def check_labels(model: Model, params: PyTree, stats: PyTree, clients: Clients) -> None:
-    """Refuses classes that have no output. Under a loss of the user's own, it only warns."""
+    """Refuses classes for which the model has no output. Under a user's own loss, it only warns.
+
+    Args:
+        model: The model.
+        params: The model's parameters.
+        stats: The model's running statistics, or `None`.
+        clients: The packed clients.
+    """
     labels = clients.labels
     if isinstance(labels, jax.core.Tracer) or labels.dtype.kind not in "iu" or labels.ndim > 1:
         return
@@ -257,7 +307,13 @@ def check_labels(model: Model, params: PyTree, stats: PyTree, clients: Clients) 
 
 
 def check_batches(stats: PyTree, sizes: np.ndarray, batch_size: int) -> None:
-    """Warns where BatchNorm has nothing to normalise by."""
+    """Warns if most examples are alone in their batches, where BatchNorm cannot normalise.
+
+    Args:
+        stats: The model's running statistics, or `None`.
+        sizes: `[clients]`, each client's number of examples.
+        batch_size: Examples in a local step.
+    """
     alone = sizes.sum() if batch_size == 1 else np.sum(sizes == 1)
     if 2 * alone > sizes.sum() and any(path.endswith("/var") for path in trees.flatten(stats)):
         warnings.warn(

@@ -26,11 +26,17 @@ class ProximalState(NamedTuple):
 def proximal(strength: float) -> optax.GradientTransformationExtraArgs:
     """Pulls a client towards the model that it started the round with.
 
-    Adds the gradient of `strength / 2 * ‖params - anchor‖²` (Li et al., "Federated Optimization
-    in Heterogeneous Networks"). It goes first in the client optimizer's chain.
+    FedProx, from Li et al., "Federated Optimization in Heterogeneous Networks". It adds the
+    gradient of `strength / 2 * ‖params - anchor‖²`, and goes first in the client optimizer's chain.
+
+    Args:
+        strength: The paper's μ.
 
     Examples:
-        >>> client_optimizer = optax.chain(proximal(0.01), optax.sgd(0.1))
+        >>> tx = optax.chain(proximal(0.5), optax.sgd(1.0))
+        >>> state = tx.init(jnp.zeros(1))
+        >>> tx.update(jnp.zeros(1), state, params=jnp.array([4.0]))[0].tolist()
+        [-2.0]
     """
 
     def init(params: optax.Params) -> ProximalState:
@@ -53,7 +59,12 @@ def proximal(strength: float) -> optax.GradientTransformationExtraArgs:
 
 @functools.cache
 def over_rounds(shape: str, warmup: int, horizon: int) -> optax.Schedule:
-    """Rises to 1 over the warm-up. Then it is `constant`, or falls to 0 at the horizon.
+    """A schedule of factors for a learning rate, with a linear warm-up to 1.
+
+    Args:
+        shape: After the warm-up: `constant`, or a `cosine` or `linear` decay.
+        warmup: The rounds of warm-up.
+        horizon: The round at which a decay reaches 0.
 
     Examples:
         >>> [float(over_rounds("linear", 2, 4)(round)) for round in range(6)]
@@ -73,7 +84,12 @@ def over_rounds(shape: str, warmup: int, horizon: int) -> optax.Schedule:
 
 
 def round_factor(decay: float, schedule: optax.Schedule | None) -> Callable[[Any], Any]:
-    """`round -> factor` of that round's local steps."""
+    """A function that gives the factor of a round's local steps.
+
+    Args:
+        decay: Multiplies the factor in each round.
+        schedule: `round -> factor`, applied on top of the decay.
+    """
 
     def factor(round: Any) -> Any:
         decayed = 1.0 if decay == 1 else decay ** round.astype(jnp.float32)
@@ -83,19 +99,33 @@ def round_factor(decay: float, schedule: optax.Schedule | None) -> Callable[[Any
 
 
 def only_bases(opt_state: optax.OptState) -> list[PyTree]:
-    """The bases in an optimizer's state, in order."""
+    """The OGD bases in an optimizer's state, in order.
+
+    Args:
+        opt_state: An optimizer's state.
+    """
     nodes = jax.tree.leaves(opt_state, is_leaf=ogd.is_basis)
     return [node for node in nodes if ogd.is_basis(node)]
 
 
 def without_bases(opt_state: optax.OptState) -> list[jax.Array]:
-    """The other leaves of an optimizer's state, in order."""
+    """The leaves of an optimizer's state that belong to no OGD basis, in order.
+
+    Args:
+        opt_state: An optimizer's state.
+    """
     nodes = jax.tree.leaves(opt_state, is_leaf=ogd.is_basis)
     return [node for node in nodes if not ogd.is_basis(node)]
 
 
 def with_bases(like: optax.OptState, rest: list[jax.Array], bases: list[PyTree]) -> optax.OptState:
-    """Joins the two halves into a state with the structure of `like`."""
+    """Puts an optimizer's state together again.
+
+    Args:
+        like: A state of the same structure.
+        rest: From `without_bases`.
+        bases: From `only_bases`.
+    """
     others, found = iter(rest), iter(bases)
     return jax.tree.map(
         lambda node: next(found if ogd.is_basis(node) else others), like, is_leaf=ogd.is_basis
@@ -103,7 +133,14 @@ def with_bases(like: optax.OptState, rest: list[jax.Array], bases: list[PyTree])
 
 
 def reset(opt_state: optax.OptState, fresh: optax.OptState) -> optax.OptState:
-    """A fresh state, but for what owes nothing to the updates: a schedule's count, an OGD basis."""
+    """Resets an optimizer's state, but keeps schedules' step counts and OGD bases.
+
+    Those two owe nothing to past updates, so they hold nothing of a leaver.
+
+    Args:
+        opt_state: An optimizer's state.
+        fresh: The optimizer's initial state.
+    """
 
     def stays(node: PyTree) -> bool:
         return ogd.is_basis(node) or is_step_count(node)
@@ -114,12 +151,20 @@ def reset(opt_state: optax.OptState, fresh: optax.OptState) -> optax.OptState:
 
 
 def is_step_count(node: PyTree) -> bool:
-    """Whether a node is a schedule's step count."""
+    """Whether a node is a schedule's step count.
+
+    Args:
+        node: A node of an optimizer's state.
+    """
     return isinstance(node, optax.ScaleByScheduleState)
 
 
 def check_client_optimizer(opt_state: optax.OptState) -> None:
-    """Warns of a schedule that would never get past a client's first steps."""
+    """Warns of a schedule that would never get past a client's first steps.
+
+    Args:
+        opt_state: The client optimizer's initial state.
+    """
 
     def has_schedule(node: PyTree) -> bool:
         injected = getattr(node, "hyperparams_states", None)

@@ -22,7 +22,10 @@ _COPIES_PER_CLIENT = 16
 
 
 def client_mesh(devices: Sequence[Any] | None = None) -> Mesh:
-    """A mesh with one axis, for clients, over these devices or all of them.
+    """A mesh with one axis, along which a cohort's clients are split.
+
+    Args:
+        devices: The devices to use. By default, all.
 
     Examples:
         >>> dict(client_mesh(jax.devices()[:1]).shape)
@@ -32,12 +35,21 @@ def client_mesh(devices: Sequence[Any] | None = None) -> Mesh:
 
 
 def is_cpu(mesh: Mesh) -> bool:
-    """Whether its devices share the host's cores and memory."""
+    """Whether the devices share the host's cores and memory.
+
+    Args:
+        mesh: The devices that share a cohort.
+    """
     return mesh.local_devices[0].platform == "cpu"
 
 
 def agreed(tree: PyTree, mesh: Mesh) -> PyTree:
-    """The first process's copy of a tree. What hosts work out apart may differ in its last bits."""
+    """The first process's copy of a tree, since hosts' own results may differ in the last bits.
+
+    Args:
+        tree: A pytree of arrays.
+        mesh: The devices that share a cohort.
+    """
     if not mesh.is_multi_process:
         return tree
     leaves, structure = jax.tree.flatten(jax.device_get(tree))
@@ -54,7 +66,12 @@ def agreed(tree: PyTree, mesh: Mesh) -> PyTree:
 
 
 def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
-    """Copies a tree to every device of the mesh."""
+    """Copies a tree to every device of the mesh.
+
+    Args:
+        tree: A pytree of arrays.
+        mesh: The devices that share a cohort.
+    """
     sharding = NamedSharding(mesh, PartitionSpec())
     if not mesh.is_multi_process:
         return jax.device_put(tree, sharding)
@@ -65,7 +82,14 @@ def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
 
 
 def sum_over_devices(fn: Callable[..., PyTree], mesh: Mesh, slots: jax.Array, *args: Any) -> PyTree:
-    """Adds up `fn(*args, a device's slots)` over the devices, for `slots` from `deal`."""
+    """Runs a function on every device, and sums the results.
+
+    Args:
+        fn: `(*args, slots) -> arrays`, for one device's `[chunks, width]` slots.
+        mesh: The devices that share a cohort.
+        slots: From `deal`.
+        *args: Passed on to `fn`. Each device gets all of them, but only its own part of `Shards`.
+    """
     if mesh.size == 1:
         return fn(*args, slots[0])
 
@@ -85,19 +109,41 @@ def _is_split(node: PyTree) -> bool:
 
 
 def side_by_side(fn: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
-    """Vmaps over a chunk. A chunk of one is spared batched products, which are slow on a CPU."""
+    """Vmaps over a chunk. A chunk of one client avoids batched products, which are slow on a CPU.
+
+    Args:
+        fn: A function for one client.
+        *stacked: Its arguments, with `[width, ...]` leaves.
+    """
     if len(jax.tree.leaves(stacked)[0]) > 1:
         return jax.vmap(fn)(*stacked)
     return jax.tree.map(lambda x: jnp.asarray(x)[None], fn(*jax.tree.map(lambda x: x[0], stacked)))
 
 
 def memory_of(device: Any) -> int:
-    """The bytes that a device lets JAX use. What is free now would change the order of sums."""
+    """The bytes that a device lets JAX use.
+
+    This is not what is free now, since a chunk size that followed that would change the order of
+    sums.
+
+    Args:
+        device: A local device.
+    """
     return (device.memory_stats() or {}).get("bytes_limit", 8 << 30)
 
 
 def chunk_width(chunk_size: int | None, params: PyTree, num_slots: int, mesh: Mesh) -> int:
-    """Unless given: one client at a time on a CPU, which keeps it in cache; else as many as fit."""
+    """How many clients train side by side on a device.
+
+    By default, a CPU takes one at a time, which keeps that client in cache. An accelerator takes as
+    many as fit.
+
+    Args:
+        chunk_size: The user's choice, or `None`.
+        params: The model's parameters.
+        num_slots: The size of the cohort.
+        mesh: The devices that share a cohort.
+    """
     device = mesh.local_devices[0]
     if chunk_size or is_cpu(mesh):
         return min(chunk_size or 1, num_slots)

@@ -32,7 +32,15 @@ _WORD_BITS = 32
 def require_accountable(
     model: Model, clip_norm: float | None, weighting: str, selector: Selector | None, is_mean: bool
 ) -> None:
-    """Refuses whatever would let one client move a round by more than the accountant is told."""
+    """Refuses whatever would let one client move a round by more than the accountant assumes.
+
+    Args:
+        model: The model.
+        clip_norm: As for `fed_avg`.
+        weighting: As for `fed_avg`.
+        selector: As for `fed_avg`.
+        is_mean: Whether the aggregator is the weighted mean.
+    """
     causes = {
         "covers only the mean, and no other aggregator": not is_mean,
         "needs a `clip_norm`, which bounds what the noise must hide": clip_norm is None,
@@ -54,7 +62,14 @@ def new_secret() -> np.ndarray:
 def choose_cohort(
     clients: Clients, secret: jax.Array, round: jax.Array, size: int | None
 ) -> jax.Array:
-    """Like `schedule.choose_cohort`, with every set of that size as likely as any other."""
+    """Like `schedule.choose_cohort`, but secret, and uniform over all sets of that size.
+
+    Args:
+        clients: The packed clients.
+        secret: `[2]`, from `new_secret`.
+        round: The round's number, from 0.
+        size: The size of a cohort, or `None` for everyone.
+    """
     present = clients.sizes > 0
     if size is None or size >= len(present):
         return jnp.where(present, jnp.arange(len(present)), NOBODY)
@@ -64,9 +79,12 @@ def choose_cohort(
 
 
 def private_mean(spread: float) -> Aggregator:
-    """The plain sum with Gaussian noise of this standard deviation, over the cohort's size.
+    """The aggregator that adds Gaussian noise to the plain sum, and divides by the cohort's size.
 
-    A client that failed counts, with no update.
+    A client that failed counts towards that size, with no update.
+
+    Args:
+        spread: The noise's standard deviation.
     """
 
     def aggregate_fn(cohort: Updates) -> PyTree:
@@ -79,7 +97,12 @@ def private_mean(spread: float) -> Aggregator:
 
 
 def noise_key(secret: jax.Array, round: jax.Array) -> jax.Array:
-    """The key of one round's noise."""
+    """The key of one round's noise.
+
+    Args:
+        secret: `[2]`, from `new_secret`.
+        round: The round's number, from 0.
+    """
     return _key(secret, _NOISE, round)
 
 

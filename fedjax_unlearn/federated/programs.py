@@ -63,7 +63,8 @@ class _Keeper:
 
     def _is_crowded(self, maps_at_rest: int) -> bool:
         """Counting takes milliseconds, so it is done only after a compilation."""
-        has_compiled, self._has_compiled = self._has_compiled, False
+        has_compiled = self._has_compiled
+        self._has_compiled = False
         return has_compiled and count_maps() > maps_at_rest + _MOST_NEW_MAPS
 
     def _has_shrunk(self, params: PyTree) -> bool:

@@ -35,15 +35,16 @@ class RoundRecord(NamedTuple):
         stats: That model's statistics.
         totals: The sums over the cohort, before the server optimizer.
         cohort: `[clients]`, the 64-bit hash of the id of each client in the sums.
-        sizes: `[clients]`, their numbers of examples.
-        weights: `[clients]`, their weights.
-        norms: `[clients]`, the norms of their updates.
+        sizes: `[clients]`, each client's number of examples.
+        weights: `[clients]`, each client's weight.
+        norms: `[clients]`, the norm of each client's update.
         updates: The updates themselves, or `None`.
-        keep: Under a selector, one bit for each of those examples: whether it was trained on.
+        keep: Under a selector, one bit for each of the cohort's examples: whether it was trained
+            on.
         work: If set, clients did this share of their steps, and were rescaled to `norms`.
         estimated: Whether a removal has moved `params` and estimated `totals` there, so that
             training the cohort again gives only about the same.
-        opt_state: Now and then, the leaves of the server optimizer's state by path, which make the
+        opt_state: In some rounds, the leaves of the server optimizer's state by path. They make the
             round a checkpoint that a retraining can start from.
     """
 
@@ -63,7 +64,13 @@ class RoundRecord(NamedTuple):
 
 
 def record_round(before: ServerState, info: RoundInfo, clients: Clients) -> RoundRecord:
-    """The record of a round that started from `before`. The clients' examples are not read."""
+    """Copies a round's results to the host, as a history keeps them.
+
+    Args:
+        before: The state that the round started from.
+        info: What the round reported.
+        clients: The clients that `info.cohort` indexes. Their examples are not read.
+    """
     on_host: Any = jax.device_get((before.params, before.stats, info.cohort, info.slots))
     params, stats, filled, slots = on_host
     used = np.flatnonzero(slots.weights > 0)
@@ -90,7 +97,12 @@ def record_round(before: ServerState, info: RoundInfo, clients: Clients) -> Roun
 
 
 def find(record: RoundRecord, clients: Clients) -> np.ndarray:
-    """For each client of a record, its index in `clients`, or -1."""
+    """For each client of a record, its index in `clients`, or -1.
+
+    Args:
+        record: One round of a history.
+        clients: The packed clients.
+    """
     present = np.flatnonzero(clients.sizes)
     hashes = id_hashes(clients)[present]
     order = np.argsort(hashes)
@@ -99,7 +111,12 @@ def find(record: RoundRecord, clients: Clients) -> np.ndarray:
 
 
 def subsets(record: RoundRecord, clients: Clients) -> np.ndarray | None:
-    """The record's bits as a `Clients.keep` for these clients, which must include its own."""
+    """The examples that selectors picked in a round, as a `Clients.keep`; `None` stands for all.
+
+    Args:
+        record: One round of a history.
+        clients: The clients whose rows the result has. They must include the record's cohort.
+    """
     if record.keep is None:
         return None
     keep = np.zeros(len(clients.labels), bool)
@@ -108,7 +125,13 @@ def subsets(record: RoundRecord, clients: Clients) -> np.ndarray | None:
 
 
 def select(record: RoundRecord, chosen: np.ndarray, totals: Totals | None = None) -> RoundRecord:
-    """The clients that a mask chooses, with these totals or else those of their stored updates."""
+    """The record of some of a round's clients.
+
+    Args:
+        record: One round of a history.
+        chosen: `[clients]`, true for the clients to keep.
+        totals: The result's totals. By default, the sums of the chosen clients' stored updates.
+    """
     updates = record.updates
     if updates is not None:
         position = np.cumsum(chosen) - 1
@@ -131,7 +154,11 @@ def select(record: RoundRecord, chosen: np.ndarray, totals: Totals | None = None
 
 
 def join(parts: Sequence[RoundRecord]) -> RoundRecord:
-    """One record of the clients of several, which started from the same model."""
+    """Joins the records of several parts of one cohort.
+
+    Args:
+        parts: Records of one round that started from the same model.
+    """
 
     def concatenated(fields: list[PyTree]) -> PyTree:
         return jax.tree.map(lambda *leaves: np.concatenate(leaves), *fields)
@@ -152,7 +179,11 @@ def join(parts: Sequence[RoundRecord]) -> RoundRecord:
 
 
 def as_matrix(record: RoundRecord) -> np.ndarray:
-    """The stored updates as `[clients, parameters]`, in the order of `trees.ravel`."""
+    """The stored updates as `[clients, parameters]`, in the order of `trees.ravel`.
+
+    Args:
+        record: A round that holds each client's update.
+    """
     assert record.updates is not None
     values, rows = record.updates
     columns = []
@@ -166,7 +197,12 @@ def as_matrix(record: RoundRecord) -> np.ndarray:
 
 
 def with_matrix(record: RoundRecord, matrix: np.ndarray) -> RoundRecord:
-    """The record with other updates. Of a table, only the rows touched before are taken."""
+    """The record with other updates. In a table, only the rows that were touched before change.
+
+    Args:
+        record: A round that holds each client's update.
+        matrix: `[clients, parameters]`, as from `as_matrix`.
+    """
     assert record.updates is not None
     rows = record.updates.rows
     values = {
@@ -179,7 +215,12 @@ def with_matrix(record: RoundRecord, matrix: np.ndarray) -> RoundRecord:
 
 
 def rescaled(record: RoundRecord, norms: np.ndarray) -> RoundRecord:
-    """The record with each update stretched to a given norm. A zero update stays zero."""
+    """The record with each update stretched to a given norm. A zero update stays zero.
+
+    Args:
+        record: A round that holds each client's update.
+        norms: `[clients]`, the new norms.
+    """
     assert record.updates is not None
     values, rows = record.updates
     factors = norms / np.where(record.norms > 0, record.norms, np.inf).astype(np.float32)
@@ -193,7 +234,11 @@ _PER_CLIENT = ("cohort", "sizes", "weights", "norms")
 
 
 def id_hashes(clients: Clients) -> np.ndarray:
-    """`[clients]`, each one's id as a record's `cohort` has it."""
+    """`[clients]`, the hash of each client's id, as `RoundRecord.cohort` has it.
+
+    Args:
+        clients: The packed clients.
+    """
     return np.asarray(clients.hashes).view("<u8").ravel()
 
 

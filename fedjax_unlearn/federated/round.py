@@ -35,6 +35,13 @@ class RoundInfo(NamedTuple):
         slots: For each slot, its client's weight, update norm and loss.
         totals: The sums behind the aggregate, before the server optimizer.
         keep: `[rows]`, whether each example of the cohort was trained on; `None` if all were.
+
+    Examples:
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> federation, state, _ = samples.trained()
+        >>> info = next(federation.rounds(state, until=11, keep_updates=True)).info
+        >>> federation.ids[info.cohort[info.slots.losses.argmax()]]  # The client that fits worst.
+        'C1'
     """
 
     cohort: jax.Array
@@ -54,16 +61,25 @@ class Algorithm(NamedTuple):
 
     Attributes:
         init: `(seed, clients=None) -> state`. A selector's states need the clients.
-        step: `(state, clients, data=None) -> (state, info)`, one round. `data` stands in for
+        step: `(state, clients, data=None) -> (state, info)`, one round. `data` replaces
             `selector.data`, which is otherwise a constant of the compiled program. A private round
             needs `secret=`, two random `uint32` that nobody learns. With `keep_updates`,
-            `totals_fn=` may make other totals of `(params, info.slots)` for the server to apply.
+            `totals_fn=` may turn `(params, info.slots)` into other totals for the server to apply.
         train_cohort: `(state, clients, cohort, work=None, starts=None) -> result`, the clients'
-            half of a round for a cohort of your choice, with that share of their usual steps, and
-            from `[slots, ...]` parameters of their own. It honours `clients.keep` and calls no
-            selector.
+            half of a round for a cohort of your choice. `work` is the share of their usual steps,
+            and `starts` has `[slots, ...]` parameters for them to start from. It honours
+            `clients.keep` and calls no selector.
         scores: `(state, clients, data=None) -> [rows]`, the probability that each example is
             trained on if its client takes part in the next round. It is 0 for padding.
+
+    Examples:
+        >>> from fedjax_unlearn import federated
+        >>> line = Model(lambda key: jnp.zeros(1), lambda w, x: x @ w, federated.squared_error)
+        >>> clients = federated.pack_clients({"a": (jnp.ones((4, 1)), jnp.full(4, 2.0))})
+        >>> init, step, *_ = fed_avg(line, client_optimizer=optax.sgd(0.25), batch_size=4)
+        >>> state, infos = jax.lax.scan(lambda state, _: step(state, clients), init(0), length=3)
+        >>> infos.slots.losses[:, 0].tolist()
+        [4.0, 1.0, 0.25]
     """
 
     init: Callable[..., ServerState]
@@ -94,7 +110,12 @@ class Recipe(NamedTuple):
     aggregator: Any = None
 
     def algorithm(self, model: Model) -> Algorithm:
-        """The round. Call it inside a compiled function, to which `model` is an argument."""
+        """The round that these keywords describe.
+
+        Args:
+            model: The model. Pass it as an argument of the compiled function, so that its arrays
+                are not compiled in.
+        """
         return fed_avg(model, **self._asdict())
 
 
@@ -247,7 +268,8 @@ def fed_avg(
         else:
             cohort = privacy.choose_cohort(clients, secret, state.round, clients_per_round)
         if subsets is None:
-            result, keep = train_cohort(state, clients, cohort), clients.keep
+            result = train_cohort(state, clients, cohort)
+            keep = clients.keep
         else:
             result, keep, selectors = subsets.train(
                 _broadcast(state, data=data), clients, cohort, state.selectors
@@ -257,7 +279,8 @@ def fed_avg(
 
         applied = totals if totals_fn is None else totals_fn(state.params, slots)
         key = privacy.noise_key(secret, state.round) if noise_multiplier else None
-        num_drawn, tables = (cohort != schedule.NOBODY).sum(), tuple(model.tables)
+        num_drawn = (cohort != schedule.NOBODY).sum()
+        tables = tuple(model.tables)
         aggregate = rule.aggregate_fn(
             aggregation.Updates(applied, slots.weights, slots.updates, tables, num_drawn, key)
         )
@@ -275,7 +298,11 @@ def fed_avg(
 
 
 def default_weighting(noise_multiplier: float) -> str:
-    """Private training cannot weigh a client by its size."""
+    """`examples`, or `uniform` in private training, which cannot weigh a client by its size.
+
+    Args:
+        noise_multiplier: As for `fed_avg`.
+    """
     return "uniform" if noise_multiplier else "examples"
 
 
@@ -283,7 +310,17 @@ def default_weighting(noise_multiplier: float) -> str:
 def server_step(
     server: optax.GradientTransformation, params: PyTree, opt_state: PyTree, aggregate: PyTree
 ) -> tuple[PyTree, optax.OptState]:
-    """The server's half of a round: its optimizer takes the negated aggregate as a gradient."""
+    """The server's half of a round: its optimizer takes the negated aggregate as a gradient.
+
+    Args:
+        server: The server optimizer.
+        params: The model's parameters.
+        opt_state: The server optimizer's state.
+        aggregate: The cohort's combined update, a tree like the parameters.
+
+    Returns:
+        The new parameters, and the optimizer's new state.
+    """
     grads = jax.tree.map(lambda mean, p: -mean.astype(p.dtype), aggregate, params)
     updates, opt_state = server.update(grads, opt_state, params)
     return optax.apply_updates(params, updates), opt_state
@@ -295,7 +332,7 @@ def _broadcast(state: ServerState, work: Any = None, data: PyTree = None) -> Bro
 
 
 def _checked(clients: Clients) -> Clients:
-    """The clients as JAX arrays. A short `keep` would be indexed past its end without a word."""
+    """The clients as JAX arrays. It refuses a short `keep`, which JAX would index past its end."""
     clients = jax.tree.map(jnp.asarray, clients)
     keep, num_rows = clients.keep, len(clients.labels)
     if keep is not None and (keep.shape, keep.dtype) != ((num_rows,), bool):

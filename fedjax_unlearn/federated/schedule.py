@@ -15,19 +15,39 @@ from fedjax_unlearn.federated.clients import Clients
 NOBODY = -1
 """Marks an empty slot of a cohort."""
 
-_COHORT, _ORDER, _DROPOUT, _KEEP, _SELECTOR = 1, 2, 3, 4, 5
+_COHORT = 1
+_ORDER = 2
+_DROPOUT = 3
+_KEEP = 4
+_SELECTOR = 5
 _SHUFFLE_ROUNDS = 16
 
 
 def client_bits(seed: Any, round: Any, hashes: jax.Array) -> jax.Array:
-    """`[..., 2]` random bits for this round, from the `[..., 2]` hashes of clients' ids."""
+    """`[..., 2]` random bits for each client, which key all its draws in one round.
+
+    Args:
+        seed: The run's seed.
+        round: The round's number, from 0.
+        hashes: `[..., 2]`, the hashes of clients' ids.
+    """
     return jnp.stack([_fold(half, seed, round, hashes[..., half]) for half in (0, 1)], -1)
 
 
 def choose_cohort(
     clients: Clients, seed: jax.Array, round: jax.Array, size: int | None
 ) -> jax.Array:
-    """`[slots]` indices of the clients with examples and the lowest hashes; the rest `NOBODY`."""
+    """Samples a cohort: the clients that have examples and the lowest hashes in this round.
+
+    Args:
+        clients: The packed clients.
+        seed: The run's seed.
+        round: The round's number, from 0.
+        size: The size of a cohort, or `None` for everyone.
+
+    Returns:
+        `[slots]` indices of clients. `NOBODY` marks an empty slot.
+    """
     present = clients.sizes > 0
     if size is None or size >= len(present):
         return jnp.where(present, jnp.arange(len(present)), NOBODY)
@@ -43,14 +63,26 @@ compiled_cohort = jax.jit(choose_cohort, static_argnums=3)
 
 
 def cohort_of(clients: Clients, seed: Any, round: int, size: int | None) -> np.ndarray:
-    """`choose_cohort` on the host, without the empty slots."""
+    """`choose_cohort` on the host, without the empty slots.
+
+    Args:
+        clients: The packed clients.
+        seed: The run's seed.
+        round: The round's number, from 0.
+        size: The size of a cohort, or `None` for everyone.
+    """
     layout = Clients(None, None, None, clients.sizes, clients.hashes)
     cohort = np.asarray(compiled_cohort(layout, np.uint32(seed), np.int32(round), size))
     return cohort[cohort != NOBODY]
 
 
 def num_batches(size: Any, batch_size: int) -> Any:
-    """The number of batches in one epoch; the last may be partial."""
+    """The number of batches in one epoch; the last may be partial.
+
+    Args:
+        size: The number of examples.
+        batch_size: Examples in a local step.
+    """
     return (size + batch_size - 1) // batch_size
 
 
@@ -76,18 +108,33 @@ def batch_positions(
 
 
 def step_key(bits: jax.Array, step: jax.Array | int) -> jax.Array:
-    """The key of one local step, for dropout and the like."""
+    """The key of one local step, for dropout and the like.
+
+    Args:
+        bits: `[2]`, the client's bits from `client_bits`.
+        step: Counts the client's steps in this round.
+    """
     data = jnp.stack([_fold(_DROPOUT, bits[half], step) for half in (0, 1)])
     return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
 def keep_draws(bits: jax.Array, positions: jax.Array) -> jax.Array:
-    """A uniform draw in [0, 1) for each of a client's examples, to compare with its score."""
+    """A uniform draw in [0, 1) for each of a client's examples, to compare with its score.
+
+    Args:
+        bits: `[2]`, the client's bits from `client_bits`.
+        positions: `[n]`, the examples' positions among the client's examples.
+    """
     return (_fold(_KEEP, bits[0], positions, bits[1]) >> 8).astype(jnp.float32) * 2.0**-24
 
 
 def selector_keys(seed: Any, hashes: jax.Array) -> jax.Array:
-    """`[clients]` keys for selectors' initial states, whenever their clients join."""
+    """`[clients]` keys for the selectors' initial states. They do not depend on when clients join.
+
+    Args:
+        seed: The run's seed.
+        hashes: `[..., 2]`, the hashes of clients' ids.
+    """
     data = _fold(_SELECTOR, client_bits(seed, 0, hashes))
     return jax.random.wrap_key_data(data, impl="threefry2x32")
 

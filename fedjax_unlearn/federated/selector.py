@@ -28,12 +28,12 @@ class Server(NamedTuple):
 
     Attributes:
         model: The model that is being trained.
-        params: Its parameters.
-        stats: Its running statistics.
+        params: The model's parameters.
+        stats: The model's running statistics.
         round: The number of rounds done.
         data: The selector's `data`.
-        train_fn: `(server, clients, num_examples) -> server`, with the model trained as a client
-            would train it, on that many examples of the first of these clients.
+        train_fn: `(server, clients, num_examples) -> server`. It trains the model as a client
+            would, on `num_examples` examples of the first of the `clients`.
     """
 
     model: Model
@@ -56,9 +56,9 @@ class Block(NamedTuple):
     """Some of one client's examples. Every leaf is `[n, ...]`.
 
     Attributes:
-        inputs: Their inputs.
-        labels: Their labels.
-        positions: Their places among the client's examples.
+        inputs: The examples' inputs.
+        labels: The examples' labels.
+        positions: The examples' places among all the client's examples.
         mask: False for padding, whose other fields are arbitrary.
         measured: What `measure_fn` gave for them; for `fit_fn` and `score_fn`.
         scores: The probabilities with which they were drawn; for `update_fn`.
@@ -88,7 +88,11 @@ class Client(NamedTuple):
     block_fn: Callable[[Any], Block]
 
     def sum(self, fn: Callable[[Block], PyTree]) -> PyTree:
-        """Adds up `fn` over the blocks. `fn` must leave out what `block.mask` marks as padding."""
+        """Adds up a function over the client's blocks.
+
+        Args:
+            fn: `block -> arrays`. It must leave out what `block.mask` marks as padding.
+        """
         like = jax.eval_shape(lambda: fn(self.block_fn(jnp.int32(0))))
         return jax.lax.fori_loop(
             0,
@@ -99,7 +103,11 @@ class Client(NamedTuple):
 
 
 def as_probabilities(scores: Any) -> jax.Array:
-    """What a `score_fn` gave, as float32 from 0 to 1. NaN counts as 1."""
+    """Converts scores to float32 probabilities from 0 to 1. NaN counts as 1.
+
+    Args:
+        scores: What a `score_fn` gave.
+    """
     return jnp.nan_to_num(jnp.asarray(scores, jnp.float32), nan=1.0).clip(0, 1)
 
 
@@ -133,7 +141,15 @@ class Selector(NamedTuple):
             `step` and `scores` as an argument to keep them out of the compiled program.
 
     Examples:
+        >>> from fedjax_unlearn import federated
         >>> positive_labels = Selector(lambda state, message, block: block.labels > 0)
+        >>> line = Model(lambda key: jnp.zeros(1), lambda w, x: x @ w, federated.squared_error)
+        >>> clients = federated.pack_clients({"a": (np.ones((2, 1)), np.array([-1.0, 2.0]))})
+        >>> keywords = {"client_optimizer": optax.sgd(0.5), "batch_size": 2}
+        >>> algorithm = federated.fed_avg(line, selector=positive_labels, **keywords)
+        >>> state, info = jax.jit(algorithm.step)(algorithm.init(0), clients)
+        >>> info.keep.tolist(), state.params.tolist()
+        ([False, True], [2.0])
     """
 
     score_fn: Callable[[PyTree, PyTree, Block], jax.Array]
@@ -163,13 +179,24 @@ Kept = Mapping[str, Any] | None
 
 
 def keep(stacked: PyTree, clients: Clients) -> Kept:
-    """The states of a round, with their clients' hashes."""
+    """Labels the selectors' states with their clients' hashes, to keep them between rounds.
+
+    Args:
+        stacked: The states, with `[clients, ...]` leaves.
+        clients: The packed clients.
+    """
     leaves = trees.flatten({"states": stacked})
     return {"hashes": clients.hashes, **leaves} if leaves else None
 
 
 def stack(kept: Kept, fresh: PyTree, clients: Clients) -> PyTree:
-    """The states for a round of these clients. One that has none yet gets its `fresh` one."""
+    """Orders the selectors' states like the clients of a round.
+
+    Args:
+        kept: The selectors' states between rounds, from `keep`.
+        fresh: `[clients, ...]` initial states, for the clients that have no state yet.
+        clients: The packed clients.
+    """
     if kept is None:
         return fresh
     known = {word: at for at, word in enumerate(_words(kept["hashes"]).tolist())}
@@ -185,7 +212,12 @@ def stack(kept: Kept, fresh: PyTree, clients: Clients) -> PyTree:
 
 
 def without(kept: Kept, ids: Iterable[str]) -> Kept:
-    """The states of all but these clients."""
+    """Drops some clients' selector states.
+
+    Args:
+        kept: The selectors' states between rounds, from `keep`.
+        ids: Those clients.
+    """
     if kept is None:
         return None
     gone = np.array([hashing.hash_of(name) for name in ids], np.uint64)

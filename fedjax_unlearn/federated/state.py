@@ -32,8 +32,8 @@ class Lineage:
     """What is known of a model's past.
 
     Attributes:
-        checksum: Of the parameters, when `train` or `forget` returned them.
-        round: The number of rounds that they had had.
+        checksum: The parameters' checksum, when `train` or `forget` returned them.
+        round: The number of rounds that the model had had by then.
         trained: The clients that a round could draw, or `None` if the first rounds are not known.
         removed: By id, the clients that requests have taken all or some examples from.
         superseded: The checksums of the models that those requests replaced.
@@ -48,11 +48,20 @@ class Lineage:
     spending: Spending = dataclasses.field(default_factory=Spending)
 
     def replace(self, **changes: Any) -> "Lineage":
-        """A copy with some fields changed."""
+        """A copy with some fields changed.
+
+        Args:
+            **changes: The new values, by name.
+        """
         return dataclasses.replace(self, **changes)
 
     def require_retained(self, timeline: Timeline, sizes: np.ndarray) -> None:
-        """Refuses clients of these `[clients]` sizes if they have examples that were removed."""
+        """Refuses a federation that has examples which were removed from the model.
+
+        Args:
+            timeline: The federation's timeline.
+            sizes: `[clients]`, each client's number of examples.
+        """
         back = []
         for at, name in enumerate(timeline.joined if self.removed else ()):
             if name in self.removed:
@@ -67,7 +76,11 @@ class Lineage:
 
 
 def checksum(params: Any) -> int:
-    """Tells one model's parameters from another's."""
+    """A CRC that tells one model's parameters from another's.
+
+    Args:
+        params: The model's parameters.
+    """
     total = 0
     for leaf in jax.tree.leaves(params):
         total = zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data, total)
@@ -89,20 +102,32 @@ class ServerState(_Carried):
 
     Attributes:
         params: The global model.
-        stats: Its running statistics, which are averaged and never optimised.
+        stats: The model's running statistics, which are averaged and never optimised.
         opt_state: The server optimizer's state.
-        client_bases: The OGD bases of the client optimizer, whose other state starts afresh.
+        client_bases: The OGD bases of the client optimizer. The rest of that optimizer's state
+            starts afresh in each round.
         seed: With `round` and a client's id, the source of all randomness.
         round: The number of rounds done.
-        selectors: Each client's selector. Every leaf is `[clients, ...]`, like `Clients.sizes`.
-        lineage: Its past, if `train` or `forget` returned it. This is no part of the pytree, so it
-            compiles nothing again, and a JAX transformation drops it.
+        selectors: The state of each client's selector, with `[clients, ...]` leaves.
+        lineage: The model's past, if `train` or `forget` returned the state. The lineage is no part
+            of the pytree, so it never causes a compilation, and a JAX transformation drops it.
+
+    Examples:
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> federation, state, _ = samples.trained()
+        >>> later, _ = federation.train(state, rounds=2)
+        >>> int(state.round), int(later.round), later.params.shape
+        (10, 12, (12, 2))
     """
 
     lineage: Lineage | None = None
 
     def descending_from(self, lineage: Lineage | None) -> "ServerState":
-        """The same state with this lineage."""
+        """The same state with another lineage.
+
+        Args:
+            lineage: The model's past, or `None` if that is not known.
+        """
         state = ServerState(*self)
         state.lineage = lineage
         return state

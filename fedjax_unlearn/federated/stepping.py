@@ -27,8 +27,9 @@ class PerClient(NamedTuple):
     """The state of a guard that also acts on each client's update.
 
     Attributes:
-        totals_fn: As a round's `step` takes it. Its arrays are data, and are not compiled in.
-        state: That of the guard's transform.
+        totals_fn: The `totals_fn` of `Algorithm.step`. Its arrays are data, and are not compiled
+            in.
+        state: The state of the guard's transform.
     """
 
     totals_fn: jax.tree_util.Partial
@@ -36,7 +37,7 @@ class PerClient(NamedTuple):
 
 
 class Fixed(NamedTuple):
-    """What goes into every round and does not come out, so it is neither copied nor saved."""
+    """The arguments that no round changes or returns, so they are never copied or saved."""
 
     model: Model
     guard_state: optax.OptState
@@ -50,8 +51,8 @@ def dispatch(
     """Yields on the host each round's state, its info, and whether the model is still finite.
 
     Args:
-        recipe: Its server optimizer is a chain of the state's own and the guard.
-        state: On the host.
+        recipe: How to train. Its server optimizer is a chain of the federation's and the guard.
+        state: The state to start from, on the host.
         feed: The clients.
         fixed: The round's other arguments.
         until: The number of rounds that the last state has had.
@@ -73,8 +74,9 @@ def _resident(
     until: int,
     most: int,
 ) -> Iterator[Any]:
-    """An accelerator is given the next rounds before the host turns to writing the last."""
-    starts, state = range(int(state.round), until, most), placement.replicate(state, feed.mesh)
+    """Rounds on clients that stay on the devices. An accelerator trains while the host writes."""
+    starts = range(int(state.round), until, most)
+    state = placement.replicate(state, feed.mesh)
     is_cpu = placement.is_cpu(feed.mesh)
     one_fn, several_fn = _programs(donating=not is_cpu)
     done: list[Any] = []
@@ -103,12 +105,14 @@ def _streamed(
     fixed: Fixed,
     until: int,
 ) -> Iterator[Any]:
-    """The host gathers the next cohort while the devices train this one. It keeps the selectors."""
+    """Rounds on streamed clients. The host gathers the next cohort while the devices train."""
     layout = jax.device_put(Clients(None, None, None, feed.clients.sizes, feed.clients.hashes))
-    first, selectors = int(state.round), jax.tree.map(np.array, state.selectors)
+    first = int(state.round)
+    selectors = jax.tree.map(np.array, state.selectors)
     choose_fn, seed = schedule.compiled_cohort, state.seed
     if recipe.noise_multiplier:
-        choose_fn, seed = _choose_in_secret, np.asarray(fixed.secret)
+        choose_fn = _choose_in_secret
+        seed = np.asarray(fixed.secret)
 
     def plan(round: int) -> tuple[np.ndarray, np.ndarray]:
         cohort = np.asarray(choose_fn(layout, seed, np.int32(round), recipe.clients_per_round))
@@ -116,7 +120,8 @@ def _streamed(
         return cohort, feed.deal(cohort, width)
 
     state = placement.replicate(state._replace(selectors=None), feed.mesh)
-    shipment, (step_fn, _) = feed.send(*plan(first)), _programs(not placement.is_cpu(feed.mesh))
+    shipment = feed.send(*plan(first))
+    (step_fn, _) = _programs(not placement.is_cpu(feed.mesh))
     for round in range(first, until):
         now, following = shipment, plan(round + 1)
         state = state._replace(
@@ -135,7 +140,7 @@ def _streamed(
 
 
 def _rounds_per_dispatch(recipe: Recipe, state: ServerState, feed: Feed) -> int:
-    """Several, where a small model would leave an accelerator waiting for the host."""
+    """More than one round in a call, where a small model would leave an accelerator waiting."""
     if placement.is_cpu(feed.mesh) or recipe.keep_updates:
         return 1
     return max(1, min(_MOST_ROUNDS_PER_DISPATCH, _NUMBERS_PER_DISPATCH // optax.tree.size(state)))
@@ -146,7 +151,7 @@ _choose_in_secret = jax.jit(privacy.choose_cohort, static_argnums=3)
 
 @functools.cache
 def _programs(donating: bool) -> tuple[Any, Any]:
-    """One round, and several. A CPU donates no state, since the host's copy of it is no copy."""
+    """Programs for one round and for several. A CPU cannot donate: the host shares its memory."""
     donated = ["state"] * donating
     return (
         jax.jit(_guarded_step, static_argnames="recipe", donate_argnames=donated),

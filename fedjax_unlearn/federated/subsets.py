@@ -43,7 +43,12 @@ class SubsetTrainer:
     trainer: CohortTrainer
 
     def init(self, sent: Broadcast, clients: Clients) -> PyTree:
-        """`[clients, ...]` initial states, each keyed by the seed and by its client's id."""
+        """`[clients, ...]` initial states, each keyed by the seed and by its client's id.
+
+        Args:
+            sent: What the server sent to the round's clients.
+            clients: The packed clients.
+        """
         server = self._server(sent)
         keys = schedule.selector_keys(sent.seed, clients.hashes)
         blank = optax.tree.zeros_like(_Chunk(clients, jnp.zeros(1, int), {}).block(jnp.int32(0), 0))
@@ -51,7 +56,13 @@ class SubsetTrainer:
         return jax.tree.map(lambda x: x.astype(x.dtype), states)  # Drops weak types.
 
     def scores(self, sent: Broadcast, clients: Clients, states: PyTree) -> jax.Array:
-        """`[rows]`, the probabilities that this round would use if everyone took part."""
+        """`[rows]`, the probabilities that this round would use if everyone took part.
+
+        Args:
+            sent: What the server sent to the round's clients.
+            clients: The packed clients.
+            states: The selectors' states, with `[clients, ...]` leaves.
+        """
         self._check(sent, clients, states)
         everyone = schedule.choose_cohort(clients, sent.seed, sent.round, None)
         message = self.selector.broadcast_fn(self._server(sent))
@@ -62,13 +73,24 @@ class SubsetTrainer:
     def train(
         self, sent: Broadcast, clients: Clients, cohort: jax.Array, states: PyTree
     ) -> tuple[CohortResult, jax.Array, PyTree]:
-        """The cohort's result, the `[rows]` bits that it trained on, and everyone's new states."""
+        """Draws each client's subset, trains on it, and updates the selectors.
+
+        Args:
+            sent: What the server sent to the round's clients.
+            clients: The packed clients.
+            cohort: `[slots]` indices of clients. `NOBODY` marks an empty slot.
+            states: The selectors' states, with `[clients, ...]` leaves.
+
+        Returns:
+            The cohort's result, the `[rows]` mask of the examples trained on, and the new states.
+        """
         self._check(sent, clients, states)
         message = self.selector.broadcast_fn(self._server(sent))
         before = _take(states, cohort)
         subsets = self._on_devices(SubsetTrainer._draw, sent, clients, cohort, before, message)
         subsets = subsets._replace(keep=subsets.keep > 0)
-        chosen, after = clients._replace(keep=subsets.keep), subsets.states
+        chosen = clients._replace(keep=subsets.keep)
+        after = subsets.states
         judge_fn = self.selector.judge_fn
         if judge_fn:
             trainer = dataclasses.replace(

@@ -15,8 +15,8 @@ class Timeline:
 
     Attributes:
         joined: For every client, in the text order of the ids, the first round that may draw it.
-        growth: For each client that gained examples, pairs of a round and of how many examples the
-            client had before that round.
+        growth: For each client that gained examples, `(round, count)` pairs: the client had `count`
+            examples before that round.
 
     Examples:
         >>> timeline = Timeline({"a": 0, "b": 5}, growth={"a": [(3, 10)]})
@@ -50,16 +50,26 @@ class Timeline:
         return cls({name: int(np.min(rounds.get(name, 0))) for name in sizes}, growth)
 
     def changes(self) -> set[int]:
-        """The rounds from which other clients or other examples train."""
+        """The rounds at which a client joins or gains examples."""
         return {*self.joined.values(), *(round for own in self.growth.values() for round, _ in own)}
 
     def counts(self, start: int, until: int) -> list[int]:
-        """For each round from `start` up to `until`, how many clients had joined."""
+        """How many clients had joined by each of some rounds.
+
+        Args:
+            start: The first round.
+            until: The round after the last.
+        """
         rounds = np.sort(list(self.joined.values()))
         return np.searchsorted(rounds, np.arange(start, until), "right").tolist()
 
     def sizes_at(self, round: int, sizes: np.ndarray) -> np.ndarray:
-        """How many of its `[clients]` examples each client had by a round, or joins with."""
+        """`[clients]`, how many examples each client had in a round, or will have when it joins.
+
+        Args:
+            round: The round's number, from 0.
+            sizes: `[clients]`, each client's number of examples today.
+        """
         if not self.growth:
             return sizes
         sizes = sizes.copy()
@@ -69,13 +79,23 @@ class Timeline:
         return sizes
 
     def present(self, round: int, sizes: np.ndarray) -> np.ndarray:
-        """Like `sizes_at`, with 0 for a client that has not joined."""
+        """Like `sizes_at`, with 0 for a client that has not joined.
+
+        Args:
+            round: The round's number, from 0.
+            sizes: `[clients]`, each client's number of examples today.
+        """
         has_joined = np.zeros(len(sizes), bool)
         has_joined[: len(self.joined)] = np.array(list(self.joined.values())) <= round
         return self.sizes_at(round, sizes) * has_joined
 
     def where(self, chosen: np.ndarray, sizes: np.ndarray) -> "Timeline":
-        """The timeline of the examples that an `[examples]` mask chooses."""
+        """The timeline of some of the examples.
+
+        Args:
+            chosen: `[examples]`, true for the examples to keep.
+            sizes: `[clients]`, each client's number of examples today.
+        """
         joined, growth = {}, {}
         masks = np.split(chosen, np.cumsum(sizes))
         for (name, round), own in zip(self.joined.items(), masks, strict=False):

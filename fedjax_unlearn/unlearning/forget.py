@@ -40,25 +40,22 @@ def forget(
     """Removes clients, or some of their examples, from a trained model. No argument is changed.
 
     Args:
-        federation: The federation that trained it, or that of the last removal.
+        federation: The federation that trained the model, or the federation of the last removal.
         state: The trained state.
-        history: Its history.
-        leavers: Ids; or `{id: examples}`, with the positions or the `[n]` mask of those that go.
-        method: A `Method`, or a built-in one's name.
+        history: The history that came with the state.
+        leavers: Clients' ids; or `{id: examples}`, with the positions or the `[n]` mask of the
+            examples that go.
+        method: A `Method`, a `Policy`, or the name of a built-in method.
         **options: The guard: `guard`, `guard_rounds`, `ogd_variant`, `ogd_capacity` and
             `penalty_delta`. The noise: `noise_scale`, or `epsilon` with `beta` and
             `distance_bound`; and `noise_seed`. They are the flags of the `forget` command.
 
     Examples:
-        >>> import numpy as np, optax
-        >>> from fedjax_unlearn.federated import Federation, Model, squared_error
-        >>> line = Model(lambda key: np.zeros(3), lambda w, x: x @ w, squared_error)
-        >>> examples = {f"C{i}": (np.eye(3), np.full(3, i / 2)) for i in range(3)}
-        >>> federation = Federation(line, examples, client_optimizer=optax.sgd(0.1), batch_size=3)
-        >>> state, history = federation.train(federation.init(seed=0), rounds=3)
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> federation, state, history = samples.trained()
         >>> removal = forget(federation, state, history, ["C1"])
-        >>> removal.method.name, removal.federation.ids
-        ('retrain', ('C0', 'C2'))
+        >>> removal.method.name, "C1" in removal.federation.ids
+        ('retrain', False)
         >>> state, history = removal.federation.train(removal.state, 2, removal.history)
     """
     config = take_options(RemovalConfig, options)

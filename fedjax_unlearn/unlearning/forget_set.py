@@ -1,4 +1,4 @@
-"""What a request takes away, and the clients that a method can have train, at a counted cost."""
+"""What a request takes away, and groups of clients that train for a method at a counted cost."""
 
 import functools
 import time
@@ -27,12 +27,13 @@ class ForgetSet(NamedTuple):
 
     Attributes:
         ids: The clients that lose all or some of their examples, in text order.
-        joined: The first round in which any of them could train.
-        retained: The federation afterwards.
-        trained: Those clients as they trained, or `None` if their examples are erased.
+        joined: The first round in which any of those clients could train.
+        retained: The federation after the request.
+        trained: The clients in `ids` with all the examples that they trained on, or `None` if those
+            examples are erased.
         examples: The examples that go, or `None` if there are none at hand.
         sources: If some of those clients stay: for each example that they have in `retained`, its
-            row in `trained`, or -1.
+            row in `trained`, or -1. Otherwise `None`.
     """
 
     ids: tuple[str, ...]
@@ -44,7 +45,13 @@ class ForgetSet(NamedTuple):
 
 
 def split(federation: Federation, leavers: Leavers) -> ForgetSet:
-    """Splits a federation into what stays and what goes."""
+    """Splits a federation into what stays and what goes.
+
+    Args:
+        federation: The clients, and how they train.
+        leavers: Clients' ids; or `{id: examples}`, with the positions or the `[n]` mask of the
+            examples that go.
+    """
     if isinstance(leavers, Mapping):
         named = {str(name): part for name, part in leavers.items()}
         if len(named) < len(leavers):
@@ -58,7 +65,8 @@ def split(federation: Federation, leavers: Leavers) -> ForgetSet:
         if name in named:
             own = goes[offset : offset + size]
             own[_chosen(name, named[name], size)] = True
-            ids += [name] * bool(own.any())
+            if own.any():
+                ids.append(name)
     if not ids:
         return ForgetSet((), 0, federation, None, None)
     theirs = federation.backend.rows_of(ids)
@@ -94,19 +102,24 @@ def _chosen(name: str, part: Any, size: int) -> slice | np.ndarray:
 class Participants:
     """Clients that a removal method can have train, from any model and in any cohort.
 
+    Args:
+        federation: The clients.
+        in_memory: Whether `clients` reads memory-mapped inputs into arrays.
+
     Attributes:
-        federation: Those clients.
+        federation: The clients.
         example_gradients: What `train` has cost so far.
-        messages: The models and updates that it has sent so far.
+        messages: The models and updates that have been sent so far.
     """
 
     def __init__(self, federation: Federation, in_memory: bool = False) -> None:
-        self.federation, self._in_memory = federation, in_memory
+        self.federation = federation
+        self._in_memory = in_memory
         self.example_gradients = self.messages = 0
 
     @functools.cached_property
     def clients(self) -> Clients:
-        """On the host. Get at retained clients' examples with `read`: they may still be on disk."""
+        """The packed clients. Use `Clients.read`, since retained examples may still be on disk."""
         return self.federation.clients.in_memory() if self._in_memory else self.federation.clients
 
     @property
@@ -115,14 +128,26 @@ class Participants:
         return np.flatnonzero(self.clients.sizes)
 
     def train(self, state: ServerState, cohort: np.ndarray, **keywords: Any) -> RoundRecord:
-        """`Federation.train_cohort`, with its cost counted."""
+        """`Federation.train_cohort`, with its cost counted.
+
+        Args:
+            state: The model to start from.
+            cohort: The indices of the clients that train.
+            **keywords: Those of `Federation.train_cohort`.
+        """
         sizes = self.federation.timeline.sizes_at(int(state.round), self.federation.clients.sizes)
         self.count(sizes[cohort], keywords.get("work"))
         return self.federation.train_cohort(state, cohort, **keywords)
 
     def count(self, sizes: np.ndarray, work: float | None = None) -> None:
-        """Adds the cost of one round of clients of these sizes."""
-        recipe, sizes = self.federation.recipe, sizes.astype(np.int64)
+        """Adds one round to the cost.
+
+        Args:
+            sizes: The number of examples of each client that trained.
+            work: The share of their usual steps that the clients took.
+        """
+        recipe = self.federation.recipe
+        sizes = sizes.astype(np.int64)
         steps = recipe.local_epochs * schedule.num_batches(sizes, recipe.batch_size)
         if work is not None:  # Rounded up, as a client does.
             steps = np.ceil(np.float32(work) * steps.astype(np.float32)).astype(np.int64)
@@ -130,12 +155,21 @@ class Participants:
         self.messages += 2 * len(sizes)
 
     def padded(self, rows: np.ndarray) -> np.ndarray:
-        """Row numbers, one for each example, with -1 for the rows of padding."""
+        """Pads row numbers with -1, up to the length of the packed arrays.
+
+        Args:
+            rows: `[examples]`.
+        """
         return trees.grow(rows + 1, self.clients.labels.shape) - 1
 
 
 def examples_in(steps: Any, size: Any, batch_size: int) -> Any:
-    """The examples in so many steps of epochs over `size`, whose last batch may be partial.
+    """How many examples some local steps cover. An epoch's last batch may be partial.
+
+    Args:
+        steps: The number of steps.
+        size: The examples in an epoch.
+        batch_size: Examples in a local step.
 
     Examples:
         >>> int(examples_in(steps=4, size=25, batch_size=10))
@@ -148,7 +182,15 @@ def examples_in(steps: Any, size: Any, batch_size: int) -> Any:
 def cost_of(
     started: float, gradients: int, messages: int, params: Any, stored: int = 0
 ) -> dict[str, float]:
-    """A cost as the ledger gives it. A message is the size of these parameters in float32."""
+    """A cost as the ledger gives it.
+
+    Args:
+        started: `time.perf_counter()` when the work began.
+        gradients: The number of example gradients.
+        messages: The number of models and updates sent.
+        params: The model's parameters. A message has their size in float32.
+        stored: The bytes that had to be stored.
+    """
     return {
         "seconds": time.perf_counter() - started,
         "example_gradients": gradients,

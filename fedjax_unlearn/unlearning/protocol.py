@@ -24,16 +24,16 @@ _Settings = ParamSpec("_Settings")
 class Method(NamedTuple):
     """A removal method: what it needs, and what it leaves. A factory makes it from its settings.
 
-    The method only moves the parameters. Its move is then projected off earlier guards, noise is
-    added if asked for, and running statistics are estimated again.
+    The method only moves the parameters. `forget` then projects the move off earlier guards, adds
+    any noise, and estimates running statistics again.
 
     Attributes:
-        remove_fn: `(state, request) -> (state, info)`. `info` holds numbers for the ledger, of
-            which `example_gradients` and `messages` (vectors sent) count towards the cost, and
-            `estimated_error` is the method's own guess at its distance ratio.
+        remove_fn: `(state, request) -> (state, info)`. `info` holds numbers for the ledger. Its
+            `example_gradients` and `messages` (vectors sent) count towards the cost, and its
+            `estimated_error` is the method's own estimate of its distance ratio.
         guard: The guard that follows the removal by default.
-        history: The rounds that it needs: `none`, the `last`, those since the leavers `joined`,
-            `all`, or all in `full`, with every client's update.
+        history: The stored rounds that the method needs: `none`, the `last`, those since the
+            leavers `joined`, `all`, or all in `full`, with every client's update.
         needs_leavers: Whether it reads the leavers' examples.
         takes_text: Whether it works on a model of the next token.
         leaves: What becomes of the state and the history:
@@ -46,21 +46,19 @@ class Method(NamedTuple):
             - `retrained`: likewise, and exactly. Its state is taken as it is, without any guard.
             - `unchanged`: statistics and the server's optimizer stay, as after doing nothing.
         resets_rows: Whether embedding rows that no retained client touches go back to their start.
-        is_control: Whether it is only a yardstick for other methods, and learns nothing from data.
+        is_control: Whether the method is only a baseline for other methods, and learns nothing from
+            data.
         is_noise: Whether it is the control that only adds noise. `evaluation.compare` makes that
             noise as large as the other methods' corrections, and gives the other controls none.
-        name: What the ledger calls it.
-        settings: What the ledger keeps of its settings.
+        name: The method's name in the ledger.
+        settings: The method's settings in the ledger, by flag.
 
     Examples:
-        >>> from fedjax_unlearn import unlearning
-        >>> from fedjax_unlearn.unlearning.samples import trained
+        >>> from fedjax_unlearn.unlearning import samples
         >>> def halve(state, request):
         ...     return state._replace(params=state.params / 2), {}
-        >>> federation, state, history = trained()
-        >>> removal = unlearning.forget(federation, state, history, ["C1"], Method(halve))
-        >>> bool((removal.state.params == state.params / 2).all())
-        True
+        >>> samples.report(samples.forget_c1(Method(halve)))
+        C1's loss: 1.11 -> 0.88 (retrained: 2.06)
     """
 
     remove_fn: Callable[[ServerState, Request], tuple[ServerState, dict[str, float]]]
@@ -95,8 +93,19 @@ class Policy(NamedTuple):
     Attributes:
         choose_fn: `(request, tried) -> (method, why)`, or `None` to keep the last of the
             `(method, info)` pairs that were tried.
-        name: What results call it.
-        settings: The arguments of its factory.
+        name: The policy's name in results.
+        settings: The arguments of the policy's factory, by flag.
+
+    Examples:
+        >>> from fedjax_unlearn.unlearning import coupled, retrain, samples
+        >>> def cautious(request, tried):
+        ...     if not tried:
+        ...         return coupled(), "It is cheap."
+        ...     _, info = tried[-1]
+        ...     return (retrain(), "It was unsure.") if info.get("estimated_error") else None
+        >>> removal = samples.forget_c1(Policy(cautious))
+        >>> removal.method.name, removal.why
+        ('retrain', 'It was unsure.')
     """
 
     choose_fn: Callable[[Request, Sequence[tuple[Method, Any]]], tuple[Method, str] | None]
@@ -111,7 +120,11 @@ _Made = TypeVar("_Made", Method, Policy)
 
 
 def factory(make_fn: Callable[_Settings, _Made]) -> Callable[_Settings, _Made]:
-    """Has a factory's methods carry its name, and its arguments as their settings."""
+    """Decorates a factory, so that its methods carry its name, and its arguments as settings.
+
+    Args:
+        make_fn: Returns a `Method` or a `Policy`.
+    """
 
     @functools.wraps(make_fn)
     def make(*args: _Settings.args, **kwargs: _Settings.kwargs) -> _Made:

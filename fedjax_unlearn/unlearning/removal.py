@@ -41,21 +41,27 @@ class Attempt(NamedTuple):
 
 
 class Removal(NamedTuple):
-    """What a request leaves.
+    """The result of `forget`. Train on with its state, its federation and its history.
 
     Attributes:
         state: The state without the leavers.
-        federation: The federation without them, under the guards so far.
-        history: The history without them, from which the next request starts.
+        federation: The federation without the leavers, under the guards so far.
+        history: The history without the leavers, from which the next request starts.
         method: The method that ran.
-        why: How `auto` chose it, or `None` if it was named.
-        estimated_error: Its own guess at its distance from retraining, over that of doing nothing:
-            0 if it is exact, and `None` if it has none.
+        why: How `auto` chose the method, or `None` if the method was named.
+        estimated_error: The method's estimate of its distance from retraining, over the unchanged
+            model's distance. It is 0 for an exact method, and `None` if the method has no estimate.
         info: The method's figures, with the `correction_norm` of its move.
-        cost: `seconds`, `example_gradients`, `bytes_sent` and `bytes_stored`, of all that was
-            tried.
-        guard: The `kind` of guard that it adds, with that guard's figures.
+        cost: The `seconds`, `example_gradients`, `bytes_sent` and `bytes_stored` of every method
+            that was tried.
+        guard: The `kind` of guard that the request added, with that guard's figures.
         noise: The noise that was added, or `None`.
+
+    Examples:
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> removal = samples.forget_c1("retrain")
+        >>> removal.estimated_error, removal.cost["example_gradients"], removal.guard
+        (0.0, 560, {'kind': 'none'})
     """
 
     state: ServerState
@@ -71,7 +77,7 @@ class Removal(NamedTuple):
 
     @property
     def reads_data(self) -> bool:
-        """Whether it put something into the model that is from data, outside ordinary rounds."""
+        """Whether the model or its guard now depends on data in another way than through rounds."""
         return not (self.method.exact or self.method.is_control) or self.guard["kind"] != "none"
 
 
@@ -275,7 +281,8 @@ def _add_noise(params: PyTree, scale: float, key: jax.Array, full_tails: bool) -
 
 def _reset_unused_rows(retained: Federation, params: PyTree, initial: PyTree) -> PyTree:
     """Gives every table row that no retained example indexes its `initial` value."""
-    now, start = trees.flatten(jax.device_get(params)), trees.flatten(initial)
+    now = trees.flatten(jax.device_get(params))
+    start = trees.flatten(initial)
     clients = retained.clients
     tables = {}
     for table in retained.model.tables:

@@ -24,12 +24,19 @@ class Residual(NamedTuple):
     """What the leavers did to one round.
 
     Attributes:
-        record: The round without them.
-        effect: The aggregate with the leavers minus that without them, times what the server
-            optimizer made of it: a tree like the parameters. `None` stands for zero: no leaver was
-            in the cohort.
+        record: The round without the leavers.
+        effect: The aggregate with the leavers minus the aggregate without them, times `gain`: a
+            tree like the parameters. It is `None` if no leaver was in the cohort.
         aggregate_norm: The norm of the aggregate with the leavers.
         gain: How far the server optimizer has moved the model per unit of this aggregate.
+
+    Examples:
+        >>> from fedjax_unlearn.unlearning import Method, samples
+        >>> def subtract_last(state, request):
+        ...     *_, last = request.residuals
+        ...     return state._replace(params=state.params - last.effect), {}
+        >>> samples.report(samples.forget_c1(Method(subtract_last, history="last")))
+        C1's loss: 1.11 -> 1.26 (retrained: 2.06)
     """
 
     record: RoundRecord
@@ -63,22 +70,36 @@ class Replay:
 
     @property
     def error(self) -> float | None:
-        """How far the norms replayed so far are from the stored ones, over the size of those."""
+        """The relative error of the norms replayed so far, or `None` before any replay."""
         return float(np.sqrt(np.divide(*self._squares))) if self._squares[1] else None
 
     def residual(self, record: RoundRecord, gain: float) -> Residual:
-        """What the leavers did to one stored round."""
+        """What the leavers did to one stored round.
+
+        Args:
+            record: The stored round, with the leavers in it.
+            gain: How far the server optimizer has moved the model per unit of that round's
+                aggregate.
+        """
         rest, compared = self._split(record, paired=True)
         tables = self._forget_set.retained.model.tables
         effect, norm = _difference(record.totals, compared, gain, tables)
         return Residual(rest, None if rest is record else effect, float(norm), gain)
 
     def leaving(self, record: RoundRecord) -> np.ndarray:
-        """`[clients]`, true for those of a round that lose all or some of their examples."""
+        """`[clients]`, true for each client of a round that loses all or some of its examples.
+
+        Args:
+            record: One round of a history.
+        """
         return np.isin(record.cohort, self._hashes)
 
     def without_leavers(self, record: RoundRecord) -> RoundRecord:
-        """The round without the leavers, which is the same object if none was in its cohort."""
+        """A round as the retained clients alone would have left it.
+
+        Args:
+            record: The stored round. If no leaver was in its cohort, this same object is returned.
+        """
         return self._split(record, paired=False)[0]
 
     def _split(self, record: RoundRecord, paired: bool) -> tuple[RoundRecord, Totals]:
@@ -155,7 +176,7 @@ class Replay:
     def _train(
         self, group: Participants, stored: RoundRecord, keep: np.ndarray | None
     ) -> RoundRecord:
-        """Has those of the group that are in a record train as they did in its round."""
+        """Has the group's clients that are in a stored round train again as they did then."""
         then = self._state._replace(params=stored.params, stats=stored.stats, round=stored.round)
         cohort = records.find(stored, group.clients)
         separately = stored.updates is not None or stored.work is not None

@@ -20,9 +20,9 @@ def trained() -> tuple[Federation, ServerState, History]:
     rng = np.random.default_rng(0)
     examples = {}
     for number in range(8):
-        inputs = rng.normal(size=(8, 3)).astype(np.float32)
+        inputs = rng.normal(size=(8, 12)).astype(np.float32)
         examples[f"C{number}"] = inputs, np.int32((inputs.sum(1) > 0) != (number == 1))
-    start = np.float32(0.1 * rng.normal(size=(3, 2)))
+    start = np.float32(0.1 * rng.normal(size=(12, 2)))
     model = Model(lambda key: start, lambda w, x: x @ w, federated.cross_entropy)
     federation = Federation(model, examples, client_optimizer=optax.sgd(0.5), batch_size=8)
     return federation, *federation.train(federation.init(seed=0), 10, History("full"))

@@ -1,4 +1,8 @@
-"""What a federation's optimizers do, found by running them: they are black boxes."""
+"""The learning rates of a federation's optimizers, which are measured by running the optimizers.
+
+An optax chain is a black box. So a probe feeds it known gradients, for a model with one number in
+each leaf, and watches where that model goes.
+"""
 
 import functools
 from collections.abc import Collection
@@ -22,6 +26,10 @@ _LONG = 1024
 class Training:
     """How a federation trains. Each figure is measured when it is first read.
 
+    Args:
+        state: The trained state.
+        initial: The state before round 0, if the history holds it.
+
     Attributes:
         batch_size: Examples in a local step.
         clients_per_round: The size of a cohort, or `None` for everyone.
@@ -32,8 +40,11 @@ class Training:
         self, federation: Federation, state: ServerState, initial: ServerState | None
     ) -> None:
         self._initial = initial
-        self._federation, self._state, recipe = federation, state, federation.recipe
-        self.batch_size, self.clients_per_round = recipe.batch_size, recipe.clients_per_round
+        self._federation = federation
+        self._state = state
+        recipe = federation.recipe
+        self.batch_size = recipe.batch_size
+        self.clients_per_round = recipe.clients_per_round
         self.lr_decay = recipe.client_lr_decay
         # One number stands for each leaf, so a chain that tells leaves apart still works.
         self._like = jax.tree.map(lambda x: np.zeros((1,) * x.ndim, np.float32), state.params)
@@ -45,7 +56,7 @@ class Training:
 
     @property
     def server_gain(self) -> float:
-        """How far a unit of aggregate moves the model in the end; 0 if the server is not linear."""
+        """How far a unit of aggregate moves the model in the end; 0 if that is not linear."""
         return 0.0 if self._impulse is None else float(self._impulse[-1])
 
     @property
@@ -55,8 +66,9 @@ class Training:
 
     @functools.cached_property
     def round_lr(self) -> float | None:
-        """The rate of the one gradient step that a round amounts to; `None` if it is not linear."""
-        sizes, recipe = self._federation.clients.sizes, self._federation.recipe
+        """The rate of the one gradient step that a round amounts to; `None` if not linear."""
+        sizes = self._federation.clients.sizes
+        recipe = self._federation.recipe
         sizes = sizes[sizes > 0]
         steps = recipe.local_epochs * schedule.num_batches(sizes, recipe.batch_size)
         reach = _linear_response(*self._client, np.ones(int(steps.max())), holding=True)
@@ -71,12 +83,20 @@ class Training:
         return float(_probe(*self._client, np.ones(1), holding=True)[0][0, 0])
 
     def client_pace(self, round: int) -> float:
-        """What the decay and the schedule make of a local step in this round."""
+        """The factor that the decay and the schedule apply to a round's local steps.
+
+        Args:
+            round: The round's number, from 0.
+        """
         schedule_fn = self._federation.recipe.client_lr_schedule
         return self.lr_decay**round * (float(schedule_fn(round)) if schedule_fn else 1.0)
 
     def pace(self, round: int) -> float:
-        """This round's learning rate over `round_lr`, with the server's schedule too."""
+        """A round's learning rate over `round_lr`, from the clients' and the server's schedules.
+
+        Args:
+            round: The round's number, from 0.
+        """
         return self.client_pace(round) * float(self._server_paces[round])
 
     @functools.cached_property
@@ -96,7 +116,12 @@ class Training:
         return not all(map(is_step_count, nodes))
 
     def gains(self, num_rounds: int, resets: Collection[int]) -> np.ndarray:
-        """`[rounds]`, how far a unit of each round's aggregate has moved the model by the end."""
+        """`[rounds]`, how far a unit of each round's aggregate has moved the model by the end.
+
+        Args:
+            num_rounds: The number of rounds done.
+            resets: The rounds before which the server's optimizer was reset.
+        """
         if not self.server_is_linear:
             return np.zeros(num_rounds)
         server = self._federation.recipe.server_optimizer
@@ -109,7 +134,8 @@ class Training:
 
     @property
     def _client(self) -> tuple[optax.GradientTransformation, PyTree]:
-        recipe, tables = self._federation.recipe, self._federation.model.tables
+        recipe = self._federation.recipe
+        tables = self._federation.model.tables
         apart = dict.fromkeys(table.path for table in tables if recipe.table_lr is not None)
         return recipe.client_optimizer, trees.replace(self._like, apart)
 
@@ -131,7 +157,11 @@ def _probe(
     resets: Collection[int] = (),
     holding: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The `[steps, leaves]` path under negated gradients, and its end's slope in each of them."""
+    """Feeds an optimizer negated gradients, and records where a model of zeros goes.
+
+    Returns:
+        The `[steps, leaves]` path, and the `[steps]` slopes of its end in each push.
+    """
     count = len(pushes)
     pushes = trees.grow(pushes.astype(np.float32), [padded_size(max(count, _LONG))])
     flags = np.isin(np.arange(len(pushes)), list(resets))

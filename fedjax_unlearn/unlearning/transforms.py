@@ -29,6 +29,10 @@ def correction(residual: PyTree, steps: int = 1) -> optax.GradientTransformation
     It adds `-residual / steps` to each incoming update, so feed it zeros to do nothing else. It
     goes after any optimizer and before a projection.
 
+    Args:
+        residual: A tree like the parameters, such as `fedrecovery_residual` gives.
+        steps: The number of updates to spread the correction over.
+
     Examples:
         >>> tx = correction(jnp.array([4.0]), steps=2)
         >>> updates, state = tx.update(jnp.zeros(1), tx.init(jnp.zeros(1)))
@@ -47,7 +51,7 @@ def correction(residual: PyTree, steps: int = 1) -> optax.GradientTransformation
         del params, extra_args
 
         def correct(leaf: jax.Array, whole: jax.Array) -> jax.Array:
-            if leaf is None or isinstance(leaf, optax.MaskedNode):
+            if _is_absent(leaf):
                 return leaf
             part = (whole / steps).astype(leaf.dtype)
             return jnp.where(state.num_corrections < steps, leaf - part, leaf)
@@ -75,9 +79,10 @@ def noise(
             of `jax.random.normal`, which in float32 never passes 5.42 times `scale`.
 
     Examples:
-        >>> from fedjax_unlearn import ogd
-        >>> residual, key = jnp.ones(3), jax.random.key(0)
-        >>> tx = optax.chain(correction(residual, 5), ogd.project(2), noise(0.01, key, at_step=4))
+        >>> tx = optax.chain(correction(jnp.ones(1000)), noise(0.1, jax.random.key(0)))
+        >>> updates, _ = jax.jit(tx.update)(jnp.zeros(1000), tx.init(jnp.zeros(1000)))
+        >>> round(float(updates.mean()), 1), round(float(updates.std()), 1)
+        (-1.0, 0.1)
     """
     # `inject_hyperparams` makes an array of `at_step`, and keeps it in its state with the key.
     if isinstance(at_step, jax.Array):
@@ -95,10 +100,8 @@ def noise(
         del params, extra_args
 
         def add(leaf: jax.Array, draw: jax.Array) -> jax.Array:
-            noisy = (leaf.astype(draw.dtype) + jnp.asarray(scale, draw.dtype) * draw).astype(
-                leaf.dtype
-            )
-            return jnp.where(state.steps_to_noise == 0, noisy, leaf)
+            noisy = leaf.astype(draw.dtype) + jnp.asarray(scale, draw.dtype) * draw
+            return jnp.where(state.steps_to_noise == 0, noisy.astype(leaf.dtype), leaf)
 
         # Drawn in half precision, a Gaussian has few values and no tails.
         wide = jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype.itemsize < 4 else x, updates)
@@ -115,6 +118,11 @@ def gaussian_sigma(epsilon: float, beta: float, distance_bound: float) -> float:
     `σ = d / (√2 · (√(ln(1/β) + ε) − √ln(1/β)))`, from FedRecovery (Zhang et al., 2023). It holds
     only if `d` does bound the distance to the retrained model, and it covers the model straight
     after the removal, not the guard or the history.
+
+    Args:
+        epsilon: ε, the bound on the log of the likelihood ratio.
+        beta: β, the probability that the bound fails.
+        distance_bound: `d`, your bound on the distance to the retrained parameters.
 
     Examples:
         >>> round(gaussian_sigma(epsilon=1.0, beta=1e-5, distance_bound=1.0), 2)

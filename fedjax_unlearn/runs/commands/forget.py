@@ -94,7 +94,7 @@ def _written(run: Session, target: Target, removal: Any, entry: dict[str, Any]) 
     manifest = removal.history.named_in(run.manifest)
     guards = {} if is_exact else dict(manifest.guards)
     if removal.guard["kind"] != "none":
-        piece, _ = removal.federation.guards.pieces[number]
+        piece, _ = removal.federation.guards.constraints[number]
         guards[str(number)] = checkpoints.save_piece(run.store, number, piece)
     if manifest.fits_task:
         data = dataclasses.replace(run.config.data, task=encoder.task)

@@ -12,7 +12,7 @@ import numpy as np
 
 from fedjax_unlearn._internal import hashing, hosts
 from fedjax_unlearn.data.population import Forgotten
-from fedjax_unlearn.evaluation.scoreboard import Trained, shaken
+from fedjax_unlearn.evaluation.scoreboard import Trained, perturbed
 from fedjax_unlearn.federated import ServerState
 from fedjax_unlearn.federated.federation import Step, first_state, train_until
 from fedjax_unlearn.federated.history import Draft
@@ -83,7 +83,7 @@ class References:
     def shaken(self) -> Trained:
         """The paired retraining from a start that is shaken by 1e-5."""
         members = self._fit()
-        start = shaken(first_state(members.federation, self._run.config.training_seed))
+        start = perturbed(first_state(members.federation, self._run.config.training_seed))
         return self._train(_SHAKEN, "Retraining for the floor", members, start)
 
     def other_seed(self, number: int) -> Trained:

@@ -18,7 +18,7 @@ from fedjax_unlearn.federated import ServerState
 from fedjax_unlearn.kinds import Encoder
 from fedjax_unlearn.runs.storage.manifest import File
 from fedjax_unlearn.runs.storage.store import Store
-from fedjax_unlearn.unlearning.guards import Anchor, Directions, Penalty, Piece, Protected
+from fedjax_unlearn.unlearning.guards import Anchor, Constraint, Directions, Penalty, Protected
 
 _KINDS = {Directions: "directions", Protected: "outputs", Anchor: "anchor", Penalty: "penalty"}
 
@@ -44,14 +44,14 @@ def restore_state(initial: ServerState, leaves: Mapping[str, np.ndarray]) -> Ser
     return state._replace(selectors=trees.under(leaves, "selectors") or None)
 
 
-def save_piece(store: Store, request: int, piece: Piece) -> File:
+def save_piece(store: Store, request: int, piece: Constraint) -> File:
     """Writes the piece that a request adds."""
     arrays = piece._asdict()
     note = {"kind": _KINDS[type(piece)], "variant": arrays.pop("variant", None)}
     return save(store, "guards", f"{request:04}", arrays, note)
 
 
-def load_piece(store: Store, file: File, initial: ServerState) -> Piece:
+def load_piece(store: Store, file: File, initial: ServerState) -> Constraint:
     """Reads a piece, with tables grown to the size that they have in `initial`."""
     leaves, note = load(store, file)
 

@@ -1,4 +1,4 @@
-"""The removal methods by name. A new one is one file, and one line here."""
+"""The removal methods by name. A new method is one factory, and one line in `METHODS`."""
 
 import inspect
 import re
@@ -54,15 +54,19 @@ class Setting(NamedTuple):
 
 
 def settings_of(name: str) -> dict[str, Setting]:
-    """By argument, the settings of a built-in method or of `package.module:factory`.
+    """A method's settings, by the name of its factory's argument.
 
     A setting is an argument that has a default, and is a number, a truth value or text.
+
+    Args:
+        name: A built-in method's name, or `package.module:factory`.
 
     Examples:
         >>> settings_of("fedrecovery")["scale"][:3]
         ('fedrecovery_scale', 1.0, 'float')
     """
-    make_fn, prefix = _factory(name), re.split("[:.]", name)[-1]
+    make_fn = _factory(name)
+    prefix = re.split("[:.]", name)[-1]
     texts = dict(re.findall(r"^ {4}(\w+): (.+)$", inspect.getdoc(make_fn) or "", re.MULTILINE))
     settings = {}
     for key, one in inspect.signature(make_fn).parameters.items():
@@ -75,7 +79,13 @@ def settings_of(name: str) -> dict[str, Setting]:
 
 
 def build(name: Method | Policy | str, given: Mapping[str, Any]) -> Method | Policy:
-    """Makes a method from its name and flags. Other methods' flags are passed over."""
+    """Makes a method from its name and its flags.
+
+    Args:
+        name: A built-in method's name, or `package.module:factory`. A `Method` or a `Policy` is
+            returned as it is.
+        given: Values by flag, such as `coupled_witnesses`. Other methods' flags are ignored.
+    """
     if isinstance(name, Method | Policy):
         return name
     if not isinstance(name, str):

@@ -22,7 +22,7 @@ from fedjax_unlearn.unlearning.request import Request
 
 _BATCH_SIZE = 128
 _NUM_RANDOM_MODELS = 10
-LossFn = Callable[[jax.Array, jax.Array], jax.Array]
+_LossFn = Callable[[jax.Array, jax.Array], jax.Array]
 
 # Updates are float32, so a singular value below this share of the largest is rounding.
 _RANK_TOLERANCE = 1e-6
@@ -69,14 +69,16 @@ def ascent(
         epochs: The most passes over the leavers' examples, in place of the most steps.
 
     Examples:
-        >>> ascent(radius=0.58).settings["ascent_radius"]
-        0.58
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> samples.report(samples.forget_c1(ascent(lr=0.1)))
+        C1's loss: 1.11 -> 1.26 (retrained: 2.06)
     """
     if not all(x is None or x > 0 for x in (lr, clip, radius, stop, steps, distance, epochs)):
         raise InputError("lr, clip, radius, stop, steps, distance and epochs must be above 0.")
 
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
-        model, leavers = request.model, request.leaving_examples()
+        model = request.model
+        leavers = request.leaving_examples()
         start, size = state.params, int(leavers.sizes.sum())
         last = next(request.residuals_from(max(request.history.stop - 1, 0)), None)
         if last is not None and last.effect is not None:
@@ -85,10 +87,8 @@ def ascent(
         bits = jax.random.key_data(request.key)
         random, untrained = _scales(model, start, request.training.initial, leavers, keys)
         most = steps if epochs is None else epochs * schedule.num_batches(size, _BATCH_SIZE)
-        limits, theirs = (
-            Limits(lr, clip, radius * float(random), stop * float(untrained), most),
-            start,
-        )
+        limits = Limits(lr, clip, radius * float(random), stop * float(untrained), most)
+        theirs = start
         if distance is not None:
             limits = limits._replace(stop_loss=math.inf, stop_distance=distance)
             theirs = _last_model(state, request, last)
@@ -108,7 +108,8 @@ def _last_model(state: ServerState, request: Request, last: Residual | None) -> 
         start, totals = state.params, own.totals
     else:
         (stored,) = request.history.read([last.record.round])
-        start, totals = stored.params, aggregation.subtract(stored.totals, last.record.totals)
+        start = stored.params
+        totals = aggregation.subtract(stored.totals, last.record.totals)
     return trees.add_scaled(start, 1.0, aggregation.aggregate(totals, ()))
 
 
@@ -122,7 +123,20 @@ def ascend(
     limits: Limits,
     theirs: PyTree,
 ) -> tuple[PyTree, PyTree]:
-    """The parameters after the ascent, and its steps. `stop_distance` counts from `theirs`."""
+    """Runs the projected gradient ascent of `ascent`.
+
+    Args:
+        model: The model.
+        start: The parameters at the centre of the ball.
+        stats: The model's running statistics, or `None`.
+        leavers: The leavers' packed examples.
+        bits: `[2]` random bits, which key the batches.
+        limits: The learning rate, the ball, and when to stop.
+        theirs: The leavers' last model, from which `limits.stop_distance` counts.
+
+    Returns:
+        The parameters after the ascent, and the number of steps.
+    """
     tx = optax.chain(optax.clip_by_global_norm(limits.clip), optax.sgd(-limits.lr, momentum=0.9))
 
     def step(carry: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
@@ -168,18 +182,22 @@ def _loss(
 def fedosd(rounds: int = 10, lr: float = 1.0) -> Method:
     """The leavers descend `−log(1 − p/2)`, in a direction orthogonal to the others' updates.
 
-    Pan et al., "Federated Unlearning with Gradient Descent and Conflict Mitigation". We take `p` as
-    `exp(−loss)`: the probability of the true class, and a likelihood for regression. Their
-    post-training is ordinary rounds under the `fedosd` guard. They unlearn for 100 rounds, and cut
-    singular values at an absolute 1e-6, where our cut is relative.
+    Pan et al., "Federated Unlearning with Gradient Descent and Conflict Mitigation":
+    `w ← w + lr·‖Δ‖·PΔ / ‖PΔ‖`, where Δ is the leavers' update under that loss, and P projects off
+    the span of the retained clients' updates.
+
+    We take `p` as `exp(−loss)`: the probability of the true class, and a likelihood for regression.
+    Their post-training is ordinary rounds under the `fedosd` guard. They unlearn for 100 rounds,
+    and cut singular values at an absolute 1e-6, where our cut is relative.
 
     Args:
         rounds: Rounds of unlearning, in each of which a cohort of retained clients trains too.
         lr: Scales each round's step.
 
     Examples:
-        >>> fedosd(rounds=3).guard
-        'fedosd'
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> samples.report(samples.forget_c1(fedosd(rounds=3)))
+        C1's loss: 1.11 -> 1.44 (retrained: 2.06)
     """
     if rounds < 1 or not 0 < lr < float("inf"):
         raise InputError("rounds must be at least 1, and lr above 0.")
@@ -187,10 +205,8 @@ def fedosd(rounds: int = 10, lr: float = 1.0) -> Method:
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
         leavers, retained = request.leavers, request.retained
         assert leavers is not None
-        loss_fn, key = (
-            unlearning_loss(request.model.loss_fn),
-            jax.random.key_data(request.key).tolist(),
-        )
+        loss_fn = _unlearning_loss(request.model.loss_fn)
+        key = jax.random.key_data(request.key).tolist()
         for index in range(rounds):
             now = state._replace(seed=sampling.seed_of(request.key, index))
             own = leavers.train(now, leavers.indices, loss_fn=loss_fn)
@@ -208,21 +224,24 @@ def fedosd(rounds: int = 10, lr: float = 1.0) -> Method:
 
 
 @functools.lru_cache(maxsize=16)
-def unlearning_loss(loss_fn: LossFn) -> LossFn:
+def _unlearning_loss(loss_fn: _LossFn) -> _LossFn:
     """A loss that falls as the model's rises, and is bounded below."""
     return lambda outputs, labels: -jnp.log1p(-jnp.exp(-loss_fn(outputs, labels)) / 2)
 
 
 def orthogonal_step(update: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """An update without its part in the span of `[n, size]` others, at its old norm.
+    """Projects an update off the span of other updates, and restores its norm.
 
-    If it lies in that span, the step is zero.
+    Args:
+        update: `[size]`. If it lies in the span, the result is zero.
+        others: `[n, size]`.
 
     Examples:
         >>> orthogonal_step(np.array([3.0, 4.0]), np.array([[1e-9, 0.0]])).round(6).tolist()
         [0.0, 5.0]
     """
-    others, norm = others.astype(np.float64), np.linalg.norm(update)
+    others = others.astype(np.float64)
+    norm = np.linalg.norm(update)
     others /= np.maximum(np.linalg.norm(others, axis=1, keepdims=True), np.finfo(float).tiny)
     inverse = np.linalg.pinv(others @ others.T, _RANK_TOLERANCE**2, hermitian=True)
     rest = update - inverse @ (others @ update) @ others

@@ -1,4 +1,4 @@
-"""The default: picks a method from the run's counts, and spends more if the result looks poor."""
+"""The default policy: picks a method by its cost, and spends more if the result looks poor."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,27 +20,32 @@ _MOST_REFIT_ERROR = 0.01
 def auto(budget: float = 1 / 3, tolerance: float = 0.3) -> Policy:
     """Retrains where that is cheap, and approximates retraining where it is not.
 
-    It goes by counts and never by the clock, so that every machine chooses alike:
+    The policy is our own. It counts gradients and never reads the clock, so every machine chooses
+    alike:
 
-    1. The approximation is `residual` for a model with embedding tables, and otherwise `coupled`:
-       with 1 witness, or with 3 (2 if those are over the budget) if the server's optimizer has a
-       state.
-    2. It retrains if that cannot run, or would take over `budget` of retraining's gradients; and
-       after private training, whose ε covers no approximation; and where the model cannot be
-       carried over to the classes, categories and scales of the retained clients.
-    3. If `estimated_error` is over `tolerance`, it tries three times the witnesses if those are
-       within the budget, and retrains if not.
-    4. On text, it retrains if `coupled` has raised the retained clients' loss by over 5%.
+    1. The approximation is `residual` for a model with embedding tables, and otherwise `coupled`.
+       `coupled` gets 1 witness, or 3 if the server's optimizer has a state (2 if 3 are over the
+       budget).
+    2. The policy retrains if the approximation cannot run, or would take over `budget` of
+       retraining's gradients. It also retrains after private training, whose ε covers no
+       approximation, and where the model cannot be converted to the classes, categories and scales
+       of the retained clients.
+    3. If `estimated_error` is over `tolerance`, the policy tries three times the witnesses if those
+       are within the budget, and retrains if not.
+    4. On text, the policy retrains if `coupled` has raised the retained clients' loss by over 5%.
 
-    Retraining takes no noise or guard, so a request for either keeps it to the approximations.
+    Retraining takes no noise or guard, so a request for either gets an approximation.
 
     Args:
         budget: The largest share of retraining's gradients that one approximation may take.
         tolerance: The largest `estimated_error` that it accepts.
 
     Examples:
-        >>> auto(tolerance=0.1).settings["auto_tolerance"]
-        0.1
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> print(samples.forget_c1(auto()).why)
+        coupled takes about 86% of retraining's gradients, over the budget of 33%.
+        >>> samples.forget_c1(auto(budget=1.0)).method.name
+        'coupled'
     """
 
     def choose(request: Request, tried: Sequence[Any]) -> tuple[Method, str] | None:
@@ -95,17 +100,16 @@ def _only_retraining(request: Request) -> str | None:
 def _approximation(request: Request, budget: float) -> tuple[Method, str]:
     if request.model.tables:
         return residual(), "A witness says little of the embedding rows that it does not touch."
-    if (
-        not request.training.server_remembers
-        or not request.retained.federation.backend.holds_examples
-    ):
+    is_remote = not request.retained.federation.backend.holds_examples
+    if is_remote or not request.training.server_remembers:
         return coupled(1), ""
     return coupled(3 if _share_of_retraining(coupled(3), request) <= budget else 2), ""
 
 
 def _share_of_retraining(method: Method, request: Request) -> float:
     """The gradients that a method is expected to take, over those of a retraining."""
-    forget_set, recipe = request.forget_set, request.retained.federation.recipe
+    forget_set = request.forget_set
+    recipe = request.retained.federation.recipe
     sizes = request.retained.clients.sizes[request.retained.indices].astype(float)
     sampled = min(1, (recipe.clients_per_round or np.inf) / len(sizes))
     whole = sampled * sizes.sum()  # The examples of one round.

@@ -16,21 +16,28 @@ from fedjax_unlearn.unlearning.request import Request
 
 @factory
 def retrain() -> Method:
-    """Trains again without the leavers, and without anyone forgotten before.
+    """Trains again without the leavers, and without anyone who was forgotten before.
 
-    The result has the same bits as a fresh run on data that never held them, on the same devices
-    and versions, but for the noise and the cohorts of private training, which are drawn afresh.
-    It discards earlier corrections, noise and guards, and needs neither a history nor
-    the leavers' examples. With a history, it skips the rounds before the first that they were in,
-    as far as the last that holds the server optimizer's state, if that has one.
+    This is exact unlearning, the baseline of Bourtoule et al., "Machine Unlearning":
+    `w ← Train(retained clients)`. Ours is paired with the original run, since it keeps the seed.
+    The result has the same bits as a fresh run on data that never held the leavers, on the same
+    devices and versions. Only the noise and the cohorts of private training are drawn afresh.
+
+    It discards earlier corrections, noise and guards, and needs neither a history nor the leavers'
+    examples. With a history, it skips the rounds before the leavers' first. If the server's
+    optimizer has a state, it starts at the last earlier round that stores that state.
 
     Examples:
-        >>> retrain().exact
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> retained = samples.trained()[0].without(["C1"])
+        >>> fresh, _ = retained.train(retained.init(seed=0), rounds=10)
+        >>> np.array_equal(samples.forget_c1(retrain()).state.params, fresh.params)
         True
     """
 
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
-        federation, history = request.retained.federation, request.history
+        federation = request.retained.federation
+        history = request.history
         start = None
         with contextlib.suppress(InputError):  # A damaged history only rules the shortcut out.
             start = _shared_start(state, request)
@@ -47,8 +54,13 @@ def retrain() -> Method:
 
 
 def untouched_rounds(request: Request) -> int:
-    """How many of the first stored rounds a retraining may share, if no leaver was in them."""
-    history, retained = request.history, request.forget_set.retained
+    """How many of the first stored rounds a retraining may reuse, if no leaver was in them.
+
+    Args:
+        request: The request.
+    """
+    history = request.history
+    retained = request.forget_set.retained
     # A history has no selector's states, and what is fitted anew changes every round.
     if (
         history.kind == "none"
@@ -65,20 +77,22 @@ def untouched_rounds(request: Request) -> int:
 
 def _shared_start(state: ServerState, request: Request) -> ServerState | None:
     """The last stored state that a retraining would also reach, once that has been checked."""
-    federation, rounds = request.retained.federation, range(untouched_rounds(request))
+    federation = request.retained.federation
+    rounds = range(untouched_rounds(request))
     if len(rounds) < 2:
         return None
-    hashes, initial = records.id_hashes(federation.clients), request.training.initial
+    hashes = records.id_hashes(federation.clients)
+    initial = request.training.initial
     previous = found = None
-    cohorts, stored = federation.cohorts(state.seed, rounds), request.history.read(rounds)
+    cohorts = federation.cohorts(state.seed, rounds)
+    stored = request.history.read(rounds)
     for round, cohort, record in zip(rounds, cohorts, stored, strict=False):
         if record.round != round:
             break
         if previous is not None and (record.opt_state or not jax.tree.leaves(initial.opt_state)):
             found = previous, record
-        if request.replay.leaving(record).any() or not np.array_equal(
-            hashes[cohort], record.cohort
-        ):
+        is_same_cohort = np.array_equal(hashes[cohort], record.cohort)
+        if request.replay.leaving(record).any() or not is_same_cohort:
             break
         previous = record
     if found is None:
@@ -97,11 +111,12 @@ def _shared_start(state: ServerState, request: Request) -> ServerState | None:
 
 @factory
 def drop() -> Method:
-    """Does nothing to the model; the leavers only miss later rounds.
+    """Leaves the model unchanged, `w ← w`. The leavers only miss later rounds.
 
     Examples:
-        >>> drop().leaves
-        'unchanged'
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> samples.report(samples.forget_c1(drop()))
+        C1's loss: 1.11 -> 1.11 (retrained: 2.06)
     """
     return Method(_nothing, leaves="unchanged", is_control=True)
 
@@ -110,9 +125,12 @@ def drop() -> Method:
 def add_noise() -> Method:
     """Adds the request's Gaussian noise, and no correction: `w ← w + N(0, σ²I)`.
 
+    This control shows how much of another method's forgetting is only damage.
+
     Examples:
-        >>> add_noise().name
-        'noise'
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> samples.report(samples.forget_c1(add_noise(), noise_scale=0.1))
+        C1's loss: 1.11 -> 1.49 (retrained: 2.06)
     """
     return Method(_nothing, is_control=True, is_noise=True, name="noise")
 
@@ -122,8 +140,21 @@ def reset_rows() -> Method:
     """Resets the embedding rows that no retained client touches, such as a leaver's own.
 
     Examples:
-        >>> reset_rows().resets_rows
-        True
+        >>> import optax
+        >>> from fedjax_unlearn import federated, unlearning
+        >>> model = federated.Model(
+        ...     lambda key: {"bias": np.zeros(2)},
+        ...     lambda params, inputs: params["bias"][inputs["user"]],
+        ...     federated.squared_error,
+        ...     tables=(federated.Table("bias", field="user"),),
+        ... )
+        >>> users = {user: ({"user": [user]}, [4.0]) for user in range(2)}
+        >>> federation = federated.Federation(
+        ...     model, users, client_optimizer=optax.sgd(0.5), batch_size=1
+        ... )
+        >>> trained = federation.train(federation.init(seed=0), 1, federated.History("none"))
+        >>> unlearning.forget(federation, *trained, [0], reset_rows()).state.params["bias"].tolist()
+        [0.0, 4.0]
     """
     return Method(_nothing, resets_rows=True, is_control=True)
 

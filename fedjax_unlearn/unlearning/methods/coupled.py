@@ -23,7 +23,7 @@ REPLICATES = 2
 # A probe spans at least so many typical updates. A narrower one measures the kinks of ReLU and
 # max pooling, and not curvature.
 _PROBE = 8
-# Updates of more local steps than this are long, and so wide a probe would be biased. It narrows.
+# Where an update has more local steps than this, so wide a probe would be biased, and is narrowed.
 _SHORT_UPDATE = 20
 # A push may be this share of the distance in any direction, and more only along the distance.
 _FREE_PUSH = 0.4
@@ -35,14 +35,17 @@ _EXAMPLES_CHECKED, _LEAST_LOSS = 64, 0.1
 def coupled(witnesses: int = 1, last_rounds: int = 1) -> Method:
     """Estimates each round of the retraining from the stored round and a few clients.
 
-    Our own. Retraining with the same seed sees the same batches, so its model `ŵ` stays near the
-    stored `w`, and the stored aggregate is a control variate. With `d = w − ŵ`, a round's aggregate
-    without the leavers is `A(w) + p`, where the push `p = A(ŵ) − A(w)` is measured on witnesses:
-    `p ≈ (Δ_k(w − d/2 − s·d/2) − Δ_k(w − d/2 + s·d/2)) / s`. A client that takes a leaver's slot
-    trains from `ŵ`, and the federation's own server optimizer takes the result. So any loss and any
-    optax chains work. Two replicates have different witnesses: their mean is the answer, and half
-    their difference gives `estimated_error`, which sees noise but not bias. The new history holds
-    `ŵ`, so the next request starts from a run without these leavers.
+    The method is our own. Retraining with the same seed sees the same batches, so its model `ŵ`
+    stays near the stored `w`, and the stored aggregate is a control variate. With `d = w − ŵ`, a
+    round's aggregate without the leavers is `A(w) + p`. The push `p = A(ŵ) − A(w)` is measured on a
+    few retained clients, the witnesses, by a central difference of their updates:
+    `p ≈ (Δ_k(w − d/2 − s·d/2) − Δ_k(w − d/2 + s·d/2)) / s`.
+
+    A client that takes a leaver's cohort slot trains from `ŵ`, and the federation's own server
+    optimizer takes the result. So any loss and any optax chains work. Two replicates have different
+    witnesses: their mean is the answer, and half their difference gives `estimated_error`, which
+    sees noise but not bias. The new history holds `ŵ`, so the next request starts from a run
+    without these leavers.
 
     Bae et al., "Training Data Attribution via Approximate Unrolled Differentiation", also follow a
     training trajectory, by derivatives where we use finite differences.
@@ -52,14 +55,16 @@ def coupled(witnesses: int = 1, last_rounds: int = 1) -> Method:
         last_rounds: The last rounds, which every retained client of the cohort trains again.
 
     Examples:
-        >>> coupled(witnesses=3).settings
-        {'coupled_witnesses': 3, 'coupled_last_rounds': 1}
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> samples.report(samples.forget_c1(coupled()))
+        C1's loss: 1.11 -> 2.20 (retrained: 2.06)
     """
     if witnesses < 1 or last_rounds < 0:
         raise InputError("witnesses must be 1 or more, and last_rounds 0 or more.")
 
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
-        coupling, num_rounds = _Coupling(state, request, witnesses), 0
+        coupling = _Coupling(state, request, witnesses)
+        num_rounds = 0
         for stored in request.records_fn():
             rest = request.replay.without_leavers(stored)
             if num_rounds or rest is not stored:
@@ -72,20 +77,22 @@ def coupled(witnesses: int = 1, last_rounds: int = 1) -> Method:
                 coupling.share(stored)
         if not num_rounds:
             return state, {"rounds": 0, "estimated_error": 0.0}
-        moved, info = coupling.result(), {"rounds": num_rounds, "estimated_error": coupling.error()}
+        moved = coupling.result()
+        info = {"rounds": num_rounds, "estimated_error": coupling.error()}
         if request.model.loss_fn is tasks.next_token_loss:
-            info["harm"] = harm(request.model, request.retained.clients, request.key, state, moved)
+            info["harm"] = _harm(request.model, request.retained.clients, request.key, state, moved)
         return moved, info
 
     return Method(remove, history="joined", leaves="rewritten", resets_rows=True)
 
 
-def harm(
+def _harm(
     model: Model, retained: Clients, key: jax.Array, before: ServerState, after: ServerState
 ) -> float:
     """The share by which a removal has raised the loss on a sample of retained examples.
 
-    No witness speaks for what another client has by heart, and replicates agree in missing it.
+    A witness says nothing of what another client has memorised, so both replicates can miss this
+    harm.
     """
     examples = sampling.sample_examples(retained, _EXAMPLES_CHECKED, key)
     old, new = (evaluate(model, x.params, x.stats, *examples)[1].mean() for x in (before, after))
@@ -101,24 +108,29 @@ class _Coupling:
     """
 
     def __init__(self, state: ServerState, request: Request, witnesses: int) -> None:
-        self._state, self._request, self._witnesses = jax.device_get(state), request, witnesses
-        self._retained, self._like = request.retained, self._state.params
+        self._state = jax.device_get(state)
+        self._request = request
+        self._witnesses = witnesses
+        self._retained = request.retained
+        self._like = self._state.params
         self._server = self._retained.federation.recipe.server_optimizer
         self._sampler = sampling.RoundRobin(self._retained.clients, request.key)
         self._distances = np.zeros((REPLICATES, optax.tree.size(self._like)), np.float32)
-        self._squares, self._num_seen = np.zeros_like(self._distances[0]), 0
+        self._squares = np.zeros_like(self._distances[0])
+        self._num_seen = 0
         self._keep: np.ndarray | None = None
         self._fresh = self._opt_states = _stacked(self._server, self._like, self._state.opt_state)
 
     def share(self, stored: RoundRecord) -> None:
-        """Takes note of a round before the leavers' first, which both runs have alike."""
+        """Takes note of a round before the leavers' first, which is the same in both runs."""
         aggregate = self._see(stored, stored)
         if jax.tree.leaves(self._fresh):
             self._advance(stored, aggregate, [stored] * (REPLICATES + 1))
 
     def follow(self, stored: RoundRecord, rest: RoundRecord, exactly: bool) -> RoundRecord:
         """Advances the replicates by a round, and returns that round of the new history."""
-        aggregate, clients = self._see(stored, rest), self._retained.clients
+        aggregate = self._see(stored, rest)
+        clients = self._retained.clients
         start = self._moved(stored, self._distances.mean(0))
         full = stored.updates is not None
         cohort = records.find(rest, clients)
@@ -129,7 +141,7 @@ class _Coupling:
             newcomers = sampled[~np.isin(sampled, cohort)][-free:]
         if exactly:
             everyone = np.concatenate([cohort, newcomers])
-            # Until a witness has spoken, the replicates are one.
+            # The replicates are equal until the first round that witnesses estimate.
             distinct = (
                 self._distances if np.ptp(self._distances, axis=0).any() else self._distances[:1]
             )
@@ -158,23 +170,20 @@ class _Coupling:
     def error(self) -> float:
         """Half the replicates' difference over the size of the change, in the leavers' outputs."""
         moves = [*self._distances, self._distances.mean(0), 0 * self._distances[0]]
-        if (leavers := self._request.leavers) is not None:
-            model, task, now = (
-                self._request.model,
-                tasks.task_of(leavers.clients.labels),
-                trees.ravel(self._like),
-            )
+        leavers = self._request.leavers
+        if leavers is not None:
+            model = self._request.model
+            task = tasks.task_of(leavers.clients.labels)
+            now = trees.ravel(self._like)
             inputs, labels = leavers.clients.read(leavers.clients.rows_of(leavers.indices))
             stats = self._state.stats
             moves = [evaluate(model, self._tree(now - d), stats, inputs, labels)[0] for d in moves]
             # A model with a loss of its own may have any outputs, which then count as they are.
-            if (
-                task is not tasks.REGRESSION
-                and moves[0].ndim > labels.ndim
-                and moves[0].shape[-1] > 1
-            ):
+            has_logits = moves[0].ndim > labels.ndim and moves[0].shape[-1] > 1
+            if task is not tasks.REGRESSION and has_logits:
                 moves = [task.prediction_fn(logits, labels) for logits in moves]
-        noise, change = np.linalg.norm(moves[0] - moves[1]) / 2, np.linalg.norm(moves[2] - moves[3])
+        noise = np.linalg.norm(moves[0] - moves[1]) / 2
+        change = np.linalg.norm(moves[2] - moves[3])
         return float(np.nan_to_num(noise / max(change, 1e-30), nan=1.0).clip(max=1e3))
 
     def _see(self, stored: RoundRecord, rest: RoundRecord) -> np.ndarray:
@@ -212,7 +221,7 @@ class _Coupling:
         pushes = (updates[:, 0] - updates[:, 1]) / spans
 
         # A witness is far less stable than its cohort's mean. Unclipped, its noise in dead units
-        # is blown up by an adaptive server; unscaled, one unstable round stays in d for good.
+        # is blown up by an adaptive server; unscaled, one unstable round spoils every later one.
         limit = np.sqrt(self._squares / self._num_seen)
         pushes = pushes.clip(-limit, limit)
         sizes = np.maximum(np.linalg.norm(pushes, axis=1, keepdims=True), 1e-15)
@@ -238,7 +247,8 @@ class _Coupling:
         self._distances += moves[0] - moves[1:-1]
 
     def _aggregate(self, record: RoundRecord) -> np.ndarray:
-        if tables := self._request.model.tables:
+        tables = self._request.model.tables
+        if tables:
             return trees.ravel(aggregation.aggregate(record.totals, tables))
         return trees.ravel(record.totals.updates) / (record.totals.weight or np.float32(1))
 
@@ -265,7 +275,7 @@ def _pushed(record: RoundRecord, push: np.ndarray) -> RoundRecord:
 
 
 def _mean(rounds: Sequence[RoundRecord]) -> RoundRecord:
-    """Of the same round from several starts. If one lost a client, the first stands for all."""
+    """Averages one round over several starts. If the cohorts differ, it gives the first."""
     if len({one.cohort.tobytes() for one in rounds}) > 1:
         return rounds[0]
     parts = [(one.totals, one.updates and one.updates.values) for one in rounds]
@@ -289,7 +299,7 @@ def _stacked(server: optax.GradientTransformation, like: PyTree, now: PyTree) ->
 def _server_moves(
     server: optax.GradientTransformation, like: PyTree, *stacked: PyTree
 ) -> tuple[jax.Array, PyTree]:
-    """Steps from `[runs, ...]` flat models, states, flat aggregates, and whether there are any."""
+    """The server's `[runs, parameters]` moves, from flat models, states, aggregates and a mask."""
     _, unravel = jax.flatten_util.ravel_pytree(trees.widen(like))
 
     def move(model: jax.Array, state: PyTree, aggregate: jax.Array, trained: jax.Array) -> PyTree:

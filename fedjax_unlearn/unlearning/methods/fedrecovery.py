@@ -31,8 +31,9 @@ def fedrecovery(scale: float = 1.0, project: bool = False) -> Method:
         project: Project the correction off gradients of retained examples, as He does.
 
     Examples:
-        >>> fedrecovery(scale=20).guard
-        'ogd'
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> samples.report(samples.forget_c1(fedrecovery(scale=5)))
+        C1's loss: 1.11 -> 1.91 (retrained: 2.06)
     """
     if not 0 <= scale < float("inf"):
         raise InputError(f"scale is {scale}; it must be 0 or more.")
@@ -40,14 +41,16 @@ def fedrecovery(scale: float = 1.0, project: bool = False) -> Method:
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
         params = state.params
         residual = _weighted(request.residuals, params, scale)
-        updates, num_spared = trees.add_scaled(trees.zeros(params), -1.0, residual), 0
+        updates = trees.add_scaled(trees.zeros(params), -1.0, residual)
+        num_spared = 0
         if project:
             inputs, labels = sampling.sample_examples(
                 request.retained.clients, _NUM_SPARED, request.key
             )
             tx = ogd.project_examples(request.model.bind(state.stats), capacity=_NUM_SPARED)
             spared = ogd.protect_examples(tx.init(params), params, inputs, labels)
-            updates, num_spared = tx.update(updates, spared, params)[0], len(labels)
+            updates = tx.update(updates, spared, params)[0]
+            num_spared = len(labels)
         params = trees.add_scaled(params, 1.0, updates)
         return state._replace(params=params), {"example_gradients": num_spared}
 
@@ -59,17 +62,20 @@ def fedrecovery_residual(
 ) -> PyTree:
     """`K · Σ_t p_t δ_t` of `fedrecovery`, a tree like the parameters, as `correction` takes it.
 
-    The first four arguments are those of `forget`, and `scale` is K.
+    Args:
+        federation: The federation that trained the model.
+        state: The trained state.
+        history: The history that came with the state.
+        leavers: Who or what goes, as for `forget`.
+        scale: K, the number of forgetting rounds.
 
     Examples:
-        >>> import numpy as np, optax
-        >>> from fedjax_unlearn.federated import Federation, Model, squared_error
-        >>> line = Model(lambda key: np.zeros(3), lambda w, x: x @ w, squared_error)
-        >>> examples = {f"C{i}": (np.eye(3), np.full(3, i / 2)) for i in range(3)}
-        >>> federation = Federation(line, examples, client_optimizer=optax.sgd(0.1), batch_size=3)
-        >>> state, history = federation.train(federation.init(seed=0), rounds=3)
-        >>> fedrecovery_residual(federation, state, history, ["C1"], scale=20).shape
-        (3,)
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> federation, state, history = samples.trained()
+        >>> residual = fedrecovery_residual(federation, state, history, ["C1"], scale=5)
+        >>> corrected = samples.forget_c1(fedrecovery(scale=5)).state.params
+        >>> bool(abs(state.params - residual - corrected).max() < 1e-6)
+        True
     """
     request = Request(split(federation, leavers), state, history)
     cause = obstacle(fedrecovery(), request)

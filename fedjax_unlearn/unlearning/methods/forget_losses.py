@@ -59,8 +59,9 @@ def neggrad_plus(
         recovery_rounds: Rounds of the retained clients that follow; none as published.
 
     Examples:
-        >>> neggrad_plus(alpha=0.9999, epochs=5).needs_leavers
-        True
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> samples.report(samples.forget_c1(neggrad_plus(lr=0.1)))
+        C1's loss: 1.11 -> 1.77 (retrained: 2.06)
     """
     if not (0 <= alpha <= 1 and 0 <= l2 < math.inf):
         raise InputError("alpha must be from 0 to 1, and l2 0 or more.")
@@ -117,7 +118,11 @@ def _neggrad_step(
 def grad_diff(
     lr: float = 1e-3, epochs: int = 10, batch_size: int = 8, gamma: float = 1.0
 ) -> Method:
-    """Maini et al., "TOFU: A Task of Fictitious Unlearning for LLMs": F is minus the token loss.
+    """Descends the retained examples' loss minus the leavers' loss.
+
+    Maini et al., "TOFU: A Task of Fictitious Unlearning for LLMs": `F = −Σℓ / Σn`, where ℓ is a
+    text's summed loss and n its number of tokens. We use OpenUnlearning's optimizer, AdamW with an
+    epoch of warm-up and a linear decay, and a default rate that suits adapters.
 
     Args:
         lr: The peak learning rate. The default is for adapters; whole models take about 1e-5.
@@ -126,8 +131,9 @@ def grad_diff(
         gamma: γ, the weight of F.
 
     Examples:
-        >>> grad_diff(epochs=5).needs_leavers
-        True
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> samples.report(samples.forget_c1(grad_diff(lr=0.03)))
+        C1's loss: 1.11 -> 2.30 (retrained: 2.06)
     """
     return _descent(_ascent, (), lr, epochs, batch_size, gamma)
 
@@ -136,8 +142,11 @@ def grad_diff(
 def npo(
     lr: float = 1e-3, epochs: int = 10, batch_size: int = 8, gamma: float = 1.0, beta: float = 0.1
 ) -> Method:
-    """Zhang et al., "Negative Preference Optimization: From Catastrophic Collapse to Effective
-    Unlearning": `F = −(2/β)·log σ(β(ℓ − ℓ₀))`, for a text's summed loss now and at the start.
+    """Raises the leavers' loss, ever more gently as a text becomes less likely than it was.
+
+    Zhang et al., "Negative Preference Optimization: From Catastrophic Collapse to Effective
+    Unlearning": `F = −(2/β)·log σ(β(ℓ − ℓ₀))`, for a text's summed loss ℓ now and ℓ₀ at the start.
+    We add the retained examples' loss, and optimise as in `grad_diff`.
 
     Args:
         lr: The peak learning rate. The default is for adapters; whole models take about 1e-5.
@@ -147,8 +156,9 @@ def npo(
         beta: β. The larger it is, the sooner F lets go of a text.
 
     Examples:
-        >>> npo(beta=0.5).settings["npo_beta"]
-        0.5
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> samples.report(samples.forget_c1(npo(lr=0.03)))
+        C1's loss: 1.11 -> 2.29 (retrained: 2.06)
     """
     return _descent(_preference, (beta,), lr, epochs, batch_size, gamma)
 
@@ -162,8 +172,11 @@ def simnpo(
     beta: float = 4.5,
     delta: float = 0.0,
 ) -> Method:
-    """Fan et al., "Simplicity Prevails: Rethinking Negative Preference Optimization for LLM
-    Unlearning": `F = −(2/β)·log σ(β(ℓ/n − δ))`, for a text of n tokens.
+    """Like `npo`, with a loss for each token in place of a reference model.
+
+    Fan et al., "Simplicity Prevails: Rethinking Negative Preference Optimization for LLM
+    Unlearning": `F = −(2/β)·log σ(β(ℓ/n − δ))`, for a text of n tokens and summed loss ℓ. We add
+    the retained examples' loss, and optimise as in `grad_diff`.
 
     Args:
         lr: The peak learning rate. The default is for adapters; whole models take about 1e-5.
@@ -174,8 +187,9 @@ def simnpo(
         delta: δ, the loss for each token that F pushes a text beyond.
 
     Examples:
-        >>> simnpo(delta=1).settings["simnpo_delta"]
-        1
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> samples.report(samples.forget_c1(simnpo(lr=0.03)))
+        C1's loss: 1.11 -> 1.55 (retrained: 2.06)
     """
     return _descent(_simple_preference, (beta, delta), lr, epochs, batch_size, gamma)
 
@@ -214,16 +228,16 @@ def _descent(
 
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
         groups = request.retained.clients, request.leaving_examples()
-        size = min(batch_size, count := int(groups[1].sizes.sum()))
+        count = int(groups[1].sizes.sum())
+        size = min(batch_size, count)
         epoch = schedule.num_batches(count, size)
         factor_fn = over_rounds("linear", epoch, epochs * epoch)
         retained, leaving = (sampling.batches(one, size, request.key) for one in groups)
-        now, gradients = (state.params, _ADAMW.init(state.params)), 0
+        now = (state.params, _ADAMW.init(state.params))
+        gradients = 0
         for step in range(epochs * epoch):
-            pair, settings = (
-                (next(retained), next(leaving)),
-                (lr * factor_fn(step), gamma, *constants),
-            )
+            pair = (next(retained), next(leaving))
+            settings = (lr * factor_fn(step), gamma, *constants)
             now = _adamw_step(
                 forget_fn, request.model, state.params, state.stats, settings, now, pair
             )
@@ -244,7 +258,9 @@ def _adamw_step(
     now: tuple[PyTree, optax.OptState],
     pair: tuple[Batch, Batch],
 ) -> tuple[PyTree, optax.OptState]:
-    (rate, gamma, *constants), (params, opt_state), (retained, leaving) = settings, now, pair
+    (rate, gamma, *constants) = settings
+    (params, opt_state) = now
+    (retained, leaving) = pair
 
     def summed(params: PyTree, batch: Batch) -> tuple[jax.Array, jax.Array]:
         inputs, labels, mask = batch

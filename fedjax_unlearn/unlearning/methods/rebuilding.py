@@ -36,8 +36,9 @@ def federaser(interval: int = 1, work: float = 0.5) -> Method:
         work: r: the share of their usual steps that clients take.
 
     Examples:
-        >>> federaser(interval=2).rebuilds
-        True
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> samples.report(samples.forget_c1(federaser(work=0.5)))
+        C1's loss: 1.11 -> 2.24 (retrained: 2.06)
     """
     if interval < 1 or not 0 < work <= 1:
         raise InputError("interval must be at least 1, and work above 0 and at most 1.")
@@ -46,11 +47,11 @@ def federaser(interval: int = 1, work: float = 0.5) -> Method:
         group = request.retained
 
         def calibrate(state: ServerState, old: RoundRecord) -> RoundRecord:
-            cohort, keep = records.find(old, group.clients), records.subsets(old, group.clients)
+            cohort = records.find(old, group.clients)
+            keep = records.subsets(old, group.clients)
             new = group.train(state, cohort, keep=keep, work=work)
-            return records.rescaled(new, old.norms[np.isin(old.cohort, new.cohort)])._replace(
-                work=work
-            )
+            norms = old.norms[np.isin(old.cohort, new.cohort)]
+            return records.rescaled(new, norms)._replace(work=work)
 
         stored = (record for record in request.records_fn() if record.round % interval == 0)
         return state._replace(params=_rebuild(request, stored, calibrate, int(state.round))), {}
@@ -79,8 +80,9 @@ def fedrecover(
         tolerance: τ is the largest, over rounds, 1 − tolerance quantile of stored coordinates.
 
     Examples:
-        >>> fedrecover(warmup=5).history
-        'full'
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> samples.report(samples.forget_c1(fedrecover(warmup=3, final=1)))
+        C1's loss: 1.11 -> 1.96 (retrained: 2.06)
     """
     if min(warmup, final) < 0 or min(period, memory) < 1 or not 0 <= tolerance <= 1:
         raise InputError(
@@ -89,7 +91,9 @@ def fedrecover(
         )
 
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
-        group, last, counts = request.retained, int(state.round), collections.Counter[str]()
+        group = request.retained
+        last = int(state.round)
+        counts = collections.Counter[str]()
         threshold = max(
             (_quantile(one, request, tolerance) for one in request.records_fn()), default=0
         )
@@ -98,11 +102,10 @@ def fedrecover(
         )
 
         def recover(state: ServerState, old: RoundRecord) -> RoundRecord:
-            shift, stored = (
-                trees.ravel(state.params) - trees.ravel(old.params),
-                records.as_matrix(old),
-            )
-            cohort, updates = records.find(old, group.clients), stored.copy()
+            shift = trees.ravel(state.params) - trees.ravel(old.params)
+            stored = records.as_matrix(old)
+            cohort = records.find(old, group.clients)
+            updates = stored.copy()
             is_due = (
                 not warmup <= old.round < last - final or (old.round - warmup + 1) % period == 0
             )
@@ -117,7 +120,8 @@ def fedrecover(
             slots = np.flatnonzero(np.isin(old.cohort, new.cohort))
             updates[slots] = records.as_matrix(new)
             for slot in slots:
-                if shift @ (change := stored[slot] - updates[slot]) > 0:
+                change = stored[slot] - updates[slot]
+                if shift @ change > 0:
                     pairs[cohort[slot]].append((shift, change))
             return records.with_matrix(old, updates)
 
@@ -128,9 +132,13 @@ def fedrecover(
 
 
 def hessian_product(pairs: Sequence[Pair], vector: np.ndarray) -> np.ndarray:
-    """`B v` for the L-BFGS matrix of some pairs `(s, y)` with `s·y > 0`, oldest first.
+    """Multiplies a vector by the L-BFGS matrix `B`.
 
     `B` starts as `σI`, with `σ = s·y / s·s` of the newest pair, and takes one BFGS update a pair.
+
+    Args:
+        pairs: The curvature pairs `(s, y)`, each with `s·y > 0`, oldest first.
+        vector: `[parameters]`.
 
     Examples:
         >>> hessian_product([(np.array([1.0, 0]), np.array([3.0, 0]))], np.ones(2)).tolist()
@@ -173,7 +181,8 @@ def _rebuild(
         round_fn: `(state, old) -> new`, where `old` is a stored round's retained clients.
         num_rounds: The rounds of the run.
     """
-    federation, state = request.retained.federation, request.training.initial
+    federation = request.retained.federation
+    state = request.training.initial
 
     def advance(aggregate: PyTree) -> ServerState:
         params, opt_state = server_step(
@@ -181,7 +190,8 @@ def _rebuild(
         )
         return state._replace(params=params, opt_state=opt_state, round=state.round + 1)
 
-    stored, nothing = iter(stored), trees.zeros(state.params)
+    stored = iter(stored)
+    nothing = trees.zeros(state.params)
     record = next(stored, None)
     for round in range(num_rounds):
         if record is None or record.round > round:

@@ -39,8 +39,9 @@ def finetune(rounds: int = _RECOVERY_ROUNDS) -> Method:
         rounds: Rounds of the retained clients.
 
     Examples:
-        >>> finetune(rounds=3).settings
-        {'finetune_rounds': 3}
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> samples.report(samples.forget_c1(finetune(rounds=3)))
+        C1's loss: 1.11 -> 1.54 (retrained: 2.06)
     """
     if rounds < 1:
         raise InputError(f"rounds is {rounds}; it must be at least 1.")
@@ -65,8 +66,9 @@ def negate(layer: str | None = None, recovery_rounds: int = _RECOVERY_ROUNDS) ->
         recovery_rounds: Rounds of the retained clients that follow.
 
     Examples:
-        >>> negate(layer="Dense_1/kernel").needs_leavers
-        False
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> samples.report(samples.forget_c1(negate(recovery_rounds=20)))
+        C1's loss: 1.11 -> 2.62 (retrained: 2.06)
     """
     require_rounds(recovery_rounds)
 
@@ -94,8 +96,15 @@ def first_layer(model: Model, params: PyTree, stats: PyTree, inputs: PyTree) -> 
     """The path of the first matrix that the forward pass uses or, without any, the first leaf.
 
     A tree's own order is that of the names, in which LeNet's dense layers precede its convolutions.
+
+    Args:
+        model: The model.
+        params: The model's parameters.
+        stats: The model's running statistics, or `None`.
+        inputs: A batch, with `[n, ...]` leaves.
     """
-    jaxpr, leaves = _forward.trace(params, model, stats, inputs).jaxpr.jaxpr, trees.flatten(params)
+    jaxpr = _forward.trace(params, model, stats, inputs).jaxpr.jaxpr
+    leaves = trees.flatten(params)
     paths = dict(zip(map(id, jaxpr.invars), leaves, strict=False))
     used = [paths[id(one)] for eqn in jaxpr.eqns for one in eqn.invars if id(one) in paths]
     return min([*used, *leaves], key=lambda path: leaves[path].ndim < 2)
@@ -124,8 +133,9 @@ def puf(
         recovery_rounds: Rounds of the retained clients that follow.
 
     Examples:
-        >>> puf(regular=True).needs_leavers
-        True
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> samples.report(samples.forget_c1(puf(scale=0.5, recovery_rounds=1)))
+        C1's loss: 1.11 -> 1.75 (retrained: 2.06)
     """
     if scale is not None and not 0 < scale < math.inf:
         raise InputError(f"scale is {scale}; it must be above 0.")
@@ -166,15 +176,17 @@ def fedquit(
         recovery_rounds: Rounds of the retained clients that follow.
 
     Examples:
-        >>> fedquit(lr=1e-3).settings["fedquit_lr"]
-        0.001
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> samples.report(samples.forget_c1(fedquit(lr=0.05, recovery_rounds=1)))
+        C1's loss: 1.11 -> 1.45 (retrained: 2.06)
     """
     if not 0 < lr < math.inf or min(epochs, batch_size) < 1:
         raise InputError("lr must be above 0, and epochs and batch_size at least 1.")
     require_rounds(recovery_rounds)
 
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
-        leavers, teacher = request.leaving_examples(), state.params
+        leavers = request.leaving_examples()
+        teacher = state.params
         if not tasks.task_of(request.retained.clients.labels).has_classes:
             raise InputError(
                 "`method=fedquit` needs classes, and this is regression. Use another method.",
@@ -195,7 +207,8 @@ def fedquit(
 def _distillation_step(
     model: Model, stats: PyTree, teacher: PyTree, lr: float, carry: PyTree, batch: Batch
 ) -> tuple[PyTree, optax.OptState]:
-    (params, opt_state), apply_fn = carry, model.bind(stats)
+    (params, opt_state) = carry
+    apply_fn = model.bind(stats)
     logits = apply_fn(teacher, batch.inputs)
     if logits.ndim != 2 or logits.shape[1] < 2:
         raise InputError(
@@ -216,17 +229,26 @@ def _distillation_step(
 
 
 def require_rounds(rounds: int) -> None:
-    """Refuses a negative number of recovery rounds."""
+    """Refuses a negative number of recovery rounds.
+
+    Args:
+        rounds: A method's `recovery_rounds`.
+    """
     if rounds < 0:
         raise InputError(f"recovery_rounds is {rounds}; it must be 0 or more.")
 
 
 def recover(state: ServerState, request: Request, rounds: int) -> ServerState:
-    """The state with the parameters that so many rounds of the retained clients lead to.
+    """Trains ordinary rounds of the retained clients, and gives the state their parameters.
 
     The rounds are part of the request. They count towards its cost, draw cohorts and batches of
     their own, and are neither counted among the run's rounds nor kept in its history. The server's
     optimizer starts afresh, since its momentum holds the leavers.
+
+    Args:
+        state: The state after the method's own step.
+        request: The request.
+        rounds: The number of recovery rounds.
     """
     if not rounds:
         return state

@@ -1,4 +1,4 @@
-"""The `residual` method: what is left today of all that the leavers ever added."""
+"""The `residual` method, which subtracts what remains of the leavers' updates in the model."""
 
 import collections
 import functools
@@ -34,12 +34,14 @@ class _Summary(NamedTuple):
     """The rounds so far, from the leavers' first on.
 
     Attributes:
-        first: The number of the first.
-        effect: The last one's residual, or `None`.
-        total: The sum of their residuals.
-        duration: Their number, each counted by how far the learning rate had decayed.
-        exposure: For each table, `[rows]`, the sum of the rates at which retained clients moved it.
-        last: The last of them.
+        first: The number of the leavers' first round.
+        effect: The last round's residual, or `None`.
+        total: The sum of the rounds' residuals.
+        duration: The number of rounds, each weighed by its learning rate over the first round's
+            rate.
+        exposure: For each table, `[rows]`, the sum of the rates at which retained clients moved a
+            row.
+        last: The last round.
     """
 
     first: int
@@ -61,15 +63,17 @@ def residual(
 ) -> Method:
     """Subtracts all rounds' residuals, less what the retained clients have undone.
 
-    Our own. Round t moved the model by `δ_t` more than it would have without the leavers, and the
-    retained clients made that decay wherever their loss curves. So the distance to the retrained
-    model obeys `d ← (I − ηH)·d + δ_t`, for a round's learning rate η and the curvature H.
+    The method is our own. Round t moved the model by `δ_t` more than it would have without the
+    leavers, and the retained clients made that decay wherever their loss curves. So the distance to
+    the retrained model obeys `d ← (I − ηH)·d + δ_t`, for a round's learning rate η and the
+    curvature H.
 
-    It goes through the history, adds each residual to d, and takes an implicit step before the
-    next: `d ← (I + τG)⁻¹ d`, where G is the Gauss-Newton matrix of the model's loss on one retained
-    client's examples, and τ the training time since the last step. This is OGD's projection,
-    softened where the loss is flat. Embedding rows decay at rates of their own, which one extra
-    round measures. The last rounds are then run again from `w − d`, which is the result.
+    The method goes through the history, adds each residual to d, and takes an implicit step before
+    the next: `d ← (I + τG)⁻¹ d`. G is the Gauss-Newton matrix of the loss on one retained client's
+    examples, and τ is the training time since the last step. This softens the projection of
+    Farajtabar et al., "Orthogonal Gradient Descent for Continual Learning", where the loss is flat.
+    Embedding rows decay at rates of their own, which one extra round measures. The last rounds are
+    then run again from `w − d`, which gives the result.
 
     Args:
         steps: The fewest steps. Leavers that took part in more rounds get more.
@@ -80,8 +84,9 @@ def residual(
         most_steps: About the most steps that leavers in many rounds get.
 
     Examples:
-        >>> residual(last_rounds=0).history
-        'joined'
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> samples.report(samples.forget_c1(residual()))
+        C1's loss: 1.11 -> 1.89 (retrained: 2.06)
     """
     if min(steps, most_steps, examples) < 1 or not stiffness > 0:
         raise InputError("steps, most_steps, examples and stiffness must be above 0.")
@@ -103,8 +108,10 @@ def residual(
     def estimate(
         summaries: Iterable[_Summary], stepper: _Stepper, state: ServerState, request: Request
     ) -> PyTree:
-        change, summary = jax.device_put(trees.zeros(state.params)), None
-        rate, next_measure = request.training.round_lr or 0.0, 0
+        change = jax.device_put(trees.zeros(state.params))
+        summary = None
+        rate = request.training.round_lr or 0.0
+        next_measure = 0
         # The rounds since the last step: their number, and their duration.
         waited = duration = 0.0
 
@@ -112,7 +119,8 @@ def residual(
             nonlocal change, rate, next_measure, waited, duration
             # An adaptive optimizer's rate changes, ever more slowly.
             if not request.training.round_lr and stepper.num_steps >= next_measure:
-                rate, next_measure = _measure_rate(summary, state, request), 4 * next_measure or 4
+                rate = _measure_rate(summary, state, request)
+                next_measure = 4 * next_measure or 4
             change = stepper.step(change, summary.last, stiffness * rate * duration)
             waited = duration = 0.0
 
@@ -147,7 +155,8 @@ def _summarize(residuals: Iterable[Residual], request: Request) -> Iterator[_Sum
         if summary is None:
             zeros = dict.fromkeys(record.totals.row_counts, np.zeros(1))
             summary = _Summary(record.round, None, trees.zeros(record.params), 0.0, zeros, record)
-        decay, rates = request.training.pace(record.round), _row_rates(record, request.model)
+        decay = request.training.pace(record.round)
+        rates = _row_rates(record, request.model)
         summary = _Summary(
             summary.first,
             effect,
@@ -183,10 +192,8 @@ def _measure_rate(summary: _Summary, state: ServerState, request: Request) -> fl
     inputs, labels = sampling.sample_examples(
         request.retained.clients, _EXAMPLES_FOR_RATE, request.key
     )
-    apply_fn, slope_fn = (
-        model.bind(last.stats),
-        jax.grad(lambda x: model.loss_fn(x, jnp.asarray(labels)).mean()),
-    )
+    apply_fn = model.bind(last.stats)
+    slope_fn = jax.grad(lambda x: model.loss_fn(x, jnp.asarray(labels)).mean())
     one, other = (apply_fn(trees.add_scaled(last.params, -x, probe), inputs) for x in (0.0, 1.0))
     curvature = float(jnp.vdot(slope_fn(one) - slope_fn(other), one - other))
     return abs(float(force)) / max(curvature, 1e-30)
@@ -200,10 +207,12 @@ def _decay_rows(change: PyTree, summary: _Summary, state: ServerState, request: 
     """
     last, model = summary.last, request.model
     forces = trees.flatten(_push_back(change, last, state, request))
-    leaves, decayed = trees.flatten(jax.device_get(change)), {}
+    leaves = trees.flatten(jax.device_get(change))
+    decayed = {}
     for path, rates in _row_rates(last, model).items():
         rows = leaves[path]
-        force, size = np.vdot(rows, forces[path]), np.sum(rates * np.square(rows).T)
+        force = np.vdot(rows, forces[path])
+        size = np.sum(rates * np.square(rows).T)
         decay = np.maximum(_ROW_DECAY * force / (size or np.inf) * summary.exposure[path], 1e-9)
         decayed[path] = (rows.T * (-np.expm1(-decay) / decay)).T.astype(rows.dtype)
     return trees.replace(change, decayed)
@@ -215,7 +224,8 @@ def _hold_back(
     """Of the rounds from the leavers' first on, yields all but those that end up in `last`."""
     started = False
     for residual in residuals:
-        if started := started or residual.effect is not None:
+        started = started or residual.effect is not None
+        if started:
             if len(last) == last.maxlen:
                 yield last[0] if last else residual
             last.append(residual)
@@ -226,7 +236,8 @@ def _aggregate_gain(
 ) -> PyTree:
     """What a round's aggregate gains if it starts from its stored model minus `change`."""
     group = request.retained
-    cohort, keep = records.find(record, group.clients), records.subsets(record, group.clients)
+    cohort = records.find(record, group.clients)
+    keep = records.subsets(record, group.clients)
 
     def aggregate(params: PyTree) -> PyTree:
         then = state._replace(params=params, stats=record.stats, round=record.round)
@@ -246,7 +257,8 @@ def _follow(
 
     The server's optimizer is linear, so it takes differences of aggregates to those of models.
     """
-    server, nothing = request.retained.federation.recipe.server_optimizer, trees.zeros(change)
+    server = request.retained.federation.recipe.server_optimizer
+    nothing = trees.zeros(change)
     opt_state = fresh = server.init(nothing)
     for _ in range(rounds[0].record.round if rounds and jax.tree.leaves(fresh) else 0):
         _, opt_state = server_step(server, nothing, opt_state, nothing)  # Advances a schedule.
@@ -266,10 +278,12 @@ class _Stepper:
     """Takes implicit steps at clients in turn, and counts them and their example gradients."""
 
     def __init__(self, request: Request, examples: int) -> None:
-        self._model, self._clients = request.model, request.retained.clients
+        self._model = request.model
+        self._clients = request.retained.clients
         self._sampler = sampling.RoundRobin(self._clients, request.key)
         largest = 1 << int(self._clients.sizes.max() - 1).bit_length()
-        self._width, self._seen = min(examples, largest), min(_CANDIDATES * examples, largest)
+        self._width = min(examples, largest)
+        self._seen = min(_CANDIDATES * examples, largest)
         self._key = jax.random.key_data(request.key).tolist()
         self.num_steps = self.num_gradients = 0
 
@@ -299,12 +313,23 @@ def implicit_step(
     times: jax.Array,
     change: PyTree,
 ) -> PyTree:
-    """One step on `width` of a batch. `times` is τ for each example's loss, and 0 for padding."""
+    """One implicit step of `residual`: `(I + τG)⁻¹ change`.
+
+    Args:
+        model: The model.
+        width: How many examples the step uses: those of the batch whose loss curves most.
+        params: The stored model of the round.
+        stats: The model's running statistics, or `None`.
+        batch: `(inputs, labels)`, with `[n, ...]` leaves.
+        times: `[n]`, τ for each example's loss, and 0 for padding.
+        change: The distance to the retrained model so far, a tree like the parameters.
+    """
     # Tables decay apart from this, so their change is no part of the movement.
     paths = {table.path for table in model.tables}
     dense = trees.map_named(lambda path, leaf: leaf * (path not in paths), change)
     before, midway, after = (trees.add_scaled(params, -x, dense) for x in (0, 0.5, 1))
-    apply_fn, (inputs, labels) = model.bind(stats, model.tables), batch
+    apply_fn = model.bind(stats, model.tables)
+    (inputs, labels) = batch
     outputs = [apply_fn(at, inputs).astype(jnp.float32) for at in (before, after)]
     movement, curvature = _curvature(model, outputs[0], outputs[1], labels)
     stiffness = times * curvature
