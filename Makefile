@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run flags test test-all lint test-oldest test-newest test-floors check-wheel test-slurm
+.PHONY: install run docs flags test test-all lint test-oldest test-newest test-floors check-wheel test-slurm
 
 install: $(VENV)/.installed
 
@@ -20,6 +20,12 @@ run: install
 # Lists the built-in methods' settings for --help, which loads no JAX.
 flags: install
 	$(BIN)/python -m fedjax_unlearn.cli.methods > fedjax_unlearn/cli/methods.json
+
+# The manual, as a site in build/docs. Any warning, such as a broken link, is an error.
+docs: install
+	rm -rf build/docs
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --doctree-dir build/docs/.doctrees docs build/docs
+	@echo "Open build/docs/index.html"
 
 # Without the tests that are marked slow.
 MARKS ?= not slow

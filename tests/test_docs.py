@@ -20,7 +20,12 @@ def blocks(page):
     )
 
 
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+def marked(page):
+    is_quick = page.name in ("README.md", "tutorial.md")
+    return pytest.param(page, id=page.name, marks=() if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES if blocks(page)])
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
