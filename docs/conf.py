@@ -6,7 +6,11 @@ import re
 import shutil
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
+from typing import Any
+
+from sphinx.application import Sphinx
 
 ROOT = Path(__file__).parents[1]
 GENERATED = ROOT / "docs" / "generated"
@@ -26,16 +30,19 @@ smartquotes = False  # It would turn the two hyphens of a flag into a dash.
 highlight_language = "text"
 
 default_role = "literal"  # Docstrings put code in single backticks, as Markdown does.
+# scikit-learn adds these methods to the forest, with links into its own manual.
+autodoc_default_options = {"exclude-members": "set_fit_request, set_score_request"}
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 autodoc_preserve_defaults = True
 napoleon_use_ivar = True
+napoleon_attr_annotations = False
 add_module_names = False
 
 html_theme = "furo"
 html_title = project
 html_static_path = ["static"]
-html_css_files = ["tables.css"]
+html_css_files = ["layout.css"]
 html_show_copyright = False
 html_copy_source = False
 
@@ -91,7 +98,30 @@ def _write_launcher() -> None:
     _write("commands/launch.md", *lines)
 
 
-shutil.rmtree(GENERATED, ignore_errors=True)
-_write_api()
-_write_commands()
-_write_launcher()
+def _convert_fences(
+    app: Sphinx, kind: str, name: str, member: Any, options: Any, lines: list[str]
+) -> None:
+    """Turns a docstring's Markdown code fences into reStructuredText's literal blocks."""
+
+    def as_literal(fence: re.Match[str]) -> str:
+        return "::\n\n" + textwrap.indent(fence[1], "    ")
+
+    text = re.sub(r"^```\w*\n(.*?)^```", as_literal, "\n".join(lines), flags=re.M | re.S)
+    lines[:] = text.split("\n")
+
+
+def _skip_tuple_fields(
+    app: Sphinx, kind: str, name: str, member: Any, skip: bool, options: Any
+) -> bool | None:
+    """Leaves out a NamedTuple's fields, which the class's own docstring explains."""
+    return True if str(member.__doc__).startswith("Alias for field number") else None
+
+
+def setup(app: Sphinx) -> None:
+    """Writes the generated pages before Sphinx looks for its sources."""
+    shutil.rmtree(GENERATED, ignore_errors=True)
+    _write_api()
+    _write_commands()
+    _write_launcher()
+    app.connect("autodoc-process-docstring", _convert_fences)
+    app.connect("autodoc-skip-member", _skip_tuple_fields)
