@@ -17,9 +17,9 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def execute(values: flags.FlagValues) -> dict[str, Any]:
-    from fedjax_unlearn.runs.commands import selftest
+    from fedjax_unlearn.runs.commands import verify
 
-    return selftest.selftest(options.workdir(values) if values.workdir else None)
+    return verify.selftest(options.workdir(values) if values.workdir else None)
 
 
 def exit_status(result: dict[str, Any]) -> int:

@@ -34,7 +34,7 @@ _PARTS = {"x": ("x", "images", "features", "data", "inputs"), "y": ("y", "labels
 
 
 def _usual_names(part: str, suffix: str) -> list[str]:
-    """Ours first, and then such as Keras's `x_train` and MedMNIST's `train_images`."""
+    """Our name for an array, and then names such as Keras's `x_train` or `train_images`."""
     pairs = [(word, split) for word in _PARTS[part] for split in _SPLITS[suffix]]
     plain = [] if suffix else _PARTS[part]
     return [*plain, *(name for a, b in pairs for name in (f"{a}_{b}", f"{b}_{a}"))]
@@ -48,23 +48,39 @@ _NAMES = {part + suffix: _usual_names(part, suffix) for part in _PARTS for suffi
 
 
 def read_npz(path: Path, reading: int = READING) -> Dataset:
-    """Reads `x`, `y` and `client`, and `x_val`, `y_val`, `x_test` and `y_test` if present."""
+    """Reads `x`, `y` and `client`, and `x_val`, `y_val`, `x_test` and `y_test` if present.
+
+    Args:
+        path: The `.npz` file.
+        reading: The number of the rules to read by. A run keeps the rules that it started with.
+    """
     return _as_dataset(path, _load(path, lambda names: _keys(path, names, reading)))
 
 
 def read_npz_folder(paths: Sequence[Path], ids: Sequence[str]) -> Dataset:
-    """Reads one file for each client. Its test and validation rows leave when it does."""
+    """Reads one file for each client. A client's test and validation rows leave with the client.
+
+    Args:
+        paths: The `.npz` files.
+        ids: The id of each file's client.
+    """
     datasets = [read_npz(path) for path in paths]
     found: dict[str, np.ndarray] = {}
     for suffix, use in (("", "train"), ("_test", "test"), ("_val", "validation")):
         own = zip(ids, (getattr(one, use) for one in datasets), strict=True)
-        if parts := [(name, one.inputs, one.labels) for name, one in own if one]:
+        parts = [(name, one.inputs, one.labels) for name, one in own if one]
+        if parts:
             found |= {key + suffix: array for key, array in _stacked(parts).items()}
     return _as_dataset(paths[0].parent, found)
 
 
 def from_mapping(given: Mapping[Any, Any], reading: int = READING) -> Dataset:
-    """Takes the arrays of such a file by key, or `{id: (x, y)}`."""
+    """Reads arrays that are in memory.
+
+    Args:
+        given: The arrays of an `.npz` file by key, or `{id: (x, y)}`.
+        reading: The number of the rules to read by. A run keeps the rules that it started with.
+    """
     if given and all(isinstance(one, tuple) and len(one) == 2 for one in given.values()):
         given = _stacked([(name, *own) for name, own in given.items()])
     keys = _keys("The data set", list(given), reading)
@@ -90,7 +106,8 @@ def _stacked(clients: Sequence[tuple[Any, Any, Any]]) -> dict[str, np.ndarray]:
 def _as_dataset(path: Path | str, arrays: dict[str, np.ndarray]) -> Dataset:
     """Checks arrays under our own keys. Integer inputs stay integers."""
     train = _examples(path, arrays, "")
-    held_out, held_out_owners = {}, {}
+    held_out = {}
+    held_out_owners = {}
     for suffix, use in (("_test", "test"), ("_val", "validation")):
         if f"x{suffix}" in arrays or f"y{suffix}" in arrays:
             held_out[use] = examples = _examples(path, arrays, suffix)
@@ -102,12 +119,17 @@ def _as_dataset(path: Path | str, arrays: dict[str, np.ndarray]) -> Dataset:
                     f"and rows of x have {train.inputs.shape[1:]}."
                 )
     owners = _owners(path, arrays, "", len(train.labels)) if "client" in arrays else None
-    test, validation = held_out.get("test"), held_out.get("validation")
+    test = held_out.get("test")
+    validation = held_out.get("validation")
     return Dataset(train, owners, test, validation, held_out_owners=held_out_owners)
 
 
 def read_npz_inputs(path: Path) -> np.ndarray:
-    """Reads `x` alone, to predict on. Of a file that has only splits, it is the test split."""
+    """Reads the inputs to predict for: `x` or, if the file has only splits, the test split.
+
+    Args:
+        path: The `.npz` file.
+    """
 
     def keys(names: Sequence[str]) -> dict[str, str]:
         found = _find(names)
@@ -122,12 +144,16 @@ def read_npz_inputs(path: Path) -> np.ndarray:
 
 
 def read_all(path: Path) -> dict[str, np.ndarray]:
-    """Every array of an `.npz` file, by its name."""
+    """Reads every array of a file, by name.
+
+    Args:
+        path: The `.npz` file.
+    """
     return _load(path, lambda names: {name: name for name in names})
 
 
 def _find(names: Sequence[Any]) -> dict[str, str]:
-    """For each of our keys, the first of its usual names that is there, in any letter case."""
+    """For each of our keys, the first of its usual names that is present, in any letter case."""
     spellings = {str(name).lower(): name for name in names} | {name: name for name in names}
     found = {
         key: [spellings[one] for one in own if one in spellings] for key, own in _NAMES.items()
@@ -139,7 +165,8 @@ def _keys(path: Path | str, names: Sequence[Any], reading: int) -> dict[str, str
     keys = _find(names) if reading > FIRST_READING else {k: k for k in _NAMES if k in names}
     if "x" not in keys:
         raise InputError(f"{path} has no array 'x'; it holds {name_some(names)}.")
-    if unused := [name for name in names if name not in keys.values()]:
+    unused = [name for name in names if name not in keys.values()]
+    if unused:
         log.info(f"{path}: the array {name_some(unused)} is not used.")
     return keys
 
@@ -162,7 +189,7 @@ def _load(path: Path, keys_fn: Callable[[Sequence[str]], dict[str, str]]) -> dic
 
 
 def _require_room(path: Path, archive: Any, names: Collection[str]) -> None:
-    """Goes by the sizes that the archive declares. `zipfile` never unpacks more than those."""
+    """Checks the sizes that the archive declares, which `zipfile` never unpacks more than."""
     members = [one for one in archive.infolist() if one.filename.removesuffix(".npy") in names]
     size = sum(one.file_size for one in members if one.compress_type != zipfile.ZIP_STORED)
     limits.require_modest_expansion(path, path.stat().st_size, size)
@@ -197,11 +224,13 @@ def _map(path: Path, archive: Any, key: str) -> np.ndarray | None:
 
 
 def _examples(path: Path | str, arrays: dict[str, np.ndarray], suffix: str) -> Examples:
-    x_key, y_key = f"x{suffix}", f"y{suffix}"
+    x_key = f"x{suffix}"
+    y_key = f"y{suffix}"
     for key in (x_key, y_key):
         if key not in arrays:
             raise InputError(f"{path} has no array '{key}'; it needs both {x_key} and {y_key}.")
-    inputs, labels = _numbers(path, arrays, x_key), arrays[y_key]
+    inputs = _numbers(path, arrays, x_key)
+    labels = arrays[y_key]
     if _is_one_hot(labels):
         labels = labels.argmax(1)
     labels = _column(path, labels, y_key, len(inputs))
@@ -232,7 +261,8 @@ def _numbers(path: Path | str, arrays: dict[str, np.ndarray], key: str) -> np.nd
         array = array.astype(np.float32, copy=False)
     flat = array.reshape(len(array), -1)
     # NaN and infinities show in a row's extremes, with no second array of the data's size.
-    if not (finite := np.isfinite(flat.min(1)) & np.isfinite(flat.max(1))).all():
+    finite = np.isfinite(flat.min(1)) & np.isfinite(flat.max(1))
+    if not finite.all():
         row = int(np.argmin(finite))
         client = arrays.get("client", np.empty(0)).ravel()
         whose = f" (client '{client[row]}')" if "_" not in key and row < len(client) else ""
@@ -265,7 +295,11 @@ def _owners(
 
 
 def leaf_files(path: Path) -> tuple[list[Path], list[Path]]:
-    """The files to train and to test on: this one, or those in it or its `train` and `test`."""
+    """Finds the JSON files to train on and those to test on. Either list may be empty.
+
+    Args:
+        path: A file, or a folder with the files in it or in its `train` and `test`.
+    """
     if not path.is_dir():
         return [path] * path.name.lower().endswith((".json", ".json.gz")), []
     own, train, test = (
@@ -276,7 +310,11 @@ def leaf_files(path: Path) -> tuple[list[Path], list[Path]]:
 
 
 def read_leaf(path: Path) -> Dataset:
-    """Reads a file or a folder. A user's rows in the test files leave when the user does."""
+    """Reads LEAF's layout. A user's rows in the test files leave when the user does.
+
+    Args:
+        path: As for `leaf_files`.
+    """
     train, test = leaf_files(path)
     found = _leaf_arrays(train)
     if test:

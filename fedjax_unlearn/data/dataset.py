@@ -26,13 +26,22 @@ class Columns(NamedTuple):
 
 
 class Rows:
-    """Some rows of an array, which are read, and converted, only when they are indexed."""
+    """Some rows of an array, which are read and converted only when they are indexed.
+
+    Args:
+        array: `[rows, ...]`, which may be mapped from a file.
+        rows: `[n]` positions in the array.
+        convert_fn: Applied to each block that is read.
+    """
 
     def __init__(
         self, array: Any, rows: np.ndarray, convert_fn: Callable[[Any], np.ndarray] = np.asarray
     ) -> None:
-        self._array, self._rows, self._convert_fn = array, rows, convert_fn
-        self.shape, self.dtype = (len(rows), *array.shape[1:]), self[:0].dtype
+        self._array = array
+        self._rows = rows
+        self._convert_fn = convert_fn
+        self.shape = (len(rows), *array.shape[1:])
+        self.dtype = self[:0].dtype
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -45,13 +54,21 @@ class Examples(NamedTuple):
     """Inputs, and labels, each `[n, ...]`.
 
     The inputs are an array, a dictionary of arrays, or an object with a method `take_rows`.
+
+    Examples:
+        >>> Examples(np.eye(3), np.array([4, 5, 6])).take(np.array([2, 0])).labels.tolist()
+        [6, 4]
     """
 
     inputs: Any
     labels: np.ndarray
 
     def take(self, rows: np.ndarray | slice) -> "Examples":
-        """The examples at these positions."""
+        """Picks some examples.
+
+        Args:
+            rows: Positions, a mask or a slice.
+        """
         if isinstance(self.inputs, dict):
             return Examples({k: v[rows] for k, v in self.inputs.items()}, self.labels[rows])
         take_fn = getattr(self.inputs, "take_rows", self.inputs.__getitem__)
@@ -72,6 +89,11 @@ class Dataset:
             so that erasing rows cannot change them.
         reading: The number of the rules that it is read, split and encoded by.
         held_out_owners: For `test` and `validation`, each client's rows, if the data says so.
+
+    Examples:
+        >>> dataset = Dataset(Examples(np.array([[1.0], [2.0], [1.0]]), np.zeros(3, int)))
+        >>> (dataset.row_hashes == dataset.row_hashes[0]).tolist()
+        [True, False, True]
     """
 
     kind: ClassVar[str] = "arrays"
@@ -99,7 +121,11 @@ class Dataset:
         return self.row_hashes
 
     def class_names(self, examples: Examples) -> np.ndarray:
-        """Gives `[n]` labels as a request names them."""
+        """Gives `[n]` labels as a request names them.
+
+        Args:
+            examples: Some of the data's examples, as they were read.
+        """
         return examples.labels.astype(str)
 
 
@@ -113,14 +139,23 @@ class Encoding(Protocol):
 
 
 def group_rows(codes: np.ndarray, ids: list[str]) -> dict[str, np.ndarray]:
-    """For each id that has rows, those rows in file order. `codes` are positions in `ids`."""
+    """Gives the rows of each id that has any, in file order.
+
+    Args:
+        codes: `[n]`, each row's position in `ids`.
+        ids: The clients' ids.
+    """
     ends = np.cumsum(np.bincount(codes, minlength=len(ids)))
     groups = np.split(np.argsort(codes, kind="stable"), ends[:-1])
     return {name: rows for name, rows in zip(ids, groups, strict=True) if len(rows)}
 
 
 def hash_values(values: np.ndarray) -> np.ndarray:
-    """`[n]` hashes of numbers or texts."""
+    """Gives a 64-bit hash of each value.
+
+    Args:
+        values: `[n]` numbers or texts.
+    """
     if values.dtype.kind in "iuf":
         return hashing.mix(values.astype(np.float64).view(np.uint64))
     texts, codes = np.unique(values, return_inverse=True)

@@ -35,12 +35,22 @@ def read_digits() -> Dataset:
 
 
 def read_mnist(folder: Path) -> Dataset:
-    """Reads a folder of four IDX files, gzipped or not, as `[n, height, width, 1]` in 0 to 1.
+    """Reads MNIST or Fashion-MNIST, as `[n, height, width, 1]` in 0 to 1.
+
+    Args:
+        folder: Holds the four IDX files, gzipped or not.
 
     Examples:
-        >>> read_mnist(Path("nowhere"))  # doctest: +ELLIPSIS
-        Traceback (most recent call last):
-        fedjax_unlearn._internal.errors.InputError: nowhere has no train-images-idx3-ubyte.gz...
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:  # One white image of 1 by 1, of a 7.
+        ...     for split in ("train", "t10k"):
+        ...         image = bytes([0, 0, 8, 3, *[0, 0, 0, 1] * 3, 255])
+        ...         _ = Path(folder, f"{split}-images-idx3-ubyte").write_bytes(image)
+        ...         label = bytes([0, 0, 8, 1, 0, 0, 0, 1, 7])
+        ...         _ = Path(folder, f"{split}-labels-idx1-ubyte").write_bytes(label)
+        ...     x, y = read_mnist(Path(folder)).train
+        >>> x.tolist(), y.tolist()
+        ([[[[1.0]]]], [7])
     """
 
     def read_split(split: str) -> Examples:
@@ -56,12 +66,16 @@ def read_mnist(folder: Path) -> Dataset:
 
 
 def read_mnist_writers(folder: Path) -> Dataset:
-    """MNIST with its writers as clients, from its four files and QMNIST's labels.
+    """Reads MNIST with its writers as clients.
 
     Yadav and Bottou, "Cold Case: the Lost MNIST Digits", found who wrote each digit. The test
     images are by other writers.
+
+    Args:
+        folder: Holds MNIST's four files, and QMNIST's training labels.
     """
-    mnist, name = read_mnist(folder), "qmnist-train-labels-idx2-int"
+    mnist = read_mnist(folder)
+    name = "qmnist-train-labels-idx2-int"
     facts = _read_idx(folder, name, ndim=2, dtype=">i4")
     if facts.shape[1] < 3 or not np.array_equal(facts[:, 0], mnist.train.labels):
         raise InputError(
@@ -72,7 +86,11 @@ def read_mnist_writers(folder: Path) -> Dataset:
 
 
 def read_cifar10(path: Path) -> Dataset:
-    """Reads CIFAR-10's binary archive, or a folder with it or its files, as `[n, 32, 32, 3]`."""
+    """Reads CIFAR-10, as `[n, 32, 32, 3]` in 0 to 1.
+
+    Args:
+        path: The binary archive, or a folder with the archive or its files.
+    """
     files = _cifar_files(path)
 
     def read_split(*names: str) -> Examples:
@@ -106,11 +124,9 @@ def _cifar_files(path: Path) -> dict[str, bytes]:
                 if member.size > _MAX_CIFAR_BYTES:
                     raise InputError(f"{path}: {member.name} is over {_MAX_CIFAR_BYTES:,} bytes.")
                 name = member.name.rpartition("/")[2]
-                if (
-                    name in _CIFAR_FILES
-                    and member.isfile()
-                    and (stream := archive.extractfile(member))
-                ):
+                is_batch = name in _CIFAR_FILES and member.isfile()
+                stream = archive.extractfile(member) if is_batch else None
+                if stream:
                     files[name] = stream.read()
     except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path} is not a sound archive ({error}). Get a fresh copy.") from error
@@ -128,7 +144,8 @@ def _read_idx(folder: Path, name: str, ndim: int, dtype: str = "u1") -> np.ndarr
         content = gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path} is damaged ({error}). Get a fresh copy.") from error
-    start, (code, kind) = 4 + 4 * ndim, _IDX_TYPES[dtype]
+    start = 4 + 4 * ndim
+    (code, kind) = _IDX_TYPES[dtype]
     if len(content) < start or content[:4] != bytes([0, 0, code, ndim]):
         raise InputError(f"{path} is not an IDX file of {kind} with {ndim} dimensions.")
     shape = np.frombuffer(content, ">u4", ndim, offset=4).tolist()

@@ -35,7 +35,11 @@ class Noise(NamedTuple):
     rates: tuple[float, ...]
 
     def rate_of(self, client: object) -> float:
-        """The rate of one client, which depends on its id alone."""
+        """Gives the share of a client's rows that get noise, which depends on its id alone.
+
+        Args:
+            client: A client's id.
+        """
         name = str(client)
         turn = int(name) if name.isdecimal() else hashing.hash_of("noise rate", name)
         return self.rates[turn % len(self.rates)]
@@ -66,7 +70,8 @@ class Noise(NamedTuple):
             ([1, 0, 3, 2], True)
         """
         inputs, labels = examples
-        size, key = len(labels), ("noise", seed, client)
+        size = len(labels)
+        key = ("noise", seed, client)
         rows = hashing.permutation(size, *key)[: round(self.rate_of(client) * size)]
         if not len(rows):
             return examples, np.zeros(size, bool)
@@ -119,7 +124,10 @@ class Noise(NamedTuple):
 
 
 def parse_noise(text: str) -> Noise:
-    """Reads a value of `--label_noise`: `KIND:RATE`, or several rates with commas between them.
+    """Parses a value of `--label_noise`.
+
+    Args:
+        text: `KIND:RATE`, or several rates with commas between them.
 
     Examples:
         >>> noise = parse_noise("uniform:0.1,0.3")
@@ -153,14 +161,25 @@ class Backdoor(NamedTuple):
     fraction: float
 
     def plant(self, examples: Examples, words: np.ndarray) -> Examples:
-        """A copy of some examples, in which `[n]` random `uint64` choose those to be triggered."""
+        """Returns a copy of the examples in which some have the trigger and its label.
+
+        Args:
+            examples: One client's encoded examples.
+            words: `[n]` random `uint64`, which choose the examples.
+        """
         rows = words / 2.0**64 < self.fraction
-        inputs, labels = examples.inputs.copy(), examples.labels.copy()
-        inputs[rows], labels[rows] = _add_trigger(inputs[rows]), self.label
+        inputs = examples.inputs.copy()
+        labels = examples.labels.copy()
+        inputs[rows] = _add_trigger(inputs[rows])
+        labels[rows] = self.label
         return Examples(inputs, labels)
 
     def probes(self, held_out: Examples) -> Examples:
-        """The held-out examples of other classes, triggered. Accuracy on them is the success."""
+        """Adds the trigger to the examples of other classes. Accuracy on them is its success.
+
+        Args:
+            held_out: Encoded examples that nobody trained on.
+        """
         others = held_out.take(np.flatnonzero(held_out.labels != self.label))
         return Examples(_add_trigger(others.inputs), np.full_like(others.labels, self.label))
 

@@ -26,10 +26,16 @@ def split_rows(
     validation_fraction: float,
     draw: float | None = None,
 ) -> Split:
-    """Holds out the rows with the lowest and the highest words.
+    """Splits a client's rows, and holds out those with the lowest and the highest words.
 
-    Counts are rounded up or down by a uniform `draw`, so that small clients give the right share
-    between them. Without one they are rounded to the nearest, and a row is left to train on.
+    Args:
+        rows: `[n]`, the client's rows.
+        words: `[n]` random `uint64`.
+        test_fraction: The share to test on.
+        validation_fraction: The share for the server.
+        draw: A uniform number by which counts are rounded up or down, so that small clients give
+            the right share between them. Without a draw, counts are rounded to the nearest, and at
+            least one row is left to train on.
     """
     if draw is None:
         num_test = max(0, min(round(test_fraction * len(rows)), len(rows) - 1))

@@ -35,12 +35,16 @@ class Sample(NamedTuple):
     clean: np.ndarray
 
     def slices(self) -> dict[str, slice]:
-        """Each client's examples."""
+        """Gives the slice of each client's examples."""
         ends = np.searchsorted(self.owners, np.arange(len(self.clients) + 1)).tolist()
         return dict(zip(self.clients, map(slice, ends[:-1], ends[1:]), strict=True))
 
     def where(self, chosen: np.ndarray) -> "Sample":
-        """The examples that a mask chooses."""
+        """Picks some examples.
+
+        Args:
+            chosen: An `[n]` mask.
+        """
         return Sample(self.clients, self.examples.take(chosen), *(x[chosen] for x in self[2:]))  # type: ignore[index]
 
     def pack(self) -> Clients:
@@ -51,7 +55,7 @@ class Sample(NamedTuple):
 
 
 class Splits(NamedTuple):
-    """What each client's rows are used for, and what is planted in them. These are flags."""
+    """What each client's rows are used for, and what is planted in them. Each field is a flag."""
 
     seed: int
     test_fraction: float
@@ -63,11 +67,16 @@ class Splits(NamedTuple):
 
 
 class Population:
-    """A data set, and which of its rows each client owns, less those that requests have erased.
+    """A data set, and the rows that each client owns, less the rows that requests have erased.
 
-    An erasure has the `classes` that go and, under `rows`, each client's hashes of rows that go.
-    `growth` has, for each client that was given more rows, pairs of an intake and how many rows the
-    client had before it.
+    Args:
+        dataset: The data.
+        owners: Each client's rows of the data.
+        splits: What the rows are used for.
+        erasures: Each has the `classes` that go and, under `rows`, each client's hashes of rows
+            that go.
+        growth: For each client that gained rows, pairs of an enrolment's index and of how many rows
+            the client had before that enrolment.
     """
 
     def __init__(
@@ -78,7 +87,9 @@ class Population:
         erasures: Sequence[Any] = (),
         growth: Mapping[str, Sequence[Sequence[int]]] | None = None,
     ) -> None:
-        self.dataset, self.splits, self._all_rows = dataset, splits, owners
+        self.dataset = dataset
+        self.splits = splits
+        self._all_rows = owners
         self.backdoor = Backdoor(splits.backdoor_label, splits.backdoor_fraction)
         self.noise = None if splits.label_noise is None else noise.parse_noise(splits.label_noise)
         self.has_own_ids = owners is dataset.owners
@@ -87,48 +98,83 @@ class Population:
         self._grow(growth or {})
 
     def grown(self, growth: Mapping[str, Sequence[Sequence[int]]]) -> "Population":
-        """The same data under this `growth`, in place of this one's."""
+        """Gives the same data with another record of the clients' growth.
+
+        Args:
+            growth: Replaces this population's `growth`.
+        """
         other = copy.copy(self)
         other._grow(growth)
         return other
 
     def after(self, erasures: Sequence[Any]) -> "Population":
-        """The same data under these erasures, in place of this one's."""
+        """Gives the same data with other rows erased.
+
+        Args:
+            erasures: Replace this population's erasures.
+        """
         other = copy.copy(self)
         other._erase(erasures)
         return other
 
-    def as_of(self, intake: int) -> "Population":
-        """The same data without the rows that later intakes added to its clients."""
+    def as_of(self, enrolment: int) -> "Population":
+        """Gives the same data without the rows that clients gained after an enrolment.
+
+        Args:
+            enrolment: The index of the last enrolment that counts.
+        """
         other = copy.copy(self)
         other.owners = dict(self.owners) | {
-            name: self.owners[name][self._intakes[self.owners[name]] <= intake]
+            name: self.owners[name][self._enrolments[self.owners[name]] <= enrolment]
             for name in self._grown & self.owners.keys()
         }
         return other
 
-    def intakes_of(self, rows: np.ndarray) -> np.ndarray:
-        """For each row, the intake that added it to its client, or 0 if it came with the client."""
-        return self._intakes[rows]
+    def enrolments_of(self, rows: np.ndarray) -> np.ndarray:
+        """Gives the enrolment that added each row to its client, or 0 if the client came with it.
+
+        Args:
+            rows: `[n]` positions among the data's training examples.
+        """
+        return self._enrolments[rows]
 
     def growth(self, client: str) -> list[list[int]]:
-        """A client's entry in `growth`, under this population's erasures."""
-        intakes = self._intakes[self.rows(client, "all")]
-        return [[at, int(np.sum(intakes < at))] for at in np.unique(intakes).tolist() if at]
+        """Gives a client's entry in `growth`, counted under this population's erasures.
+
+        Args:
+            client: A client's id.
+        """
+        enrolments = self._enrolments[self.rows(client, "all")]
+        return [[at, int(np.sum(enrolments < at))] for at in np.unique(enrolments).tolist() if at]
 
     def fingerprint(self, client: str) -> str | None:
-        """A hash of the client's rows in their order, or `None` if the data has none."""
+        """Hashes a client's rows in their order, or gives `None` if the data has none.
+
+        Args:
+            client: A client's id.
+        """
         if client not in self.owners:
             return None
         return hashlib.sha256(self._hashes(client).tobytes()).hexdigest()[:32]
 
     def fingerprints(self, clients: Iterable[str]) -> dict[str, str]:
-        """Gives each client's `fingerprint`, as a run stores them."""
+        """Gives each client's `fingerprint`, as a run stores them.
+
+        Args:
+            clients: The clients' ids.
+        """
         return {name: str(self.fingerprint(name)) for name in clients}
 
     def starts_with(self, client: str, fingerprint: str, without: Iterable[Sequence[int]]) -> bool:
-        """Whether the client's first rows have this fingerprint, once some have gone in turn."""
-        hashes, digest = self._hashes(client), hashlib.sha256()
+        """Whether a client's first rows have a fingerprint, once some rows are taken out.
+
+        Args:
+            client: A client's id.
+            fingerprint: The hash to look for.
+            without: For each of some requests in turn, the positions of the rows to take out.
+        """
+        hashes = self._hashes(client)
+        digest = hashlib.sha256()
         for places in without:
             hashes = np.delete(hashes, [place for place in places if place < len(hashes)])
         for word in hashes:
@@ -138,7 +184,12 @@ class Population:
         return False
 
     def rows_before_growth(self, client: str, fingerprint: str) -> int | None:
-        """If the client has the rows of this fingerprint and then more, how many the first are."""
+        """Counts a client's earlier rows, or gives `None` unless it has those and then more.
+
+        Args:
+            client: A client's id.
+            fingerprint: The hash of the earlier rows.
+        """
         digest = hashlib.sha256()
         for count, word in enumerate(self._hashes(client)[:-1], 1):
             digest.update(word.tobytes())
@@ -147,13 +198,23 @@ class Population:
         return None
 
     def altered(self, fingerprints: Mapping[str, str], but: Collection[str] = ()) -> list[str]:
-        """The clients whose rows are missing, or no longer have these fingerprints."""
+        """Lists the clients whose rows are missing or have changed.
+
+        Args:
+            fingerprints: Each client's stored fingerprint.
+            but: Clients that are not checked.
+        """
         return in_order(
             c for c, one in fingerprints.items() if c not in but and self.fingerprint(c) != one
         )
 
     def rows(self, client: str, use: str) -> np.ndarray:
-        """A client's `train`, `test` or `validation` rows, or `all` of them."""
+        """Gives the positions of a client's rows in the data.
+
+        Args:
+            client: A client's id.
+            use: `train`, `test` or `validation`, or `all` for the three together.
+        """
         rows = self.owners.get(client, np.empty(0, np.int64))
         fractions = self.splits.test_fraction, self.splits.validation_fraction
         if use == "all" or not any(fractions):
@@ -168,10 +229,14 @@ class Population:
     def sample(
         self, clients: Iterable[str], use: str, encoder: Encoding, *, as_trained: bool = False
     ) -> Sample:
-        """These clients' examples, in text order of their ids. No other client affects them.
+        """Encodes some clients' examples, in text order of their ids. No other client affects them.
 
-        Training examples carry the noise and the backdoor, where those are planted. With
-        `as_trained` the others do too, so that an attack cannot tell them apart by that.
+        Args:
+            clients: The clients' ids.
+            use: `train`, `test` or `validation`, or `all` for the three together.
+            encoder: What was fitted to the data.
+            as_trained: Whether held-out examples get any planted noise and backdoor too, as
+                training examples do, so that an attack cannot tell the two apart by that.
         """
         ids = sorted(clients)
         own = [self.rows(client, use) for client in ids]
@@ -189,16 +254,27 @@ class Population:
         return sample
 
     def without_held_out_of(self, clients: Collection[str]) -> "Population":
-        """The same data, less these clients' rows in its own test and validation sets."""
+        """Gives the same data, less some clients' rows in its own test and validation sets.
+
+        Args:
+            clients: The clients' ids.
+        """
         other = copy.copy(self)
         other._absent = frozenset(clients)
         return other
 
     def held_out(self, use: str, clients: Iterable[str], encoder: Encoding) -> Examples:
-        """The data's own `test` or `validation` set or, without one, these clients' such rows."""
+        """Encodes the data's own held-out set or, without one, some clients' held-out rows.
+
+        Args:
+            use: `test` or `validation`.
+            clients: The clients' ids.
+            encoder: What was fitted to the data.
+        """
         examples = getattr(self.dataset, use)
         if examples is not None:
-            stays, owners = ~self._is_erased(examples), self.dataset.held_out_owners.get(use, {})
+            stays = ~self._is_erased(examples)
+            owners = self.dataset.held_out_owners.get(use, {})
             for name in self._absent.intersection(owners):
                 stays[owners[name]] = False
             if stays.any():
@@ -206,36 +282,54 @@ class Population:
         return self.sample(clients, use, encoder).examples
 
     def rows_of(self, clients: Iterable[str], use: str) -> np.ndarray:
-        """`rows`, for one client after another in text order."""
+        """Gives the `rows` of one client after another, in text order of their ids.
+
+        Args:
+            clients: The clients' ids.
+            use: `train`, `test` or `validation`, or `all` for the three together.
+        """
         return np.concatenate(
             [np.empty(0, np.int64), *(self.rows(c, use) for c in sorted(clients))]
         )
 
-    def added_by(self, intake: int, members: Mapping[str, int], use: str) -> np.ndarray:
-        """The rows that an intake brought: its newcomers', and those added to earlier members."""
-        joining = self.rows_of((name for name, at in members.items() if at == intake), use)
+    def added_by(self, enrolment: int, members: Mapping[str, int], use: str) -> np.ndarray:
+        """Gives the rows that an enrolment brought: new clients' rows, and rows that others gained.
+
+        Args:
+            enrolment: Its index.
+            members: For each client in training, the index of its enrolment.
+            use: `train`, `test` or `validation`, or `all` for the three together.
+        """
+        joining = self.rows_of((name for name, at in members.items() if at == enrolment), use)
         more = self.rows_of(self._grown & members.keys(), use)
-        first = joining[self._intakes[joining] == 0]
-        return np.concatenate([first, more[self._intakes[more] == intake]]) if intake else first
+        first = joining[self._enrolments[joining] == 0]
+        return (
+            np.concatenate([first, more[self._enrolments[more] == enrolment]])
+            if enrolment
+            else first
+        )
 
     def _erase(self, erasures: Sequence[Any]) -> None:
         self._erased_classes = [label for erasure in erasures for label in erasure.classes]
         self.owners = self._without(self._all_rows, erasures) if erasures else self._all_rows
 
     def _grow(self, growth: Mapping[str, Sequence[Sequence[int]]]) -> None:
-        # For each row that came after its client, the intake that brought it; otherwise 0.
-        self._intakes, self._grown = np.zeros(len(self.dataset.train.labels), np.int32), set(growth)
+        # For each row that came after its client, the enrolment that brought it; otherwise 0.
+        self._enrolments = np.zeros(len(self.dataset.train.labels), np.int32)
+        self._grown = set(growth)
         for name in self._grown & self.owners.keys():
-            for intake, count in growth[name]:
-                own, last = self._all_rows[name], self.owners[name][:count].max(initial=-1)
-                self._intakes[own[own > last]] = intake
+            for enrolment, count in growth[name]:
+                own = self._all_rows[name]
+                last = self.owners[name][:count].max(initial=-1)
+                self._enrolments[own[own > last]] = enrolment
 
     def _hashes(self, client: str) -> np.ndarray:
         return self.dataset.row_hashes[self.rows(client, "all")].astype("<u8")
 
     def _split(self, client: str, rows: np.ndarray, came_later: bool) -> partitions.Split:
         fractions = self.splits.test_fraction, self.splits.validation_fraction
-        words, draw = self._words(client, rows, "held out"), None
+        words = self._words(client, rows, "held out")
+        draw = None
         if self.dataset.reading > FIRST_READING:
             key = words.min() if came_later else ""
             draw = (hashing.hash_of("rounding", self.splits.seed, client, key) + 0.5) / 2**64
@@ -246,10 +340,12 @@ class Population:
 
         Equal rows draw apart, by their client and by which copy each is.
         """
-        hashes, key = self.dataset.draw_hashes[rows], (purpose, self.splits.seed)
+        hashes = self.dataset.draw_hashes[rows]
+        key = (purpose, self.splits.seed)
         if self.dataset.reading == FIRST_READING:
             return hashing.mix(hashes ^ np.uint64(hashing.hash_of(*key)))
-        order, copies = np.argsort(hashes, kind="stable"), np.empty(len(rows), np.uint64)
+        order = np.argsort(hashes, kind="stable")
+        copies = np.empty(len(rows), np.uint64)
         copies[order] = np.arange(len(rows)) - np.searchsorted(hashes[order], hashes[order])
         return hashing.mix(hashing.mix(hashes ^ np.uint64(hashing.hash_of(*key, client))) + copies)
 
@@ -309,7 +405,12 @@ class Forgotten(NamedTuple):
     leavers: Sequence[str]
 
     def sample(self, use: str, encoder: Encoding) -> Sample:
-        """Those that were for `train` or `test`."""
+        """Encodes the forgotten examples.
+
+        Args:
+            use: `train` or `test`.
+            encoder: What was fitted to the data.
+        """
         sample = self.before.sample(self.clients, use, encoder, as_trained=True)
         staying = set(self.clients) - set(self.leavers)
         stays = [self.after.rows(client, "all") for client in staying]

@@ -1,4 +1,4 @@
-"""Ratings, with one client per user: MovieLens (Harper and Konstan, GroupLens), or any table."""
+"""Reads ratings, from MovieLens (Harper and Konstan) or any table. Each user is a client."""
 
 import dataclasses
 import functools
@@ -80,7 +80,11 @@ class Ratings(Dataset):
 
 
 def ratings_file(path: Path) -> str | None:
-    """The name of the file of ratings, if this is a folder or a zip that has one."""
+    """Names the file of ratings, or gives `None` if there is none.
+
+    Args:
+        path: Any path. Only a folder or a zip can hold such a file.
+    """
     names = _names_in(path)
     if not path.is_dir() and len([one for one in names if _is_table(one)]) < 2:
         names -= {"ratings.csv"}  # One zipped table, whose columns flags may name.
@@ -91,8 +95,16 @@ def ratings_file(path: Path) -> str | None:
 
 
 def read_movielens(path: Path, columns: Columns | None = None, reading: int = READING) -> Dataset:
-    """Reads a folder or a zip of ratings: MovieLens in any of its layouts, or one like it."""
-    layout, present, used = ratings_file(path), _names_in(path), set()
+    """Reads ratings with their side tables: MovieLens in any of its layouts, or data like it.
+
+    Args:
+        path: A folder or a zip.
+        columns: What the table's columns mean.
+        reading: The number of the rules to read by. A run keeps the rules that it started with.
+    """
+    layout = ratings_file(path)
+    present = _names_in(path)
+    used = set()
 
     def read(
         member: str, names: Sequence[str] | None = None, delimiter: str | None = None
@@ -110,14 +122,17 @@ def read_movielens(path: Path, columns: Columns | None = None, reading: int = RE
         names = next((one for one in layouts if len(one) == line.count(b"::") + 1), None)
         return read(member, names, "::") if names else None
 
-    columns, users, items = columns or Columns(), None, None
+    columns = columns or Columns()
+    users = None
+    items = None
     if layout is None:
         raise InputError(
             f"{path} has no ratings.dat, u.data or ratings.csv. Point at a folder or zip of "
             "MovieLens, or at one file."
         )
     if layout == "u.data":
-        ratings, genres = read(layout, _RATING, "\t"), _GENRES_100K.split()
+        ratings = read(layout, _RATING, "\t")
+        genres = _GENRES_100K.split()
         users = _users(
             read("u.user", ("user", "age", "gender", "job", "zip"), "|"), "user", _FEATURES
         )
@@ -127,23 +142,32 @@ def read_movielens(path: Path, columns: Columns | None = None, reading: int = RE
         items = dict(zip(films.text("item"), map(Item, films.text("title"), listed), strict=True))
     else:
         ratings = read_dat(layout, _RATING, _RATING[:3]) or read(layout)
-        if people := read_dat("users.dat", ("user", *_FEATURES, "zip")):
+        people = read_dat("users.dat", ("user", *_FEATURES, "zip"))
+        if people:
             users = _users(people, "user", _FEATURES)
-        if movies := read_dat("movies.dat", ("item", "title", "genres"), ("item", "title")):
+        name = next((one for one in _ITEM_FILES if one in present), None)
+        movies = read_dat("movies.dat", ("item", "title", "genres"), ("item", "title"))
+        if movies:
             items = _items(movies, "item")
-        elif name := next((one for one in _ITEM_FILES if one in present), None):
+        elif name:
             items = _listed_items(read(name), ratings, columns)
     user, item = (
         find_column(ratings, flag, getattr(columns, flag)) for flag in [*_USUAL_NAMES][:2]
     )
-    if layout != "u.data" and (unused := sorted(filter(_is_table, present - used))):
+    unused = sorted(filter(_is_table, present - used))
+    if layout != "u.data" and unused:
         log.info(f"{path}: {name_some(unused)} is not used.")
     catalogue = Catalogue(users or _users(ratings, user, ()), items or _items(ratings, item))
     return _dataset(ratings, catalogue, columns)
 
 
 def holds_ratings(table: TextTable, columns: Columns) -> bool:
-    """Whether a table is one of feedback, by `--item_column` or by its columns' usual names."""
+    """Whether a table holds ratings, by `--item_column` or by its columns' usual names.
+
+    Args:
+        table: The table as it was read.
+        columns: What the table's columns mean.
+    """
     if columns.item_column is not None or columns.label_column is not None:
         return columns.item_column is not None
     found = [getattr(columns, flag) or _usual_column(table, flag) for flag in _USUAL_NAMES]
@@ -155,9 +179,14 @@ def from_table(table: TextTable, columns: Columns) -> Dataset:
     """Reads user, item and rating, and `title`, `genres` and users' features if they are there.
 
     Unless `user_columns` names them, the features are the columns with one value for each user.
+
+    Args:
+        table: The table as it was read.
+        columns: What the table's columns mean.
     """
     names = {flag: find_column(table, flag, getattr(columns, flag)) for flag in _USUAL_NAMES}
-    user, item = names["client_column"], names["item_column"]
+    user = names["client_column"]
+    item = names["item_column"]
     ignored = [table.find(name, "ignore_columns") for name in columns.ignore_columns]
     texts = [table.find(name) for name in ("title", "genres") if name in table]
     others = table.names_without(*names.values(), *texts, *ignored)
@@ -177,7 +206,13 @@ def from_table(table: TextTable, columns: Columns) -> Dataset:
 
 
 def find_column(table: TextTable, flag: str, given: str | None = None) -> str:
-    """The column of users, items or ratings: the one given, or else the one with a usual name."""
+    """Finds the column of users, items or ratings.
+
+    Args:
+        table: The table as it was read.
+        flag: `client_column`, `item_column` or `label_column`.
+        given: The flag's value. Without it, the column must have a usual name.
+    """
     name = given or _usual_column(table, flag)
     if name is None and flag == "label_column":
         raise InputError(
@@ -249,7 +284,8 @@ def _look_up(table: TextTable, column: str, known: list[str]) -> np.ndarray:
 
 def _follows(table: TextTable, column: str, owners: np.ndarray) -> bool:
     """Whether a column has one value for each owner."""
-    codes, one_each = table.categories(column)[1], np.zeros(owners.max() + 1, np.int64)
+    codes = table.categories(column)[1]
+    one_each = np.zeros(owners.max() + 1, np.int64)
     one_each[owners] = codes
     return bool((one_each[owners] == codes).all())
 
@@ -261,7 +297,8 @@ def _by_id(table: TextTable, key: str, columns: Sequence[str]) -> dict[str, dict
     found: dict[str, dict[str, str]] = {name: {} for name in ids}
     for column in columns:
         values, codes = table.categories(column)
-        if (differs := codes != codes[first][owners]).any():
+        differs = codes != codes[first][owners]
+        if differs.any():
             row = int(differs.argmax())
             raise InputError(
                 f"{table.place(row)}: {key} '{ids[owners[row]]}' has another {column} than on "

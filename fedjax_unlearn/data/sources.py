@@ -145,7 +145,12 @@ class Source:
 
 
 def read_inputs(inputs: Any, reading: int) -> Any:
-    """Reads a file or a DataFrame as an array or a `TextTable`, and passes anything else on."""
+    """Reads a file or a DataFrame as an array or a `TextTable`, and passes anything else on.
+
+    Args:
+        inputs: What a user wants predictions for.
+        reading: The number of the rules to read by. A run keeps the rules that it started with.
+    """
     if is_a(inputs, "pandas", "DataFrame"):
         return tabular.as_table(inputs, reading)
     if not isinstance(inputs, str | os.PathLike):
@@ -179,7 +184,8 @@ def _read_file(path: Path, reading: int) -> Dataset | TextTable:
         return arrays.read_npz(path, reading)
     if path.is_dir() and folders.tables_in(path) and not arrays.leaf_files(path / "train")[0]:
         return folders.read_folder(path)
-    if path.is_dir() and (paths := folders.files_in(path, {".npz"})):
+    paths = folders.files_in(path, {".npz"}) if path.is_dir() else []
+    if paths:
         return arrays.read_npz_folder(paths, folders.client_ids(paths))
     if reading > FIRST_READING and arrays.leaf_files(path)[0]:
         return arrays.read_leaf(path)
@@ -218,14 +224,16 @@ def fetch(name: str, base_url: str, checksums: Mapping[str, str]) -> Path | None
 
 
 class _Progress:
-    """What pooch takes for a progress bar. It logs lines, which suit a batch job too."""
+    """Stands in for pooch's progress bar, which needs tqdm. Logged lines suit a batch job too."""
 
     def __init__(self, name: str) -> None:
-        self._name, self.total = name, 0
+        self._name = name
+        self.total = 0
         self.reset()
 
     def reset(self) -> None:
-        self._done, self._time = 0, time.monotonic()
+        self._done = 0
+        self._time = time.monotonic()
 
     def update(self, size: int) -> None:
         self._done += size

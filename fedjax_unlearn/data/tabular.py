@@ -1,4 +1,7 @@
-"""A table as a data set. Its cells stay text until an encoder is fitted to the retained rows."""
+"""Reads a table as a data set, with its labels and the hashes of its rows.
+
+The cells stay text until an encoder is fitted to the retained rows.
+"""
 
 import functools
 import re
@@ -20,9 +23,13 @@ _PLAIN = re.compile(r"[+-]?[0-9][0-9.,]*")
 
 
 class Cells(NamedTuple):
-    """The inputs of a table: its feature columns, and those that are categories in any case.
+    """The inputs of a table.
 
-    With a `label`, an encoder reads the labels from that column, for the task it was fitted to.
+    Attributes:
+        table: The cells, as text.
+        names: The feature columns.
+        category_columns: The columns that are categories even if they look like numbers.
+        label: The column from which an encoder reads the labels, for the task it was fitted to.
     """
 
     table: TextTable
@@ -31,7 +38,11 @@ class Cells(NamedTuple):
     label: str | None = None
 
     def take_rows(self, rows: np.ndarray | slice) -> "Cells":
-        """Picks some rows."""
+        """Picks some rows.
+
+        Args:
+            rows: Positions, a mask or a slice.
+        """
         return self._replace(table=self.table.take(rows))
 
 
@@ -61,9 +72,14 @@ class TableDataset(Dataset):
 
 
 def from_table(table: TextTable, columns: Columns, test: TextTable | None = None) -> Dataset:
-    """The label column as labels, the client column as owners, and the rest as features.
+    """Takes the label column as labels, the client column as owners, and the rest as features.
 
     In a folder of tables with no client column, each file is a client.
+
+    Args:
+        table: The table as it was read.
+        columns: What the table's columns mean.
+        test: The data set's own test rows, if it has any.
     """
     if columns.label_column is None:
         raise InputError(
@@ -89,7 +105,12 @@ def from_table(table: TextTable, columns: Columns, test: TextTable | None = None
 
 
 def owners_of(table: TextTable, client: str | None) -> dict[str, np.ndarray] | None:
-    """Each client's rows: by that column or, in a folder of tables, by file."""
+    """Gives each client's rows, or `None` if the table does not say whose they are.
+
+    Args:
+        table: The table as it was read.
+        client: The column of ids. Without it, each file in a folder of tables is a client.
+    """
     if client:
         ids, codes = table.ids(client)
         return group_rows(codes, ids)
@@ -99,13 +120,19 @@ def owners_of(table: TextTable, client: str | None) -> dict[str, np.ndarray] | N
 
 
 def as_table(frame: Any, reading: int = READING) -> TextTable:
-    """A DataFrame's cells as text, so that it is read as its CSV file would be."""
+    """Converts a DataFrame's cells to text, so that it is read as its CSV file would be.
+
+    Args:
+        frame: A pandas DataFrame.
+        reading: The number of the rules to read by. A run keeps the rules that it started with.
+    """
     if frame.empty:
         raise InputError("The DataFrame is empty.")
     names = headers.name_columns("The DataFrame", [str(name) for name in frame.columns])
     columns = {}
     for name, (_, column) in zip(names, frame.items(), strict=True):
-        (collector := Collector()).extend(column.astype("string").fillna("").tolist())
+        collector = Collector()
+        collector.extend(column.astype("string").fillna("").tolist())
         columns[name] = collector.finish()
     lines = np.arange(len(frame))
     table = TextTable("the DataFrame", lines, ("in memory",), columns, "", "row", reading=reading)
@@ -124,7 +151,12 @@ def _labels_as_first_read(table: TextTable, label: str, task: str) -> np.ndarray
 
 
 def guess_task(table: TextTable, name: str) -> str:
-    """Regression for fractions, or for many whole numbers that are not codes such as `0150`."""
+    """Says `regression` for fractions, or for many whole numbers that are not codes like `0150`.
+
+    Args:
+        table: The table as it was read.
+        name: The label column.
+    """
     numbers = table.parse(name)[0]
     if np.isnan(numbers).any():
         return "classification"
@@ -137,14 +169,26 @@ def guess_task(table: TextTable, name: str) -> str:
 
 
 def label_values(table: TextTable, name: str, convention: str | None = None) -> np.ndarray:
-    """`[rows]` float64."""
+    """Reads labels as `[rows]` float64.
+
+    Args:
+        table: The table as it was read.
+        name: The label column.
+        convention: How numbers such as `1,250` were read when the encoder was fitted.
+    """
     return table.numbers(
         name, "Regression needs numbers; or use --task=classification.", convention
     )
 
 
 def class_names(table: TextTable, name: str, convention: str | None = None) -> np.ndarray:
-    """`[rows]` of text, in which `1.0` and `1` are both `1`, and `01` is another class."""
+    """Reads labels as `[rows]` of text, in which `1.0` and `1` are both `1`, and `01` is not.
+
+    Args:
+        table: The table as it was read.
+        name: The label column.
+        convention: As for `label_values`.
+    """
     vocabulary, codes = table.cells(name)
     used, positions = np.unique(codes, return_inverse=True)
     numbers = vocabulary.numbers(table.decimal_mark(name, convention))[used].tolist()
@@ -173,7 +217,8 @@ def _sum_of_columns(
 
 def _hash_column_as_first_read(table: TextTable, name: str) -> np.ndarray:
     """Numbers count by their float32 value, under the decimal mark of the whole file."""
-    (numbers, is_text), (vocabulary, codes) = table.parse(name), table.cells(name)
+    (numbers, is_text) = table.parse(name)
+    (vocabulary, codes) = table.cells(name)
     with np.errstate(over="ignore"):
         hashes = hash_values(np.where(np.isnan(numbers), np.nan, numbers).astype(np.float32) + 0)
     used, positions = np.unique(codes[is_text], return_inverse=True)
@@ -198,11 +243,14 @@ def _hash_column_loosely(table: TextTable, name: str) -> np.ndarray:
     So do a date's spellings. They serve for random draws, where equal hashes do no harm.
     """
     vocabulary, codes = table.cells(name)
-    numbers, (early, late) = _numbers(vocabulary, commas_group=True), vocabulary.days
+    numbers = _numbers(vocabulary, commas_group=True)
+    (early, late) = vocabulary.days
     with np.errstate(all="ignore"):
         thousands = np.nan_to_num(np.log10(np.abs(numbers)) // 3).clip(0, 5)
     numbers = numbers / 1000**thousands
-    if (is_date := ~np.isnan(days := np.fmin(early, late))).any():
+    days = np.fmin(early, late)
+    is_date = ~np.isnan(days)
+    if is_date.any():
         numbers[is_date] = _either_order(days[is_date])
     return _named(_hash_cells(vocabulary, numbers)[codes], name)
 

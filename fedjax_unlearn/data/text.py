@@ -1,4 +1,4 @@
-"""Text as a data set, and as tokens. A row has a `text`, and a `prompt` that may be empty."""
+"""Reads text as a data set, and tokenizes it. A row has a `text`, and may have a `prompt`."""
 
 import collections
 import dataclasses
@@ -35,7 +35,12 @@ class Texts(Dataset):
 
 
 def from_table(table: TextTable, columns: Columns) -> Dataset:
-    """One example for each row that has a text. Other columns are not read."""
+    """Makes one example of each row's text and prompt. Other columns are not read.
+
+    Args:
+        table: The table as it was read.
+        columns: What the table's columns mean.
+    """
     for flag in ("label_column", "item_column", "task"):
         if getattr(columns, flag):
             raise InputError(
@@ -46,17 +51,23 @@ def from_table(table: TextTable, columns: Columns) -> Dataset:
         for flag in ("text_column", "prompt_column", "client_column")
         for name in [getattr(columns, flag)]
     ]
-    if len(set(named := list(filter(None, names)))) < len(named):
+    named = list(filter(None, names))
+    if len(set(named)) < len(named):
         raise InputError("--text_column, --prompt_column and --client_column must all differ.")
     texts = table.text(names[0])
-    if len(empty := np.flatnonzero(texts == "")):
+    empty = np.flatnonzero(texts == "")
+    if len(empty):
         raise InputError(f"{table.place(empty[0])}: '{names[0]}' is empty. Delete that row.")
     prompts = table.text(names[1]) if names[1] else np.full(len(table), "", object)
     return _dataset(prompts, texts, owners_of(table, names[2]))
 
 
 def read_shakespeare(folder: Path) -> Dataset:
-    """Each speaker's speeches, joined and cut into chunks of 80 characters."""
+    """Joins each speaker's speeches, and cuts them into chunks of 80 characters.
+
+    Args:
+        folder: Holds `input.txt`, or is that file.
+    """
     source, content = files.read_bytes(folder / "input.txt" if folder.is_dir() else folder)
     speeches = collections.defaultdict(list)
     play = files.to_utf8(source, content)[1].decode().replace("\r\n", "\n")
@@ -64,7 +75,8 @@ def read_shakespeare(folder: Path) -> Dataset:
         speeches[name].append(speech.strip())
     if not speeches:
         raise InputError(f"{source} has no speech. Each starts with NAME: on a line of its own.")
-    ids, chunks = sorted(speeches), []
+    ids = sorted(speeches)
+    chunks = []
     for at, name in enumerate(ids):
         whole = "\n".join(speeches[name])
         chunks += [(at, whole[x : x + _SPEECH_CHUNK]) for x in range(0, len(whole), _SPEECH_CHUNK)]
@@ -105,7 +117,8 @@ class Tokenizer:
         if self.source is None:
             return [_BOUNDARY]
         config = self.source.config()
-        named, size = config.get("eos_token_id"), config["vocab_size"]
+        named = config.get("eos_token_id")
+        size = config["vocab_size"]
         if named is None or named == []:
             return []
         listed = named if isinstance(named, list) else [named]
@@ -121,7 +134,11 @@ class Tokenizer:
         return found
 
     def require_tokens_under(self, size: int) -> None:
-        """Refuses a pretrained tokenizer that can give a token beyond a model's `size` tokens."""
+        """Refuses a pretrained tokenizer that can give a token which its model lacks.
+
+        Args:
+            size: The model's number of tokens.
+        """
         assert self.source is not None
         vocabulary = _tokenizer(self.source).get_vocab()
         tokens = [*vocabulary.values(), *self.tokens_of([""])[0], *self.stops]
@@ -132,7 +149,11 @@ class Tokenizer:
             )
 
     def tokens_of(self, texts: Sequence[str]) -> list[list[int]]:
-        """With any token that starts a text. What spells a special token stays plain text."""
+        """Tokenizes texts, each with any token that starts a text.
+
+        Args:
+            texts: The spelling of a special token in these is taken as plain text.
+        """
         if self.source is None:
             return [[_BOUNDARY, *text.encode(errors="replace")] for text in texts]
         if self._is_first_reading:
@@ -140,7 +161,11 @@ class Tokenizer:
         return [[*_starts(self.source), *one.ids] for one in self._bare(texts)]
 
     def text_of(self, tokens: Sequence[int]) -> str:
-        """Undoes `tokens_of`."""
+        """Undoes `tokens_of`.
+
+        Args:
+            tokens: The tokens of one text.
+        """
         if self.source is None:
             return bytes(x for x in tokens if x != _BOUNDARY).decode(errors="replace")
         return _tokenizer(self.source).decode(list(tokens))
@@ -154,8 +179,13 @@ class Tokenizer:
         return _tokenizer(self.source).encode_batch(list(texts), add_special_tokens=False)
 
     def pairs(self, examples: Examples) -> list[tuple[list[int], list[int]]]:
-        """For each example, the tokens that carry no loss, and the tokens after them that do."""
-        prompts, texts = examples.inputs["prompt"], examples.inputs["text"]
+        """Gives each example's prompt tokens, which carry no loss, and the text's tokens, which do.
+
+        Args:
+            examples: Some of the data's examples, as they were read.
+        """
+        prompts = examples.inputs["prompt"]
+        texts = examples.inputs["text"]
         spaced = [" " * bool(prompt) + text for prompt, text in zip(prompts, texts, strict=True)]
         if self.source is None:
             answers = [list(text.encode(errors="replace")) for text in spaced]

@@ -13,12 +13,12 @@ from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.data.dataset import Dataset
 from fedjax_unlearn.data.sources import Source
 from fedjax_unlearn.kinds.arrays import ArrayEncoder
-from fedjax_unlearn.kinds.encoder import Encoder, Fitting, ModelOptions
+from fedjax_unlearn.kinds.encoder import Encoder
 from fedjax_unlearn.kinds.ratings import RatingsEncoder
 from fedjax_unlearn.kinds.tables import TableEncoder
 from fedjax_unlearn.kinds.text import TextEncoder
 
-__all__ = ["Encoder", "Fitting", "ModelOptions", "Source", "register"]
+__all__ = ["Encoder", "register"]
 
 # A later kind is asked first whether it reads a source.
 _KINDS: dict[str, type[Encoder]] = {
@@ -31,12 +31,27 @@ def register(kind: type[Encoder]) -> None:
 
     Args:
         kind: The encoder's class. It is offered each source before the built-in kinds are.
+
+    Examples:
+        >>> class Spectra(ArrayEncoder):
+        ...     kind = "spectra"
+        ...     @classmethod
+        ...     def read(cls, source):
+        ...         return None  # A real kind returns a `Dataset` for its own files.
+        >>> register(Spectra)
+        >>> named("spectra") is Spectra
+        True
     """
     _KINDS[kind.kind] = kind
 
 
 def load(*args: Any, **kwargs: Any) -> Dataset:
-    """Reads a data set, by the first kind that takes it. The arguments are those of `Source`."""
+    """Reads a data set, by the first kind that takes it.
+
+    Args:
+        *args: The arguments of `Source`.
+        **kwargs: Likewise.
+    """
     source = Source(*args, **kwargs)
     readings = (kind.read(source) for kind in reversed(_KINDS.values()))
     return dataclasses.replace(next(filter(None, readings)), reading=source.reading)

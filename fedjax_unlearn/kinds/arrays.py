@@ -19,8 +19,9 @@ from fedjax_unlearn.data.dataset import Dataset, Examples, Rows
 from fedjax_unlearn.data.population import Population
 from fedjax_unlearn.federated import Model
 from fedjax_unlearn.kinds import exporting
-from fedjax_unlearn.kinds.encoder import Affine, Encoder, Fitting, ModelOptions, Served
+from fedjax_unlearn.kinds.encoder import Encoder, Fitting, ModelOptions, Served
 from fedjax_unlearn.models import ModelSpec, registry
+from fedjax_unlearn.models.refitting import Affine
 from fedjax_unlearn.tables import TextTable
 from fedjax_unlearn.tables.table import FIRST_READING
 
@@ -31,7 +32,8 @@ UNSEEN_CLASS = -1
 
 # Inputs with a root mean square up to this train well as they are.
 _LARGE_INPUTS = 16
-_LARGE_LABELS, _SMALL_LABELS = 8, 1 / 64
+_LARGE_LABELS = 8
+_SMALL_LABELS = 1 / 64
 # A row this many times the median one is damaged, and must not shrink the others to nothing.
 _WILD = 1e6
 _BLOCK_VALUES = 2**20
@@ -207,7 +209,12 @@ class ArrayEncoder(Encoder):
 
 
 def rows_with_classes(rows: np.ndarray, fitting: Fitting) -> np.ndarray:
-    """Gives the rows for whose classes a model needs outputs, which cannot be added later."""
+    """Gives the rows for whose classes a model needs outputs, which cannot be added later.
+
+    Args:
+        rows: `[n]` positions among the data's training examples.
+        fitting: What the encoder is for.
+    """
     if fitting.later_rows is None:
         return rows
     return np.flatnonzero(np.bincount(np.concatenate([rows, fitting.later_rows])))
@@ -232,11 +239,13 @@ def _fit_scaling(inputs: Rows) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """
     flat = (block.reshape(len(block), -1) for block in _blocks(inputs))
     extremes = np.concatenate([np.stack([x.min(1), x.max(1)], 1) for x in flat], dtype=np.float64)
-    if (peaks := np.abs(extremes).max(1)).max() <= _LARGE_INPUTS:
+    peaks = np.abs(extremes).max(1)
+    if peaks.max() <= _LARGE_INPUTS:
         return (), ()
     is_sound = peaks <= _WILD * np.quantile(peaks[peaks > 0], 0.5, method="lower")
     inputs = Rows(inputs, np.flatnonzero(is_sound))
-    low, high = extremes[is_sound].min(), extremes[is_sound].max()
+    low = extremes[is_sound].min()
+    high = extremes[is_sound].max()
     if max(-low, high) <= _LARGE_INPUTS:
         return (), ()
     is_flat = len(inputs.shape) <= 2
@@ -247,7 +256,8 @@ def _fit_scaling(inputs: Rows) -> tuple[tuple[float, ...], tuple[float, ...]]:
             return (0.0,), (255.0,)
     axis = 0 if is_flat else None
     mean = sum(block.sum(axis, np.float64) for block in _blocks(inputs))
-    mean /= (count := len(inputs) if is_flat else math.prod(inputs.shape))
+    count = len(inputs) if is_flat else math.prod(inputs.shape)
+    mean /= count
     variance = sum(((block - mean) ** 2).sum(axis) for block in _blocks(inputs)) / count
     if np.max(mean**2 + variance) <= _LARGE_INPUTS**2:
         return (), ()

@@ -23,10 +23,7 @@ from fedjax_unlearn.federated import Model, ServerState
 from fedjax_unlearn.federated.model import evaluate
 from fedjax_unlearn.models import adapters
 from fedjax_unlearn.models.pretrained import Start
-
-Shapes = Mapping[str, tuple[int, ...]]
-Picks = dict[str, tuple[int, np.ndarray]]
-"""By a parameter's path: an axis, and the old position of each entry that stays, or -1 for zero."""
+from fedjax_unlearn.models.refitting import Affine, Picks, Shapes, positions
 
 
 class ModelOptions(NamedTuple):
@@ -85,13 +82,6 @@ class Served(NamedTuple):
     population_fn: Callable[[], Population]
 
 
-class Affine(NamedTuple):
-    """An old encoder's inputs in terms of a new encoder's: `old = new @ matrix + offset`."""
-
-    matrix: Any
-    offset: np.ndarray
-
-
 class Encoder(abc.ABC):
     """A kind of data. The class reads and fits it, and an instance is the fitted encoder.
 
@@ -109,6 +99,13 @@ class Encoder(abc.ABC):
         length: The number of predictions in one example, such as the tokens of a text.
         has_rate_loss: Whether scores include RateLoss, over some examples of each client.
         refits_exactly: Whether clients would have trained alike under a refitted encoder.
+
+    Examples:
+        >>> from fedjax_unlearn import kinds
+        >>> dataset = kinds.load({"x": np.eye(3), "y": [7, 9, 7]})
+        >>> encoder = kinds.named(dataset.kind).fit(dataset, np.arange(3), Fitting())
+        >>> encoder.classes, encoder.encode(dataset.train).labels.tolist()
+        ((7, 9), [0, 1, 0])
     """
 
     kind: ClassVar[str]
@@ -136,7 +133,12 @@ class Encoder(abc.ABC):
     @classmethod
     @abc.abstractmethod
     def read(cls, source: Source) -> Dataset | None:
-        """Reads a data set, or gives `None` if the source is of another kind."""
+        """Reads a data set, or gives `None` if the source is of another kind.
+
+        Args:
+            source: The value of `--dataset`. Its `content` is the file as a table or as arrays, and
+                a kind with another format reads its `path`.
+        """
 
     @classmethod
     def require_options(cls, options: Mapping[str, Any]) -> None:
@@ -153,7 +155,13 @@ class Encoder(abc.ABC):
     @classmethod
     @abc.abstractmethod
     def fit(cls, dataset: Dataset, rows: np.ndarray, fitting: Fitting) -> "Encoder":
-        """Fits an encoder to some training rows, and to no others."""
+        """Fits an encoder to some training rows, and to no others.
+
+        Args:
+            dataset: The data.
+            rows: `[n]` positions among the data's training examples.
+            fitting: What the encoder is for.
+        """
 
     @classmethod
     def fit_public(
@@ -179,7 +187,12 @@ class Encoder(abc.ABC):
         """
 
     def extended(self, dataset: Dataset, rows: np.ndarray) -> "Encoder":
-        """Gives the encoder for rows that join a run. Only vocabularies can grow."""
+        """Gives the encoder for rows that join a run. Only vocabularies can grow.
+
+        Args:
+            dataset: The data.
+            rows: `[n]` positions among the data's training examples.
+        """
         return self
 
     def require_fit(self, dataset: Dataset, rows: np.ndarray, remedy: str = "") -> None:  # noqa: B027
@@ -198,7 +211,11 @@ class Encoder(abc.ABC):
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        """Restores an encoder of this kind."""
+        """Restores an encoder of this kind.
+
+        Args:
+            stored: The result of `to_json`, after a trip through JSON.
+        """
         names = stored.keys() & {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
         lists = {key: tuple(stored[key]) for key in names if isinstance(stored[key], list)}
         return cls(**{key: stored[key] for key in names} | lists)
@@ -207,10 +224,19 @@ class Encoder(abc.ABC):
 
     @abc.abstractmethod
     def network(self, options: ModelOptions) -> Model:
-        """Builds the model that takes this encoder's inputs."""
+        """Builds the model that takes this encoder's inputs.
+
+        Args:
+            options: The model's options.
+        """
 
     def model(self, options: ModelOptions, start: Start) -> Model:
-        """Builds the `network` in the run's precision, scale and starting weights."""
+        """Builds the `network` in the run's precision, scale and starting weights.
+
+        Args:
+            options: The model's options.
+            start: The starting weights, and what is frozen.
+        """
         return _model(self, options, start)
 
     def placement(self, batch_size: int, chunk_size: int | None) -> dict[str, Any]:
@@ -233,22 +259,40 @@ class Encoder(abc.ABC):
     # What a user is told.
 
     def example_size(self, dataset: Dataset) -> int:
-        """Counts the floats that one example takes in a step. It may refuse too large data."""
+        """Counts the floats that one example takes in a step. It may refuse too large data.
+
+        Args:
+            dataset: The data.
+        """
         return 1
 
     def describe(self, population: Population, clients: Sequence[str]) -> list[str]:
-        """Logs what a new run has read, and returns any warnings."""
+        """Logs what a new run has read, and returns any warnings.
+
+        Args:
+            population: The data, by client.
+            clients: The ids of the clients that train.
+        """
         return []
 
     def review(self, dataset: Dataset, rows: np.ndarray) -> list[str]:
-        """Returns warnings about rows that `update` adds or changes. It may refuse them too."""
+        """Returns warnings about rows that `update` adds or changes. It may refuse them too.
+
+        Args:
+            dataset: The data.
+            rows: `[n]` positions among the data's training examples.
+        """
         return []
 
     def changes_from(self, before: Self) -> list[str]:
-        """Says what this refitted encoder reads differently, apart from its scales."""
+        """Says what this refitted encoder reads differently, apart from its scales.
+
+        Args:
+            before: The encoder that the model was trained with.
+        """
         return []
 
-    # Carrying a model over to a refitted encoder; see `runs.clients.refitting`.
+    # Carrying a model over to a refitted encoder; see `models.refitting`.
 
     def kept_entries(self, before: Self, old: Shapes, new: Shapes) -> Picks | None:
         """Picks the parameters' entries that stay, or gives `None` if the model needs new ones.
@@ -289,11 +333,21 @@ class Encoder(abc.ABC):
     # Using a trained model.
 
     def encode_inputs(self, inputs: Any, reading: int) -> Any:
-        """Converts what a user gives to `predict` to the model's inputs."""
+        """Converts what a user gives to `predict` to the model's inputs.
+
+        Args:
+            inputs: Such as an array, a DataFrame or the path of a file.
+            reading: The number of the rules to read by. A run keeps the rules that it started with.
+        """
         raise InputError(f"A run on {self.kind} does not predict.")
 
     def predict(self, served: Served, inputs: Any) -> np.ndarray:
-        """Gives class probabilities `[n, classes]`, or values `[n]`."""
+        """Gives class probabilities `[n, classes]`, or values `[n]`.
+
+        Args:
+            served: The trained model.
+            inputs: As for `encode_inputs`.
+        """
         encoded = self.encode_inputs(inputs, served.reading)
         size = len(jax.tree.leaves(encoded)[0])
         labels = np.zeros(size, np.float32 if self.classes is None else np.int32)
@@ -303,7 +357,13 @@ class Encoder(abc.ABC):
         return np.asarray(jax.jit(jax.nn.softmax)(found))
 
     def recommend(self, served: Served, user: str, count: int) -> list[dict[str, Any]]:
-        """Gives the `item`, `title` and predicted `rating` of a user's best unrated items."""
+        """Gives the `item`, `title` and predicted `rating` of a user's best unrated items.
+
+        Args:
+            served: The trained model.
+            user: The user's id.
+            count: How many items to give.
+        """
         raise InputError(f"This run's model is {served.options.model}, not a recommender.")
 
     def generate(self, served: Served, prompt: str, count: int) -> str:
@@ -317,14 +377,25 @@ class Encoder(abc.ABC):
         raise InputError('This run was not trained on text. Use "predict".')
 
     def export(self, served: Served, folder: Path) -> None:
-        """Writes a folder that serves the model without the run."""
+        """Writes a folder that serves the model without the run.
+
+        Args:
+            served: The trained model.
+            folder: Where to write.
+        """
         raise InputError(f"A run on {self.kind} exports no folder. Use --output=F.npz.")
 
     @classmethod
     def predict_exported(
         cls, about: Mapping[str, Any], call_fn: Callable[[Any], np.ndarray], inputs: Any
     ) -> np.ndarray:
-        """Predicts as `predict` does, with the program that `export` wrote."""
+        """Predicts as `predict` does, with the program that `export` wrote.
+
+        Args:
+            about: The content of the export's `model.json`.
+            call_fn: Runs the exported program on `[n, ...]` inputs.
+            inputs: As for `encode_inputs`.
+        """
         return call_fn(cls.from_json(about["encoder"]).encode_inputs(inputs, about["reading"]))
 
     @classmethod
@@ -336,7 +407,15 @@ class Encoder(abc.ABC):
         count: int,
         seen: Collection[str],
     ) -> list[dict[str, Any]]:
-        """Recommends as `recommend` does, with the program that `export` wrote."""
+        """Recommends as `recommend` does, with the program that `export` wrote.
+
+        Args:
+            about: The content of the export's `model.json`.
+            call_fn: Runs the exported program on `[n, ...]` inputs.
+            user: The user's id.
+            count: How many items to give.
+            seen: The ids of items to leave out.
+        """
         raise InputError("The exported model is not a recommender.")
 
     def evidence(
@@ -360,17 +439,6 @@ def takes_text(model: str) -> bool:
         model: A value of `--model`.
     """
     return model == "transformer" or model.startswith(hub.PREFIX)
-
-
-def positions(old: Sequence[Any], new: Sequence[Any]) -> np.ndarray:
-    """Finds each new value among the old values, as `[len(new)]` positions or -1.
-
-    Args:
-        old: The values to search.
-        new: The values to find.
-    """
-    known = {value: at for at, value in enumerate(old)}
-    return np.array([known.get(value, -1) for value in new], int)
 
 
 @functools.lru_cache(maxsize=16)

@@ -28,7 +28,13 @@ _PLATFORMS = ("cpu", "cuda", "tpu")
 def parameters(
     model: Model, state: ServerState, adapters_only: bool = False
 ) -> dict[str, np.ndarray]:
-    """One array for each leaf, keyed by path. Statistics, if any, are under `stats/`."""
+    """Gives one array for each leaf, keyed by path. Statistics, if any, are under `stats/`.
+
+    Args:
+        model: The model.
+        state: The training state.
+        adapters_only: Whether to leave out all but the LoRA adapters.
+    """
     leaves = trees.flatten(model.whole(state.params)) | trees.flatten({"stats": state.stats})
     leaves = {path: x for path, x in leaves.items() if "/lora_" in path or not adapters_only}
     return {path or "params": leaf for path, leaf in trees.widen(jax.device_get(leaves)).items()}

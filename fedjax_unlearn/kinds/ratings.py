@@ -27,16 +27,9 @@ from fedjax_unlearn.federated import Model
 from fedjax_unlearn.federated.model import evaluate
 from fedjax_unlearn.kinds import exporting
 from fedjax_unlearn.kinds.arrays import moments
-from fedjax_unlearn.kinds.encoder import (
-    Encoder,
-    Fitting,
-    ModelOptions,
-    Picks,
-    Served,
-    Shapes,
-    positions,
-)
+from fedjax_unlearn.kinds.encoder import Encoder, Fitting, ModelOptions, Served
 from fedjax_unlearn.models import recommender
+from fedjax_unlearn.models.refitting import Picks, Shapes, positions
 from fedjax_unlearn.tables import TextTable
 
 log = logging.getLogger(__name__)
@@ -297,7 +290,8 @@ def _exported_positions(
 def _pairs(inputs: Any, columns: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     """The users and items to predict for. A table may have the run's own names for those."""
     if isinstance(inputs, TextTable):
-        table, inputs = inputs, {}
+        table = inputs
+        inputs = {}
         for side, flag in (("user", "client_column"), ("item", "item_column")):
             name = columns[side] if columns[side] and columns[side] in table else None
             ids, codes = table.ids(ratings.find_column(table, flag, name))

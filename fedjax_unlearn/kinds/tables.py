@@ -20,7 +20,8 @@ from fedjax_unlearn.data.population import Population
 from fedjax_unlearn.data.sources import Source
 from fedjax_unlearn.data.tabular import Cells
 from fedjax_unlearn.kinds.arrays import ArrayEncoder, moments, rows_with_classes
-from fedjax_unlearn.kinds.encoder import Affine, Fitting, positions
+from fedjax_unlearn.kinds.encoder import Fitting
+from fedjax_unlearn.models.refitting import Affine, positions
 from fedjax_unlearn.tables import Schema, TextTable, named
 from fedjax_unlearn.tables.features import Feature
 from fedjax_unlearn.tables.table import FIRST_READING
@@ -30,7 +31,8 @@ log = logging.getLogger(__name__)
 _ROWS_SAMPLED = 512
 _VALUES_SAMPLED = 2**24
 # Half the curvature at which the default rate diverges, for batches of the default size.
-_STEEP, _USUAL_BATCH = 10, 20
+_STEEP = 10
+_USUAL_BATCH = 20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -192,7 +194,8 @@ def _shrinkage(inputs: np.ndarray) -> tuple[float, ...]:
 
 def _column_map(old: Feature, new: Feature, table: TextTable) -> Affine:
     """Exact for one column, unless the type or the compression of tails has changed."""
-    matrix, offset = sparse.lil_array((new.width, old.width)), np.zeros(old.width)
+    matrix = sparse.lil_array((new.width, old.width))
+    offset = np.zeros(old.width)
     if old.has_gaps and new.has_gaps:
         matrix[-1, -1] = 1
     if old.categories is not None and new.categories is not None:
@@ -201,7 +204,8 @@ def _column_map(old: Feature, new: Feature, table: TextTable) -> Affine:
     elif old._replace(mean=new.mean, scale=new.scale, has_gaps=new.has_gaps) == new:
         own = np.arange(new.width - new.has_gaps)
         matrix[own, own] = 1
-        matrix[0, 0], offset[0] = new.scale / old.scale, (new.mean - old.mean) / old.scale
+        matrix[0, 0] = new.scale / old.scale
+        offset[0] = (new.mean - old.mean) / old.scale
         if new.has_gaps:  # A missing value is 0 under both scales.
             matrix[-1, 0] = -offset[0]
     else:

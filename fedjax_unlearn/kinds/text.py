@@ -21,19 +21,12 @@ from fedjax_unlearn.data.population import Forgotten, Population
 from fedjax_unlearn.data.sources import Source
 from fedjax_unlearn.federated import Model, ServerState, client_mesh
 from fedjax_unlearn.kinds import exporting
-from fedjax_unlearn.kinds.encoder import (
-    Encoder,
-    Fitting,
-    ModelOptions,
-    Picks,
-    Served,
-    Shapes,
-    takes_text,
-)
+from fedjax_unlearn.kinds.encoder import Encoder, Fitting, ModelOptions, Served, takes_text
 from fedjax_unlearn.models import adapters
 from fedjax_unlearn.models.language import checkpoints, next_token
 from fedjax_unlearn.models.language.transformers import Decoder
 from fedjax_unlearn.models.pretrained import Start
+from fedjax_unlearn.models.refitting import Picks, Shapes
 from fedjax_unlearn.tables import TextTable
 
 log = logging.getLogger(__name__)
@@ -41,7 +34,8 @@ log = logging.getLogger(__name__)
 _LONGEST_BY_DEFAULT = 256
 # Clients train side by side until a step has about this many tokens. They share the base's weights,
 # so the products with those get wider, and each token has a row of logits.
-_TOKENS_ON_A_CPU, _TOKENS_ELSEWHERE = 512, 8192
+_TOKENS_ON_A_CPU = 512
+_TOKENS_ELSEWHERE = 8192
 # An audit's report shows so many completions, of so many tokens each.
 _COMPLETIONS_SHOWN = 4
 _TOKENS_SHOWN = 64
@@ -129,7 +123,11 @@ class TextEncoder(texts.Tokenizer, Encoder):
         return dataclasses.replace(encoder, length=length, has_prompts=bool(columns.prompt_column))
 
     def fitted(self, examples: Examples) -> "TextEncoder":
-        """Unless it has a length, it gets that of the longest of these examples, up to 256."""
+        """Notes whether there are prompts and, without a length, takes the longest, up to 256.
+
+        Args:
+            examples: Some of the data's examples, as they were read.
+        """
         encoder = dataclasses.replace(self, has_prompts=any(examples.inputs["prompt"]))
         if self.length:
             return encoder
@@ -143,13 +141,18 @@ class TextEncoder(texts.Tokenizer, Encoder):
         counts = np.zeros(tokens.shape, bool)
         for row, (prompt, text) in enumerate(self.pairs(examples)):
             whole = [*prompt, *text][: self.length + 1]
-            tokens[row, : len(whole)], counts[row, len(prompt) : len(whole)] = whole, True
+            tokens[row, : len(whole)] = whole
+            counts[row, len(prompt) : len(whole)] = True
         mask = counts[:, 1:]
         inputs = {"tokens": tokens, "mask": mask}
         return Examples(inputs, np.where(mask, tokens[:, 1:], -1).astype(np.int32))
 
     def warnings(self, examples: Examples) -> list[str]:
-        """What a user should hear about these training rows, unless they teach nothing at all."""
+        """Warns of texts that are cut, and refuses if no text has a token left to learn.
+
+        Args:
+            examples: The training examples, as they were read.
+        """
         sizes = self._sizes(examples)
         if (sizes[:, 0] > self.length).all():
             raise InputError(f"Every prompt fills --max_tokens={self.length}. Raise it.")

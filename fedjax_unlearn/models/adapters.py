@@ -28,6 +28,13 @@ class ModelSpec(NamedTuple):
             int32 if the data's are integers and the model takes those.
         num_outputs: The number of classes, or 1 for regression.
         task: `classification`, with logits as outputs, or `regression`.
+
+    Examples:
+        >>> def factory(spec):
+        ...     return nn.Dense(spec.num_outputs)
+        >>> spec = ModelSpec((5,), 3, "classification")
+        >>> as_model(factory(spec), spec).init_fn(jax.random.key(0))["kernel"].shape
+        (5, 3)
     """
 
     input_shape: tuple[int, ...]
@@ -43,12 +50,18 @@ def as_model(module: Any, spec: ModelSpec, input_dtype: DTypeLike = jnp.float32)
     mode. For two classes it may give one logit, the second class's. An NNX module starts from the
     parameters that it holds, whatever the seed.
 
+    Args:
+        module: A Linen module or an NNX module. A `Model` is returned as it is.
+        spec: The shape of the inputs, the number of outputs, and the task.
+        input_dtype: The type of the inputs.
+
     Examples:
         >>> model = as_model(nn.Dense(3), ModelSpec((5,), 3, "classification"))
         >>> model.apply_fn(model.init_fn(jax.random.key(0)), jnp.ones((2, 5))).shape
         (2, 3)
     """
-    loss_fn, sample = tasks.TASKS[spec.task].loss_fn, np.zeros((2, *spec.input_shape), input_dtype)
+    loss_fn = tasks.TASKS[spec.task].loss_fn
+    sample = np.zeros((2, *spec.input_shape), input_dtype)
     if isinstance(module, Model):
         model = module
     elif isinstance(module, nn.Module):
@@ -66,7 +79,13 @@ def as_model(module: Any, spec: ModelSpec, input_dtype: DTypeLike = jnp.float32)
 
 
 def with_two_logits(model: Model, spec: ModelSpec, sample: np.ndarray) -> Model:
-    """Gives the first of two classes a logit of 0, if the model has only one output."""
+    """Gives the first of two classes a logit of 0, if the model has only one output.
+
+    Args:
+        model: The model.
+        spec: Its inputs and outputs. Only a classifier of two classes is changed.
+        sample: `[n, *input_shape]`, to trace the model with.
+    """
 
     def trace(key: jax.Array) -> jax.Array:
         stats = model.init_stats_fn(key) if model.init_stats_fn else None
@@ -96,7 +115,11 @@ def with_two_logits(model: Model, spec: ModelSpec, sample: np.ndarray) -> Model:
 
 
 def taking_floats(model: Model) -> Model:
-    """Casts the inputs to float32."""
+    """Wraps a model so that its inputs are cast to float32.
+
+    Args:
+        model: The model.
+    """
     return model._replace(
         apply_fn=lambda params, x, *rest: model.apply_fn(params, x.astype(jnp.float32), *rest),
         train_fn=lambda params, stats, x, *rest: model.training_outputs(
@@ -110,6 +133,11 @@ def scaled(model: Model, mean: float, scale: float) -> Model:
 
     The mean and the scale are fitted to clients' labels, so they are arguments of compiled
     programs and not constants in them.
+
+    Args:
+        model: The model.
+        mean: Added to the outputs.
+        scale: Multiplies the outputs first.
     """
     if (mean, scale) == (0, 1):
         return model
@@ -122,7 +150,12 @@ def scaled(model: Model, mean: float, scale: float) -> Model:
 
 
 def computing_in(dtype: str, model: Model) -> Model:
-    """Casts parameters and inputs for each training step. What is kept stays as wide as it is."""
+    """Casts parameters and inputs for each training step. Stored values keep their precision.
+
+    Args:
+        dtype: `float32` or `bfloat16`.
+        model: The model.
+    """
     if dtype == "float32":
         return model
     return model._replace(train_fn=Partial(_narrow_train_fn(dtype), _inner(model)))

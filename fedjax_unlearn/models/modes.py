@@ -26,13 +26,22 @@ _MODE_ARGUMENTS = {
 
 
 def mode_arguments(module: Any, train: bool) -> dict[str, Any]:
-    """The keyword arguments that put a module in training or evaluation mode."""
+    """Gives the keyword arguments that put a module in training or evaluation mode.
+
+    Args:
+        module: A Linen or NNX module.
+        train: Whether the mode is training.
+    """
     names = inspect.signature(module.__call__).parameters
     return {name: value == train for name, value in _MODE_ARGUMENTS.items() if name in names}
 
 
 def linen_interceptor(mask: jax.Array) -> Callable[..., Any]:
-    """For `nn.intercept_methods`, with the batch's `[n]` mask."""
+    """Makes the argument of `nn.intercept_methods` that masks every BatchNorm layer.
+
+    Args:
+        mask: `[n]`, false for the batch's padding.
+    """
 
     def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         layer: Any = context.module
@@ -41,7 +50,8 @@ def linen_interceptor(mask: jax.Array) -> Callable[..., Any]:
         x = args[0] if args else kwargs["x"]
         old = layer.get_variable("batch_stats", "var")
         outputs = call(*args, **_with_mask(mask, x, kwargs))
-        if (new := layer.get_variable("batch_stats", "var")) is not old and old is not None:
+        new = layer.get_variable("batch_stats", "var")
+        if new is not old and old is not None:
             layer.put_variable("batch_stats", "var", _variance(old, new, layer.momentum, mask, x))
         return outputs
 
@@ -49,12 +59,18 @@ def linen_interceptor(mask: jax.Array) -> Callable[..., Any]:
 
 
 def nnx_subclass(base: Any, mask: jax.Array) -> type:
-    """NNX has no interceptors, so a copy's BatchNorm layers are given this class."""
+    """Makes a masked class for a copy's BatchNorm layer, since NNX has no interceptors.
+
+    Args:
+        base: The layer's own class.
+        mask: `[n]`, false for the batch's padding.
+    """
 
     def call(self: Any, x: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
         old = self.var.get_value()
         outputs = base.__call__(self, x, *args, **_with_mask(mask, x, kwargs))
-        if (new := self.var.get_value()) is not old:
+        new = self.var.get_value()
+        if new is not old:
             self.var[...] = _variance(old, new, self.momentum, mask, x)
         return outputs
 

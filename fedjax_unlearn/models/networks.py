@@ -7,7 +7,17 @@ import numpy as np
 
 
 class MLP(nn.Module):
-    """Dense ReLU layers on the flattened input. Without `hidden` layers it is a linear model."""
+    """Dense ReLU layers on the flattened input. Without `hidden` layers it is a linear model.
+
+    Attributes:
+        num_outputs: The number of classes, or 1 for regression.
+        hidden: The width of each hidden layer.
+
+    Examples:
+        >>> logits, _ = MLP(3, hidden=(4,)).init_with_output(jax.random.key(0), jnp.ones((2, 5)))
+        >>> logits.shape
+        (2, 3)
+    """
 
     num_outputs: int
     hidden: tuple[int, ...] = ()
@@ -32,14 +42,16 @@ class PooledConv(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        size, channels = len(x), x.shape[-1]
+        size = len(x)
+        channels = x.shape[-1]
         kernel = self.param(
             "kernel", nn.initializers.lecun_normal(), (5, 5, channels, self.features)
         )
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         edge = 2 if self.padding == "SAME" else 0
         x = jnp.pad(x, ((0, 0), (edge, edge), (edge, edge), (0, 0)))
-        num_rows, num_columns = x.shape[1] // 2 - 2, x.shape[2] // 2 - 2
+        num_rows = x.shape[1] // 2 - 2
+        num_columns = x.shape[2] // 2 - 2
         x = x[:, : 2 * num_rows + 4, : 2 * num_columns + 4]
         if jax.default_backend() != "cpu":
             y = jax.lax.conv_general_dilated(
@@ -79,7 +91,17 @@ def _patches(x: jax.Array) -> jax.Array:
 
 
 class LeNet(nn.Module):
-    """LeNet-5 with ReLU and max pooling, for images with or without a channel axis."""
+    """LeNet-5 with ReLU and max pooling, for images with or without a channel axis.
+
+    Attributes:
+        num_outputs: The number of classes, or 1 for regression.
+
+    Examples:
+        >>> images = jnp.ones((2, 28, 28))
+        >>> logits, _ = jax.eval_shape(LeNet(10).init_with_output, jax.random.key(0), images)
+        >>> logits.shape
+        (2, 10)
+    """
 
     num_outputs: int
 
@@ -94,7 +116,16 @@ class LeNet(nn.Module):
 
 
 class ResNet18(nn.Module):
-    """ResNet-18 for small images, with GroupNorm, which needs no statistics across a batch."""
+    """ResNet-18 for small images, with GroupNorm, which needs no statistics across a batch.
+
+    Attributes:
+        num_outputs: The number of classes, or 1 for regression.
+
+    Examples:
+        >>> variables = jax.eval_shape(ResNet18(10).init, jax.random.key(0), jnp.ones((1, 8, 8, 3)))
+        >>> sum(leaf.size for leaf in jax.tree.leaves(variables))
+        11173962
+    """
 
     num_outputs: int
 

@@ -15,7 +15,13 @@ from fedjax_unlearn.models.modes import mode_arguments
 
 
 def as_model(module: nnx.Module, sample: np.ndarray, loss_fn: Callable[..., jax.Array]) -> Model:
-    """`sample` is a batch of inputs."""
+    """Makes a `Model` that starts from the parameters which an NNX module holds.
+
+    Args:
+        module: The module, which is never changed.
+        sample: `[n, *input_shape]`, to trace the module with.
+        loss_fn: `(outputs, labels) -> [n]` losses.
+    """
     changing = _changed_by_training(module, sample)
 
     def is_stat(path: Any, variable: Any) -> bool:
@@ -65,7 +71,8 @@ def as_model(module: nnx.Module, sample: np.ndarray, loss_fn: Callable[..., jax.
 
 def _changed_by_training(module: nnx.Module, sample: np.ndarray) -> set[Any]:
     """The paths of variables of the user's own types to which a call in training assigns."""
-    is_own, changed = nnx.Not(nnx.Any(nnx.Param, nnx.BatchStat, nnx.RngState)), set[Any]()
+    is_own = nnx.Not(nnx.Any(nnx.Param, nnx.BatchStat, nnx.RngState))
+    changed = set[Any]()
 
     def values(one: nnx.Module) -> dict[Any, Any]:
         flat = nnx.to_flat_state(nnx.state(one, nnx.All(nnx.Variable, is_own)))

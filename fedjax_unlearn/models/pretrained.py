@@ -42,11 +42,16 @@ class Start:
         object.__setattr__(self, "digest", digest.hexdigest())
 
     def applied_to(self, model: Model) -> Model:
-        """The model from this start. A leaf with no array that fits it starts as it would have."""
+        """Gives a model these starting weights. A leaf that no array fits starts as usual.
+
+        Args:
+            model: The model.
+        """
         if not self.arrays and not self.patterns:
             return model
         # The arrays may have been trained on clients' data, so they are not compiled in.
-        given, held = self._fitting(model), model
+        given = self._fitting(model)
+        held = model
         if self.patterns:
             key = jax.random.key(np.uint32(self.seed), impl="threefry2x32")
             held = freeze(model, _whole_start(model, given, key), *self.patterns)
@@ -61,9 +66,15 @@ class Start:
         )
 
     def check(self, model: Model, num_outputs: int) -> None:
-        """Refuses arrays of another model. Only the head may differ, and that starts afresh."""
+        """Refuses the arrays of another model. Only the head may differ, and it starts afresh.
+
+        Args:
+            model: The model.
+            num_outputs: The width of the model's head.
+        """
         shapes = _shapes(model)
-        if foreign := [path for path in self.arrays if path not in shapes]:
+        foreign = [path for path in self.arrays if path not in shapes]
+        if foreign:
             raise InputError(
                 f"--init_from has {name_some(foreign)}, and the model has no such parameter. Its "
                 f"own are {name_some(shapes)}."
@@ -77,13 +88,19 @@ class Start:
                     f"--init_from has {path} of shape {array.shape}, and the model's is "
                     f"{shapes[path]}. Use the same --model and inputs, or leave that array out."
                 )
-        if self.arrays and (fresh := self.fresh(model)):
+        fresh = self.fresh(model) if self.arrays else []
+        if fresh:
             log.warning(f"--init_from gives no {name_some(fresh)}, which start afresh.")
-            if held := [x for one in self.patterns for x in fnmatch.filter(fresh, one)]:
+            held = [x for one in self.patterns for x in fnmatch.filter(fresh, one)]
+            if held:
                 log.warning(f"--freeze holds {name_some(held)} at random values.")
 
     def fresh(self, model: Model) -> list[str]:
-        """The leaves that the arrays do not start."""
+        """Lists the paths of the leaves that no array starts.
+
+        Args:
+            model: The model.
+        """
         return sorted(_shapes(model).keys() - self._fitting(model).keys())
 
     def _fitting(self, model: Model) -> dict[str, np.ndarray]:

@@ -30,10 +30,12 @@ class TitleCNN(nn.Module):
 
     @nn.compact
     def __call__(self, words: jax.Array, mask: jax.Array) -> jax.Array:
-        init, num_widths = nn.initializers.normal(0.1), len(self.widths)
+        init = nn.initializers.normal(0.1)
+        num_widths = len(self.widths)
         kernel = self.param("kernel", init, (words.shape[-1], sum(self.widths) * self.num_filters))
         bias = self.param("bias", nn.initializers.zeros, (num_widths, self.num_filters))
-        (size, length, _), span = words.shape, max(self.widths)
+        (size, length, _) = words.shape
+        span = max(self.widths)
 
         # Narrow filters end in zeros, so that one product with whole windows serves them all.
         taps = kernel.reshape(len(kernel), -1, self.num_filters).swapaxes(0, 1)
@@ -96,11 +98,14 @@ class Towers(nn.Module):
 
 
 def recommender(vocabularies: Mapping[str, Sequence[str]]) -> Model:
-    """Builds the recommender for the fields of a `RatingsEncoder`, and ratings around 0.
+    """Builds the recommender, for ratings that are centred on 0.
 
     A row's initial value is keyed by the value that it stands for, so it does not depend on what
     else the vocabulary holds. Users start at zero, which is also row 0: a user who is unknown,
     has not trained yet or was reset gets the same predictions.
+
+    Args:
+        vocabularies: The values of each field of a `RatingsEncoder`.
     """
     # The hashes tell which values clients had, so they are arguments of compiled programs.
     hashes = {field: _hashes(field, values) for field, values in vocabularies.items()}
@@ -130,7 +135,8 @@ def _init(hashes: Mapping[str, jax.Array], key: jax.Array) -> PyTree:
 
 
 def _apply(params: PyTree, inputs: PyTree, key: jax.Array | None = None) -> jax.Array:
-    variables, rngs = {"params": params["towers"]}, None if key is None else {"dropout": key}
+    variables = {"params": params["towers"]}
+    rngs = None if key is None else {"dropout": key}
     arguments = _embed(params, inputs), inputs["title"] != 0, key is not None
     return Towers().apply(variables, *arguments, rngs=rngs)  # type: ignore[return-value]
 

@@ -41,9 +41,15 @@ def build_model(
     hidden: tuple[int, ...] = (),
     input_dtype: str = "float32",
 ) -> Model:
-    """Builds a named network, or calls a factory or `package.module:factory` with the spec.
+    """Builds a model, and checks that it fits the data.
 
     The same arguments give the same object, so that compiled functions are used again.
+
+    Args:
+        name: A built-in network's name, a factory, or `package.module:factory`.
+        spec: The argument of a factory.
+        hidden: The widths of the `mlp`.
+        input_dtype: The type of the data's inputs.
     """
     if isinstance(name, str) and name in NETWORKS:
         return _checked(NETWORKS[name](spec, hidden), spec)
@@ -66,7 +72,11 @@ def build_model(
 
 
 def as_factory(model: Any) -> Callable[[ModelSpec], Any]:
-    """A factory as it is, and a module or a `Model` as the factory that gives it."""
+    """Gives a function from a `ModelSpec` to the model.
+
+    Args:
+        model: Such a function already, or a Flax module or a `Model`.
+    """
     is_factory = callable(model) and not (
         isinstance(model, nn.Module) or imports.is_a(model, "flax.nnx", "Module")
     )
@@ -74,10 +84,17 @@ def as_factory(model: Any) -> Callable[[ModelSpec], Any]:
 
 
 def program_of(model: Model, inputs: np.ndarray, labels: np.ndarray) -> str:
-    """The text of a program from a model's start to its loss, which changes if the model does."""
+    """Gives the text of a program from a model's start to its loss, which shows any edit.
+
+    Args:
+        model: The model.
+        inputs: `[n, ...]`, of which only the shape and the type count.
+        labels: `[n]`, likewise.
+    """
 
     def losses(key: jax.Array, inputs: jax.Array, labels: jax.Array) -> Any:
-        params, stats = model.init_fn(key), model.init_stats_fn and model.init_stats_fn(key)
+        params = model.init_fn(key)
+        stats = model.init_stats_fn and model.init_stats_fn(key)
         mask = jnp.ones(len(labels), bool)
         outputs, stats = model.training_outputs(params, stats, inputs, mask, key)
         return model.loss_fn(outputs, labels), stats
@@ -87,17 +104,20 @@ def program_of(model: Model, inputs: np.ndarray, labels: np.ndarray) -> str:
 
 def _checked(module: Any, spec: ModelSpec, dtype: str = "float32") -> Model:
     """Traces the model once, so that wrong shapes fail here and do not broadcast in silence."""
-    size, classifies = 7, spec.task == "classification"
+    size = 7
+    classifies = spec.task == "classification"
     sample = np.zeros((size, *spec.input_shape), dtype)
     model = adapters.with_two_logits(adapters.as_model(module, spec, dtype), spec, sample)
 
     def trace(key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        params, inputs = model.init_fn(key), jnp.asarray(sample)
+        params = model.init_fn(key)
+        inputs = jnp.asarray(sample)
         stats = model.init_stats_fn(key) if model.init_stats_fn else None
         outputs, _ = model.training_outputs(params, stats, inputs, jnp.ones(size, bool), key)
         labels = jnp.zeros(size, jnp.int32 if classifies else jnp.float32)
         allowed = [(size, spec.num_outputs)] + ([] if classifies else [(size,)])
-        if (shape := model.bind(stats)(params, inputs).shape) not in allowed:
+        shape = model.bind(stats)(params, inputs).shape
+        if shape not in allowed:
             raise InputError(f"{size} examples give outputs of shape {shape}, not {allowed[0]}.")
         return outputs, model.loss_fn(outputs, labels)
 

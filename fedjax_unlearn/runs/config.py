@@ -31,7 +31,7 @@ SCHEDULES = ("constant", "cosine", "linear")
 
 
 class Names(list[str]):
-    """The values of a list flag, split at their commas, which also knows them as `written`."""
+    """The values of a list flag, split at their commas. `written` has them as they were typed."""
 
     def __init__(self, written: Mapping[str, Sequence[str]]) -> None:
         super().__init__(name for parts in written.values() for name in parts)
@@ -39,7 +39,11 @@ class Names(list[str]):
 
 
 def as_named(given: Iterable[Any], known: Container[str]) -> list[Any]:
-    """What a list names. A flag's value that is a known name is not split at its commas.
+    """Resolves a list of names. A flag's value that is a known name is not split at its commas.
+
+    Args:
+        given: A plain list, or the `Names` of a flag.
+        known: The names that exist.
 
     Examples:
         >>> as_named(Names({"Smith, Jo": ["Smith", "Jo"], "a,b": ["a", "b"]}), {"Smith, Jo"})
@@ -242,7 +246,8 @@ class AuditConfig(Options):
     """How many models an audit trains."""
 
     floor: bool | None = option(
-        None, "Retrain from a shaken start too; if not given, where a verdict may hang on it."
+        None,
+        "Retrain from a perturbed initialisation too; if not given, where a verdict needs it.",
     )
     leave_one_in: bool | None = option(
         None,
@@ -263,7 +268,11 @@ class Config(NamedTuple):
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "Config":
-        """Sorts flat options into their parts."""
+        """Sorts flat options into their parts, and refuses unknown options.
+
+        Args:
+            options: Values by name. The other options take their defaults.
+        """
         rest = dict(options)
         config = cls(*(take_options(part, rest) for part in PARTS))
         if rest:
@@ -278,7 +287,11 @@ class Config(NamedTuple):
         return self.job.seed if self.job.training_seed is None else self.job.training_seed
 
     def settled(self, given: Collection[str]) -> "Config":
-        """A new run's config, with the defaults that follow from other options."""
+        """Fills in a new run's defaults that follow from other options.
+
+        Args:
+            given: The names of the options that the user or a preset has set.
+        """
         train = self.train
         if train.decays:
             horizon = train.schedule_rounds or self.job.rounds
@@ -288,7 +301,8 @@ class Config(NamedTuple):
                     f"{train.warmup_rounds}. Give a later --schedule_rounds."
                 )
             train = dataclasses.replace(train, schedule_rounds=horizon)
-        if source := train.pretrained:
+        source = train.pretrained
+        if source:
             revision = hub.pin(source.name, train.model_revision).revision
             if train.model_revision not in (None, revision):
                 raise InputError(
@@ -304,7 +318,11 @@ class Config(NamedTuple):
         return {key: value for part in self for key, value in dataclasses.asdict(part).items()}
 
     def changed(self, options: Mapping[str, Any]) -> "Config":
-        """This config with other values, unless one of them contradicts the training so far."""
+        """Gives a config with other values, unless a value contradicts the training so far.
+
+        Args:
+            options: The new values, by name.
+        """
         old = self.options()
         named = {
             key: as_named(one, old.get(key) or ())
@@ -314,7 +332,8 @@ class Config(NamedTuple):
         new = Config.from_options(old | dict(options) | named)
         for before, after in zip(self, new, strict=True):
             for field in dataclasses.fields(before):  # type: ignore[arg-type]
-                stored, given = getattr(before, field.name), getattr(after, field.name)
+                stored = getattr(before, field.name)
+                given = getattr(after, field.name)
                 if (
                     _plain(field, stored) != _plain(field, given)
                     and not field.metadata["changeable"]
@@ -326,7 +345,12 @@ class Config(NamedTuple):
         return new
 
     def idle(self, given: Collection[str], own_options: Collection[str]) -> list[str]:
-        """A warning for each of these options that has no effect beside the others."""
+        """Gives a warning for each given option that has no effect beside the others.
+
+        Args:
+            given: The names of the options that the user has set.
+            own_options: The `Encoder.own_options` of the run's kind of data.
+        """
         data, train = self.data, self.train
         has_backdoor = bool(data.backdoor_clients), "without --backdoor_clients"
         needs = {

@@ -89,5 +89,9 @@ PRESETS = {
 
 
 def preset_for(dataset: str) -> Preset:
-    """A named data set's preset. A file has none: it is used as given."""
+    """Gives a named data set's preset. A file has an empty preset.
+
+    Args:
+        dataset: The value of `--dataset`.
+    """
     return PRESETS.get(dataset, Preset({}))

@@ -1,9 +1,9 @@
-"""Who and what a request takes away from a run, once that is known to be possible."""
+"""Checks a request to forget, and works out which clients and rows it takes away."""
 
 import dataclasses
 import logging
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from fedjax_unlearn.runs.clients import enrolment
 from fedjax_unlearn.runs.clients.members import Members
 from fedjax_unlearn.runs.config import as_named
 from fedjax_unlearn.runs.session import Session
-from fedjax_unlearn.runs.storage.manifest import Erasure, Manifest, Roster
+from fedjax_unlearn.runs.storage.manifest import Erasure, Manifest, Membership
 from fedjax_unlearn.unlearning.forget_set import ForgetSet
 
 log = logging.getLogger(__name__)
@@ -35,18 +35,25 @@ class Target(NamedTuple):
         rows: The rows that it names, by their place in the data.
         classes: The classes that it names.
         forgotten: The examples that go. Its `leavers` are named, or are left without rows.
-        retained: The members afterwards.
-        forget_set: The same, as a removal takes it.
+        forget_set: The request as a removal takes it, with the retained federation.
     """
 
     rows: list[int]
     classes: list[str]
     forgotten: Forgotten
-    retained: Members
     forget_set: ForgetSet
 
+    @property
+    def retained(self) -> Members:
+        """The clients that train afterwards."""
+        return cast(Members, self.forget_set.retained.backend)
+
     def scoreboard(self, curve_groups: Sequence[str] = CURVE_GROUPS) -> Scoreboard:
-        """Scores models on those who stay and, if the data still has it, on what goes."""
+        """Scores models on the retained clients and, if the data still has it, on what goes.
+
+        Args:
+            curve_groups: The groups that are scored along a curve over rounds.
+        """
         forgotten = self.forgotten if self.forget_set.trained else None
         return self.retained.scoreboard_with(forgotten, curve_groups)
 
@@ -57,7 +64,14 @@ def resolve(
     rows: Any = (),
     classes: Any = (),
 ) -> Target:
-    """Checks what a request names: clients by id, rows by their place in the data, and classes."""
+    """Checks a request, which names clients, rows or classes, and works out what goes.
+
+    Args:
+        run: The opened run.
+        clients: Ids.
+        rows: Positions in the data, from 0.
+        classes: Labels.
+    """
     given = {"clients": clients, "rows": rows, "classes": classes}
     lists = {key: as_list(one, key) for key, one in given.items()}
     clients, rows, classes = lists.values()
@@ -67,21 +81,21 @@ def resolve(
             f"--{kinds[0]} with --{kinds[1]} could mean all of both, or only what they share. Make "
             "one request for each; for a part of a client's data, give --rows alone."
         )
-    before, roster = run.population, run.manifest.roster
+    before, membership = run.population, run.manifest.membership
     named = _checked_clients(run.manifest, clients)
     enrolment.require_unaltered(run.manifest, before, but=set(named))
     erasure = _erasure(run, rows, classes) if rows or classes else None
-    erasures = [*roster.erasures, *filter(None, [erasure])]
+    erasures = [*membership.erasures, *filter(None, [erasure])]
     after = before.after(erasures)
-    changed = after.altered(roster.fingerprints, but=set(named)) if erasure else []
+    changed = after.altered(membership.fingerprints, but=set(named)) if erasure else []
 
     leavers = in_order({*named, *(name for name in changed if name not in after.owners)})
-    fingerprints = roster.fingerprints | after.fingerprints(changed)
-    growth = roster.growth | {
-        name: after.growth(name) for name in (roster.growth.keys() & changed) - set(leavers)
+    fingerprints = membership.fingerprints | after.fingerprints(changed)
+    growth = membership.growth | {
+        name: after.growth(name) for name in (membership.growth.keys() & changed) - set(leavers)
     }
     remaining = dataclasses.replace(
-        roster, fingerprints=fingerprints, erasures=erasures, growth=growth
+        membership, fingerprints=fingerprints, erasures=erasures, growth=growth
     ).without(leavers)
     if not remaining.members:
         raise InputError(
@@ -94,49 +108,55 @@ def resolve(
             "same, forget both."
         )
     forgotten = Forgotten(before, after, sorted({*named, *changed}), leavers)
-    has_rows = not before.altered({name: roster.fingerprints[name] for name in named})
+    has_rows = not before.altered({name: membership.fingerprints[name] for name in named})
     target = _target(run, remaining, forgotten, has_rows, run.guards)
     positions = sorted({int(str(row)) for row in rows})
     return target._replace(rows=positions, classes=erasure.classes if erasure else [])
 
 
-def of_losses(run: Session, roster: Roster, clients: Sequence[str]) -> Target:
-    """The request for rows that these clients no longer have. `roster` is the one afterwards."""
-    leavers = [name for name in clients if name not in roster.members]
+def of_losses(run: Session, membership: Membership, clients: Sequence[str]) -> Target:
+    """Makes the request for rows that have vanished from the data.
+
+    Args:
+        run: The opened run.
+        membership: Who is in the run afterwards.
+        clients: The clients that have lost or changed rows.
+    """
+    leavers = [name for name in clients if name not in membership.members]
     forgotten = Forgotten(run.population, run.population, sorted(clients), leavers)
-    return _target(run, roster, forgotten, has_rows=False, guards=None)
+    return _target(run, membership, forgotten, has_rows=False, guards=None)
 
 
 def _target(
-    run: Session, remaining: Roster, forgotten: Forgotten, has_rows: bool, guards: Any
+    run: Session, remaining: Membership, forgotten: Forgotten, has_rows: bool, guards: Any
 ) -> Target:
-    joined = run.manifest.roster.joined
+    joined = run.manifest.membership.joined
     first_round = min((joined[name] for name in forgotten.clients), default=0)
     retained = run.members.under(remaining)
-    return Target(
-        [], [], forgotten, retained, retained.forget_set(forgotten, first_round, has_rows, guards)
-    )
+    return Target([], [], forgotten, retained.forget_set(forgotten, first_round, has_rows, guards))
 
 
 def _checked_clients(manifest: Manifest, clients: Sequence[object]) -> list[str]:
-    known = {*manifest.roster.members, *manifest.roster.unknown, *manifest.forgotten}
+    known = {*manifest.membership.members, *manifest.membership.unknown, *manifest.forgotten}
     ids = in_order({str(name) for name in as_named(clients, known)})
-    if again := [name for name in ids if name in manifest.forgotten]:
+    again = [name for name in ids if name in manifest.forgotten]
+    if again:
         raise InputError(
             f'Client {name_some(again)} is already forgotten; see "receipt". To make earlier '
             "removals exact, use --method=retrain without --clients."
         )
-    if controls := [name for name in ids if name in manifest.roster.unknown]:
+    controls = [name for name in ids if name in manifest.membership.unknown]
+    if controls:
         raise InputError(f"Client {name_some(controls)} never trained: it is an unknown client.")
-    require_among(ids, manifest.roster.members, "this run", ' Run "status" to list them.')
+    require_among(ids, manifest.membership.members, "this run", ' Run "status" to list them.')
     return ids
 
 
 def _erasure(
     run: Session, named_rows: Sequence[object], named_classes: Sequence[object]
 ) -> Erasure:
-    """Rows are erased by what they hold, so that the user may erase them or leave them."""
-    population, members = run.population, run.manifest.roster.members
+    """Records rows by their hashes, so that the user may delete them from the data or not."""
+    population, members = run.population, run.manifest.membership.members
     labels, hashes = population.dataset.train.labels, population.dataset.row_hashes
     owned = {name: population.owners[name] for name in members if name in population.owners}
 
@@ -147,14 +167,14 @@ def _erasure(
         names = population.dataset.class_names(population.dataset.train)
         present = np.unique(names[np.concatenate(list(owned.values()))]).tolist()
     classes = in_order({str(label) for label in as_named(named_classes, present)})
-    if absent := [label for label in classes if label not in present]:
+    absent = [label for label in classes if label not in present]
+    if absent:
         raise InputError(
             f"No client in training has class {name_some(absent)}; theirs are {name_some(present)}."
         )
 
-    if wrong := [
-        row for row in named_rows if not str(row).isdecimal() or int(str(row)) >= len(labels)
-    ]:
+    wrong = [row for row in named_rows if not str(row).isdecimal() or int(str(row)) >= len(labels)]
+    if wrong:
         raise InputError(f"--rows has {name_some(wrong)}; rows count from 0 to {len(labels) - 1}.")
     require_positions(named_rows, len(labels), "--rows")
     wanted = np.unique([int(str(row)) for row in named_rows]).astype(np.int64)

@@ -14,6 +14,13 @@ from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn._internal.options import take_options
 from fedjax_unlearn._internal.progress import Progress, silent
 from fedjax_unlearn.audit import Audit
+from fedjax_unlearn.runs.arguments import (
+    PathLike,
+    checked_output,
+    in_flags,
+    take_locations,
+    take_objects,
+)
 from fedjax_unlearn.runs.commands import purge
 from fedjax_unlearn.runs.config import IN_MEMORY, AuditConfig
 from fedjax_unlearn.runs.storage import receipts
@@ -26,8 +33,6 @@ if TYPE_CHECKING:
     from fedjax_unlearn.unlearning import Method, Policy
 
 log = logging.getLogger(__name__)
-
-PathLike = str | os.PathLike[str]
 
 
 class Run:
@@ -61,24 +66,37 @@ class Run:
     def create(
         cls, workdir: PathLike, *, progress: Progress | None = None, **options: Any
     ) -> "Run":
-        """Starts a run at round 0, in a new or empty folder. `options` are the flags of `train`."""
+        """Starts a run at round 0.
+
+        Args:
+            workdir: A new or empty folder.
+            progress: Called with a task's name, the steps done and the steps in all.
+            **options: The flags of `train`, such as `dataset`, `model` and `client_lr`.
+        """
         from fedjax_unlearn.runs.commands import train
 
         run = cls(workdir, progress)
         run._store.holds_run()
-        run._objects = _take_objects(options)
+        run._objects = take_objects(options)
         with in_flags():
             train.start(run._store, options, run._objects, run._opening)
         return run
 
     @classmethod
     def open(cls, workdir: PathLike, *, progress: Progress | None = None, **objects: Any) -> "Run":
-        """Opens a stored run. Give again a `dataset`, `model` or `method` that was an object."""
+        """Opens a stored run.
+
+        Args:
+            workdir: The run's folder.
+            progress: As for `create`.
+            **objects: The `dataset`, `model` or `method` again, if it was given as an object.
+        """
         run = cls(workdir, progress)
         options = run._store.manifest().config.options()
-        if unknown := objects.keys() - {"dataset", "model", "method"}:
+        unknown = objects.keys() - {"dataset", "model", "method"}
+        if unknown:
             raise InputError(f"Run.open has no option {name_some(sorted(unknown))}.")
-        run._objects = objects | _take_objects(dict(objects))
+        run._objects = objects | take_objects(dict(objects))
         for key in ("dataset", "model"):
             if options[key] == IN_MEMORY and key not in objects:
                 log.warning(
@@ -89,9 +107,11 @@ class Run:
         return run
 
     def train(self, rounds: int | None = None, **options: Any) -> dict[str, Any]:
-        """Trains until the run has `rounds` in all, by default the last number asked for.
+        """Trains the run on. SIGTERM and Ctrl-C save it and raise `KeyboardInterrupt`.
 
-        SIGTERM and Ctrl-C save the run and raise `KeyboardInterrupt`.
+        Args:
+            rounds: The number of rounds in all; by default the last number asked for.
+            **options: The flags of `train` that may change, such as `eval_every`.
 
         Returns:
             `status()`, with `metrics`: the measures of each group in the last round.
@@ -134,7 +154,7 @@ class Run:
 
         if audit and dry_run:
             raise InputError('A dry run leaves nothing to audit. "compare" tries methods out.')
-        moved = _take_locations(options)
+        moved = take_locations(options)
         with enrolment.reading_once():
             with self._session(dict(moved), writing=not dry_run) as run:
                 target = requests.resolve(run, clients, rows, classes)
@@ -158,25 +178,37 @@ class Run:
         seeds: Sequence[int] = (),
         **options: Any,
     ) -> dict[str, Any]:
-        """Tries methods side by side, with more rounds after each, and leaves the run as it was.
+        """Tries methods side by side on one request, and leaves the run as it was.
 
-        With `seeds`, it trains the run's clients again for each, and gives the `spread`.
+        Args:
+            clients: The leavers' ids.
+            methods: `Method`s or names; by default a usual set.
+            rows: As for `forget`.
+            classes: As for `forget`.
+            continue_rounds: Rounds to train after each removal.
+            seeds: If any, the clients train again with each, and the result has a `spread`.
+            **options: The noise, the guard and the methods' settings.
         """
         from fedjax_unlearn.runs import requests
         from fedjax_unlearn.runs.commands import compare
         from fedjax_unlearn.unlearning import Method, Policy
 
         names = [methods] if isinstance(methods, str | Method | Policy) else list(methods or ())
-        with self._session(_take_locations(options)) as run:
+        with self._session(take_locations(options)) as run:
             target = requests.resolve(run, clients, rows, classes)
             return compare.compare(run, target, names, continue_rounds, seeds, options)
 
     def audit(self, **options: Any) -> Audit:
-        """Judges each leaver against the paired retraining, and writes `report.html`."""
+        """Judges each leaver against the paired retraining, and writes `report.html`.
+
+        Args:
+            **options: The flags of `audit`, such as `strong`, `floor` and `num_references`.
+        """
         from fedjax_unlearn.runs.commands import audit
 
         given = set(options)
-        moved, config = _take_locations(options), take_options(AuditConfig, options)
+        moved = take_locations(options)
+        config = take_options(AuditConfig, options)
         if options:
             raise InputError(f"An audit has no option {name_some(options)}.")
         if "num_shadows" in given and not config.strong:
@@ -186,6 +218,9 @@ class Run:
 
     def verify(self, **moved: Any) -> dict[str, Any]:
         """Checks the files against the manifest and, after a retraining, trains again.
+
+        Args:
+            **moved: `dataset` or `data_dir`, for a copy of the data that has moved.
 
         Returns:
             Whether all is `verified`, the `reason`, the `damaged` files, and whether a fresh
@@ -209,7 +244,7 @@ class Run:
         """
         from fedjax_unlearn.runs.commands import update
 
-        moved = _take_locations({"dataset": dataset, "data_dir": data_dir})
+        moved = take_locations({"dataset": dataset, "data_dir": data_dir})
         with self._session(moved, writing=True, keep=True) as run, receipts.dating(self._store):
             return update.update(run, accept_changes)
 
@@ -235,7 +270,8 @@ class Run:
             from fedjax_unlearn._internal import outputs
             from fedjax_unlearn.audit.receipts import page
 
-            outputs.require_suffix(path := self._output(output), ".html", ".htm")
+            path = checked_output(self._store, output)
+            outputs.require_suffix(path, ".html", ".htm")
             with outputs.replacing(path) as stream:
                 stream.write(page(found).encode())
         return found
@@ -250,14 +286,14 @@ class Run:
             dry_run: Only say what would be deleted, and what that rules out.
             **moved: `dataset` or `data_dir`. The data is read if the encoder must be fitted again.
         """
-        locations = _take_locations(moved)
+        locations = take_locations(moved)
         if moved:
             raise InputError(f"A purge has no option {name_some(moved)}.")
 
         def session() -> "Session":
             from fedjax_unlearn.runs.session import Session
 
-            objects = self._objects | _take_objects(locations)
+            objects = self._objects | take_objects(locations)
             return Session(self._store, self._progress, locations, objects, self._opening)
 
         if dry_run:
@@ -280,18 +316,20 @@ class Run:
         """
         from fedjax_unlearn._internal import outputs
         from fedjax_unlearn.kinds import exporting
-        from fedjax_unlearn.runs.commands import serve
 
-        if output is not None and self.workdir.resolve() in self._output(output).resolve().parents:
+        if (
+            output is not None
+            and self.workdir.resolve() in checked_output(self._store, output).resolve().parents
+        ):
             raise InputError(
                 f"--output is within {self.workdir}, where the model would outlive later requests. "
                 "Name a place outside the run's folder."
             )
         with self._session(moved) as run:
-            encoder, served = serve.model_at(run, at)
+            encoder, served = run.model_at(at)
             adapters_only = bool(served.options.pretrained)
             arrays = exporting.parameters(served.model, served.state, adapters_only)
-            path = None if output is None else self._output(output)
+            path = None if output is None else checked_output(self._store, output)
             if path and path.suffix:
                 outputs.write_parameters(path, arrays)
             elif path:
@@ -316,58 +354,62 @@ class Run:
             **moved: `dataset` or `data_dir`; a recommender reads titles and features from there.
         """
         from fedjax_unlearn._internal import outputs
-        from fedjax_unlearn.runs.commands import serve
 
         read = [one for one in (*moved.values(), inputs) if isinstance(one, str | os.PathLike)]
         with self._session(moved) as run:
-            encoder, served = serve.model_at(run, at)
+            encoder, served = run.model_at(at)
             predictions = encoder.predict(served, inputs)
         if output is not None:
-            outputs.write_predictions(self._output(output, *read), predictions, encoder.classes)
+            outputs.write_predictions(
+                checked_output(self._store, output, *read), predictions, encoder.classes
+            )
         return predictions
 
     def recommend(
         self, user: object, top: int = 10, *, at: int | str | None = None, **moved: Any
     ) -> list[dict[str, Any]]:
-        """The `item`, `title` and predicted `rating` of a user's best unrated items."""
-        from fedjax_unlearn.runs.commands import serve
+        """Gives the `item`, `title` and predicted `rating` of a user's best unrated items.
+
+        Args:
+            user: The user's id.
+            top: How many items to give.
+            at: As for `export`.
+            **moved: `dataset` or `data_dir`, from which titles and features are read.
+        """
 
         with self._session(moved) as run:
-            encoder, served = serve.model_at(run, at)
+            encoder, served = run.model_at(at)
             return encoder.recommend(served, str(user), top)
 
     def generate(
         self, prompt: str, max_new_tokens: int = 64, *, at: int | str | None = None
     ) -> str:
-        """A language model's likeliest continuation of a prompt, token by token."""
-        from fedjax_unlearn.runs.commands import serve
+        """Continues a prompt with a language model's likeliest tokens.
+
+        Args:
+            prompt: The start of a text.
+            max_new_tokens: The most tokens to add.
+            at: As for `export`.
+        """
 
         with self._session({}) as run:
-            encoder, served = serve.model_at(run, at)
+            encoder, served = run.model_at(at)
             return encoder.generate(served, prompt, max_new_tokens)
 
     def scores(self, output: PathLike | None = None, **moved: Any) -> dict[str, "np.ndarray"]:
-        """Each training example's `row` in the data, its `client`, and its selector's `score`."""
+        """Gives each training example's `row` in the data, `client`, and selector's `score`.
+
+        Args:
+            output: A file to write those columns to as well.
+            **moved: `dataset` or `data_dir`, for a copy of the data that has moved.
+        """
         from fedjax_unlearn._internal import outputs
-        from fedjax_unlearn.runs.commands import serve
 
         with self._session(moved) as run:
-            columns = serve.scores(run)
+            columns = run.scores()
         if output is not None:
-            outputs.write_columns(self._output(output, *moved.values()), columns)
+            outputs.write_columns(checked_output(self._store, output, *moved.values()), columns)
         return columns
-
-    def _output(self, output: PathLike, *read: PathLike | None) -> Path:
-        """The file to write, unless it is the run's data or another file that was read."""
-        from fedjax_unlearn._internal import outputs
-
-        dataset = self._store.manifest().config.data.dataset
-        path = outputs.apart_from(output, dataset, *read)
-        if path.suffix.lower() in (".csv", ".npz") and path.resolve().parent == Path(dataset):
-            raise InputError(f"--output would put {output} among the data. Name another folder.")
-        if self._store.reserves(path) or path.resolve() == self.workdir.resolve():
-            raise InputError(f"--output would put {output} among the run's files. Name another.")
-        return path
 
     @contextlib.contextmanager
     def _session(
@@ -376,7 +418,7 @@ class Run:
         """Opens the run for one call. With `keep`, objects among the options serve later calls."""
         from fedjax_unlearn.runs.session import Session
 
-        objects = self._objects | _take_objects(options)
+        objects = self._objects | take_objects(options)
         with self._store.writing() if writing else self._store.reading():
             run = Session(self._store, self._progress, options, objects, self._opening)
             with in_flags(run.config.train.server_optimizer):
@@ -387,7 +429,13 @@ class Run:
 def start_or_resume(
     workdir: Path, progress: Progress | None, options: dict[str, Any]
 ) -> tuple[Run, dict[str, Any]]:
-    """Trains as the command does. A new run that is refused leaves its folder free for the next."""
+    """Trains as the command does. A new run that is refused leaves its folder free for the next.
+
+    Args:
+        workdir: The run's folder.
+        progress: Called with a task's name, the steps done and the steps in all.
+        options: The flags of `train`.
+    """
     if Store(workdir).holds_run():
         run = Run.open(workdir, progress=progress)
         return run, run.train(**options)
@@ -397,34 +445,3 @@ def start_or_resume(
     except (InputError, MemoryError):
         run._store.discard()
         raise
-
-
-@contextlib.contextmanager
-def in_flags(server_optimizer: str = "") -> Iterator[None]:
-    """Words the library's errors, which name keywords in backticks, for those who use flags."""
-    try:
-        yield
-    except InputError as error:
-        error.args, error.about = (error.in_flags(server_optimizer=server_optimizer),), ()
-        raise
-
-
-def _take_objects(options: dict[str, Any]) -> dict[str, Any]:
-    """Returns the options that are objects, and leaves `IN_MEMORY` in their place."""
-    objects = {
-        key: options[key]
-        for key in ("dataset", "model", "init_from", "public_dataset")
-        if not isinstance(options.get(key), str | os.PathLike | None)
-    }
-    options.update(dict.fromkeys(objects, IN_MEMORY))
-    if "model" in objects:
-        from fedjax_unlearn.models import registry
-
-        objects["model"] = registry.as_factory(objects["model"])
-    return objects
-
-
-def _take_locations(options: dict[str, Any]) -> dict[str, Any]:
-    """Removes the options that say where the data is, and returns those that are set."""
-    locations = {key: options.pop(key, None) for key in ("dataset", "data_dir")}
-    return {key: value for key, value in locations.items() if value is not None}

@@ -11,11 +11,12 @@ from fedjax_unlearn._internal.errors import InputError, in_order, require_among
 from fedjax_unlearn._internal.progress import Progress
 from fedjax_unlearn.evaluation.comparison import DEFAULT_METHODS
 from fedjax_unlearn.runs import presets
+from fedjax_unlearn.runs.arguments import in_flags
 from fedjax_unlearn.runs.clients import enrolment
 from fedjax_unlearn.runs.commands.compare import over_seeds
 from fedjax_unlearn.runs.commands.forget import plan
 from fedjax_unlearn.runs.config import PARTS, DataConfig, as_named
-from fedjax_unlearn.runs.run import in_flags, start_or_resume
+from fedjax_unlearn.runs.run import start_or_resume
 from fedjax_unlearn.runs.storage import manifest as manifests
 from fedjax_unlearn.runs.storage.store import Store
 
@@ -24,7 +25,14 @@ log = logging.getLogger(__name__)
 
 @enrolment.reading_once()
 def study(workdir: Path, seeds: Sequence[object] = (), **options: Any) -> dict[str, Any]:
-    """The whole study; or one for each of the `seeds`, in folders within `workdir`."""
+    """Runs the whole study, and leaves a trained run in which nobody has been forgotten.
+
+    Args:
+        workdir: The run's folder.
+        seeds: If any, there is a study for each seed, in a folder within `workdir`.
+        **options: The flags of `run`: those of training and of a removal, and `clients`,
+            `num_leavers`, `methods` and `continue_rounds`.
+    """
     if not seeds:
         return _study(workdir, **options)
     if "seed" in options:
@@ -58,16 +66,17 @@ def _study(
         raise InputError("Give --clients or --num_leavers, not both.")
 
     store = Store(workdir)
-    if exists := store.holds_run():
+    exists = store.holds_run()
+    if exists:
         manifest = store.manifest()
-        config, roster = manifest.config, manifest.roster
+        config, membership = manifest.config, manifest.membership
     else:
-        config, _, roster = enrolment.enrol(training)
+        config, _, membership = enrolment.enrol(training)
     preset = presets.preset_for(config.data.dataset)
-    leavers = [str(name) for name in as_named(clients or (), roster.members)] or _choose(
-        roster.members, config.data, config.job.seed, num_leavers, preset.num_leavers
+    leavers = [str(name) for name in as_named(clients or (), membership.members)] or _choose(
+        membership.members, config.data, config.job.seed, num_leavers, preset.num_leavers
     )
-    require_among(leavers, roster.members, "this run")
+    require_among(leavers, membership.members, "this run")
     if preset.backdoor and not exists:
         training.setdefault("backdoor_clients", leavers)
     for flag, value in preset.method_options.items():
@@ -84,7 +93,8 @@ def _choose(
     members: Mapping[str, int], data: DataConfig, seed: int, count: int | None, default: int
 ) -> list[str]:
     """The clients that planted a backdoor; or else the first synthetic clients, or a sample."""
-    if count is None and (planters := [name for name in data.backdoor_clients if name in members]):
+    planters = [name for name in data.backdoor_clients if name in members]
+    if count is None and planters:
         return planters
     count = min(default, max(1, len(members) // 2)) if count is None else count
     if not 0 < count < len(members):

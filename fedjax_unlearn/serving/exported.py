@@ -28,9 +28,22 @@ _COMPILING = threading.Lock()
 class Exported:
     """A model that `export` wrote to a folder. The folder holds a program, so it must be trusted.
 
+    Args:
+        folder: The `--output` of `export`.
+
     Attributes:
         classes: The label of each column of a prediction, or `None` for values.
         params: The parameters by path. They can be read even if this JAX cannot load the program.
+
+    Examples:
+        >>> import tempfile
+        >>> from fedjax_unlearn.runs import Run
+        >>> rows = {name: (np.eye(2), np.array([0, 1])) for name in "abc"}
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     run = Run.create(f"{folder}/run", dataset=rows, model="linear")
+        ...     _ = run.export(f"{folder}/served")
+        ...     np.allclose(Exported(f"{folder}/served").predict([[1, 0]]), run.predict([[1, 0]]))
+        True
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -51,7 +64,13 @@ class Exported:
         self._predict_fn: Callable[[Any], jax.Array] | None = None
 
     def predict(self, inputs: Any, output: str | os.PathLike[str] | None = None) -> np.ndarray:
-        """What `Run.predict` gives for these inputs. It is also written to any `output`."""
+        """Gives what `Run.predict` gives: class probabilities `[n, classes]`, or values `[n]`.
+
+        Args:
+            inputs: An array, a DataFrame or a file. For a recommender, a table or a mapping with
+                `user` and `item`.
+            output: An `.npy` or `.csv` file to write as well.
+        """
         kind = kinds.of_export(self._about)
         predictions = kind.predict_exported(self._about, self._in_blocks, inputs)
         if output is not None:
@@ -62,7 +81,13 @@ class Exported:
     def recommend(
         self, user: object, top: int = 10, seen: Collection[object] = ()
     ) -> list[dict[str, Any]]:
-        """A user's best items but for those `seen`. An export does not hold who has rated what."""
+        """Gives the `item`, `title` and predicted `rating` of a user's best items.
+
+        Args:
+            user: The user's id.
+            top: How many items to give.
+            seen: The ids of items to leave out. An export does not hold who has rated what.
+        """
         kind = kinds.of_export(self._about)
         left_out = set(map(str, seen))
         return kind.recommend_exported(self._about, self._in_blocks, str(user), top, left_out)

@@ -13,6 +13,7 @@ from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.data import arrays, images, ratings
 from fedjax_unlearn.data.dataset import Columns
 from fedjax_unlearn.data.ratings import Item
+from fedjax_unlearn.kinds.encoder import Fitting
 from tests import samples
 
 X, Y = np.ones((3, 2)), np.array([0, 1, 0])
@@ -98,7 +99,7 @@ def test_movielens_as_a_zip_and_as_one_table(tmp_path):
     )
     own = kinds.load(str(path), None, Columns("stars", "who", "what"))
     assert own.catalogue.users == {"007": {"country": "NZ"}, "7": {"country": "FR"}}
-    encoder = kinds.RatingsEncoder.fit(own, np.arange(3), kinds.Fitting())
+    encoder = kinds.RatingsEncoder.fit(own, np.arange(3), Fitting())
     inputs, labels = encoder.encode(own.train, own)
     assert inputs["title"][:, :2].tolist() == [[1, 0], [0, 0], [1, 0]] and labels.tolist() == [
         4,

@@ -16,7 +16,7 @@ from tokenizers import normalizers, pre_tokenizers, processors
 from fedjax_unlearn._internal import hub
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.data.dataset import Examples
-from fedjax_unlearn.kinds import ModelOptions
+from fedjax_unlearn.kinds.encoder import ModelOptions
 from fedjax_unlearn.kinds.text import TextEncoder
 from fedjax_unlearn.models.language import checkpoints, next_token
 from fedjax_unlearn.models.language.transformers import Decoder

@@ -128,7 +128,7 @@ def test_some_rows_of_a_client_that_has_grown_are_forgotten_by_retraining(tmp_pa
     run = Run.create(tmp_path / "run", **save_table(tmp_path, {"a": 9}), **OPTIONS)
     run.update(save_table(tmp_path, {"a": 12})["dataset"])
     assert run.forget(rows=[0, 10])["method"] == "retrain"
-    assert Store(run.workdir).manifest().roster.growth == {"a": [[1, 8]]}
+    assert Store(run.workdir).manifest().membership.growth == {"a": [[1, 8]]}
     with pytest.raises(InputError, match="among the data"):
         run.predict(tmp_path / "sites", tmp_path / "sites" / "out.csv")
 

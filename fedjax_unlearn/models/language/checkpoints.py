@@ -40,10 +40,13 @@ _EMBEDDINGS = {"gpt2": "transformer.wte.weight", "llama": "model.embed_tokens.we
 
 @functools.lru_cache(maxsize=4)
 def architecture(source: Pretrained) -> Architecture:
-    """The model that `transformers` would load from these files.
+    """Gives the architecture that `transformers` would load from a model's files.
 
-    That is the `configured` one, except that a stored head which differs from the embedding is used
+    It differs from `configured` in one case: a stored head that differs from the embedding is used
     even if the configuration ties the two.
+
+    Args:
+        source: The pretrained model.
     """
     arch = configured(source)
     size = sum(math.prod(shape) for shape in _shapes(arch).values())
@@ -59,9 +62,12 @@ def architecture(source: Pretrained) -> Architecture:
 
 
 def configured(source: Pretrained) -> Architecture:
-    """What `config.json` describes, without a look at the weights.
+    """Gives the architecture that `config.json` describes, without a look at the weights.
 
     Whatever is not implemented is refused by name.
+
+    Args:
+        source: The pretrained model.
     """
     config = source.config()
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
@@ -86,7 +92,8 @@ def configured(source: Pretrained) -> Architecture:
 
 
 def _gpt2(config: Mapping[str, Any]) -> Architecture:
-    width, heads = config["n_embd"], config["n_head"]
+    width = config["n_embd"]
+    heads = config["n_head"]
     return Architecture(
         "gpt2",
         config["vocab_size"],
@@ -103,7 +110,8 @@ def _gpt2(config: Mapping[str, Any]) -> Architecture:
 
 
 def _llama(config: Mapping[str, Any]) -> Architecture:
-    width, heads = config["hidden_size"], config["num_attention_heads"]
+    width = config["hidden_size"]
+    heads = config["num_attention_heads"]
     return Architecture(
         "llama",
         config["vocab_size"],
@@ -124,7 +132,12 @@ def _llama(config: Mapping[str, Any]) -> Architecture:
 
 
 def with_base(model: Model, source: Pretrained) -> Model:
-    """A decoder's model on these frozen weights, so that only its adapters train."""
+    """Freezes the pretrained weights in a model, so that only its adapters train.
+
+    Args:
+        model: A decoder's model, with adapters.
+        source: The pretrained model.
+    """
     base = _weights(source)
     gaps = dict.fromkeys(base)
     return model._replace(init_fn=lambda key: trees.replace(model.init_fn(key), gaps), frozen=base)
@@ -133,8 +146,10 @@ def with_base(model: Model, source: Pretrained) -> Model:
 # One copy serves every model and run that is built on it.
 @functools.lru_cache(maxsize=1)
 def _weights(source: Pretrained) -> dict[str, jax.Array]:
-    arch, files = architecture(source), _files_by_key(source)
-    shapes, embedding = _shapes(arch), _EMBEDDINGS[arch.family]
+    arch = architecture(source)
+    files = _files_by_key(source)
+    shapes = _shapes(arch)
+    embedding = _EMBEDDINGS[arch.family]
     paths = {key: path for path in shapes for key in _spellings(path.replace("/", "."))}
     # Of a tied pair, a file may hold both or either.
     if arch.is_tied and files.keys().isdisjoint(_spellings(embedding)):
@@ -146,7 +161,8 @@ def _weights(source: Pretrained) -> dict[str, jax.Array]:
             found[paths[key]] = jnp.asarray(array.T if _is_flipped(key) else array)
         elif key != _HEAD and not _UNUSED.fullmatch(key):
             raise InputError(f"{source.name} has {key}, which is not implemented.")
-    if wrong := [path for path, shape in shapes.items() if np.shape(found.get(path, 0)) != shape]:
+    wrong = [path for path, shape in shapes.items() if np.shape(found.get(path, 0)) != shape]
+    if wrong:
         raise InputError(
             f"The weights of {source.name} lack {name_some(wrong, 3)}, or have other shapes than "
             "its config.json gives."
@@ -200,7 +216,13 @@ def _is_flipped(key: str) -> bool:
 def adapter_files(
     decoder: Decoder, source: Pretrained, adapters: Mapping[str, np.ndarray]
 ) -> dict[str, bytes]:
-    """The folder that `peft.PeftModel.from_pretrained` loads, for adapters by path."""
+    """Gives the files of a folder that `peft.PeftModel.from_pretrained` loads, by name.
+
+    Args:
+        decoder: The Flax module.
+        source: The pretrained model.
+        adapters: The trained arrays, by path.
+    """
     tensors = {
         f"base_model.model.{path.replace('/', '.')}.weight": np.ascontiguousarray(leaf.T)
         for path, leaf in adapters.items()

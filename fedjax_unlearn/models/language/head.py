@@ -15,13 +15,25 @@ _SHARES = 8
 
 
 def scores(states: jax.Array, head: jax.Array, targets: jax.Array) -> jax.Array:
-    """`[..., 2]`, as `tasks.NEXT_TOKEN` has them. A target of -1 carries no loss."""
+    """Gives `[..., 2]` scores of the targets, as `tasks.NEXT_TOKEN` describes them.
+
+    Args:
+        states: `[..., width]`, from the last layer.
+        head: `[vocabulary, width]`.
+        targets: `[...]` tokens, with -1 where there is no loss.
+    """
     return _scores(states, head, targets)[0]
 
 
 @jax.custom_jvp
 def frozen_scores(states: jax.Array, head: jax.Array, targets: jax.Array) -> jax.Array:
-    """The same, with no derivative for the head."""
+    """Gives `scores`, with no derivative for the head.
+
+    Args:
+        states: `[..., width]`, from the last layer.
+        head: `[vocabulary, width]`.
+        targets: `[...]` tokens, with -1 where there is no loss.
+    """
     return _pooled(False)(states, head, targets)[0]
 
 
@@ -34,7 +46,8 @@ def _frozen_scores_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Arra
 
 def _scores(states: jax.Array, head: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The scores, and the slope of the first of them in the states."""
-    logits, counts = jnp.inner(states, head).astype(jnp.float32), (targets >= 0)[..., None]
+    logits = jnp.inner(states, head).astype(jnp.float32)
+    counts = (targets >= 0)[..., None]
     top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
     odds = jnp.exp(logits - top)
     total = odds.sum(-1, keepdims=True)
@@ -47,7 +60,8 @@ def _scores(states: jax.Array, head: jax.Array, targets: jax.Array) -> tuple[jax
 def _pooled(with_slopes: bool) -> Any:
     @jax.custom_batching.custom_vmap
     def pooled(states: jax.Array, head: jax.Array, targets: jax.Array) -> tuple[jax.Array, ...]:
-        rows, wanted = states.reshape(targets.size, -1), targets.ravel()
+        rows = states.reshape(targets.size, -1)
+        wanted = targets.ravel()
         order = jnp.argsort(wanted < 0)
 
         def first(count: int) -> list[jax.Array]:

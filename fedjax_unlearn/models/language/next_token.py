@@ -19,7 +19,13 @@ _HEADS = 4
 
 
 def small_decoder(vocabulary: int, context: int, hidden: Sequence[int]) -> Decoder:
-    """GPT-2 with one layer for each of these widths, to train from scratch."""
+    """Builds a small GPT-2, to train from scratch.
+
+    Args:
+        vocabulary: The number of tokens.
+        context: The most positions in a text.
+        hidden: One width for each layer; all must be equal.
+    """
     if len(set(hidden)) != 1 or hidden[0] % _HEADS:
         raise InputError(
             f"A transformer's --hidden has one width for all its layers, a multiple of {_HEADS}, "
@@ -31,16 +37,18 @@ def small_decoder(vocabulary: int, context: int, hidden: Sequence[int]) -> Decod
 
 @functools.lru_cache(maxsize=16)
 def as_model(decoder: Decoder) -> Model:
-    """Its inputs and outputs are those of `tasks.NEXT_TOKEN`: the logits never leave it."""
+    """Wraps a decoder with the inputs and outputs of `tasks.NEXT_TOKEN`, which has no logits.
+
+    Args:
+        decoder: The Flax module.
+    """
 
     def init_fn(key: jax.Array) -> PyTree:
         return decoder.init(key, jnp.zeros((1, 1), jnp.int32))["params"]
 
     def apply_fn(params: PyTree, inputs: PyTree) -> jax.Array:
-        tokens, scores_fn = (
-            inputs["tokens"],
-            head.frozen_scores if decoder.lora_rank else head.scores,
-        )
+        tokens = inputs["tokens"]
+        scores_fn = head.frozen_scores if decoder.lora_rank else head.scores
         states, table, _ = decoder.apply({"params": params}, tokens[:, :-1])  # type: ignore[misc]
         return scores_fn(states, table, jnp.where(inputs["mask"], tokens[:, 1:], -1)).swapaxes(1, 2)
 
@@ -48,7 +56,13 @@ def as_model(decoder: Decoder) -> Model:
 
 
 def logits(decoder: Decoder, params: PyTree, tokens: jax.Array) -> jax.Array:
-    """`[n, length, vocabulary]`, for the token after each of these."""
+    """Gives `[n, length, vocabulary]` logits of the token after each position.
+
+    Args:
+        decoder: The Flax module.
+        params: All its parameters, frozen or not.
+        tokens: `[n, length]`.
+    """
     states, table, _ = decoder.apply({"params": params}, tokens)  # type: ignore[misc]
     return jnp.inner(states, table).astype(jnp.float32)
 
@@ -56,7 +70,15 @@ def logits(decoder: Decoder, params: PyTree, tokens: jax.Array) -> jax.Array:
 def generate(
     decoder: Decoder, params: PyTree, prompt: Sequence[int], count: int, stops: Collection[int]
 ) -> list[int]:
-    """The likeliest next token, `count` times, or until one of the `stops` or the context's end."""
+    """Decodes greedily, until a stop token, the count or the end of the context.
+
+    Args:
+        decoder: The Flax module.
+        params: All its parameters, frozen or not.
+        prompt: The first tokens.
+        count: The most tokens to add.
+        stops: The tokens that end a text.
+    """
     arch = decoder.arch
     if not 0 < len(prompt) <= arch.context:
         raise InputError(
@@ -69,14 +91,18 @@ def generate(
     )
     shape = 1, size, arch.key_heads, arch.head_width
     caches: list[Cache] = [(jnp.zeros(shape), jnp.zeros(shape)) for _ in range(arch.layers)]
-    tokens, start, last = np.pad(prompt, (0, width - len(prompt))), 0, len(prompt) - 1
+    tokens = np.pad(prompt, (0, width - len(prompt)))
+    start = 0
+    last = len(prompt) - 1
     found: list[int] = []
     while len(found) < count:
         token, caches = _next(decoder, params, tokens[None].astype(np.int32), caches, start, last)
         if int(token) in stops:
             break
         found.append(int(token))
-        tokens, start, last = np.array(found[-1:]), len(prompt) + len(found) - 1, 0
+        tokens = np.array(found[-1:])
+        start = len(prompt) + len(found) - 1
+        last = 0
     return found
 
 

@@ -57,7 +57,8 @@ class Decoder(nn.Module):
         self, tokens: jax.Array, caches: list[Cache] | None = None, start: Any = 0
     ) -> tuple[jax.Array, jax.Array, list[Cache]]:
         """With `caches`, the tokens stand from position `start` on, and the new caches return."""
-        arch, positions = self.arch, start + jnp.arange(tokens.shape[1])
+        arch = self.arch
+        positions = start + jnp.arange(tokens.shape[1])
         is_gpt2 = arch.family == "gpt2"
         block, layer, norm, table = (
             (GPT2Block, "transformer.h", "transformer.ln_f", "transformer.wte")
@@ -65,7 +66,8 @@ class Decoder(nn.Module):
             else (LlamaBlock, "model.layers", "model.norm", "model.embed_tokens")
         )
         head = self.param(f"{table}.weight", _NORMAL, (arch.vocabulary, arch.width))
-        x, new = head[tokens], []
+        x = head[tokens]
+        new = []
         if is_gpt2:
             x += self.param("transformer.wpe.weight", _NORMAL, (arch.context, arch.width))[
                 positions
@@ -86,7 +88,8 @@ class GPT2Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, positions: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
-        arch, linear = self.arch, functools.partial(Linear, lora_rank=self.lora_rank)
+        arch = self.arch
+        linear = functools.partial(Linear, lora_rank=self.lora_rank)
         fused = linear(3 * arch.width, name="attn.c_attn")(Norm(arch, name="ln_1")(x))
         parts = jnp.split(fused.reshape(*x.shape[:2], -1, arch.head_width), 3, 2)
         attended, cache = _attend(*parts, positions=positions, cache=cache)
@@ -150,7 +153,8 @@ class Norm(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        is_centred, wide = self.arch.family == "gpt2", x.astype(jnp.float32)
+        is_centred = self.arch.family == "gpt2"
+        wide = x.astype(jnp.float32)
         wide = wide - wide.mean(-1, keepdims=True) if is_centred else wide
         wide *= jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + self.arch.norm_eps)
         y = wide.astype(x.dtype) * self.param("weight", nn.initializers.ones, x.shape[-1:])
@@ -161,10 +165,8 @@ def _attend(
     query: jax.Array, key: jax.Array, value: jax.Array, *, positions: jax.Array, cache: Cache
 ) -> tuple[jax.Array, Cache]:
     if cache is not None:
-        key, value = cache = (
-            cache[0].at[:, positions].set(key),
-            cache[1].at[:, positions].set(value),
-        )
+        key = cache[0].at[:, positions].set(key)
+        value = cache[1].at[:, positions].set(value)
     mask = jnp.arange(key.shape[1]) <= positions[:, None]
     attended = jax.nn.dot_product_attention(query, key, value, mask=mask[None, None])
     return attended.reshape(*query.shape[:2], -1), cache
@@ -174,6 +176,8 @@ def _rotate(x: jax.Array, positions: jax.Array, theta: float) -> jax.Array:
     """RoPE, which pairs each coordinate of a head's first half with one of its second."""
     rates = theta ** -np.linspace(0, 1, x.shape[-1] // 2, endpoint=False)
     angles = positions[:, None, None] * rates.astype(np.float32)
-    (first, second), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
+    (first, second) = jnp.split(x, 2, -1)
+    cos = jnp.cos(angles)
+    sin = jnp.sin(angles)
     rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
     return rotated.astype(x.dtype)

@@ -1,1 +1,1 @@
-"""From a data set to a `Federation`: who takes part, who joins, and whose rows are erased."""
+"""From a data set to a `Federation`: who takes part, and under which encoder."""

@@ -1,4 +1,4 @@
-"""Who takes part: a run's first clients, later newcomers, and the rows of synthetic clients."""
+"""Reads a run's data, picks its first clients, and recognises their rows at later commands."""
 
 import contextlib
 import contextvars
@@ -21,7 +21,7 @@ from fedjax_unlearn.kinds.encoder import Encoder, Fitting
 from fedjax_unlearn.runs import presets
 from fedjax_unlearn.runs.clients.members import Setup
 from fedjax_unlearn.runs.config import IN_MEMORY, Config, DataConfig, Names, as_named
-from fedjax_unlearn.runs.storage.manifest import File, Manifest, Roster
+from fedjax_unlearn.runs.storage.manifest import File, Manifest, Membership
 from fedjax_unlearn.runs.storage.store import Store
 from fedjax_unlearn.tables import spelling
 from fedjax_unlearn.tables.table import READING
@@ -43,22 +43,32 @@ def reading_once() -> Iterator[None]:
 
 
 def with_absolute_paths(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options with paths that hold from any folder."""
+    """Makes the paths among some options absolute, so that they hold from any folder.
+
+    Args:
+        options: Options of `train`, by name.
+    """
     options = dict(options)
     for key in ("dataset", "data_dir", "init_from", "public_dataset"):
         if options.get(key) is not None and (
             key == "data_dir" or options[key] not in (*sources.NAMES, IN_MEMORY)
         ):
             options[key] = str(files.local_path(options[key], key).expanduser().resolve())
-    if isinstance(model := options.get("model"), str) and model.startswith(hub.PREFIX):
+    model = options.get("model")
+    if isinstance(model, str) and model.startswith(hub.PREFIX):
         name = model.removeprefix(hub.PREFIX)
         if name.startswith((".", "~", "/")) or Path(name).is_dir():
             options["model"] = f"{hub.PREFIX}{Path(name).expanduser().resolve()}"
     return options
 
 
-def enrol(options: Mapping[str, Any], given: Any = None) -> tuple[Config, Population, Roster]:
-    """Reads a new run's data, settles the options that depend on it, and picks the clients."""
+def enrol(options: Mapping[str, Any], given: Any = None) -> tuple[Config, Population, Membership]:
+    """Reads a new run's data, settles the options that depend on it, and picks the clients.
+
+    Args:
+        options: The options of `train` that were given.
+        given: The data, if it is an object in memory.
+    """
     preset = presets.preset_for(str(options.get("dataset", DataConfig.dataset)))
     options = preset.options | with_absolute_paths(options)
     dataset = _load(Config.from_options(options), given, READING)
@@ -89,7 +99,8 @@ def enrol(options: Mapping[str, Any], given: Any = None) -> tuple[Config, Popula
         count = data.num_clients or _SYNTHETIC_CLIENTS
         data = dataclasses.replace(data, num_clients=count)
         owners = partitions.partition(scheme, dataset.train.labels, count + data.num_unknown, seed)
-        sampled, unknown = list(owners)[:count], list(owners)[count:]
+        sampled = list(owners)[:count]
+        unknown = list(owners)[count:]
 
     config = config._replace(data=dataclasses.replace(data, partition=scheme))
     population = Population(dataset, owners, _splits(config))
@@ -101,25 +112,32 @@ def enrol(options: Mapping[str, Any], given: Any = None) -> tuple[Config, Popula
     if not members:
         raise InputError("--exclude_clients leaves nobody to train. Keep at least one client.")
     passed_over = sorted(owners.keys() - {*members, *unknown})
-    roster = Roster([], {}, {}, unknown, passed_over)
-    return config, population, roster.admitting(population.fingerprints(members), 0)
+    membership = Membership([], {}, {}, unknown, passed_over)
+    return config, population, membership.admitting(population.fingerprints(members), 0)
 
 
 def require_unaltered(
     manifest: Manifest, population: Population, but: Collection[str] = ()
 ) -> None:
-    """Refuses data in which a member's rows differ from those that it trained on."""
-    altered, dataset = population.altered(manifest.roster.fingerprints, but), manifest.config.data
+    """Refuses data in which a client's rows differ from the rows that it trained on.
+
+    Args:
+        manifest: The run as it is stored.
+        population: The data, by client.
+        but: Clients that are not checked.
+    """
+    altered = population.altered(manifest.membership.fingerprints, but)
+    dataset = manifest.config.data
     if not altered:
         return
     missing = [name for name in altered if name not in population.owners]
-    if set(altered) <= grown(manifest.roster, population).keys():
+    if set(altered) <= grown(manifest.membership, population).keys():
         raise InputError(
             f"The data of client {name_some(altered)} has changed in {dataset.dataset}: it has "
             'more rows. "update" adds them.'
         )
     if missing:
-        twins = look_alikes(missing, population.owners.keys() - manifest.roster.members.keys())
+        twins = look_alikes(missing, population.owners.keys() - manifest.membership.members.keys())
         hint = f" It has {name_some(twins.values())}, but ids are text." if twins else ""
         raise InputError(
             f"The data of client {name_some(missing)} is missing from {dataset.dataset}.{hint} "
@@ -138,7 +156,16 @@ def require_unaltered(
 def public_encoder(
     config: Config, population: Population, setup: Setup, given: Any
 ) -> Encoder | None:
-    """The encoder of a run that may not fit one to its clients: it is released with no noise."""
+    """Makes the encoder of a run that may not fit to its clients' rows, or else gives `None`.
+
+    An encoder is released with the model and without noise, so a private run needs public rows.
+
+    Args:
+        config: The run's options.
+        population: The data, by client.
+        setup: The run's model and task.
+        given: The public rows, if they are an object in memory.
+    """
     data, dataset = config.data, population.dataset
     if data.public_dataset is None and not config.train.noise_multiplier:
         return None
@@ -180,19 +207,33 @@ def _load_public(config: Config, given: Any, reading: int) -> Dataset:
 
 
 def load_population(store: Store, manifest: Manifest, given: Any) -> Population:
-    """Reads a stored run's data again. Nothing is checked against the fingerprints yet."""
+    """Reads a stored run's data again. Nothing is checked against the fingerprints yet.
+
+    Args:
+        store: The run's folder.
+        manifest: The run as it is stored.
+        given: The data, if it is an object in memory.
+    """
     data = manifest.config.data
     dataset = _load(manifest.config, given, manifest.reading)
+    owners = dataset.owners
     if manifest.partition is not None:
         owners = _find_rows(dataset, read_partition(store, manifest.partition))
-    elif (owners := dataset.owners) is None:  # type: ignore[assignment]
+    if owners is None:
         raise InputError(f"{data.dataset} has no client ids, and this run's data had.")
-    roster = manifest.roster
-    return Population(dataset, owners, _splits(manifest.config), roster.erasures, roster.growth)
+    membership = manifest.membership
+    return Population(
+        dataset, owners, _splits(manifest.config), membership.erasures, membership.growth
+    )
 
 
 def save_partition(store: Store, hashes: Mapping[str, np.ndarray]) -> File:
-    """Stores synthetic clients by the hashes of their rows, so that erasing rows shifts nothing."""
+    """Stores synthetic clients by the hashes of their rows, so that erasing rows shifts nothing.
+
+    Args:
+        store: The run's folder.
+        hashes: The hashes of each client's rows.
+    """
     ends = np.cumsum([len(one) for one in hashes.values()])
     words = np.concatenate(list(hashes.values()))
     return store.write(
@@ -203,14 +244,23 @@ def save_partition(store: Store, hashes: Mapping[str, np.ndarray]) -> File:
 
 
 def read_partition(store: Store, file: File) -> dict[str, np.ndarray]:
-    """The hashes of each synthetic client's rows."""
+    """Reads the hashes of each synthetic client's rows.
+
+    Args:
+        store: The run's folder.
+        file: The manifest's entry for the file.
+    """
     with np.load(store.checked(file), allow_pickle=False) as stored:
         groups = np.split(stored["hashes"], stored["ends"][:-1])
         return dict(zip(stored["ids"].tolist(), groups, strict=True))
 
 
 def columns_of(config: Config) -> Columns:
-    """Picks the options that say what a table's columns mean."""
+    """Picks the options that say what a table's columns mean.
+
+    Args:
+        config: The run's options.
+    """
     return Columns(*(getattr(config.data, name) for name in Columns._fields))
 
 
@@ -221,7 +271,8 @@ def _splits(config: Config) -> Splits:
 def _load(config: Config, given: Any, reading: int) -> Dataset:
     if config.data.dataset == IN_MEMORY:
         return kinds.load(given, None, columns_of(config), config.train.model, reading)
-    place, known = (config.data.dataset, config.data.data_dir), _READ.get({})
+    place = (config.data.dataset, config.data.data_dir)
+    known = _READ.get({})
     if place not in known:
         known[place] = kinds.load(*place, columns_of(config), config.train.model, reading)
     return known[place]
@@ -233,22 +284,33 @@ def _find_rows(dataset: Dataset, hashes: Mapping[str, np.ndarray]) -> dict[str, 
     owners = {}
     for name, wanted in hashes.items():
         at = np.searchsorted(present, wanted).clip(max=len(present) - 1)
-        if (found := present[at] == wanted).any():
+        found = present[at] == wanted
+        if found.any():
             owners[name] = rows[at[found]]
     return owners
 
 
-def grown(roster: Roster, population: Population) -> dict[str, int]:
-    """For each member that has more rows after those that it had, how many it had."""
+def grown(membership: Membership, population: Population) -> dict[str, int]:
+    """Finds the clients that have gained rows after their own, with how many rows they had.
+
+    Args:
+        membership: Who is in the run.
+        population: The data, by client.
+    """
     counts = {
-        name: population.rows_before_growth(name, roster.fingerprints[name])
-        for name in population.altered(roster.fingerprints)
+        name: population.rows_before_growth(name, membership.fingerprints[name])
+        for name in population.altered(membership.fingerprints)
     }
     return {name: count for name, count in counts.items() if count}
 
 
 def look_alikes(ids: Collection[str], others: Collection[str]) -> dict[str, str]:
-    """Those of the others that a spreadsheet or a typist could have made of these ids."""
+    """Pairs ids with other ids that a spreadsheet or a typist could have made of them.
+
+    Args:
+        ids: The ids to find twins of.
+        others: The ids to search.
+    """
 
     def plain(name: str) -> object:
         number = spelling.to_number(name, ".")
@@ -259,8 +321,10 @@ def look_alikes(ids: Collection[str], others: Collection[str]) -> dict[str, str]
 
 
 def _check_backdoor(dataset: Dataset, data: DataConfig) -> None:
-    labels = dataset.train.labels
-    if data.backdoor_clients and not task_of(labels).has_classes:
+    if not data.backdoor_clients:
+        return
+    if not task_of(dataset.train.labels).has_classes:
         raise InputError("A backdoor needs classes, and this is regression. Leave it out.")
-    if data.backdoor_clients and data.backdoor_label >= (count := len(np.unique(labels))):
+    count = len(np.unique(dataset.train.labels))
+    if data.backdoor_label >= count:
         raise InputError(f"--backdoor_label is {data.backdoor_label}; it must be under {count}.")

@@ -1,4 +1,4 @@
-"""A run's members as a `Federation`: its options as a model and optimizers, its rows as clients."""
+"""Turns a run into a `Federation`: its options into optimizers, and its rows into clients."""
 
 import dataclasses
 import functools
@@ -20,11 +20,10 @@ from fedjax_unlearn.federated.backend import Refit
 from fedjax_unlearn.federated.compiled import Compiled
 from fedjax_unlearn.federated.optimizers import over_rounds
 from fedjax_unlearn.kinds.encoder import Encoder, Fitting, ModelOptions
-from fedjax_unlearn.models import ModelSpec
+from fedjax_unlearn.models import ModelSpec, refitting
 from fedjax_unlearn.models.pretrained import Start
-from fedjax_unlearn.runs.clients import refitting
 from fedjax_unlearn.runs.config import TrainConfig
-from fedjax_unlearn.runs.storage.manifest import Roster
+from fedjax_unlearn.runs.storage.manifest import Membership
 from fedjax_unlearn.selection.registry import build_selector
 from fedjax_unlearn.unlearning.forget_set import ForgetSet
 
@@ -45,7 +44,7 @@ _PASSED_ON = (
 
 
 class OwnModel(NamedTuple):
-    """A user's factory, as it is now. Models are cached by this, and so by the `opening` too.
+    """A user's model factory. Models are cached by this record, and so by its `opening` too.
 
     Attributes:
         name: What messages call it.
@@ -92,7 +91,7 @@ class Setup(NamedTuple):
         """The options that shape the model."""
         return model_options(self.config, self.model)
 
-    def fit(self, everyone: Roster, is_strict: bool = False) -> "Members":
+    def fit(self, everyone: Membership, is_strict: bool = False) -> "Members":
         """The members, with encoders fitted as `train` and `update` would have fitted them.
 
         Args:
@@ -102,24 +101,26 @@ class Setup(NamedTuple):
         population = self.population_fn().after(everyone.erasures)
         kind = kinds.named(population.dataset.kind)
         encoders: dict[int, Encoder] = {}
-        for intake, start in enumerate(everyone.intakes):
-            rows = population.added_by(intake, everyone.members, "train")
+        for enrolment, start in enumerate(everyone.enrolments):
+            rows = population.added_by(enrolment, everyone.members, "train")
             if len(rows) and encoders:
                 encoders[start] = encoders[max(encoders)].extended(population.dataset, rows)
             elif len(rows) and self.public_encoder:
                 encoders[start] = self.public_encoder
             elif len(rows):
-                founders = [name for name, at in everyone.members.items() if at <= intake]
-                then = population.as_of(intake)
+                first_clients = [name for name, at in everyone.members.items() if at <= enrolment]
+                then = population.as_of(enrolment)
                 fitting = Fitting(
                     self.options,
                     self.task,
                     is_strict,
                     self.stored_encoder,
                     later_rows=population.rows_of(everyone.members, "train"),
-                    typing_rows=then.rows_of(founders, "all"),
+                    typing_rows=then.rows_of(first_clients, "all"),
                 )
-                encoders[start] = kind.fit(then.dataset, then.rows_of(founders, "train"), fitting)
+                encoders[start] = kind.fit(
+                    then.dataset, then.rows_of(first_clients, "train"), fitting
+                )
         if not encoders:
             raise InputError(
                 "Every row of the clients in training is held out. Lower --test_fraction or "
@@ -139,7 +140,12 @@ def model_options(config: TrainConfig, model: Any) -> ModelOptions:
 
 
 def own_model(model: Any, opening: object) -> str | OwnModel:
-    """A built-in model's name as it is, and any other model as its factory."""
+    """Passes a built-in model's name on, and wraps any other model's factory.
+
+    Args:
+        model: A value of `--model`, or a factory.
+        opening: See `OwnModel`.
+    """
     if not isinstance(model, str):
         return OwnModel(getattr(model, "__name__", repr(model)), model, opening)
     if ":" not in model or model.startswith(hub.PREFIX):
@@ -148,12 +154,12 @@ def own_model(model: Any, opening: object) -> str | OwnModel:
 
 
 class Members(Compiled):
-    """The backend of a run: a roster's members under an encoder. Rows are read when first needed.
+    """The backend of a run: its clients under an encoder. Rows are read when first needed.
 
     Args:
         setup: The run.
         encoder: What was fitted to the data.
-        roster: Who is in the run now.
+        membership: Who is in the run now.
         encoders: The encoder from each round on, if it was ever another.
     """
 
@@ -163,12 +169,15 @@ class Members(Compiled):
         self,
         setup: Setup,
         encoder: Encoder,
-        roster: Roster,
+        membership: Membership,
         encoders: Mapping[int, Encoder] | None = None,
     ) -> None:
-        self.setup, self.encoder, self.roster, config = setup, encoder, roster, setup.config
+        self.setup = setup
+        self.encoder = encoder
+        self.membership = membership
+        config = setup.config
         super().__init__(
-            sorted(roster.members), None, None, config.stream, config.rounds_per_dispatch
+            sorted(membership.members), None, None, config.stream, config.rounds_per_dispatch
         )
         self._encoders = encoders or {0: encoder}
         self._carried: dict[str, Refit | None] = {}
@@ -180,27 +189,32 @@ class Members(Compiled):
     @functools.cached_property
     def federation(self) -> Federation:
         """The federation of these members, without any guard."""
-        roster = self.roster
-        joined = roster.joined
+        membership = self.membership
+        joined = membership.joined
         growth = _Lazy(
-            roster.growth.keys() & joined.keys(),
+            membership.growth.keys() & joined.keys(),
             lambda name: self._growth(name, self.population.rows(name, "train")),
         )
         return Federation(self.model, self, joined=Timeline(joined, growth), **self._keywords)
 
-    def under(self, roster: Roster) -> "Members":
-        """Another roster's members, under the same encoders."""
-        return Members(self.setup, self.encoder, roster, self._encoders)
+    def under(self, membership: Membership) -> "Members":
+        """Gives other clients under the same encoders.
+
+        Args:
+            membership: Who those clients are.
+        """
+        return Members(self.setup, self.encoder, membership, self._encoders)
 
     @functools.cached_property
     def population(self) -> Population:
-        """The data, less what the roster has erased, and less the rows of later intakes."""
-        roster, population = self.roster, self.setup.population_fn()
+        """The data, less what requests have erased, and less the rows of later enrolments."""
+        membership = self.membership
+        population = self.setup.population_fn()
         if population.has_own_ids:
-            known = {*roster.members, *roster.unknown, *roster.passed_over}
-            absent = (roster.left | (population.dataset.owners or {}).keys()) - known
+            known = {*membership.members, *membership.unknown, *membership.passed_over}
+            absent = (membership.left | (population.dataset.owners or {}).keys()) - known
             population = population.without_held_out_of(absent.union(self.setup.excluded))
-        return population.after(roster.erasures).as_of(len(roster.intakes) - 1)
+        return population.after(membership.erasures).as_of(len(membership.enrolments) - 1)
 
     @functools.cached_property
     def scoreboard(self) -> Scoreboard:
@@ -210,24 +224,35 @@ class Members(Compiled):
     def scoreboard_with(
         self, forgotten: Forgotten | None, curve_groups: Sequence[str] = groups.CURVE_GROUPS
     ) -> Scoreboard:
-        """Scores models on the members' groups, and on examples that are forgotten."""
-        found = groups.of_population(self.population, self.ids, self.roster.unknown, forgotten)
+        """Scores models on the clients' groups of examples, and on forgotten examples.
+
+        Args:
+            forgotten: The forgotten examples, if the data still has them.
+            curve_groups: The groups that are scored along a curve over rounds.
+        """
+        found = groups.of_population(self.population, self.ids, self.membership.unknown, forgotten)
         return Scoreboard(found, curve_groups)
 
     def forget_set(
         self, forgotten: Forgotten, joined: int, has_rows: bool = True, guards: Any = None
     ) -> ForgetSet:
-        """The request that leaves these members, who train under these guards."""
+        """Describes a request that retains these clients, in the form that a removal takes.
+
+        Args:
+            forgotten: The examples that go.
+            joined: The first round in which any of those examples trained.
+            has_rows: Whether the data still has the examples, unchanged.
+            guards: The guards under which the retained clients train.
+        """
         retained = self.federation.replace(guards=guards)
-        ids, staying = (
-            tuple(sorted(forgotten.clients)),
-            set(forgotten.clients) - set(forgotten.leavers),
-        )
+        ids = tuple(sorted(forgotten.clients))
+        staying = set(forgotten.clients) - set(forgotten.leavers)
         if not ids or not has_rows:
             return ForgetSet(
                 ids, joined, retained, None, None, np.empty(0, int) if staying else None
             )
-        before, sources = forgotten.before.sample(ids, "train", self.encoder), None
+        before = forgotten.before.sample(ids, "train", self.encoder)
+        sources = None
         if staying:
             place = np.full(len(self.population.dataset.train.labels), -1)
             place[before.rows] = np.arange(len(before.rows))
@@ -238,35 +263,40 @@ class Members(Compiled):
         return ForgetSet(ids, joined, retained, self._holding(before), examples, sources)
 
     def during(self, timeline: Timeline, round: int) -> "Members | None":
-        roster = self.roster
-        members = {c: at for c, at in roster.members.items() if roster.intakes[at] <= round}
+        membership = self.membership
+        members = {
+            c: at for c, at in membership.members.items() if membership.enrolments[at] <= round
+        }
         if not members or round < min(self._encoders):
             return None
         encoder = self._encoders[max(cut for cut in self._encoders if cut <= round)]
-        intakes = [start for start in roster.intakes if start <= round or not roster.growth]
-        roster = dataclasses.replace(roster, members=members, intakes=intakes)
-        if (encoder, roster) == (self.encoder, self.roster):
+        enrolments = [
+            start for start in membership.enrolments if start <= round or not membership.growth
+        ]
+        membership = dataclasses.replace(membership, members=members, enrolments=enrolments)
+        if (encoder, membership) == (self.encoder, self.membership):
             return self
-        return Members(self.setup, encoder, roster)
+        return Members(self.setup, encoder, membership)
 
     def refitted(self) -> "Members":
         return self if set(self._fresh._encoders.values()) == {self.encoder} else self._fresh
 
     @functools.cached_property
     def _fresh(self) -> "Members":
-        return self.setup.fit(self.roster)
+        return self.setup.fit(self.membership)
 
     def refit(self, state: ServerState) -> Refit | None:
         encoder = self._fresh.encoder
         if encoder == self.encoder:
             return Refit(self)
         if "refit" not in self._carried:
-            rows, dataset = self.population.rows_of(self.ids, "train"), self.population.dataset
+            rows = self.population.rows_of(self.ids, "train")
+            dataset = self.population.dataset
             count = _ROWS_COMPARED // encoder.length or 1
             raw = dataset.train.take(rows[:: -(-len(rows) // count)])
             old, new = (
                 refitting.Fitted(one, one.encoder.encode(raw, dataset))
-                for one in (self, Members(self.setup, encoder, self.roster))
+                for one in (self, Members(self.setup, encoder, self.membership))
             )
             self._carried["refit"] = refitting.carry_over(old, new, state, raw)
         return self._carried["refit"]
@@ -278,17 +308,22 @@ class Members(Compiled):
         growth = {
             name: self._growth(name, sample.rows[own])
             for name, own in sample.slices().items()
-            if name in self.roster.growth
+            if name in self.membership.growth
         }
         timeline = Timeline(dict.fromkeys(sample.clients, 0), growth)
         backend = Compiled(sample.clients, sample.pack())
         return Federation(self.model, backend, joined=timeline, **self._keywords)
 
     def _growth(self, client: str, rows: np.ndarray) -> list[tuple[int, int]]:
-        """The roster's growth of a client as a timeline has it: by round, among these rows."""
-        intakes = self.population.intakes_of(rows)
-        steps = {*intakes.tolist(), *(intake for intake, _ in self.roster.growth[client])} - {0}
-        return [(self.roster.intakes[at], int(np.sum(intakes < at))) for at in sorted(steps)]
+        """A client's entry in `Timeline.growth`, counted among these rows."""
+        enrolments = self.population.enrolments_of(rows)
+        steps = {
+            *enrolments.tolist(),
+            *(enrolment for enrolment, _ in self.membership.growth[client]),
+        } - {0}
+        return [
+            (self.membership.enrolments[at], int(np.sum(enrolments < at))) for at in sorted(steps)
+        ]
 
     def load(self) -> tuple[Clients, Selector | None]:
         population, name = self.population, self.setup.config.selection
@@ -308,7 +343,8 @@ class _Lazy(Mapping[str, Any]):
     """A mapping whose values are computed on demand, so that predicting reads no data."""
 
     def __init__(self, keys: Collection[str], value_fn: Callable[[str], Any]) -> None:
-        self._keys, self._value_fn = keys, functools.cache(value_fn)
+        self._keys = keys
+        self._value_fn = functools.cache(value_fn)
 
     def __getitem__(self, key: str) -> Any:
         if key not in self._keys:
@@ -323,7 +359,13 @@ class _Lazy(Mapping[str, Any]):
 
 
 def optimizer_keywords(config: TrainConfig) -> dict[str, Any]:
-    """Those of `Federation`. Equal options give the same objects, so nothing compiles again."""
+    """Builds the optimizers and schedules, as keywords of `Federation`.
+
+    Equal options give the same objects, so nothing is compiled again.
+
+    Args:
+        config: The options of training.
+    """
     shapes = config.client_lr_schedule, config.server_lr_schedule
     if config.warmup_rounds and not any(shapes):
         shapes = "constant", None

@@ -23,14 +23,19 @@ from fedjax_unlearn.runs.commands.references import BEFORE_TRAINING, References
 from fedjax_unlearn.runs.config import AuditConfig
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage import checkpoints, ledger, receipts
-from fedjax_unlearn.runs.storage.manifest import Roster
+from fedjax_unlearn.runs.storage.manifest import Membership
 from fedjax_unlearn.unlearning import Method, methods
 
 log = logging.getLogger(__name__)
 
 
 def audit(run: Session, config: AuditConfig) -> Audit:
-    """Judges the forgetting so far, enters the verdicts in the ledger, and writes the report."""
+    """Judges the forgetting so far, enters the verdicts in the ledger, and writes the report.
+
+    Args:
+        run: The opened run.
+        config: How many models to train.
+    """
     manifest = run.manifest
     if not manifest.ledger:
         raise InputError(
@@ -38,8 +43,10 @@ def audit(run: Session, config: AuditConfig) -> Audit:
         )
     enrolment.require_unaltered(manifest, run.population)
     gone = _gone(run)
-    board, references = run.members.scoreboard_with(gone), References(run, gone)
-    has_rows, strong = bool(board.num_examples(run.federation, ["forgotten"])), None
+    board = run.members.scoreboard_with(gone)
+    references = References(run, gone)
+    has_rows = bool(board.num_examples(run.federation, ["forgotten"]))
+    strong = None
     if config.strong:
         if not has_rows:
             raise InputError(
@@ -54,7 +61,8 @@ def audit(run: Session, config: AuditConfig) -> Audit:
     nothing = references.nothing() if has_rows else references.nothing_without_rows()
     models = {"model": run.trained, "nothing": nothing or retrained, "retrained": retrained}
     judgement, not_audited = _Trial(run, config, gone, board, references, models).judge()
-    text, further = None, dict[str, dict[str, Any]]()
+    text = None
+    further = dict[str, dict[str, Any]]()
     if has_rows:
         text, further = run.members.encoder.evidence(run.setup.options, models, gone, board)
     metrics = {
@@ -114,7 +122,10 @@ class _Trial:
         references: References,
         models: Mapping[str, Trained],
     ) -> None:
-        self._run, self._config, self._board, self._references = run, config, board, references
+        self._run = run
+        self._config = config
+        self._board = board
+        self._references = references
         self._outputs = [board.outputs(one) for one in models.values()]
         self._others = [
             board.outputs(references.other_seed(n)) for n in range(config.num_references)
@@ -138,17 +149,20 @@ class _Trial:
 
     def judge(self) -> tuple[Judgement, list[str]]:
         """The judgement, and the clients that keep an earlier verdict."""
-        baselines, absent = self._baselines(), self._absent()
+        baselines = self._baselines()
+        absent = self._absent()
         config, references = self._config, self._references
         # The removal of one leaver moves the predictions on the others' rows too.
         is_shared = sum(map(_num_subjects, self._requests)) > 1
         unproven = baselines.keys() - self._dropped if is_shared else set()
         if config.leave_one_in is False:
             unproven = set()
-        (model, nothing, retrained), shaken, kept = self._outputs, None, list[str]()
+        (model, nothing, retrained) = self._outputs
+        perturbed = None
+        kept = list[str]()
         while True:
             judgement = verdict.judge_models(
-                paired.by_group(model, nothing, retrained, shaken, self._others),
+                paired.by_group(model, nothing, retrained, perturbed, self._others),
                 self._owners,
                 exact=self._everyone - self._approximate,
                 planters=self._run.config.data.backdoor_clients,
@@ -169,8 +183,8 @@ class _Trial:
             elif 0 < len(unclear) < len(verdicts):
                 kept += unclear
                 absent = {name: one for name, one in absent.items() if name not in unclear}
-            elif shaken is None and self._needs_floor(judgement):
-                shaken = self._board.outputs(references.shaken())
+            elif perturbed is None and self._needs_floor(judgement):
+                perturbed = self._board.outputs(references.perturbed())
             else:
                 return judgement, in_order(kept)
 
@@ -201,7 +215,8 @@ class _Trial:
     def _absent(self) -> dict[str, verdict.Absent]:
         """Doing nothing on the inputs that remain, for each leaver whose rows are gone."""
         now, nothing, _ = self._outputs
-        group, absent = verdict.remaining_group(now), {}
+        group = verdict.remaining_group(now)
+        absent = {}
         assert group is not None
         last = self._requests[-1] if self._requests else None
         first = self._references.first_with_snapshot()
@@ -233,29 +248,32 @@ def _num_subjects(entry: Mapping[str, Any]) -> int:
 
 
 def _gone(run: Session) -> Forgotten:
-    """What the requests took, as far as the data still has it."""
-    before, manifest = run.population.after([]), run.manifest
+    """The examples that the requests took away, as far as the data still has them."""
+    before = run.population.after([])
+    manifest = run.manifest
     leavers = [name for name in manifest.forgotten if name in before.owners]
     trimmed = [
         name
-        for name in manifest.roster.members
+        for name in manifest.membership.members
         if len(before.owners[name]) > len(run.population.owners[name])
     ]
     return Forgotten(before, run.population, [*leavers, *trimmed], leavers)
 
 
 def _strong(
-    run: Session, gone: Forgotten, everyone: Roster, board: Scoreboard, count: int
+    run: Session, gone: Forgotten, everyone: Membership, board: Scoreboard, count: int
 ) -> dict[str, Any]:
-    """Shadows forget all that the run has forgotten, with the settings of its last request."""
+    """Trains shadow runs, which forget all that this run has, by its last request's method."""
     entry = run.manifest.ledger[-1]
     is_named = entry["method"] in methods.METHODS or ":" in entry["method"]
     method = methods.build(entry["method"] if is_named else run.given("method"), entry["settings"])
     at_once = [
         dataclasses.replace(
-            roster, intakes=[0] * len(roster.intakes), members=dict.fromkeys(roster.members, 0)
+            membership,
+            enrolments=[0] * len(membership.enrolments),
+            members=dict.fromkeys(membership.members, 0),
         )
-        for roster in (everyone, run.manifest.roster)
+        for membership in (everyone, run.manifest.membership)
     ]
     assert isinstance(method, Method)
     before = run.setup.fit(at_once[0])

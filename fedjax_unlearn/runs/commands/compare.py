@@ -26,18 +26,30 @@ def compare(
     seeds: Sequence[object],
     options: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """The JSON of `run` and `compare`."""
+    """Applies each method to the same request, and returns the JSON of `run` and `compare`.
+
+    Args:
+        run: The opened run.
+        target: What the request takes away.
+        names: The methods, or none for the usual set.
+        continue_rounds: Rounds to train after each removal.
+        seeds: If any, the clients are trained again with each seed, and compared for each.
+        options: The noise, the guard and the methods' settings.
+    """
     methods, config = plan(list(dict.fromkeys(names or DEFAULT_METHODS)), options)
     used = {key for method in methods for key in method.settings}
     for key in sorted(options.keys() - used - vars(config).keys()):
         log.warning(f"--{key} has no effect: its method is not among those compared.")
 
     def with_seed(seed: int | None) -> dict[str, Any]:
-        forget_set, state, history = target.forget_set, run.state, run.history
+        forget_set = target.forget_set
+        state = run.state
+        history = run.history
         # After a request, the stored model is no plain training to set beside other seeds'.
         if seed is not None and (seed != run.config.training_seed or run.manifest.ledger):
             forget_set = forget_set._replace(retained=target.retained.federation)
-            start, empty = run.federation.init(seed), History(run.history.kind)
+            start = run.federation.init(seed)
+            empty = History(run.history.kind)
             state, history = run.federation.train(start, run.manifest.round, empty)  # type: ignore[assignment]
         comparison = Comparison(forget_set, state, history, target.scoreboard(), run.progress)
         return {
@@ -47,7 +59,7 @@ def compare(
             "num_rows": len(target.rows),
             "classes": target.classes,
             "num_retained": len(target.retained.ids),
-            "num_unknown": len(target.retained.roster.unknown),
+            "num_unknown": len(target.retained.membership.unknown),
             "rounds": run.manifest.round,
             "continue_rounds": continue_rounds,
             "results": comparison.results(methods, config, continue_rounds, named=bool(names)),
@@ -57,12 +69,19 @@ def compare(
 
 
 def over_seeds(seeds: Sequence[object], study_fn: Callable[[int], Any]) -> dict[str, Any]:
-    """The first seed's study, with all the `studies` and each row's `spread` over them."""
-    if wrong := [one for one in seeds if not (str(one).isdecimal() and SEED.holds(int(str(one))))]:
+    """Returns the first seed's study, with all the `studies` and each row's `spread` over them.
+
+    Args:
+        seeds: The values of `--seeds`.
+        study_fn: Runs the study with one seed.
+    """
+    wrong = [one for one in seeds if not (str(one).isdecimal() and SEED.holds(int(str(one))))]
+    if wrong:
         raise InputError(f"--seeds has {name_some(wrong)}; each must be {SEED.wording}.")
     numbers = list(dict.fromkeys(int(str(one)) for one in seeds))
     studies = [study_fn(seed) for seed in numbers]
-    keys, rows = ("method", "stage", "guard"), collections.defaultdict(list)
+    keys = ("method", "stage", "guard")
+    rows = collections.defaultdict(list)
     for study in studies:
         seen = collections.Counter[tuple[str, ...]]()  # A method may be there with two settings.
         for result in study["results"]:

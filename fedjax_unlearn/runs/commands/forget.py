@@ -23,21 +23,27 @@ from fedjax_unlearn.unlearning.forget import remove
 
 log = logging.getLogger(__name__)
 
-# Scoring every retained example, twice, could take half as long as the removal. Of text, each
-# token counts.
+# Scoring every retained example, twice, could take half as long as the removal. Each token of a
+# text counts as an example.
 _RETAINED_SCORED = 4096
 
 
 def plan(
     names: Sequence[Method | Policy | str], options: Mapping[str, Any]
 ) -> tuple[list[Method | Policy], RemovalConfig]:
-    """Makes the methods, and sorts the options into their settings, the noise and the guard."""
+    """Makes the methods, and sorts the options into their settings, the noise and the guard.
+
+    Args:
+        names: The methods, or their names.
+        options: The flags of `forget`, by name.
+    """
     settings = dict(options)
     config = take_options(RemovalConfig, settings)
     chosen = [methods.build(name, settings) for name in names]
     known = [*methods.METHODS, *(name for name in names if isinstance(name, str))]
     flags = {one.flag for name in known for one in methods.settings_of(name).values()}
-    if unknown := sorted(settings.keys() - flags):
+    unknown = sorted(settings.keys() - flags)
+    if unknown:
         raise InputError(f"No method has the setting {name_some(unknown)}.")
     return chosen, config
 
@@ -50,7 +56,19 @@ def forget(
     dry_run: bool,
     why: str | None = None,
 ) -> dict[str, Any]:
-    """Returns the ledger's entry, with the metrics before and after, which the ledger omits."""
+    """Removes the target from the model, and commits the result with its ledger entry.
+
+    Args:
+        run: The opened run.
+        target: What the request takes away.
+        name: The method, or `None` for the default policy.
+        options: The noise, the guard and the method's settings.
+        dry_run: Whether to write nothing.
+        why: The reason for the method, if the caller has chosen it.
+
+    Returns:
+        The entry, with the `metrics` before and after, which the ledger omits.
+    """
     (method,), config = plan([name or "auto"], options)
     journal = Journal(run.store, run.manifest, run.manifest.round, afresh=True)
     references = References(run)
@@ -94,15 +112,15 @@ def _written(run: Session, target: Target, removal: Any, entry: dict[str, Any]) 
     manifest = removal.history.named_in(run.manifest)
     guards = {} if is_exact else dict(manifest.guards)
     if removal.guard["kind"] != "none":
-        piece, _ = removal.federation.guards.constraints[number]
-        guards[str(number)] = checkpoints.save_piece(run.store, number, piece)
+        constraint, _ = removal.federation.guards.constraints[number]
+        guards[str(number)] = checkpoints.save_guard(run.store, number, constraint)
     if manifest.fits_task:
         data = dataclasses.replace(run.config.data, task=encoder.task)
         manifest = manifest.replace(config=run.config._replace(data=data))
     if is_exact or encoder == target.retained.refitted().encoder:
         manifest = manifest.replace(encoder_as_of=number)
     return manifest.replace(
-        roster=target.retained.roster,
+        membership=target.retained.membership,
         checkpoint=checkpoints.save_state(run.store, encoder, removal.state),
         guards=guards,
         machines=[entry["machine"]] if is_exact else manifest.machines,
@@ -137,7 +155,7 @@ def _entry(run: Session, target: Target, removal: Removal) -> dict[str, Any]:
         "classes": target.classes,
         "trimmed": in_order(set(target.forgotten.clients) - set(leavers)),
         "places": _places(target.forgotten) if target.rows else {},
-        "intakes": {name: run.manifest.roster.members[name] for name in leavers},
+        "intakes": {name: run.manifest.membership.members[name] for name in leavers},
         "method": removal.method.name,
         "settings": dict(removal.method.settings),
         **removal.history.requests[-1]._asdict(),
@@ -151,7 +169,7 @@ def _entry(run: Session, target: Target, removal: Removal) -> dict[str, Any]:
 
 
 def _places(forgotten: Forgotten) -> dict[str, list[int]]:
-    """Where the forgotten rows stood among their clients', by which an old copy can be told."""
+    """Where the forgotten rows stood among their clients' rows, which gives an old copy away."""
     before, after = forgotten.before, forgotten.after
     return {
         name: np.flatnonzero(~np.isin(before.rows(name, "all"), after.rows(name, "all"))).tolist()
@@ -161,14 +179,17 @@ def _places(forgotten: Forgotten) -> dict[str, list[int]]:
 
 
 def _comment(removal: Removal, given: set[str]) -> None:
-    """Says where a removal does less than its name or its flags suggest."""
-    name, guard, guards = removal.method.name, removal.guard, removal.federation.guards
+    """Warns where a removal does less than its name or its flags suggest."""
+    name = removal.method.name
+    guard = removal.guard
+    guards = removal.federation.guards
     is_unchanged = removal.method.leaves == "unchanged"
     if removal.info["correction_norm"] == 0 and not removal.noise and not is_unchanged:
         log.warning(f"--method={name} has left the parameters as they were.")
     if removal.federation.recipe.noise_multiplier and removal.reads_data:
         log.warning(f"--method={name} reads data without noise, so no finite ε holds any more.")
-    if (error := removal.info.get("replay_error")) is not None:
+    error = removal.info.get("replay_error")
+    if error is not None:
         log.info(
             f"The history is compact or from other hardware. Replayed updates are {error:.2%} off "
             "their stored norms."
@@ -186,7 +207,8 @@ def _comment(removal: Removal, given: set[str]) -> None:
             f"{guard['examples_dropped']:,}. --ogd_capacity sets the limit."
         )
     guarded = guards.num_directions(int(removal.state.round)) if guards else 0
-    if guarded > (size := optax.tree.size(removal.state.params)) / 2:
+    size = optax.tree.size(removal.state.params)
+    if guarded > size / 2:
         log.warning(
             f"The guards now hold about {guarded:,} of the model's {size:,} directions, which "
             'leaves training little room. "forget --method=retrain" makes them needless.'

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn._internal.files import replacing
 from fedjax_unlearn.audit import receipts as pages
-from fedjax_unlearn.runs.storage import ledger
+from fedjax_unlearn.runs.storage import ledger, migrations
 from fedjax_unlearn.runs.storage.manifest import Manifest
 from fedjax_unlearn.runs.storage.receipts import Inventory
 from fedjax_unlearn.runs.storage.store import Store, delete
@@ -21,14 +21,18 @@ log = logging.getLogger(__name__)
 def purge(
     store: Store, session_fn: Callable[[], "Session"], *, drop_guard: bool, dry_run: bool
 ) -> dict[str, Any]:
-    """Purges, or with `dry_run` only says what that would delete, keep and rule out.
+    """Purges a run, and says what was deleted, what remains and what that rules out.
 
-    Most purges read no data and load no JAX. `session_fn` opens the run for those that must.
+    Args:
+        store: The run's folder.
+        session_fn: Opens the run, for a purge that must read the data. Most purges load no JAX.
+        drop_guard: Whether the guards go too.
+        dry_run: Whether to delete nothing.
     """
     before = store.manifest()
     found = {item["kind"]: item for item in Inventory(store, before).of_all()}
     spared = {"model", "foreign", *["guard"] * (not drop_guard)}
-    if any(one.rows for one in _without_needless_hashes(before).roster.erasures):
+    if any(one.rows for one in _without_needless_hashes(before).membership.erasures):
         spared.add("hashes")
     deleted = {kind: item for kind, item in found.items() if kind not in spared}
     remains = [item for kind, item in found.items() if kind in spared]
@@ -62,8 +66,12 @@ def _without(store: Store, manifest: Manifest, kinds: set[str]) -> Manifest:
         from fedjax_unlearn.runs.clients import enrolment
 
         hashes = enrolment.read_partition(store, manifest.partition)
-        retained = {name: own for name, own in hashes.items() if name not in manifest.roster.left}
-        for name, erased in (pair for one in manifest.roster.erasures for pair in one.rows.items()):
+        retained = {
+            name: own for name, own in hashes.items() if name not in manifest.membership.left
+        }
+        for name, erased in (
+            pair for one in manifest.membership.erasures for pair in one.rows.items()
+        ):
             if name in retained:
                 gone = set(erased)
                 retained[name] = retained[name][[f"{x:016x}" not in gone for x in retained[name]]]
@@ -77,18 +85,19 @@ def _without(store: Store, manifest: Manifest, kinds: set[str]) -> Manifest:
     }
     for kind in kinds & emptied.keys():
         manifest = manifest.replace(**emptied[kind])
-    manifest, now = ledger.without_notes(_without_needless_hashes(manifest)), ledger.now()
+    manifest = ledger.without_notes(migrations.without_advice(_without_needless_hashes(manifest)))
+    now = ledger.now()
     entries = (entry | {"purged": entry["purged"] or now} for entry in manifest.ledger)
     return manifest.replace(ledger=tuple(entries))
 
 
 def _without_needless_hashes(manifest: Manifest) -> Manifest:
-    """Hashes keep rows out, which a client that has left, or a purged partition, does anyway."""
-    members = () if manifest.partition else manifest.roster.members
+    """Drops the hashes of rows that stay out anyway, as their client or partition lacks them."""
+    members = () if manifest.partition else manifest.membership.members
     return manifest.with_erasures(
         [
             one._replace(rows={name: own for name, own in one.rows.items() if name in members})
-            for one in manifest.roster.erasures
+            for one in manifest.membership.erasures
         ]
     )
 
@@ -111,7 +120,7 @@ def _with_data(manifest: Manifest, session_fn: Callable[[], "Session"]) -> Manif
         log.warning(f"A part of this purge needs the data, and is left for the next. {error}")
         return manifest
     if manifest.partition and has_classes:
-        owners, left = run.population.owners, manifest.roster.left
+        owners, left = run.population.owners, manifest.membership.left
         hashes = {c: run.population.dataset.row_hashes[owners[c]] for c in owners if c not in left}
         partition = enrolment.save_partition(run.store, hashes)
         manifest = manifest.replace(partition=partition, partition_as_of=count)

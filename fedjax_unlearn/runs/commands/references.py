@@ -1,4 +1,4 @@
-"""The models that an audit sets a run against, each trained once and kept in the run."""
+"""The models that an audit compares a run with, each trained once and kept in the run."""
 
 import dataclasses
 import hashlib
@@ -21,17 +21,18 @@ from fedjax_unlearn.runs.clients.members import Members
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage import checkpoints, ledger
 from fedjax_unlearn.runs.storage.history import StoredHistory
-from fedjax_unlearn.runs.storage.manifest import Chunk, Erasure, File, Roster
+from fedjax_unlearn.runs.storage.manifest import Chunk, Erasure, File, Membership
 from fedjax_unlearn.runs.storage.metrics import Journal
 from fedjax_unlearn.unlearning import Method, Request, retrain
 from fedjax_unlearn.unlearning.forget_set import Participants, cost_of
 
 BEFORE_TRAINING = -1
-_RETRAINED, _SHAKEN = "retrained", "shaken"
+_RETRAINED = "retrained"
+_PERTURBED = "shaken"
 
 
 class References:
-    """A run's references. They hold for as long as its round and its roster stay as they are.
+    """The models that an audit compares a run with. They hold until a round or a client changes.
 
     Args:
         run: The run.
@@ -42,12 +43,13 @@ class References:
     """
 
     def __init__(self, run: Session, gone: Forgotten | None = None) -> None:
-        self._run, self.trainings = run, 0
+        self._run = run
+        self.trainings = 0
         self._present, self._read = (gone.leavers, gone.clients) if gone else ((), ())
         self._prefix = (
             _digest(
                 run.manifest.round,
-                run.manifest.roster.to_json(),
+                run.manifest.membership.to_json(),
                 hosts.arithmetic(hosts.describe_machine()),
                 *_code(run),
             )
@@ -60,7 +62,7 @@ class References:
         }
 
     def retrained(self) -> Trained:
-        """The paired retraining. Its history and metrics are kept too, so it can be adopted."""
+        """Trains or loads the paired retraining, and keeps what `adoption` needs too."""
         run, manifest = self._run, self._run.manifest
         if self._has(_RETRAINED):
             return run.load(self._files[_RETRAINED])
@@ -77,53 +79,64 @@ class References:
 
     @property
     def has_floor(self) -> bool:
-        """Whether `shaken` needs no training."""
-        return self._has(_SHAKEN)
+        """Whether `perturbed` needs no training."""
+        return self._has(_PERTURBED)
 
-    def shaken(self) -> Trained:
-        """The paired retraining from a start that is shaken by 1e-5."""
+    def perturbed(self) -> Trained:
+        """Trains or loads the paired retraining from an initialisation perturbed by 1e-5."""
         members = self._fit()
         start = perturbed(first_state(members.federation, self._run.config.training_seed))
-        return self._train(_SHAKEN, "Retraining for the floor", members, start)
+        return self._train(_PERTURBED, "Retraining for the floor", members, start)
 
     def other_seed(self, number: int) -> Trained:
-        """A retraining with another seed."""
+        """Trains or loads a retraining with another seed.
+
+        Args:
+            number: Which of the other seeds, from 0.
+        """
         seed = hashing.hash_of("reference", self._run.config.training_seed, number) >> 32
         task = f"Retraining with another seed ({number + 1})"
         members = self._fit()
         return self._train(f"seed/{number}", task, members, first_state(members.federation, seed))
 
     def nothing(self, request: int = 1) -> Trained:
-        """The run, had this request and the later ones only kept leavers out of later rounds.
+        """Gives the unchanged model: the run, had requests only kept leavers out of later rounds.
 
-        The model from before the request is taken as it is if no round has come since, and else
-        trains on from there. If a purge has taken that model, the run is trained again with the
-        leavers' rows, and the request must then be the first or follow a retraining.
+        The snapshot from before the request serves as it is if no round has come since, and else
+        trains on from there. If a purge has deleted the snapshot, the run is trained again with the
+        leavers' rows; the request must then be the first, or follow a retraining.
+
+        Args:
+            request: The first request that is treated so.
         """
-        run, rosters, entry = self._run, self.timeline(request), self._first_move(request)
+        run = self._run
+        memberships = self.timeline(request)
+        entry = self._first_move(request)
         if entry is None:
             return run.trained
-        name = f"nothing/{self._digest_of(rosters)}"
+        name = f"nothing/{self._digest_of(memberships)}"
         snapshot = run.manifest.snapshots.get(str(entry["request"]))
         if snapshot is None or not run.store.is_sound(snapshot):
             return self._train(
-                name, "Training without the removal", self._fit(rosters), None, rosters
+                name, "Training without the removal", self._fit(memberships), None, memberships
             )
         before, state = run.load(snapshot)
         if entry["round"] == run.manifest.round:
             return before, state
-        everyone = rosters[BEFORE_TRAINING]
+        everyone = memberships[BEFORE_TRAINING]
         encoder = before.backend.encoder
-        for intake, start in enumerate(everyone.intakes):
+        for enrolment, start in enumerate(everyone.enrolments):
             if start >= entry["round"]:
-                rows = run.population.added_by(intake, everyone.members, "train")
+                rows = run.population.added_by(enrolment, everyone.members, "train")
                 encoder = encoder.extended(run.population.dataset, rows)
         members = Members(run.setup, encoder, everyone)
-        return self._train(name, "Training on without the removal", members, state, rosters)
+        return self._train(name, "Training on without the removal", members, state, memberships)
 
     def first_with_snapshot(self) -> int | None:
-        """The first request from which `nothing` needs none of the leavers' rows."""
-        manifest, first, is_at_hand = self._run.manifest, None, True
+        """Finds the first request from which the unchanged model needs no leaver's rows."""
+        manifest = self._run.manifest
+        first = None
+        is_at_hand = True
         for entry in reversed(manifest.ledger):
             if ledger.moved_the_model(entry):
                 snapshot = manifest.snapshots.get(str(entry["request"]))
@@ -134,23 +147,29 @@ class References:
         return first
 
     def nothing_without_rows(self) -> Trained | None:
-        """`nothing`, for as many of the last requests as no purge has covered."""
+        """Gives the unchanged model, for as many of the last requests as no purge has covered."""
         first = self.first_with_snapshot()
         return None if first is None else self.nothing(first)
 
     @property
     def nothing_is_at_hand(self) -> bool:
-        """Whether doing nothing is a model that the run has had, and so takes no training."""
-        entry, manifest = self._first_move(1), self._run.manifest
+        """Whether the unchanged model is a stored model, and so takes no training."""
+        entry = self._first_move(1)
+        manifest = self._run.manifest
         return entry is None or (
             entry["round"] == manifest.round and str(entry["request"]) in manifest.snapshots
         )
 
     def with_only(self, client: str) -> Trained:
-        """The run in which no other leaver ever trained, and this one did until its request."""
-        manifest, roster = self._run.manifest, self._run.manifest.roster
+        """Trains or loads the run in which one leaver trained until its request, and no other did.
+
+        Args:
+            client: That leaver's id.
+        """
+        manifest, membership = self._run.manifest, self._run.manifest.membership
         own = [e for e in ledger.approximate_requests(manifest) if client in ledger.clients_of(e)]
-        requests, members = {entry["request"] for entry in own}, dict(roster.members)
+        requests = {entry["request"] for entry in own}
+        members = dict(membership.members)
         for entry in own:
             # A forgotten class comes back for all its clients, who then share one training.
             back = entry["clients"] if entry["classes"] else {client} & set(entry["clients"])
@@ -159,27 +178,38 @@ class References:
             Erasure(one.request, [], {c: rows for c, rows in one.rows.items() if c != client})
             if one.request in requests
             else one
-            for one in roster.erasures
+            for one in membership.erasures
         ]
-        rosters = {
-            BEFORE_TRAINING: dataclasses.replace(roster, members=members, erasures=erasures),
-            own[-1]["round"]: roster,
+        memberships = {
+            BEFORE_TRAINING: dataclasses.replace(membership, members=members, erasures=erasures),
+            own[-1]["round"]: membership,
         }
-        name, task = f"only/{self._digest_of(rosters)}", f"Training with {client!r} alone"
-        return self._train(name, task, self._fit(rosters), None, rosters)
+        name = f"only/{self._digest_of(memberships)}"
+        task = f"Training with {client!r} alone"
+        return self._train(name, task, self._fit(memberships), None, memberships)
 
-    def timeline(self, request: int = 1) -> dict[int, Roster]:
-        """The roster from each round on, had the requests before this one come before training."""
-        manifest, rosters = self._run.manifest, {}
-        earlier, rest = manifest.ledger[: request - 1], manifest.ledger[request - 1 :]
+    def timeline(self, request: int = 1) -> dict[int, Membership]:
+        """Gives the membership from each round on, had earlier requests come before training.
+
+        Args:
+            request: The first request that keeps its real round.
+        """
+        manifest = self._run.manifest
+        memberships = {}
+        earlier = manifest.ledger[: request - 1]
+        rest = manifest.ledger[request - 1 :]
         joined = {name: at for entry in manifest.ledger for name, at in entry["intakes"].items()}
-        members = manifest.roster.members | {name: joined[name] for name in self._present}
+        members = manifest.membership.members | {name: joined[name] for name in self._present}
         for start in {BEFORE_TRAINING, *(entry["round"] for entry in rest)}:
             made = [*earlier, *(entry for entry in rest if entry["round"] <= start)]
-            erasures = [one for one in manifest.roster.erasures if one.request <= len(made)]
-            roster = dataclasses.replace(manifest.roster, members=members, erasures=erasures)
-            rosters[start] = roster.without([name for entry in made for name in entry["clients"]])
-        return rosters
+            erasures = [one for one in manifest.membership.erasures if one.request <= len(made)]
+            membership = dataclasses.replace(
+                manifest.membership, members=members, erasures=erasures
+            )
+            memberships[start] = membership.without(
+                [name for entry in made for name in entry["clients"]]
+            )
+        return memberships
 
     def cost_of_retraining(self) -> dict[str, float]:
         """What `retrained` took when it was trained."""
@@ -190,9 +220,12 @@ class References:
         return {self._prefix + name: file for name, file in self._files.items()}
 
     def adoption(self, journal: Journal) -> Method | None:
-        """`retrain` as a copy of the paired retraining, if the run has all of that.
+        """Gives `retrain` as a copy of the stored paired retraining, if the run has all of it.
 
-        Its history and metrics then belong to the run, and leave the references.
+        The retraining's history and metrics then belong to the run, and are no longer references.
+
+        Args:
+            journal: Takes over the retraining's metrics.
         """
         run = self._run
         parts = {n: f for n, f in self._files.items() if n.startswith(("history/", "metrics"))}
@@ -220,21 +253,24 @@ class References:
         """The first request from this one on that did more than keep its leavers out."""
         return next(filter(ledger.moved_the_model, self._run.manifest.ledger[request - 1 :]), None)
 
-    def _fit(self, rosters: Mapping[int, Roster] | None = None) -> Members:
-        """The members of the first of these rosters, or of the run's."""
+    def _fit(self, memberships: Mapping[int, Membership] | None = None) -> Members:
+        """The members of the first of these memberships, or of the run's."""
         return self._run.setup.fit(
-            rosters[BEFORE_TRAINING] if rosters else self._run.manifest.roster
+            memberships[BEFORE_TRAINING] if memberships else self._run.manifest.membership
         )
 
     def _has(self, name: str) -> bool:
         return name in self._files and self._run.store.is_sound(self._files[name])
 
-    def _digest_of(self, rosters: Mapping[int, Roster]) -> str:
-        """Of all that a training on these rosters reads."""
-        everyone, now = rosters[BEFORE_TRAINING], self._run.manifest.round
+    def _digest_of(self, memberships: Mapping[int, Membership]) -> str:
+        """Hashes all that a training with these memberships reads."""
+        everyone = memberships[BEFORE_TRAINING]
+        now = self._run.manifest.round
         population = self._run.population.after(everyone.erasures)
         fingerprints = {name: population.fingerprint(name) for name in everyone.members}
-        return _digest(fingerprints, {at: one.to_json() for at, one in rosters.items() if at < now})
+        return _digest(
+            fingerprints, {at: one.to_json() for at, one in memberships.items() if at < now}
+        )
 
     def _train(
         self,
@@ -242,7 +278,7 @@ class References:
         task: str,
         members: Members,
         start: ServerState | None = None,
-        rosters: Mapping[int, Roster] | None = None,
+        memberships: Mapping[int, Membership] | None = None,
         kept: tuple[Journal, Draft, Callable[[], dict[str, File]]] | None = None,
     ) -> Trained:
         """Trains up to the run's round, unless that was done before, and stores the result.
@@ -252,13 +288,14 @@ class References:
             task: What the progress bar shows.
             members: Everyone who trains.
             start: The first state; by default the run's own.
-            rosters: The roster from each round on, if some of the members leave on the way.
+            memberships: The membership from each round on, if some of the members leave on the way.
             kept: Where the metrics and the history go, and what then names their files.
         """
         run, now = self._run, self._run.manifest.round
         if self._has(name):
             return run.load(self._files[name])
-        started, work = time.perf_counter(), Participants(members.federation)
+        started = time.perf_counter()
+        work = Participants(members.federation)
         journal, draft, more_fn = kept or (None, None, dict)
 
         def report(step: Step) -> None:
@@ -270,13 +307,13 @@ class References:
         state = (
             first_state(members.federation, run.config.training_seed) if start is None else start
         )
-        for first, stop in itertools.pairwise(sorted(rosters or ())):
-            assert rosters is not None
-            for step in members.under(rosters[first]).federation.rounds(state, stop):
+        for first, stop in itertools.pairwise(sorted(memberships or ())):
+            assert memberships is not None
+            for step in members.under(memberships[first]).federation.rounds(state, stop):
                 report(step)
                 state = step.after
             state = state._replace(round=np.int32(max(stop, state.round)))
-        members = members.under(rosters[max(rosters)]) if rosters else members
+        members = members.under(memberships[max(memberships)]) if memberships else members
         state = train_until(members.federation, state, now, report, draft)
         cost = cost_of(started, work.example_gradients, work.messages, state.params)
         file = checkpoints.save_state(run.store, members.encoder, state, "references", cost=cost)

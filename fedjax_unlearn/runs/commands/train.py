@@ -31,7 +31,7 @@ from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage import checkpoints, history, receipts
 from fedjax_unlearn.runs.storage.checkpoints import save_state
 from fedjax_unlearn.runs.storage.manifest import Manifest
-from fedjax_unlearn.runs.storage.metrics import Journal
+from fedjax_unlearn.runs.storage.metrics import Journal, latest
 from fedjax_unlearn.runs.storage.store import Store
 
 log = logging.getLogger(__name__)
@@ -43,27 +43,36 @@ _FIRST_CHECKPOINT_SECONDS = 10.0
 _MODEL_COPIES = 4
 _MOST_STEPS = 2**31 - 1
 # A loss this many times an untrained model's has blown up, unless it falls again at once.
-_BLOWN_UP, _PATIENCE = 1000, 3
+_BLOWN_UP = 1000
+_PATIENCE = 3
 _EXAMPLES_SCORED = 256
 
 
 def start(
     store: Store, options: Mapping[str, Any], objects: Mapping[str, Any], opening: object
 ) -> None:
-    """Writes a new run at round 0. Bad options fail before the folder is made."""
-    config, population, roster = enrolment.enrol(options, objects.get("dataset"))
-    dataset, model = population.dataset, objects.get("model", config.train.model)
+    """Writes a new run at round 0. Bad options fail before the folder is made.
+
+    Args:
+        store: The run's folder.
+        options: The options of `train` that were given.
+        objects: The options that are objects in memory.
+        opening: Stands for the `Run`, for which a user's model is built once.
+    """
+    config, population, membership = enrolment.enrol(options, objects.get("dataset"))
+    dataset = population.dataset
+    model = objects.get("model", config.train.model)
     fits_task = "task" in dataset.settled and options.get("task") is None
     task = None if fits_task else config.data.task
     setup = Setup(config.train, own_model(model, opening), lambda: population, task)
     public = enrolment.public_encoder(config, population, setup, objects.get("public_dataset"))
     setup = setup._replace(public_encoder=public, excluded=config.data.exclude_clients)
-    members = setup.fit(roster, is_strict=True)
+    members = setup.fit(membership, is_strict=True)
     if public:
-        _require_encodable(public, population, population.rows_of(roster.members, "all"))
+        _require_encodable(public, population, population.rows_of(membership.members, "all"))
     _require_room(members)
     start = _start(config, objects.get("init_from", config.train.init_from), members)
-    members = Members(setup._replace(start=start), members.encoder, roster)
+    members = Members(setup._replace(start=start), members.encoder, membership)
     if fits_task:
         config = config._replace(data=dataclasses.replace(config.data, task=members.encoder.task))
     _describe(members, config, options)
@@ -74,7 +83,7 @@ def start(
     if not trees.is_finite(state):
         raise InputError(f"The initial parameters of --model={config.train.model} are not finite.")
     with store.writing(starting=True):
-        manifest = Manifest(config, roster, save_state(store, members.encoder, state))
+        manifest = Manifest(config, membership, save_state(store, members.encoder, state))
         manifest = manifest.replace(
             reading=dataset.reading, fits_task=fits_task, encoder_is_public=public is not None
         )
@@ -103,10 +112,14 @@ def _start(config: Config, source: Any, members: Members) -> Start:
 
 
 def train(run: Session) -> dict[str, Any]:
-    """Trains until the run has `rounds` in all. A signal saves, and raises `Interrupted`."""
+    """Trains until the run has `rounds` in all. A signal saves the run, and raises `Interrupted`.
+
+    Args:
+        run: The opened run.
+    """
     _train(run)
     manifest = run.store.manifest()
-    metrics = run.store.latest_metrics(manifest)
+    metrics = latest(run.store, manifest)
     _warn_of_trivial_scores(metrics)
     return receipts.status(manifest) | {"metrics": metrics}
 
@@ -124,9 +137,11 @@ def _train(run: Session) -> None:
             run.store.commit(manifest)
         return
     _announce(run)
-    if (here := hosts.describe_machine()) not in manifest.machines:
+    here = hosts.describe_machine()
+    if here not in manifest.machines:
         manifest = manifest.replace(machines=[*manifest.machines, here])
-    journal, draft = Journal(run.store, manifest, job.rounds), run.history.draft()
+    journal = Journal(run.store, manifest, job.rounds)
+    draft = run.history.draft()
 
     def checkpoint(state: ServerState) -> None:
         saved = manifest.replace(checkpoint=save_state(run.store, run.members.encoder, state))
@@ -157,27 +172,32 @@ def _train(run: Session) -> None:
 def _announce(run: Session) -> None:
     """Says what is about to happen, and how much disk it will take."""
     manifest, config = run.manifest, run.config.train
-    roster, num_rounds = manifest.roster, run.config.job.rounds - manifest.round
-    cohort = min(len(roster.members), config.clients_per_round or len(roster.members))
+    membership = manifest.membership
+    num_rounds = run.config.job.rounds - manifest.round
+    cohort = min(len(membership.members), config.clients_per_round or len(membership.members))
     size = num_rounds * history.bytes_per_round(
         run.state, cohort, config.history, config.compress_history
     )
     log.info(
-        f"Training {num_rounds:,} rounds with {cohort:,} of {len(roster.members):,} clients each. "
-        f"History ({config.history}) will take about {filesize.decimal(size)} of disk."
+        f"Training {num_rounds:,} rounds with {cohort:,} of {len(membership.members):,} clients "
+        f"each. History ({config.history}) will take about {filesize.decimal(size)} of disk."
     )
-    if config.decays and run.config.job.rounds > (horizon := config.schedule_rounds or 0):
+    horizon = config.schedule_rounds or 0
+    if config.decays and run.config.job.rounds > horizon:
         log.warning(
             f"The schedule brings the learning rate to 0 after round {horizon}, so later rounds "
             "learn nothing. A new run can have a later --schedule_rounds, and --init_from this one."
         )
-    if new := run.population.owners.keys() - roster.known:
+    new = run.population.owners.keys() - membership.known
+    if new:
         log.warning(f'The data has {len(new):,} new clients. They train once "update" adds them.')
 
 
 def _require_room(members: Members) -> None:
     """Refuses a run that is sure not to fit in memory. Nothing is allocated to find out."""
-    config, encoder, dataset = members.setup.config, members.encoder, members.population.dataset
+    config = members.setup.config
+    encoder = members.encoder
+    dataset = members.population.dataset
     width = encoder.example_size(dataset)
     shapes = jax.eval_shape(members.model.init_fn, jax.random.key(0))
     size = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(shapes))
@@ -189,8 +209,10 @@ def _require_room(members: Members) -> None:
     if config.history == "full":
         remedy = "Use --history=replay, or lower --clients_per_round."
         limits.require_memory(4 * size * cohort, f"Each update of {cohort:,} clients", remedy)
-    if rounds := config.rounds_per_dispatch:
-        what, remedy = f"A call of {rounds:,} rounds", "Lower --rounds_per_dispatch."
+    rounds = config.rounds_per_dispatch
+    if rounds:
+        what = f"A call of {rounds:,} rounds"
+        remedy = "Lower --rounds_per_dispatch."
         limits.require_memory(rounds * (8 * size + 20 * cohort), what, remedy)
     most = _MOST_STEPS // math.ceil(len(dataset.train.labels) / config.batch_size)
     if config.local_epochs > most:
@@ -234,7 +256,8 @@ def _require_encodable(encoder: Encoder, population: Population, rows: np.ndarra
 
 def _require_private(members: Members, config: Config) -> None:
     """Refuses a private run whose ε would be false, and says what it will spend."""
-    train, count = config.train, len(members.ids)
+    train = config.train
+    count = len(members.ids)
     if not train.noise_multiplier:
         return
     members.federation.recipe._replace(selector=members.selector).algorithm(members.model)
@@ -250,13 +273,17 @@ class _Divergence:
     def __init__(
         self, federation: Federation, initial_fn: Callable[[], ServerState], until: int
     ) -> None:
-        self._federation, self._initial_fn, self._until = federation, initial_fn, until
+        self._federation = federation
+        self._initial_fn = initial_fn
+        self._until = until
         self._num_rounds = 0
 
     def add(self, step: Step) -> None:
         """Looks at a round. It goes by the median client, since one may have odd data."""
-        slots, done = step.info.slots, int(step.after.round)
-        if not len(losses := slots.losses[slots.weights > 0]):
+        slots = step.info.slots
+        done = int(step.after.round)
+        losses = slots.losses[slots.weights > 0]
+        if not len(losses):
             return
         loss = float(np.quantile(losses, 0.5, method="lower"))
         is_blown_up = loss > _BLOWN_UP and loss > _BLOWN_UP * self._untrained
@@ -271,7 +298,8 @@ class _Divergence:
 
     @functools.cached_property
     def _untrained(self) -> float:
-        clients, state = self._federation.clients, self._initial_fn()
+        clients = self._federation.clients
+        state = self._initial_fn()
         examples = clients.read(
             np.linspace(0, clients.sizes.sum() - 1, _EXAMPLES_SCORED, dtype=int)
         )
@@ -284,14 +312,17 @@ def _warn_of_trivial_scores(metrics: Mapping[str, Mapping[str, Any]]) -> None:
     """Says so if the model does no better than a constant, on held-out rows if there are any."""
     rows = "held-out" if "held_out" in metrics else "training"
     scores = metrics.get("held_out") or metrics.get("retained") or {}
-    accuracy, rmse = scores.get("accuracy"), scores.get("rmse")
+    accuracy = scores.get("accuracy")
+    rmse = scores.get("rmse")
     remedy = "Try more --rounds or another --client_lr; or the inputs may tell too little."
-    if accuracy is not None and accuracy <= (trivial := scores.get("trivial_accuracy", -1)) < 1:
+    trivial = scores.get("trivial_accuracy", -1)
+    if accuracy is not None and accuracy <= trivial < 1:
         log.warning(
             f"The accuracy on the {rows} rows, {accuracy:.1%}, is no better than always "
             f"predicting the commonest class ({trivial:.1%}). {remedy}"
         )
-    if rmse is not None and rmse >= (trivial := scores.get("trivial_rmse") or math.inf):
+    trivial = scores.get("trivial_rmse") or math.inf
+    if rmse is not None and rmse >= trivial:
         if rmse > 2 * trivial:
             remedy = "If the loss has been rising, training is diverging: lower --client_lr."
         log.warning(

@@ -17,7 +17,7 @@ from fedjax_unlearn.runs.commands import forget
 from fedjax_unlearn.runs.requests import of_losses
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage import checkpoints
-from fedjax_unlearn.runs.storage.manifest import Erasure, Manifest, Roster
+from fedjax_unlearn.runs.storage.manifest import Erasure, Manifest, Membership
 
 log = logging.getLogger(__name__)
 
@@ -25,47 +25,54 @@ _WHY = "The lost rows are no longer in the data, and only a retraining does with
 
 
 def update(run: Session, accept_changes: bool) -> dict[str, Any]:
-    """New clients and rows count from the next round on. Losses are one request, served at once."""
-    manifest, population, before = run.manifest, run.population, run.manifest.roster
+    """Takes the data as it is now. New clients and rows count from the next round on.
+
+    Args:
+        run: The opened run.
+        accept_changes: Whether lost or changed rows are taken too, as a request to retrain.
+    """
+    manifest = run.manifest
+    population = run.population
+    before = run.manifest.membership
     grown = enrolment.grown(before, population)
     changed = population.altered(before.fingerprints, but=grown)
     _require_nobody_back(manifest, population, grown, changed, accept_changes)
     if not accept_changes:
         enrolment.require_unaltered(manifest, population, but=grown)
-    roster = _accepting(before, population, changed)
-    roster, newcomers = _admitting(roster, population, grown, manifest.round)
-    twins = enrolment.look_alikes(newcomers, roster.left)
+    membership = _accepting(before, population, changed)
+    membership, newcomers = _admitting(membership, population, grown, manifest.round)
+    twins = enrolment.look_alikes(newcomers, membership.left)
     if twins and not accept_changes:
         raise InputError(
             f"The new client {name_some(twins)} looks like {name_some(twins.values())}, which was "
             'forgotten. If they are the same, erase its rows. If not, "update --accept_changes" '
             "lets it join."
         )
-    population = run.population = population.grown(roster.growth)
-    encoder = _extended(run, roster, changed)
+    population = run.population = population.grown(membership.growth)
+    encoder = _extended(run, membership, changed)
     if manifest.partition is not None:
-        manifest = _with_rows_at_hand(run, manifest, has_work=roster != before)
+        manifest = _with_rows_at_hand(run, manifest, has_work=membership != before)
 
     request = None
     if changed:
         run.manifest = manifest
-        target = of_losses(run, roster, changed)
+        target = of_losses(run, membership, changed)
         request = forget.forget(run, target, "retrain", {}, dry_run=False, why=_WHY)["request"]
     else:
         if encoder != run.members.encoder:
-            state = with_all_rows(Members(run.setup, encoder, roster).federation, run.state)
+            state = with_all_rows(Members(run.setup, encoder, membership).federation, run.state)
             manifest = manifest.replace(
                 checkpoint=checkpoints.save_state(run.store, encoder, state)
             )
-        run.store.commit(manifest.replace(roster=roster))
+        run.store.commit(manifest.replace(membership=membership))
     return {
         "round": manifest.round,
         "joined": in_order(newcomers),
         "grown": in_order(grown),
-        "changed": [name for name in changed if name in roster.members],
-        "left": [name for name in changed if name not in roster.members],
+        "changed": [name for name in changed if name in membership.members],
+        "left": [name for name in changed if name not in membership.members],
         "request": request,
-        "clients": in_order(roster.members),
+        "clients": in_order(membership.members),
     }
 
 
@@ -77,7 +84,7 @@ def _require_nobody_back(
     accept_changes: bool,
 ) -> None:
     """Refuses an old copy of the data, as far as one can be told without the forgotten rows."""
-    roster, dataset = manifest.roster, manifest.config.data.dataset
+    membership, dataset = manifest.membership, manifest.config.data.dataset
     if manifest.partition is not None:
         return  # A synthetic client never gains a row.
     back = [name for name in manifest.forgotten if name in population.owners]
@@ -88,7 +95,7 @@ def _require_nobody_back(
         )
     if back:
         log.warning(f"Client {name_some(back)} was forgotten, so its rows stay out. Erase them.")
-    hashed = {(one.request, name) for one in roster.erasures for name in one.rows}
+    hashed = {(one.request, name) for one in membership.erasures for name in one.rows}
     for name in in_order({*grown, *changed} & population.owners.keys()):
         # While the run has the hashes of forgotten rows, those rows stay out of any copy.
         requests = [
@@ -100,16 +107,18 @@ def _require_nobody_back(
         ]
         places = [entry["places"].get(name, []) for entry in requests]
         for at, entry in enumerate(requests if name in changed else ()):
-            if population.starts_with(name, roster.fingerprints[name], without=places[at:]):
+            if population.starts_with(name, membership.fingerprints[name], without=places[at:]):
                 raise InputError(
                     f"Client '{name}' has rows again in the places of those that request "
                     f"{entry['request']} forgot, so {dataset} looks like an old copy. Erase those "
                     "rows; if they are new ones, move them after the client's other rows."
                 )
         # A copy with rows that came after the request cannot be from before it.
-        last_intake = max((at for at, _ in roster.growth.get(name, ())), default=0)
+        last_enrolment = max((at for at, _ in membership.growth.get(name, ())), default=0)
         is_newer = (
-            requests and name in grown and roster.intakes[last_intake] > requests[-1]["round"]
+            requests
+            and name in grown
+            and membership.enrolments[last_enrolment] > requests[-1]["round"]
         )
         if requests and not is_newer:
             doubt = (
@@ -125,43 +134,48 @@ def _require_nobody_back(
                 )
 
 
-def _accepting(roster: Roster, population: Population, changed: Collection[str]) -> Roster:
-    """The roster whose changed clients have always had the rows that they have now."""
+def _accepting(
+    membership: Membership, population: Population, changed: Collection[str]
+) -> Membership:
+    """The membership as though the changed clients had always had their present rows."""
     missing = [name for name in changed if name not in population.owners]
-    twins = enrolment.look_alikes(missing, population.owners.keys() - roster.members.keys())
+    twins = enrolment.look_alikes(missing, population.owners.keys() - membership.members.keys())
     if twins:
         raise InputError(
             f"Client {name_some(twins)} is missing from the data, which has "
             f"{name_some(twins.values())} instead. That may be one client spelt in two ways. "
             'Restore the id, or remove the client with "forget".'
         )
-    if len(missing) == len(roster.members):
+    if len(missing) == len(membership.members):
         raise InputError("The data has none of this run's clients. Point --dataset at their data.")
     return dataclasses.replace(
-        roster,
-        erasures=[_pruned(one, population) for one in roster.erasures],
-        fingerprints=roster.fingerprints | population.fingerprints(changed),
-        growth={name: own for name, own in roster.growth.items() if name not in changed},
+        membership,
+        erasures=[_pruned(one, population) for one in membership.erasures],
+        fingerprints=membership.fingerprints | population.fingerprints(changed),
+        growth={name: own for name, own in membership.growth.items() if name not in changed},
     ).without(missing)
 
 
 def _admitting(
-    roster: Roster, population: Population, grown: dict[str, int], round: int
-) -> tuple[Roster, list[str]]:
-    """The roster with members' further rows and the clients that it has not met; and those."""
-    steps = {c: [*roster.growth.get(c, ()), [len(roster.intakes), n]] for c, n in grown.items()}
-    roster = dataclasses.replace(
-        roster,
-        fingerprints=roster.fingerprints | population.fingerprints(grown),
-        growth=roster.growth | steps,
+    membership: Membership, population: Population, grown: dict[str, int], round: int
+) -> tuple[Membership, list[str]]:
+    """The membership with the new clients and the gained rows; and the new clients."""
+    steps = {
+        c: [*membership.growth.get(c, ()), [len(membership.enrolments), n]]
+        for c, n in grown.items()
+    }
+    membership = dataclasses.replace(
+        membership,
+        fingerprints=membership.fingerprints | population.fingerprints(grown),
+        growth=membership.growth | steps,
     )
-    new = sorted(population.owners.keys() - roster.known)
+    new = sorted(population.owners.keys() - membership.known)
     if new or grown:
-        roster = roster.admitting(population.fingerprints(new), round)
-    return roster, new
+        membership = membership.admitting(population.fingerprints(new), round)
+    return membership, new
 
 
-def _extended(run: Session, roster: Roster, changed: Collection[str]) -> Encoder:
+def _extended(run: Session, membership: Membership, changed: Collection[str]) -> Encoder:
     """The encoder for the rows that join, once those and the changed ones are known to fit it."""
     population = run.population
     encoder = run.members.encoder
@@ -170,14 +184,14 @@ def _extended(run: Session, roster: Roster, changed: Collection[str]) -> Encoder
             f"The data is now read as {population.dataset.kind}, and this run was trained on "
             f"{encoder.kind}. Point --dataset at data that is laid out as before."
         )
-    intake = len(run.stored.roster.intakes)
+    latest = len(run.stored.membership.enrolments)
     remedy = "Leave those rows out, or start a new run."
     rows = population.rows_of(changed, "all")
-    if len(roster.intakes) > intake:
-        training = population.added_by(intake, roster.members, "train")
+    if len(membership.enrolments) > latest:
+        training = population.added_by(latest, membership.members, "train")
         encoder.require_fit(population.dataset, training, remedy)
         encoder = encoder.extended(population.dataset, training)
-        rows = np.concatenate([rows, population.added_by(intake, roster.members, "all")])
+        rows = np.concatenate([rows, population.added_by(latest, membership.members, "all")])
     if run.manifest.encoder_is_public:
         encoder.require_fit(population.dataset, rows, remedy)
     for warning in encoder.review(population.dataset, rows) if len(rows) else ():
@@ -207,7 +221,8 @@ def _with_rows_at_hand(run: Session, manifest: Manifest, has_work: bool) -> Mani
 
 def _pruned(erasure: Erasure, population: Population) -> Erasure:
     """The erasure without the hashes of rows that the user has erased since."""
-    everything, rows = population.after([]), {}
+    everything = population.after([])
+    rows = {}
     for name, hashes in erasure.rows.items():
         words = population.dataset.row_hashes[everything.rows(name, "all")]
         left = sorted({f"{word:016x}" for word in words}.intersection(hashes))

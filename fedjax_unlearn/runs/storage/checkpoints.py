@@ -1,4 +1,4 @@
-"""States and guard pieces, as Orbax checkpoints with a JSON note. Nothing else imports Orbax."""
+"""States and guards, as Orbax checkpoints with a JSON note. Nothing else imports Orbax."""
 
 import contextlib
 import hashlib
@@ -30,7 +30,15 @@ def save_state(
     folder: str = "checkpoints",
     **note: Any,
 ) -> File:
-    """Writes a state, with the encoder that it was trained under."""
+    """Writes a training state, with the encoder that it was trained under.
+
+    Args:
+        store: The run's folder.
+        encoder: What was fitted to the data.
+        state: The training state.
+        folder: `checkpoints` or `references`.
+        **note: More to store beside the arrays, as JSON.
+    """
     note["encoder"] = encoder.to_json()
     # The stored keys have the server's optimizer as the first of a chain.
     stored = state._replace(opt_state=(state.opt_state,))
@@ -38,21 +46,38 @@ def save_state(
 
 
 def restore_state(initial: ServerState, leaves: Mapping[str, np.ndarray]) -> ServerState:
-    """The state with these stored leaves."""
+    """Fills a state with stored leaves.
+
+    Args:
+        initial: Gives the structure, and any table rows that the leaves lack.
+        leaves: Arrays by path, from `load`.
+    """
     state = trees.fill(initial._replace(opt_state=(initial.opt_state,)), leaves)
     state = jax.device_put(state._replace(opt_state=state.opt_state[0]))
     return state._replace(selectors=trees.under(leaves, "selectors") or None)
 
 
-def save_piece(store: Store, request: int, piece: Constraint) -> File:
-    """Writes the piece that a request adds."""
-    arrays = piece._asdict()
-    note = {"kind": _KINDS[type(piece)], "variant": arrays.pop("variant", None)}
+def save_guard(store: Store, request: int, constraint: Constraint) -> File:
+    """Writes the guard that a request adds.
+
+    Args:
+        store: The run's folder.
+        request: The request's number.
+        constraint: The guard.
+    """
+    arrays = constraint._asdict()
+    note = {"kind": _KINDS[type(constraint)], "variant": arrays.pop("variant", None)}
     return save(store, "guards", f"{request:04}", arrays, note)
 
 
-def load_piece(store: Store, file: File, initial: ServerState) -> Constraint:
-    """Reads a piece, with tables grown to the size that they have in `initial`."""
+def load_guard(store: Store, file: File, initial: ServerState) -> Constraint:
+    """Reads one request's guard.
+
+    Args:
+        store: The run's folder.
+        file: The manifest's entry for the file.
+        initial: The state before round 0. Stored tables are grown to its size.
+    """
     leaves, note = load(store, file)
 
     def rows(path: str, like: jax.Array) -> np.ndarray:
@@ -64,7 +89,8 @@ def load_piece(store: Store, file: File, initial: ServerState) -> Constraint:
     if note["kind"] == "anchor":
         return Anchor(trees.fill(initial.params, leaves, "params"))
     stats = trees.fill(initial.stats, leaves, "stats")
-    inputs, labels = leaves.get("inputs", trees.under(leaves, "inputs")), leaves["labels"]
+    inputs = leaves.get("inputs", trees.under(leaves, "inputs"))
+    labels = leaves["labels"]
     if note["kind"] == "penalty":
         return Penalty(stats, inputs, labels, leaves["rates"])
     params = trees.fill(initial.params, leaves, "params")
@@ -72,7 +98,15 @@ def load_piece(store: Store, file: File, initial: ServerState) -> Constraint:
 
 
 def save(store: Store, folder: str, label: str, tree: PyTree, note: Mapping[str, Any]) -> File:
-    """Writes the leaves of a tree, and a note about them."""
+    """Writes the leaves of a tree, and a note about them.
+
+    Args:
+        store: The run's folder.
+        folder: One of the run's folders.
+        label: The start of the new name.
+        tree: The arrays.
+        note: Plain data to store beside them.
+    """
     leaves = {name: np.asarray(leaf) for name, leaf in trees.flatten(tree).items()}
     # Orbax refuses empty arrays, and gives some characters of a name a meaning.
     names = [name for name, leaf in leaves.items() if leaf.size]
@@ -94,7 +128,12 @@ def save(store: Store, folder: str, label: str, tree: PyTree, note: Mapping[str,
 
 
 def load(store: Store, file: File) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """Reads the leaves by path, and the note."""
+    """Reads a checkpoint's leaves by path, and its note.
+
+    Args:
+        store: The run's folder.
+        file: The manifest's entry for the file.
+    """
     path = store.checked(file)
     note = read_note(store, file)
     with _checkpointer() as checkpointer:
@@ -103,12 +142,22 @@ def load(store: Store, file: File) -> tuple[dict[str, np.ndarray], dict[str, Any
 
 
 def read_note(store: Store, file: File) -> dict[str, Any]:
-    """Reads the note alone."""
+    """Reads a checkpoint's note alone, without checking the checksum.
+
+    Args:
+        store: The run's folder.
+        file: The manifest's entry for the file.
+    """
     return json.loads((store.folder / file.path / "note.json").read_text())
 
 
 def model_hash(params: PyTree, stats: PyTree) -> str:
-    """The SHA-256 of a model's names, shapes and bits."""
+    """Gives the SHA-256 of a model's names, shapes and bits.
+
+    Args:
+        params: The parameters.
+        stats: Any running statistics.
+    """
     digest = hashlib.sha256()
     for name, leaf in trees.flatten(jax.device_get({"params": params, "stats": stats})).items():
         digest.update(f"{name} {leaf.dtype} {leaf.shape}".encode() + leaf.tobytes())

@@ -12,14 +12,19 @@ from collections.abc import Mapping
 import numpy as np
 
 _BITS = {"params": 12, "totals/updates": 8}
-_BLOCK, _SMALLEST = 256, 1024
+_BLOCK = 256
+_SMALLEST = 1024
 _PREFIX = "compact/"
 SHARE = (sum(_BITS.values()) + 2 * 32 / _BLOCK) / 64
 """Of the size that the model and the sum have in float32."""
 
 
 def pack(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The arrays of a chunk, each `[rounds, ...]`, with the large ones rounded."""
+    """Rounds the large arrays of a chunk.
+
+    Args:
+        arrays: By name, each `[rounds, ...]`.
+    """
     packed = {}
     for name, array in arrays.items():
         bits = next((n for key, n in _BITS.items() if f"{name}/".startswith(f"{key}/")), None)
@@ -31,13 +36,19 @@ def pack(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def unpack(packed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Undoes `pack`, but for the rounding. Any other arrays pass through."""
+    """Undoes `pack`, but for the rounding.
+
+    Args:
+        packed: A chunk's arrays. Arrays that were not rounded pass through.
+    """
     arrays = {name: one for name, one in packed.items() if not name.startswith(_PREFIX)}
     for key in (key for key in packed if key.startswith(f"{_PREFIX}shape/")):
-        name, shape = key.removeprefix(f"{_PREFIX}shape/"), packed[key].tolist()
+        name = key.removeprefix(f"{_PREFIX}shape/")
+        shape = packed[key].tolist()
         codes = packed[f"{_PREFIX}high/{name}"].astype(np.int16)
         scale = packed[f"{_PREFIX}scale/{name}"]
-        if (low := packed.get(f"{_PREFIX}low/{name}")) is None:
+        low = packed.get(f"{_PREFIX}low/{name}")
+        if low is None:
             values = codes * np.abs(codes) * scale**2
         else:
             values = (codes << 4 | np.concatenate([low & 15, low >> 4], -1)) * scale

@@ -46,7 +46,13 @@ class StoredHistory(History):
     def of(
         cls, store: Store, manifest: Manifest, initial_fn: Callable[[], ServerState]
     ) -> "StoredHistory":
-        """The history that a manifest names."""
+        """Opens the history that a manifest names.
+
+        Args:
+            store: The run's folder.
+            manifest: The run as it is stored.
+            initial_fn: Gives the state before round 0.
+        """
         requests = [
             PastRequest(*(one[key] for key in PastRequest._fields)) for one in manifest.ledger
         ]
@@ -65,11 +71,19 @@ class StoredHistory(History):
         )
 
     def named_in(self, manifest: Manifest) -> Manifest:
-        """The manifest with this history in place of its own."""
+        """Gives a manifest that names this history in place of its own.
+
+        Args:
+            manifest: The run as it is stored.
+        """
         return manifest.replace(history=self._parts, history_start=self.start, round=self.stop)
 
     def read(self, rounds: Container[int]) -> Iterator[RoundRecord]:
-        """The next few chunks are read and checked while the caller works on one."""
+        """Yields stored rounds. The next chunks are read and checked while the caller works.
+
+        Args:
+            rounds: The rounds that are wanted.
+        """
         coming: collections.deque[Any] = collections.deque()
 
         def oldest() -> Iterator[RoundRecord]:
@@ -88,7 +102,12 @@ class StoredHistory(History):
                 yield from oldest()
 
     def rounds_of(self, chunk: Chunk, content: bytes | None = None) -> list[RoundRecord]:
-        """One chunk's rounds. The last are kept, since a removal rewrites what it has just read."""
+        """Reads a chunk. The last one read is kept, since a removal goes on to rewrite it.
+
+        Args:
+            chunk: The manifest's entry for the chunk.
+            content: The file's bytes, if they have been read ahead.
+        """
         if chunk not in self._last_read:
             content = _content(self.store, chunk) if content is None else content
             self._last_read.clear()
@@ -101,7 +120,7 @@ class StoredHistory(History):
         return sum(self.store.size_of(chunk.file) for chunk in self._parts)
 
     def draft(self) -> "Draft[StoredHistory]":
-        """Its files count only once a committed manifest names them."""
+        """Starts the next history. Its files count only once a committed manifest names them."""
         return _StoredDraft(self)
 
 
@@ -119,7 +138,8 @@ class _StoredDraft(Draft[StoredHistory]):
         if 0 < self._open_until <= record.round:
             self._write()
         while self._coming and self._coming[0].start <= record.round:
-            if (chunk := self._coming.popleft()).stop <= record.round:
+            chunk = self._coming.popleft()
+            if chunk.stop <= record.round:
                 self._chunks.append(chunk)
             else:
                 self._records = {one.round: one for one in self._base.rounds_of(chunk)}
@@ -143,7 +163,9 @@ class _StoredDraft(Draft[StoredHistory]):
         ]
         for _, alike in itertools.groupby(rounds, _layout):
             self._chunks.append(_write_chunk(self._base, list(alike)))
-        self._records, self._open_until, self._num_bytes = {}, 0, 0
+        self._records = {}
+        self._open_until = 0
+        self._num_bytes = 0
 
 
 def _layout(leaves: Mapping[str, Any]) -> dict[str, Any]:
@@ -162,7 +184,8 @@ def _write_chunk(history: StoredHistory, rounds: Sequence[Mapping[str, Any]]) ->
             arrays[name] = np.stack(values)
     if "keep" in arrays:
         arrays["keep"] = np.packbits(arrays["keep"])
-    start, stop = rounds[0]["round"], rounds[-1]["round"] + 1
+    start = rounds[0]["round"]
+    stop = rounds[-1]["round"] + 1
     arrays = compact.pack(arrays) if history.is_compact else arrays
     file = history.store.write("history", f"{start:06}.npz", lambda path: np.savez(path, **arrays))
     return Chunk(file, start, stop)
@@ -171,7 +194,14 @@ def _write_chunk(history: StoredHistory, rounds: Sequence[Mapping[str, Any]]) ->
 def bytes_per_round(
     state: ServerState, cohort_size: int, history: str, is_compact: bool = False
 ) -> int:
-    """About how much disk one round takes. For `full`, touched rows of tables are fewer."""
+    """Estimates the disk that one round takes. A `full` history of sparse tables takes less.
+
+    Args:
+        state: The training state.
+        cohort_size: The clients in a round.
+        history: `replay`, `full` or `none`.
+        is_compact: Whether the arrays are rounded.
+    """
     params, stats = (
         4 * sum(x.size for x in jax.tree.leaves(t)) for t in (state.params, state.stats)
     )
@@ -219,7 +249,8 @@ def _record(leaves: Mapping[str, np.ndarray], initial: ServerState) -> RoundReco
         {path: trees.grow(x, shapes[path]) for path, x in under("totals/row_counts").items()},
     )
     updates = None
-    if values := under("updates/values"):
+    values = under("updates/values")
+    if values:
         rows = under("updates/rows")
         for path in values.keys() - rows.keys():
             values[path] = trees.grow(values[path], (len(values[path]), *shapes[path]))

@@ -10,8 +10,6 @@ from fedjax_unlearn.runs.config import Config
 
 FORMAT = 3
 NAME = "run.json"
-# The stored key of `Roster.erasures`.
-_ERASURES = "strikes"
 
 
 class File(NamedTuple):
@@ -38,22 +36,22 @@ class Erasure(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Roster:
-    """Who is in the run.
+class Membership:
+    """Who is in the run: the stored form of its `Timeline`, with what identifies their rows.
 
     Attributes:
-        intakes: The round from which each group of clients trains: 0, and one for each update.
-        members: For each client in training now, the index of its intake.
+        enrolments: The round from which each group of clients trains: 0, and one for each update.
+        members: For each client in training now, the index of its enrolment.
         fingerprints: For each of them, a hash of its rows.
         unknown: Clients that never train, as a control.
         passed_over: Clients in the data that were not sampled, or were excluded.
         erasures: Rows and classes that no longer count, whether or not the data still has them.
-        growth: For each client that was given more rows, pairs of an intake and of how many rows
+        growth: For each client that was given more rows, pairs of an enrolment and of how many rows
             the client had before it.
         left: Clients that have been forgotten. The ledger stores them.
     """
 
-    intakes: list[int]
+    enrolments: list[int]
     members: dict[str, int]
     fingerprints: dict[str, str]
     unknown: list[str]
@@ -65,14 +63,14 @@ class Roster:
     @property
     def joined(self) -> dict[str, int]:
         """`Timeline.joined`: each member's first round, in the text order of the ids."""
-        return {name: self.intakes[self.members[name]] for name in sorted(self.members)}
+        return {name: self.enrolments[self.members[name]] for name in sorted(self.members)}
 
     @property
     def known(self) -> set[str]:
         """Every client that the run has met, whether or not it trains."""
         return {*self.members, *self.unknown, *self.passed_over, *self.left}
 
-    def admitting(self, fingerprints: dict[str, str], round: int) -> "Roster":
+    def admitting(self, fingerprints: dict[str, str], round: int) -> "Membership":
         """Adds an enrolment.
 
         Args:
@@ -81,19 +79,42 @@ class Roster:
         """
         return dataclasses.replace(
             self,
-            intakes=[*self.intakes, round],
-            members=self.members | dict.fromkeys(fingerprints, len(self.intakes)),
+            enrolments=[*self.enrolments, round],
+            members=self.members | dict.fromkeys(fingerprints, len(self.enrolments)),
             fingerprints=self.fingerprints | fingerprints,
         )
 
     def to_json(self) -> dict[str, Any]:
-        """The roster under its stored keys."""
-        fields = {key: one for key, one in vars(self).items() if one or key != "growth"}
-        del fields["left"]
-        return {_ERASURES if key == "erasures" else key: one for key, one in fields.items()}
+        """The membership under its stored keys."""
+        stored = {
+            "intakes": self.enrolments,
+            "members": self.members,
+            "fingerprints": self.fingerprints,
+            "unknown": self.unknown,
+            "passed_over": self.passed_over,
+            "strikes": self.erasures,
+        }
+        return stored | ({"growth": self.growth} if self.growth else {})
 
-    def without(self, leavers: list[str]) -> "Roster":
-        """The roster after these clients have left."""
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], left: frozenset[str]) -> "Membership":
+        """Undoes `to_json`.
+
+        Args:
+            stored: The manifest's `roster`.
+            left: The clients that the ledger has forgotten.
+        """
+        keys = ("intakes", "members", "fingerprints", "unknown", "passed_over")
+        fields: list[Any] = [stored[key] for key in keys]
+        fields += [[Erasure(*one) for one in stored["strikes"]], stored.get("growth", {}), left]
+        return cls(*fields)
+
+    def without(self, leavers: list[str]) -> "Membership":
+        """Gives the membership after some clients have left.
+
+        Args:
+            leavers: Their ids.
+        """
         gone = set(leavers)
         return dataclasses.replace(
             self,
@@ -109,13 +130,13 @@ class Manifest:
 
     Attributes:
         config: The options of training.
-        roster: Who is in the run.
+        membership: Who is in the run.
         checkpoint: The training state, with the encoder that it was trained under.
         round: The number of rounds done.
         partition: The rows of synthetic clients.
         history: The stored rounds, oldest first.
         history_start: The first round that no purge has taken.
-        guards: Each guard piece, by the number of its request as text.
+        guards: Each guard, by the number of its request as text.
         snapshots: The checkpoint from just before each request, likewise.
         references: The models that the last audit trained, by a hash of what they trained on.
         metrics: The JSON Lines of which `metrics.jsonl` is a copy.
@@ -131,7 +152,7 @@ class Manifest:
     """
 
     config: Config
-    roster: Roster
+    membership: Membership
     checkpoint: File
     round: int = 0
     partition: File | None = None
@@ -156,15 +177,19 @@ class Manifest:
         return dataclasses.replace(self, **changes)
 
     def with_erasures(self, erasures: list[Erasure]) -> "Manifest":
-        """A copy whose roster has these erasures."""
-        return self.replace(roster=dataclasses.replace(self.roster, erasures=erasures))
+        """Gives a copy whose membership has other erasures.
+
+        Args:
+            erasures: All the erasures, oldest first.
+        """
+        return self.replace(membership=dataclasses.replace(self.membership, erasures=erasures))
 
     @property
     def format(self) -> int:
         """The oldest format that holds this run. A release that reads data otherwise refuses it."""
         if self.encoder_is_public or any(entry.get("masked") for entry in self.ledger):
             return 3
-        return 2 if self.reading > 1 or self.roster.growth else 1
+        return 2 if self.reading > 1 or self.membership.growth else 1
 
     @property
     def forgotten(self) -> list[str]:
@@ -172,11 +197,15 @@ class Manifest:
         return [name for entry in self.ledger for name in entry["clients"]]
 
     def guard_expiry(self, request: str) -> int | None:
-        """The round from which a request's guard no longer acts, if there is one."""
+        """Gives the round from which a guard no longer acts, or `None` if it always will.
+
+        Args:
+            request: The number of the guard's request, as text.
+        """
         return self.ledger[int(request) - 1]["guard"].get("until")
 
     def without_expired_guards(self) -> "Manifest":
-        """The manifest that no longer names them, so that they are deleted."""
+        """Gives a copy that no longer names expired guards, so that a commit deletes them."""
         ends = {number: self.guard_expiry(number) or self.round + 1 for number in self.guards}
         return self.replace(guards={n: f for n, f in self.guards.items() if self.round < ends[n]})
 
@@ -188,7 +217,8 @@ class Manifest:
 
     def to_json(self) -> str:
         """The content of `run.json`."""
-        fields = vars(self) | {"config": self.config.options(), "roster": self.roster.to_json()}
+        fields = vars(self) | {"config": self.config.options(), "roster": self.membership.to_json()}
+        del fields["membership"]
         sealed = {"format": self.format, "checksum": checksum(fields)} | fields
         return json.dumps(sealed, indent=1, allow_nan=False)
 
@@ -199,7 +229,8 @@ class Manifest:
         Args:
             stored: The content of `run.json`, without its format and its checksum.
         """
-        fields = {field.name: stored[field.name] for field in dataclasses.fields(cls)}
+        names = {field.name for field in dataclasses.fields(cls)} - {"membership"}
+        fields = {name: stored[name] for name in names}
         for key in ("checkpoint", "partition", "metrics", "start"):
             fields[key] = stored[key] and File(*stored[key])
         for key in ("guards", "snapshots", "references"):
@@ -207,10 +238,8 @@ class Manifest:
         fields["history"] = tuple(Chunk(File(*file), *span) for file, *span in stored["history"])
         fields["ledger"] = tuple(stored["ledger"])
         fields["config"] = Config.from_options(stored["config"])
-        roster = dict(stored["roster"])
-        erasures = [Erasure(*one) for one in roster.pop(_ERASURES)]
         left = frozenset(name for entry in stored["ledger"] for name in entry["clients"])
-        fields["roster"] = Roster(erasures=erasures, left=left, **roster)
+        fields["membership"] = Membership.from_json(stored["roster"], left)
         return cls(**fields)
 
 

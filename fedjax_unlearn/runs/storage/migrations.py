@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fedjax_unlearn._internal import accounting
-from fedjax_unlearn.runs.storage import spending
+from fedjax_unlearn.runs.storage.ledger import rounds_spent
 from fedjax_unlearn.runs.storage.manifest import Manifest
 
 _OLD_VALUES = {
@@ -43,13 +43,17 @@ def upgraded(stored: dict[str, Any], folder: Path) -> Manifest:
     return manifest.replace(extra_delta=_delta_of_cut_tails(manifest, folder))
 
 
-def without_advice(why: str) -> str:
-    """Takes out the advice of an error, which release 220a45f kept in an entry's reason.
+def without_advice(manifest: Manifest) -> Manifest:
+    """Takes out of each entry's `why` the advice of an error, which release 220a45f kept there.
 
     Args:
-        why: The entry's `why`.
+        manifest: The run that is being purged.
     """
-    return re.sub(r"\. Point `dataset` .*|`", "", why).rstrip(".") + "."
+    entries = [dict(entry) for entry in manifest.ledger]
+    for entry in entries:
+        if entry.get("why"):
+            entry["why"] = re.sub(r"\. Point `dataset` .*|`", "", entry["why"]).rstrip(".") + "."
+    return manifest.replace(ledger=tuple(entries))
 
 
 def _entry(entry: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,6 +76,4 @@ def _delta_of_cut_tails(manifest: Manifest, folder: Path) -> float:
         return 0.0
     # Noise cannot be compressed, so each parameter takes over two bytes of the checkpoint.
     size = sum(path.stat().st_size for path in (folder / manifest.checkpoint.path).rglob("*"))
-    return accounting.cut_tail_delta(
-        len(spending.rounds_spent(manifest).populations), noise, size // 2
-    )
+    return accounting.cut_tail_delta(len(rounds_spent(manifest).populations), noise, size // 2)

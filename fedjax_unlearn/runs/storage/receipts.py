@@ -10,7 +10,7 @@ from typing import Any
 from fedjax_unlearn import __version__
 from fedjax_unlearn._internal.errors import InputError, in_order
 from fedjax_unlearn.audit import receipts as pages
-from fedjax_unlearn.runs.storage import ledger, spending
+from fedjax_unlearn.runs.storage import ledger
 from fedjax_unlearn.runs.storage import manifest as manifests
 from fedjax_unlearn.runs.storage.manifest import File, Manifest
 from fedjax_unlearn.runs.storage.store import REPORTS, TENSORBOARD, Store
@@ -45,9 +45,10 @@ class Inventory:
     """
 
     def __init__(self, store: Store, manifest: Manifest) -> None:
-        self._store, self._manifest = store, manifest
+        self._store = store
+        self._manifest = manifest
         self._exact = [entry["request"] for entry in manifest.ledger if entry["exact"]]
-        self._hashed = {one.request for one in manifest.roster.erasures if one.rows}
+        self._hashed = {one.request for one in manifest.membership.erasures if one.rows}
         self._numbers = sorted(map(int, manifest.snapshots))
         snapshots = [manifest.snapshots[str(number)] for number in self._numbers]
         self._snapshots = [file.path for file in snapshots]
@@ -76,12 +77,20 @@ class Inventory:
             self._measured[key] = [file.path for file in found], sum(map(store.size_of, found))
 
     def exact_from(self, request: int) -> int | None:
-        """The first retraining from this request on."""
+        """Finds the first retraining from a request on, if there has been one.
+
+        Args:
+            request: The request's number.
+        """
         at = bisect.bisect_left(self._exact, request)
         return self._exact[at] if at < len(self._exact) else None
 
     def of_request(self, request: int) -> list[Item]:
-        """What derives from the clients of one request."""
+        """Lists the files that derive from the clients of one request.
+
+        Args:
+            request: The request's number.
+        """
         return [
             item | {"paths": _few(item["paths"])} for item in self._items(request, _MOST_PATHS + 1)
         ]
@@ -101,7 +110,8 @@ class Inventory:
         ]
 
     def _items(self, request: int, most_snapshots: int | None) -> Iterator[Item]:
-        manifest, exact_from = self._manifest, self.exact_from(request)
+        manifest = self._manifest
+        exact_from = self.exact_from(request)
         entry = manifest.ledger[request - 1]
         count = bisect.bisect_right(self._numbers, exact_from or len(manifest.ledger))
         # An audit that reads a cleared request's rows again takes that mark away.
@@ -139,7 +149,11 @@ def _few(paths: Sequence[str]) -> list[str]:
 
 @contextlib.contextmanager
 def dating(store: Store) -> Iterator[None]:
-    """Around a writer's step that deletes: notes the time for requests of which nothing is left."""
+    """Surrounds a step that deletes files, and dates the requests of which nothing is left.
+
+    Args:
+        store: The run's folder.
+    """
     manifest = store.manifest()
     before = Inventory(store, manifest)
     pending = [
@@ -149,7 +163,8 @@ def dating(store: Store) -> Iterator[None]:
     ]
     yield
     manifest = store.manifest()
-    after, cleared = Inventory(store, manifest), {"cleared": ledger.now()}
+    after = Inventory(store, manifest)
+    cleared = {"cleared": ledger.now()}
     done = {request for request in pending if not after.of_request(request)}
     if done:
         entries = (one | cleared if one["request"] in done else one for one in manifest.ledger)
@@ -157,23 +172,33 @@ def dating(store: Store) -> Iterator[None]:
 
 
 def status(manifest: Manifest) -> dict[str, Any]:
-    """The JSON of the `status` command."""
+    """Returns the JSON of the `status` command.
+
+    Args:
+        manifest: The run as it is stored.
+    """
     return {
         "round": manifest.round,
-        "clients": in_order(manifest.roster.members),
-        "unknown": in_order(manifest.roster.unknown),
+        "clients": in_order(manifest.membership.members),
+        "unknown": in_order(manifest.membership.unknown),
         "forgotten": manifest.forgotten,
         "requests": len(manifest.ledger),
         "stored_rounds": sum(chunk.stop - chunk.start for chunk in manifest.history),
         "format": manifest.format,
         "machines": manifest.machines,
         "config": manifest.config.options(),
-    } | spending.privacy(manifest)
+    } | ledger.privacy(manifest)
 
 
 def receipt(store: Store, manifest: Manifest) -> dict[str, Any]:
-    """Every request, with the retraining that has made it exact since, and what remains."""
-    inventory, requests = Inventory(store, manifest), list[dict[str, Any]]()
+    """Lists every request, with the retraining that has made it exact since, and what remains.
+
+    Args:
+        store: The run's folder.
+        manifest: The run as it is stored.
+    """
+    inventory = Inventory(store, manifest)
+    requests = list[dict[str, Any]]()
     for entry in manifest.ledger:
         made_exact_by = None if entry["exact"] else inventory.exact_from(entry["request"])
         facts = {"made_exact_by": made_exact_by, "remains": inventory.of_request(entry["request"])}
@@ -185,17 +210,29 @@ def receipt(store: Store, manifest: Manifest) -> dict[str, Any]:
 
 
 def training_facts(manifest: Manifest) -> dict[str, Any]:
-    """What bears on any removal: the `privacy` spent, and whether the model was `pretrained`."""
+    """Gives what bears on any removal: the `privacy` spent, and whether it was `pretrained`.
+
+    Args:
+        manifest: The run as it is stored.
+    """
     is_pretrained = manifest.start or manifest.config.train.pretrained
-    return spending.privacy(manifest) | ({"pretrained": True} if is_pretrained else {})
+    return ledger.privacy(manifest) | ({"pretrained": True} if is_pretrained else {})
 
 
 def personal_receipt(store: Store, manifest: Manifest, client: str) -> dict[str, Any]:
-    """What the ledger says of one client. It names no other."""
+    """Gives what the ledger says of one client, and names no other client.
+
+    Args:
+        store: The run's folder.
+        manifest: The run as it is stored.
+        client: A client's id.
+    """
     everyone = receipt(store, manifest)["requests"]
     requests = [one for one in everyone if client in ledger.clients_of(one)]
     if not requests:
-        cause = "is still in training" if client in manifest.roster.members else "is in no request"
+        cause = (
+            "is still in training" if client in manifest.membership.members else "is in no request"
+        )
         raise InputError(f'Client {client!r} {cause}. "receipt" alone lists the requests.')
     last = requests[-1]
     exact_by = last["request"] if last["exact"] else last["made_exact_by"]

@@ -9,7 +9,6 @@ import contextlib
 import fcntl
 import hashlib
 import json
-import logging
 import operator
 import os
 import re
@@ -26,15 +25,15 @@ from fedjax_unlearn.runs.storage import manifest as manifests
 from fedjax_unlearn.runs.storage import migrations
 from fedjax_unlearn.runs.storage.manifest import File, Manifest
 
-log = logging.getLogger(__name__)
-
-METRICS, TENSORBOARD = "metrics.jsonl", "tensorboard"
+METRICS = "metrics.jsonl"
+TENSORBOARD = "tensorboard"
 FOLDERS = ("checkpoints", "history", "guards", "references", "partition", "metrics", "staging")
 # Written beside a run for people to look at, from models that the leavers helped to train.
 REPORTS = ("stages.png", "report.html", "report.json", "report.csv", "report.tex")
 # The names that `_new_path` gives.
 _OUR_NAME = re.compile(r"(\d+|start|selftest|rows|lines|run|metrics)-[0-9a-f]{8}(\.\w+)?")
-_LOCK, _HEARTBEAT = "run.lock", f"run{locks.HEARTBEAT}"
+_LOCK = "run.lock"
+_HEARTBEAT = f"run{locks.HEARTBEAT}"
 # Twice as long as NFS, by default, remembers what a folder held.
 _LAG_SECONDS = 120.0
 _RESTORE = "Restore it from a copy."
@@ -45,7 +44,12 @@ _LITTER = (".DS_Store", "._", "Thumbs.db", "desktop.ini", ".directory")
 
 
 class Store:
-    """Reads and writes the files of one run. Unless it is `private`, a job's processes share it."""
+    """Reads and writes the files of one run.
+
+    Args:
+        folder: The run's folder.
+        private: Whether only this process uses the folder, and not all the processes of a job.
+    """
 
     def __init__(self, folder: Path, private: bool = False) -> None:
         self.folder = files.local_path(folder, "workdir")
@@ -83,8 +87,13 @@ class Store:
 
     @contextlib.contextmanager
     def writing(self, *, starting: bool = False) -> Iterator[None]:
-        """Holds the run's lock, and leaves no file behind that the manifest does not name."""
-        lock, outer = locks.Lock(self.folder / _LOCK), self._lock
+        """Holds the run's lock, and leaves no file behind that the manifest does not name.
+
+        Args:
+            starting: Whether the folder is to hold a new run.
+        """
+        lock = locks.Lock(self.folder / _LOCK)
+        outer = self._lock
         try:
             self._in_step(lambda: self._begin(lock, starting))
             yield
@@ -98,7 +107,13 @@ class Store:
             lock.release()
 
     def write(self, folder: str, name: str, write_fn: Callable[[Path], object]) -> File:
-        """Has a new file or folder written, flushes it, and returns its entry for the manifest."""
+        """Writes a new file or folder, flushes it, and returns its entry for the manifest.
+
+        Args:
+            folder: One of `FOLDERS`.
+            name: The start of the new name, with any suffix.
+            write_fn: Writes to the path that it is given.
+        """
 
         def seal() -> File:
             path = self._new_path(folder, name)
@@ -110,47 +125,35 @@ class Store:
         return File(*self._once(seal))
 
     def checked(self, file: File, remedy: str = _RESTORE) -> Path:
-        """The path of a file of the run, once its content is known to be as written."""
+        """Gives the path of a file, once its content is known to be as written.
+
+        Args:
+            file: The manifest's entry for the file.
+            remedy: What the error advises otherwise.
+        """
         path = self._visible(file)
         _require_sound(path, _digest(path) if path.exists() else None, file, remedy)
         return path
 
     def read(self, file: File, remedy: str = _RESTORE) -> bytes:
-        """The content of a file of the run, once it is known to be as written."""
+        """Reads a file, and refuses if its content is not as written.
+
+        Args:
+            file: The manifest's entry for the file.
+            remedy: What the error advises.
+        """
         path = self._visible(file)
         content = path.read_bytes() if path.is_file() else b""
         digest = hashlib.sha256(content).hexdigest() if path.is_file() else None
         _require_sound(path, digest, file, remedy)
         return content
 
-    def latest_metrics(self, manifest: Manifest) -> dict[str, dict[str, Any]]:
-        """The measures of each group in the last round; none if a request has come since."""
-        if manifest.metrics is None or any(
-            entry["round"] == manifest.round and not entry["exact"]
-            for entry in manifest.ledger[-1:]
-        ):
-            return {}
-        lines = self.metrics_lines(manifest.metrics)
-        return {line.pop("group"): line for line in lines if line.pop("round") == manifest.round}
-
-    def metrics_lines(self, file: File) -> list[dict[str, Any]]:
-        """The lines of a log. It is only for people to read, so damage is no error."""
-        path = self.folder / file.path
-        if not self.is_sound(file):
-            path = self.folder / METRICS if self.is_sound(file._replace(path=METRICS)) else path
-        content = path.read_bytes() if path.is_file() else b""
-        if hashlib.sha256(content).hexdigest() != file.sha256:
-            log.warning(f"The log of metrics, {path}, is damaged. Only its whole lines are kept.")
-        lines = []
-        for text in content.splitlines():
-            with contextlib.suppress(ValueError, TypeError):
-                line = json.loads(text)
-                if isinstance(line, dict) and {"round", "group"} <= line.keys():
-                    lines.append(line)
-        return lines
-
     def leftovers(self, manifest: Manifest | None) -> list[Path]:
-        """What the manifest does not name: files of a step that was killed, or is under way."""
+        """Lists the files of a step that was killed or is under way, which no manifest names.
+
+        Args:
+            manifest: The run as it is stored, or `None` before its first commit.
+        """
         kept = {self.folder / file.path for file in manifest.files()} if manifest else set()
         found = [path for path in self._in_folders() if _OUR_NAME.fullmatch(path.name)]
         found += [self.folder / METRICS] if manifest and self._view_is_stale(manifest) else []
@@ -166,8 +169,13 @@ class Store:
         return sorted(file for path in found for file in files_in(path))
 
     def reserves(self, path: Path) -> bool:
-        """Whether a file at this path would replace one of the run's, or lie among them."""
-        folder, path = self.folder.resolve(), path.resolve()
+        """Whether a new file would replace one of the run's files, or lie among them.
+
+        Args:
+            path: The new file.
+        """
+        folder = self.folder.resolve()
+        path = path.resolve()
         ours = {manifests.NAME, METRICS, TENSORBOARD, *FOLDERS, *REPORTS}
         return folder in path.parents and path.relative_to(folder).parts[0] in ours
 
@@ -179,7 +187,8 @@ class Store:
         """Deletes a run that has done nothing yet, so that another can start in its folder."""
 
         def clear() -> None:
-            if not (manifest := self.manifest()).round and not manifest.ledger:
+            manifest = self.manifest()
+            if not manifest.round and not manifest.ledger:
                 (self.folder / STARTING).touch()
                 for name in (manifests.NAME, *FOLDERS, STARTING):
                     delete(self.folder / name)
@@ -188,11 +197,19 @@ class Store:
             self._in_step(clear)
 
     def is_sound(self, file: File) -> bool:
-        """Whether a file of the run is there, and as written."""
+        """Whether a file of the run is there, and as written.
+
+        Args:
+            file: The manifest's entry for the file.
+        """
         return _digest(self.folder / file.path) == file.sha256
 
     def size_of(self, file: File) -> int:
-        """The bytes of a file or folder of the run."""
+        """Counts the bytes of a file or folder of the run.
+
+        Args:
+            file: The manifest's entry for the file.
+        """
         size = 0
         with contextlib.suppress(FileNotFoundError):  # A writer may be moving a leftover.
             for path in files_in(self.folder / file.path):
@@ -200,7 +217,11 @@ class Store:
         return size
 
     def commit(self, manifest: Manifest) -> None:
-        """Makes a step count, and deletes the files that it outdated."""
+        """Makes a step count, and deletes the files that it outdated.
+
+        Args:
+            manifest: The run after the step.
+        """
 
         def replace() -> None:
             self._replace(manifests.NAME, manifest.to_json().encode())
@@ -276,7 +297,8 @@ class Store:
             file = manifest.metrics
             if file and not self.is_sound(file._replace(path=METRICS)) and self.is_sound(file):
                 self._replace(METRICS, self.read(file))
-        if leftovers := self.leftovers(manifest):
+        leftovers = self.leftovers(manifest)
+        if leftovers:
             with self._folder_lock(fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB)) as is_free:
                 for path in leftovers if is_free else ():
                     delete(path)
@@ -309,7 +331,11 @@ class Store:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Reads a run's manifest, or says why the folder is no run that this version can open."""
+    """Reads a run's manifest, or says why the folder is no run that this version can open.
+
+    Args:
+        folder: The run's folder.
+    """
     path = folder / manifests.NAME
     if not path.is_file():
         raise InputError(f'{folder} is not a run: it has no {path.name}. Start one with "train".')
@@ -332,7 +358,11 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def delete(path: Path) -> None:
-    """Deletes a file or a folder, if it is there."""
+    """Deletes a file or a folder.
+
+    Args:
+        path: It need not exist.
+    """
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -365,7 +395,11 @@ def _is_litter(path: Path) -> bool:
 
 
 def files_in(path: Path) -> list[Path]:
-    """The file at `path`, or those under it, but for what file browsers leave."""
+    """Lists files, apart from those that file browsers leave.
+
+    Args:
+        path: A file, or a folder to search.
+    """
     return [
         one for one in (path, *sorted(path.rglob("*"))) if one.is_file() and not _is_litter(one)
     ]

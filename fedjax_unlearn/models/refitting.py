@@ -8,35 +8,43 @@ inputs are an affine map of the old one's, so the first layer can absorb the dif
 
 Likewise the last layer absorbs a regression's new mean and scale, and tables lose some rows. Which
 leaves are those layers is found by trying each pair that has the right shapes, so a user's own
-model works too.
+model works too. What differs between kinds of data is asked of the new `kinds.Encoder`.
 """
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from fedjax_unlearn._internal import trees
-from fedjax_unlearn.data.dataset import Examples
 from fedjax_unlearn.federated import ServerState
 from fedjax_unlearn.federated.backend import Refit
 from fedjax_unlearn.federated.model import evaluate
 from fedjax_unlearn.federated.records import ClientUpdates, RoundRecord
-from fedjax_unlearn.kinds.encoder import Affine, Encoder, Picks
 
 # A conversion that moves the outputs by more than this share of their spread would be damage.
 _MOST_ERROR = 0.25
 Leaves = dict[str, np.ndarray]
+Shapes = Mapping[str, tuple[int, ...]]
+Picks = dict[str, tuple[int, np.ndarray]]
+"""By a parameter's path: an axis, and the old position of each entry that stays, or -1 for zero."""
+
+
+class Affine(NamedTuple):
+    """An old encoder's inputs in terms of a new encoder's: `old = new @ matrix + offset`."""
+
+    matrix: Any
+    offset: np.ndarray
 
 
 class Fitted(NamedTuple):
-    """The retained `members` under one encoder, and some `examples` as it encodes them."""
+    """A backend of the retained clients, with its `encoder`; and some examples, encoded by it."""
 
-    members: Any
-    examples: Examples
+    backend: Any
+    examples: tuple[Any, np.ndarray]
 
 
 class _Layer(NamedTuple):
@@ -71,9 +79,11 @@ class _Fold(NamedTuple):
             kernel = new[self.first.kernel].astype(np.float64)
             matrix, offset = self.inputs
             if kernel.ndim > 2:  # A convolution, on images that are scaled as a whole.
-                folded, shift = matrix[0, 0] * kernel, offset[0] * kernel.sum((0, 1, 2))
+                folded = matrix[0, 0] * kernel
+                shift = offset[0] * kernel.sum((0, 1, 2))
             else:
-                folded, shift = matrix @ kernel, offset @ kernel
+                folded = matrix @ kernel
+                shift = offset @ kernel
             new[self.first.kernel] = folded
             if self.first.bias is not None:
                 new[self.first.bias] = new[self.first.bias] + shift
@@ -151,7 +161,7 @@ class _Fold(NamedTuple):
         return ClientUpdates(values, rows)
 
 
-def carry_over(old: Fitted, new: Fitted, state: ServerState, raw: Examples) -> Refit | None:
+def carry_over(old: Fitted, new: Fitted, state: ServerState, raw: Any) -> Refit | None:
     """The conversion that best keeps the outputs, or `None` if the model's layers allow none.
 
     Args:
@@ -160,10 +170,10 @@ def carry_over(old: Fitted, new: Fitted, state: ServerState, raw: Examples) -> R
         state: A state of the old model.
         raw: The examples of `old` and `new` before they were encoded.
     """
-    before: Encoder = old.members.encoder
-    after: Encoder = new.members.encoder
+    before = old.backend.encoder
+    after = new.backend.encoder
     leaves = trees.flatten(jax.device_get(state.params))
-    like = jax.eval_shape(new.members.model.init_fn, jax.random.key(0))
+    like = jax.eval_shape(new.backend.model.init_fn, jax.random.key(0))
     shapes = {path: leaf.shape for path, leaf in trees.flatten(like).items()}
     if leaves.keys() != shapes.keys() or before.task != after.task:
         return None
@@ -175,10 +185,10 @@ def carry_over(old: Fitted, new: Fitted, state: ServerState, raw: Examples) -> R
         return None  # A selector has an entry for each input and class.
     outputs = before.scale / after.scale, (before.mean - after.mean) / after.scale
     if not picks and not inputs and outputs == (1, 0):
-        return Refit(new.members)
+        return Refit(new.backend)
 
     def outputs_of(one: Fitted, params: trees.PyTree) -> np.ndarray:
-        return evaluate(one.members.model, params, state.stats, *one.examples)[0]
+        return evaluate(one.backend.model, params, state.stats, *one.examples)[0]
 
     wanted = after.kept_outputs(before, outputs_of(old, state.params))
     first_layers = _first_layers(leaves, inputs) if inputs else [_Layer()]
@@ -195,7 +205,18 @@ def carry_over(old: Fitted, new: Fitted, state: ServerState, raw: Examples) -> R
         return None
     error, fold = min(tried, key=lambda one: one[0])
     is_exact = after.refits_exactly and outputs[0] == 1
-    return Refit(new.members, fold.state, lambda record: fold.record(record, is_exact), error)
+    return Refit(new.backend, fold.state, lambda record: fold.record(record, is_exact), error)
+
+
+def positions(old: Sequence[Any], new: Sequence[Any]) -> np.ndarray:
+    """Finds each new value among the old values, as `[len(new)]` positions or -1.
+
+    Args:
+        old: The values to search.
+        new: The values to find.
+    """
+    known = {value: at for at, value in enumerate(old)}
+    return np.array([known.get(value, -1) for value in new], int)
 
 
 def _first_layers(leaves: Leaves, inputs: Affine) -> Iterator[_Layer]:
