@@ -143,6 +143,7 @@ def test_a_folder_is_pinned_and_no_pickle_is_read(tiny):
         opened(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.download
 def test_distilgpt2_counts_on():
     try:

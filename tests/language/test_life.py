@@ -20,6 +20,7 @@ OPTIONS = {"dataset": TABLE, "client_column": "who", "prompt_column": "q", "text
 OPTIONS |= {"batch_size": 2, "eval_every": 0}
 
 
+@pytest.mark.slow
 def test_what_was_learnt_by_heart_is_forgotten(tiny, tmp_path, capsys):
     options = OPTIONS | {"model": f"hf:{tiny('llama')[0]}", "client_optimizer": "sgd"}
     options |= {"client_lr": 0.1, "server_optimizer": "adam", "server_lr": 0.03, "rounds": 80}

@@ -49,6 +49,7 @@ def test_a_table_model(tmp_path):
     assert Exported(folder).classes == ["no", "yes"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["cnn", "examples.own_models:linen"])
 def test_an_image_model_and_one_with_statistics(tmp_path, model):
     rng, shape = np.random.default_rng(0), (8, 8, 1) if model == "cnn" else (5,)
@@ -62,6 +63,7 @@ def test_an_image_model_and_one_with_statistics(tmp_path, model):
         served.recommend("a")
 
 
+@pytest.mark.slow
 def test_a_recommender(tmp_path):
     data = samples.save_ratings(tmp_path / "ratings", range(1, 5))
     run = Run.create(tmp_path / "run", dataset=data, eval_every=0)

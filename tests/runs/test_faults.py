@@ -50,7 +50,10 @@ def summary(folder):
     }
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize(
+    "name",
+    [name if name == "purge" else pytest.param(name, marks=pytest.mark.slow) for name in COMMANDS],
+)
 def test_sigkill_leaves_a_whole_run_and_the_same_command_finishes(run, tmp_path, name):
     if name == "purge":
         run.forget(["a"], guard="ogd")

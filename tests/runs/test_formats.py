@@ -14,6 +14,7 @@ from tests import samples
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
+@pytest.mark.slow
 def test_format_1_opens_continues_and_forgets(tmp_path, monkeypatch):
     """The run has four rounds on the clients a to e, of which a was forgotten after two."""
     run = Run.open(shutil.copytree(FIXTURES / "format-1" / "run", tmp_path / "run"))
@@ -38,7 +39,9 @@ def test_format_1_opens_continues_and_forgets(tmp_path, monkeypatch):
     samples.assert_same_model(run, samples.train(tmp_path / "fresh", data, 7, **options))
 
 
-@pytest.mark.parametrize("name", ["guarded", "flrd", "table", "ratings"])
+@pytest.mark.parametrize(
+    "name", ["guarded", pytest.param("flrd", marks=pytest.mark.slow), "table", "ratings"]
+)
 def test_format_1_predicts_trains_and_forgets_as_its_release_did(tmp_path, name):
     """Runs with a guard and momentum, with FLRD and a full history, on a table, and on ratings."""
     folder = shutil.copytree(FIXTURES / f"format-1-{name}", tmp_path / name)

@@ -44,6 +44,7 @@ def result_of(processes):
     return json.loads(first)
 
 
+@pytest.mark.slow
 def test_two_processes_match_one_through_a_kill_a_removal_and_an_audit(run, tmp_path, start):
     folder = tmp_path / "two"
     workdir, manifest = f"--workdir={folder}", folder / "run.json"

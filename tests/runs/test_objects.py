@@ -26,6 +26,7 @@ def test_arrays_and_a_module_give_the_run_of_a_file_and_a_name(run, tmp_path, ca
     samples.assert_same_model(again, run)
 
 
+@pytest.mark.slow
 def test_a_data_frame_is_read_as_its_file_is(tmp_path):
     x, y = samples.rows_of("a")
     frame = pd.DataFrame({"x": x[:, 0], "kind": np.where(x[:, 1] > 0, "big", None), "y": y})

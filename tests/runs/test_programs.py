@@ -78,6 +78,7 @@ def test_the_search_finds_a_constant(holding):
     assert len(holding(SCALE)) == len(holding(MEAN)) == 1
 
 
+@pytest.mark.slow
 def test_no_method_or_guard_compiles_in_the_labels_mean_or_scale(holding, monkeypatch):
     trained = samples.trained(scaled_federation(), 3, "full")
     requests = [(name, {}) for name in methods.METHODS if name not in ("fedquit", "fedosd")]
@@ -91,6 +92,7 @@ def test_no_method_or_guard_compiles_in_the_labels_mean_or_scale(holding, monkey
     assert not holding(MEAN, SCALE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("selection", ["flrd", "small_loss:0.2"])
 def test_a_run_with_a_selector_compiles_in_no_statistic_of_its_labels(holding, tmp_path, selection):
     rows = {name: samples.rows_of(name, regression=True) for name in "abcd"}
@@ -109,6 +111,7 @@ def fitted_by(run):
     return [*values.tolist(), *(float(f"{value:.9g}") for value in values)]
 
 
+@pytest.mark.slow
 def test_no_program_holds_a_vocabulary_or_starting_weights(holding):
     values = {"user": ["u"], "item": ["rare"], "genres": ["odd"], "title": ["gem"]}
     for patterns in ((), ("towers/item/*",)):
@@ -151,6 +154,7 @@ def test_another_mean_and_scale_need_no_new_program(compiled):
     assert not compiled
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "most"),
     [
@@ -176,6 +180,7 @@ def test_requests_of_ragged_clients_share_their_programs(compiled, options, most
     assert len(compiled) <= most
 
 
+@pytest.mark.slow
 @needs_maps
 def test_a_run_whose_model_shrinks_at_each_request_keeps_its_maps_level(tmp_path):
     owners = np.repeat(list("abcdefghi"), np.arange(8, 17))

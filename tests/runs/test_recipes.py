@@ -28,6 +28,7 @@ def data(tmp_path):
     return samples.save_clients(tmp_path / "data.npz", "abcdef")
 
 
+@pytest.mark.slow
 def test_parts_equal_the_whole_and_retraining_is_exact(run, data, tmp_path, caplog):
     start = run.export(tmp_path / "start.npz")
     options = SCHEDULED | {"init_from": tmp_path / "start.npz", "schedule_rounds": 6}
@@ -71,6 +72,7 @@ def test_the_horizon_is_that_of_the_first_command(data, tmp_path):
     assert run.status()["config"]["schedule_rounds"] == 9
 
 
+@pytest.mark.slow
 def test_freezing_nine_tenths_shrinks_the_history_about_tenfold(tmp_path):
     rng, sizes = np.random.default_rng(0), []
     rows = {name: (rng.normal(size=(10, 90)), np.arange(10)) for name in "ab"}
@@ -103,6 +105,7 @@ def test_starting_weights_must_fit_but_for_the_head(run, data, tmp_path, caplog)
     assert found["Dense_1/kernel"].shape == (16, 1) and "start afresh" in caplog.text
 
 
+@pytest.mark.slow
 def test_epsilon_counts_every_round_that_read_a_clients_data(data, tmp_path):
     def spent(**rounds):
         counts = [{"five": 5, "six": 6}[name] for name, n in rounds.items() for _ in range(n)]
@@ -135,6 +138,7 @@ def test_a_compact_sum_keeps_its_small_values_and_loses_no_more_when_packed_agai
     np.testing.assert_allclose(twice["totals/updates/w"], once["totals/updates/w"], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_compact_history_is_a_third_the_size_and_removes_as_well(tmp_path):
     data = samples.save_clients(tmp_path / "data.npz", "abcdefghij")
     whole, small = (

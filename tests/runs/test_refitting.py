@@ -64,6 +64,7 @@ def test_arrays_lose_their_scales(tmp_path):
     assert encoder_of(run)["mean"] == pytest.approx(np.mean([rows[0][1], rows[1][1]]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("history", ["replay", "full"])
 def test_ratings_lose_the_leavers_items_and_replay_to_the_stored_norms(tmp_path, history):
     data = samples.save_ratings(tmp_path / "data", range(1, 6))

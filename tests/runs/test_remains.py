@@ -79,6 +79,7 @@ def play(step, run, table, data):
     return table
 
 
+@pytest.mark.slow
 @settings(max_examples=5, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(*[st.lists(st.sampled_from(STEPS), max_size=3)] * 2, st.sampled_from(METHODS))
 @example(["class", "rows"], ["audit", "export"], "retrain")

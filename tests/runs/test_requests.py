@@ -23,6 +23,7 @@ def test_a_dry_run_predicts_the_model_and_changes_nothing(run):
     assert run.forget(["a"], "residual")["hash_after"] == dry["hash_after"] != dry["hash_before"]
 
 
+@pytest.mark.slow
 def test_guards_add_up_and_hold_later_corrections_too(run, tmp_path):
     def change_by(step):
         before = flat(run.export())

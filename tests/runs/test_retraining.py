@@ -9,6 +9,7 @@ from tests import samples
 pytestmark = pytest.mark.usefixtures("optimized")
 
 
+@pytest.mark.slow
 def test_with_partial_participation_earlier_removals_and_a_class_of_its_own(tmp_path):
     x, y = samples.rows_of("b")
     data = samples.save_clients(tmp_path / "all.npz", "abcdef", changed={"b": (x, 0 * y - 7)})
@@ -30,6 +31,7 @@ def test_with_partial_participation_earlier_removals_and_a_class_of_its_own(tmp_
     samples.assert_same_model(run, fresh)
 
 
+@pytest.mark.slow
 def test_for_a_user_with_an_item_of_its_own(tmp_path):
     def train(name, users):
         options = {"num_clients": None, "num_unknown": 0, "test_fraction": 0.0, "eval_every": 0}

@@ -23,6 +23,7 @@ def data(tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_selection_resumes_scores_and_forgets(tmp_path, data):
     run = samples.train(tmp_path / "run", data, 12, selection="flrd")
     parts = samples.train(tmp_path / "parts", data, 5, selection="flrd")

@@ -19,7 +19,10 @@ def assert_close(one, other, atol):
 
 @pytest.mark.parametrize(
     "options",
-    [{"clients_per_round": 3, "chunk_size": 2}, {"selection": "flrd", "clients_per_round": 4}],
+    [
+        {"clients_per_round": 3, "chunk_size": 2},
+        pytest.param({"selection": "flrd", "clients_per_round": 4}, marks=pytest.mark.slow),
+    ],
 )
 def test_streaming_from_a_memory_map_changes_only_rounding(tmp_path, monkeypatch, options):
     data = samples.save_clients(tmp_path / "data.npz", "abcdef")

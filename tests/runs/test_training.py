@@ -73,7 +73,12 @@ def test_earlier_models_can_be_exported(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("factory", "regression"), [("linen", False), ("modern", True), ("plain", False)]
+    ("factory", "regression"),
+    [
+        pytest.param("linen", False, marks=pytest.mark.slow),
+        pytest.param("modern", True, marks=pytest.mark.slow),
+        ("plain", False),
+    ],
 )
 def test_own_models_train_forget_and_predict(tmp_path, factory, regression):
     data = samples.save_clients(tmp_path / "data.npz", "abcdef", regression)
@@ -88,6 +93,7 @@ def test_own_models_train_forget_and_predict(tmp_path, factory, regression):
         assert np.mean(run.predict(x).argmax(1) == y) > 0.7
 
 
+@pytest.mark.slow
 def test_a_retraining_grows_its_tables_as_users_and_items_join(tmp_path):
     def train(name, *intakes):
         folder = samples.save_ratings(tmp_path / f"{name}-data", intakes[0])

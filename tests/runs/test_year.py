@@ -1,6 +1,9 @@
+import pytest
+
 from tests import samples
 
 
+@pytest.mark.slow
 def test_a_year_of_weekly_requests(tmp_path):
     """Each request is followed by erasing the rows; clients join monthly; quarters end exactly."""
     data, joined = tmp_path / "data.npz", {f"c{i}": 0 for i in range(10)}
