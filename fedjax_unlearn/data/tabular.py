@@ -13,8 +13,9 @@ import numpy as np
 from fedjax_unlearn._internal import hashing, limits
 from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn.data.dataset import Columns, Dataset, Examples, group_rows, hash_values
-from fedjax_unlearn.tables import TextTable, folders, headers, margins, spelling
-from fedjax_unlearn.tables.cells import Collector, Vocabulary
+from fedjax_unlearn.tables import TextTable, folders, headers, spelling
+from fedjax_unlearn.tables.reading import without_units_and_totals
+from fedjax_unlearn.tables.spelling import Collector, Vocabulary
 from fedjax_unlearn.tables.table import FIRST_READING, READING
 
 # Whole numbers with more values than this are quantities, unless `--task` says otherwise.
@@ -136,7 +137,7 @@ def as_table(frame: Any, reading: int = READING) -> TextTable:
         columns[name] = collector.finish()
     lines = np.arange(len(frame))
     table = TextTable("the DataFrame", lines, ("in memory",), columns, "", "row", reading=reading)
-    return table if reading == FIRST_READING else margins.trimmed(table)
+    return table if reading == FIRST_READING else without_units_and_totals(table)
 
 
 def _labels(table: TextTable, label: str, task: str) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedjax_unlearn._internal import hashing
 from fedjax_unlearn._internal.errors import InputError
-from fedjax_unlearn.forest.kernels import layout, outlines, predicting, updating
+from fedjax_unlearn.forest.kernels import layout, predicting, updating
 from fedjax_unlearn.forest.kernels.layout import RowArrays, Rules, Scratch, Trees
 from fedjax_unlearn.forest.settings import Settings
 
@@ -55,7 +55,12 @@ class Ensemble:
         )
 
     def fit(self, rows: RowArrays, num_threads: int) -> None:
-        """Grows every tree from nothing, after one trial tree has shown how much room they need."""
+        """Grows every tree, after one trial tree has shown how much room a tree needs.
+
+        Args:
+            rows: The training rows.
+            num_threads: How many threads may share the work.
+        """
         slots = _slots_of(rows)
         share = self._largest_share(len(slots))
         alone = dataclasses.replace(self._settings, n_estimators=1)
@@ -67,7 +72,13 @@ class Ensemble:
         self._update(rows, self._indices, slots, 1, num_threads)
 
     def add(self, rows: RowArrays, slots: np.ndarray, num_threads: int) -> None:
-        """Adds rows that `rows` already holds."""
+        """Adds rows to the trees.
+
+        Args:
+            rows: All the training rows, the new ones included.
+            slots: Where the new rows are.
+            num_threads: How many threads may share the work.
+        """
         num_rows = int(np.count_nonzero(rows.alive))
         growth, usage = num_rows / (num_rows - len(slots)), self.trees.usage
         nodes, blocks = (int(usage[name].max() * growth) for name in ("nodes", "blocks"))
@@ -75,11 +86,22 @@ class Ensemble:
         self._update(rows, self._indices, slots, 1, num_threads)
 
     def delete(self, rows: RowArrays, slots: np.ndarray, num_threads: int) -> None:
-        """Deletes rows that are no longer `alive`, and whose values `rows` still holds."""
+        """Deletes rows from the trees.
+
+        Args:
+            rows: The training rows. The deleted ones are no longer `alive`, but keep their values.
+            slots: Where the deleted rows are.
+            num_threads: How many threads may share the work.
+        """
         self._update(rows, self._indices, slots, -1, num_threads)
 
     def votes(self, inputs: np.ndarray, num_threads: int) -> np.ndarray:
-        """`[n, classes]`, the sum over trees of each class's share in a row's leaf."""
+        """`[n, classes]`, the sum over trees of each class's share in a row's leaf.
+
+        Args:
+            inputs: `[n, features]` floats, with NaN for a missing value.
+            num_threads: How many threads may share the work.
+        """
         votes = np.zeros((len(inputs), self._num_classes))
 
         step = max(256, min(_PREDICTION_CELLS // inputs.shape[1], -(-len(inputs) // num_threads)))
@@ -95,30 +117,40 @@ class Ensemble:
         return votes
 
     def node_order(self, index: int) -> np.ndarray:
-        """Where the nodes of one tree are, level by level."""
+        """Lists the indices of one tree's nodes, level by level.
+
+        Args:
+            index: The tree's position in the forest.
+        """
         queue = np.empty(self.trees.nodes.shape[1], np.int32)
-        return queue[: outlines.list_nodes(self.trees.nodes[index], queue)]
+        return queue[: updating.list_nodes(self.trees.nodes[index], queue)]
 
     def splits(self) -> list[np.ndarray]:
         """Each tree's nodes as `SPLIT` records, level by level."""
         result = []
         for index in range(len(self._indices)):
             nodes = self.trees.nodes[index][self.node_order(index)]
-            splits = np.zeros(len(nodes), outlines.SPLIT)
+            splits = np.zeros(len(nodes), updating.SPLIT)
             splits["feature"] = np.where(nodes["child"] > 0, nodes["feature"], -1)
             splits["missing"], splits["value"] = nodes["missing"], nodes["value"]
             result.append(splits)
         return result
 
     def restore(self, rows: RowArrays, splits: Sequence[np.ndarray], num_threads: int) -> None:
-        """Undoes `splits`, in trees that are still empty."""
+        """Rebuilds trees that are still empty from their saved splits.
+
+        Args:
+            rows: The training rows.
+            splits: As the method `splits` gives them.
+            num_threads: How many threads may share the work.
+        """
         slots = _slots_of(rows)
         self._reserve(max(map(len, splits)), 0, self._largest_share(len(slots)))
 
         def restore_some(indices: np.ndarray) -> None:
             given = rows, self.trees, self._rules, self._scratch(rows)
             for index in indices:
-                if not outlines.restore(*given, index, slots, splits[index]):
+                if not updating.restore(*given, index, slots, splits[index]):
                     raise InputError(f"tree {index} does not fit the rows")
 
         _spread(restore_some, self._indices, num_threads)

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn._internal.files import replacing
-from fedjax_unlearn.forest import files, inputs
+from fedjax_unlearn.forest import files, inputs, migrations
 from fedjax_unlearn.forest.fitted import Fitted
 from fedjax_unlearn.forest.settings import Settings
 from fedjax_unlearn.forest.store import Batch, Id
@@ -48,7 +48,7 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
     """
 
     # Default ids that were also the index label of another row, in the DataFrame given to `fit`.
-    _unclear_ids: frozenset[int] = frozenset()
+    _unclear_ids: frozenset[int]
 
     def __init__(
         self,
@@ -81,9 +81,9 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
                 DataFrame, columns of dtype `category`, and those that hold text, are categories.
             y: `[n]` labels of one type.
             row_ids: `[n]` distinct whole numbers or text; by default 0 to n - 1. They never shift.
-            clients: `[n]`, whose each row is, for `delete_clients`.
+            clients: `[n]`, the id of each row's client, for `delete_clients`.
             **weights: A `sample_weight` is refused, unless it is the same for all rows. It is not
-                a named argument, or scikit-learn's ensembles would count on it.
+                a named argument, or scikit-learn's ensembles would assume support for it.
 
         Examples:
             >>> forest = DareForestClassifier(2).fit([[1], [9]], ["a", "b"], row_ids=[7, 3])
@@ -91,13 +91,16 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
             (['a', 'b'], [3, 7])
         """
         inputs.require_unweighted(**weights)
-        settings, x = Settings.from_params(self.get_params()), inputs.to_matrix(X)
+        settings = Settings.from_params(self.get_params())
+        x = inputs.to_matrix(X)
         ids = range(len(x)) if row_ids is None else row_ids
         matrix, is_category = inputs.to_inputs(x)
         rows = Batch(matrix, is_category, *_describe_rows(len(x), y, ids, clients))
         fitted = Fitted(settings, rows, num_threads=self._num_threads())
         validate_data(self, x, skip_check_array=True)
-        self._fitted, self._roles, self._layout = fitted, dict[str, str](), dict[str, Any]()
+        self._fitted = fitted
+        self._roles: dict[str, str] = {}
+        self._layout: dict[str, Any] = {}
         self._unclear_ids = inputs.misplaced_labels(x) if row_ids is None else frozenset()
         return self
 
@@ -128,7 +131,8 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
                     "and another row's index label. Pass are_positions=True for positions, or fit "
                     "with row_ids=X.index to delete by label."
                 )
-            if unknown := [one for one in ids if one not in slots]:
+            unknown = [one for one in ids if one not in slots]
+            if unknown:
                 raise InputError(
                     f"The forest has no row with id {name_some(unknown)}: it is unknown, or "
                     "already deleted."
@@ -139,7 +143,10 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def delete_clients(self, clients: Any) -> Self:
-        """Deletes all rows of these `[k]` clients, in one batch.
+        """Deletes all the rows of some clients, in one batch.
+
+        Args:
+            clients: `[k]` ids, as they were given to `fit` or `add`.
 
         Examples:
             >>> forest = DareForestClassifier(2).fit([[1], [9]], [0, 1], clients=["p", "q"])
@@ -158,7 +165,8 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
             inputs.require_one_spelling(given, set(owners.values()), "clients")
             ids = [one for one, client in owners.items() if client in leavers]
             found = {owners[one] for one in ids}
-            if unknown := [client for client in leavers if client not in found]:
+            unknown = [client for client in leavers if client not in found]
+            if unknown:
                 raise InputError(
                     f"The forest has no rows of client {name_some(unknown)}: it is unknown, or "
                     "already deleted."
@@ -166,7 +174,13 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
             return self.delete([str(one) for one in ids], are_positions=True)
 
     def add(self, X: Any, y: Any, row_ids: Any, clients: Any = None) -> Self:
-        """Adds rows, which may bring new classes and categories. Arguments are as for `fit`.
+        """Adds rows, which may bring new classes and categories.
+
+        Args:
+            X: `[n, features]`, with the columns that `fit` was given.
+            y: `[n]` labels, of the same type as before.
+            row_ids: `[n]` distinct ids that the forest does not have now.
+            clients: `[n]`, the id of each row's client, if and only if `fit` was given clients.
 
         Examples:
             >>> forest = DareForestClassifier(2).fit([[1], [2], [9]], list("aab"))
@@ -174,11 +188,13 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
             ['a', 'b', 'c']
         """
         with self._require_fitted().locked():
-            store, (x, is_category) = self._fitted.store, self._to_inputs(X)
+            store = self._fitted.store
+            x, is_category = self._to_inputs(X)
             rows = Batch(
                 x, is_category, *_describe_rows(len(x), y, row_ids, clients, store.classes)
             )
-            if taken := [one for one in rows.ids if one in store.slots]:
+            taken = [one for one in rows.ids if one in store.slots]
+            if taken:
                 raise InputError(f"The forest already has a row with id {name_some(taken)}.")
             if (clients is None) == bool(store.clients):
                 raise InputError(
@@ -191,6 +207,9 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """`[n, classes]`: each class's share of a row's leaf, averaged over the trees.
 
+        Args:
+            X: `[n, features]`, with the columns that `fit` was given.
+
         Examples:
             >>> forest = DareForestClassifier(2).fit([[1], [2], [9]], list("aab"))
             >>> forest.predict_proba([[0], [10]]).tolist()
@@ -200,7 +219,11 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
             return self._fitted.probabilities(self._to_inputs(X)[0], self._num_threads())
 
     def predict(self, X: Any) -> np.ndarray:
-        """`[n]`, the most probable class of each row of `[n, features]`."""
+        """`[n]`, the most probable class of each row.
+
+        Args:
+            X: `[n, features]`, with the columns that `fit` was given.
+        """
         with self._require_fitted().locked():
             return self.classes_[self.predict_proba(X).argmax(axis=1)]
 
@@ -211,7 +234,7 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
 
     @property
     def row_ids_(self) -> np.ndarray:
-        """The sorted ids of those rows: int64 if all are whole numbers, and otherwise text."""
+        """The sorted ids of the rows: int64 if all are whole numbers, and otherwise text."""
         ids = self._require_fitted().store.sorted_ids()
         return np.array([*map(str, ids)], object) if isinstance(ids[-1], str) else np.array(ids)
 
@@ -233,7 +256,11 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
         return fresh
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one file, atomically. It holds the training rows: guard it as you do the data."""
+        """Writes the forest to one file, atomically.
+
+        Args:
+            path: The file. It will hold the training rows, so guard it as you do the data.
+        """
         path = Path(path).resolve()
         # A save that was killed leaves a copy, which would outlive the rows deleted since.
         for stale in path.parent.glob(f".{glob.escape(path.name)}.????????.partial"):
@@ -244,6 +271,10 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
     @classmethod
     def load(cls, path: str | os.PathLike[str], n_jobs: int | None = -1) -> Self:
         """Opens a saved forest. Nothing is unpickled.
+
+        Args:
+            path: A file that `save` wrote.
+            n_jobs: The number of threads; -1 means one for each core.
 
         Examples:
             >>> import tempfile
@@ -256,14 +287,14 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
         forest = cls(n_jobs=n_jobs)
         saved = files.read(Path(path), forest._num_threads())
         forest._fitted, names, forest._roles, forest._layout = saved
+        forest._unclear_ids = frozenset()
         forest.n_features_in_ = len(forest._fitted.store.rows.kinds)
         if names is not None:
             forest.feature_names_in_ = np.array(names, object)
         return forest.set_params(**dataclasses.asdict(forest._fitted.settings))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A forest that an earlier release pickled has no layout."""
-        super().__setstate__({"_layout": {}} | state if "_fitted" in state else state)
+        super().__setstate__(migrations.upgrade_pickle(state))
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_fitted")
@@ -279,7 +310,8 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
         return self._fitted
 
     def _to_inputs(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
-        x, store = inputs.to_matrix(X), self._fitted.store
+        x = inputs.to_matrix(X)
+        store = self._fitted.store
         validate_data(self, x, reset=False, skip_check_array=True)
         return inputs.to_inputs(x, store.is_category(), store.is_typed())
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedjax_unlearn._internal.errors import InputError
-from fedjax_unlearn.forest import inputs
+from fedjax_unlearn.forest import inputs, migrations
 from fedjax_unlearn.forest.fitted import Fitted, classes_of
 from fedjax_unlearn.forest.kernels import layout
-from fedjax_unlearn.forest.kernels.outlines import SPLIT
+from fedjax_unlearn.forest.kernels.updating import SPLIT
 from fedjax_unlearn.forest.settings import Settings
 from fedjax_unlearn.forest.store import Batch, kinds_of
 
@@ -34,7 +34,7 @@ class Saved(NamedTuple):
         fitted: The rows and trees.
         feature_names: The columns of the DataFrame that it was fitted to, if any.
         roles: Which columns of a table held the labels, ids and clients, if it came from a table.
-        layout: Then the `reading` by which it was read, and each column of `dates` with its order.
+        layout: For a table, the version of its `reading`, and the order of each column of `dates`.
     """
 
     fitted: Fitted
@@ -44,7 +44,11 @@ class Saved(NamedTuple):
 
 
 def to_bytes(saved: Saved) -> bytes:
-    """The content of the file."""
+    """Returns the content of a forest's file.
+
+    Args:
+        saved: The forest and its names.
+    """
     settings, rows, splits = saved.fitted.snapshot()
     classes = classes_of(rows.labels)
     if classes.dtype.hasobject:
@@ -81,7 +85,12 @@ def to_bytes(saved: Saved) -> bytes:
 
 
 def read(path: Path, num_threads: int) -> Saved:
-    """Opens a saved forest. Kernels trust their arrays, so this checks every index in them."""
+    """Opens a saved forest. Kernels trust their arrays, so every index in the file is checked.
+
+    Args:
+        path: The file.
+        num_threads: How many threads may share the work.
+    """
     if not path.is_file():
         raise InputError(f"There is no saved forest at {path}.")
     with path.open("rb") as stream:
@@ -90,7 +99,7 @@ def read(path: Path, num_threads: int) -> Saved:
                 header = json.loads(_member(archive, _HEADER))
                 _require(header["format"] == FORMAT, "it is of another format")
                 if header["version"] == VERSION:
-                    return _parse(archive, header, num_threads)
+                    return _parse(archive, migrations.upgrade_header(header), num_threads)
         except _DAMAGE as error:
             raise InputError(f"{path} is not a saved forest, or is damaged ({error}).") from error
     raise InputError(
@@ -146,4 +155,4 @@ def _parse(archive: zipfile.ZipFile, header: dict[str, Any], num_threads: int) -
     _require(names is None or len(names) == len(kinds), "the names do not match the features")
     rows = Batch(x, kinds == layout.CATEGORY, labels, ids, clients)
     fitted = Fitted(settings, rows, np.split(splits, sizes.cumsum()[:-1]), num_threads)
-    return Saved(fitted, names, dict(header["roles"]), dict(header.get("layout", {})))
+    return Saved(fitted, names, dict(header["roles"]), dict(header["layout"]))

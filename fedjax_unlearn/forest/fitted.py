@@ -28,7 +28,7 @@ class Snapshot(NamedTuple):
 
 
 class Fitted:
-    """Fits to `rows` or, given `splits`, takes those for the trees.
+    """Rows and their trees, which are grown afresh unless their `splits` are given.
 
     Attributes:
         settings: How the trees are grown.
@@ -44,7 +44,8 @@ class Fitted:
         num_threads: int = 1,
     ) -> None:
         self.settings = settings
-        self._lock, self._torn = threading.RLock(), False
+        self._lock = threading.RLock()
+        self._is_mid_update = False
         kinds = kinds_of(rows.inputs, rows.is_category)
         self._lay_out(rows, kinds, classes_of(rows.labels), splits, num_threads)
 
@@ -55,7 +56,7 @@ class Fitted:
     def locked(self) -> Iterator[None]:
         """Keeps other threads out: kernels release the GIL, and check no bounds."""
         with self._lock:
-            if self._torn:
+            if self._is_mid_update:
                 raise RuntimeError(
                     "An interrupted update left this forest unusable. Load or fit it again."
                 )
@@ -67,30 +68,47 @@ class Fitted:
             return Snapshot(self.settings, self.store.contents(), self.ensemble.splits())
 
     def add(self, batch: Batch, num_threads: int) -> None:
-        """Adds rows with new ids. Call it while `locked`."""
-        store, kinds = self.store, kinds_of(batch.inputs, batch.is_category)
+        """Adds rows. Call it while `locked`.
+
+        Args:
+            batch: Rows whose ids are new.
+            num_threads: How many threads may share the work.
+        """
+        store = self.store
+        kinds = kinds_of(batch.inputs, batch.is_category)
         kinds[(kinds == BIT) & (store.rows.kinds != BIT)] = NUMBER
         classes = classes_of(np.concatenate([store.classes, batch.labels]))
         if len(classes) > len(store.classes) or (kinds != store.rows.kinds).any():
             self._lay_out(store.contents(), kinds, classes, self.ensemble.splits(), num_threads)
-        self._torn = True
+        self._is_mid_update = True
         slots = self.store.insert(batch)
         self.ensemble.add(self.store.rows, slots, num_threads)
-        self._torn = False
+        self._is_mid_update = False
 
     def delete(self, ids: Sequence[Id], num_threads: int) -> None:
-        """Deletes some of the rows, and any class that only they had. Call it while `locked`."""
-        store, self._torn = self.store, True
+        """Deletes rows, and any class that only they had. Call it while `locked`.
+
+        Args:
+            ids: Distinct ids of some, but not all, of the rows.
+            num_threads: How many threads may share the work.
+        """
+        store = self.store
+        self._is_mid_update = True
         slots = store.release(ids)
         self.ensemble.delete(store.rows, slots, num_threads)
         store.wipe(slots)
         if np.count_nonzero(store.class_counts) < len(store.classes):
             rows, splits = store.contents(), self.ensemble.splits()
             self._lay_out(rows, store.rows.kinds, classes_of(rows.labels), splits, num_threads)
-        self._torn = False
+        self._is_mid_update = False
 
     def probabilities(self, inputs: np.ndarray, num_threads: int) -> np.ndarray:
-        """`[n, classes]`. Call it while `locked`."""
+        """Predicts `[n, classes]` probabilities. Call it while `locked`.
+
+        Args:
+            inputs: `[n, features]` floats, with NaN for a missing value.
+            num_threads: How many threads may share the work.
+        """
         num_voters = np.count_nonzero(self.ensemble.trees.counts[:, 0].any(axis=1))
         if num_voters == 0:  # A small `row_fraction` left every tree without rows.
             return np.tile(self.store.class_counts / len(self.store.slots), (len(inputs), 1))
@@ -105,7 +123,8 @@ class Fitted:
         num_threads: int,
     ) -> None:
         """Makes new arrays, whose shapes depend on the kinds and the classes."""
-        store, ensemble = TrainingSet(kinds, classes), Ensemble(self.settings, kinds, len(classes))
+        store = TrainingSet(kinds, classes)
+        ensemble = Ensemble(self.settings, kinds, len(classes))
         store.insert(rows)
         if splits is None:
             ensemble.fit(store.rows, num_threads)
@@ -115,6 +134,10 @@ class Fitted:
 
 
 def classes_of(labels: np.ndarray) -> np.ndarray:
-    """The sorted labels, in a type whose width does not recall a longer label that has gone."""
+    """Returns the sorted classes, in a dtype whose width does not betray a deleted label.
+
+    Args:
+        labels: `[n]`.
+    """
     classes = np.unique(labels)
     return np.array(classes.tolist()) if classes.dtype.kind in "US" else classes

@@ -24,7 +24,11 @@ _LABEL_TYPES = {"U": "text", "S": "bytes", "M": "dates", "m": "durations", "O": 
 
 
 def to_matrix(x: Any) -> Any:
-    """A DataFrame as it is, and anything else as a 2-D array of floats."""
+    """Returns a DataFrame as it is, and anything else as a 2-D array of floats.
+
+    Args:
+        x: `[n, features]`, dense or sparse.
+    """
     if sparse.issparse(x):
         what = f"A sparse x of shape {x.shape}, which a forest keeps as a dense one,"
         limits.require_memory(16 * math.prod(x.shape), what, "Pass categories in a DataFrame.")
@@ -43,8 +47,8 @@ def to_inputs(
 
     Args:
         x: The result of `to_matrix`.
-        is_category: The forest's types, if it is fitted.
-        is_typed: Which of those hold. For the other features, the data's own dtype decides.
+        is_category: `[features]`, which are categories in the forest, if it is fitted.
+        is_typed: `[features]`, which have any value in the forest. For the others, `x` decides.
     """
     is_frame = isinstance(x, pd.DataFrame)
     own = np.zeros(x.shape[1], bool)
@@ -67,19 +71,27 @@ def to_inputs(
 
 
 def to_labels(y: Any, num_rows: int, classes: np.ndarray | None = None) -> np.ndarray:
-    """`[n]` labels, in a dtype that depends on their values alone, or in that of `classes`."""
+    """Checks labels, and returns them in a dtype that depends on their values alone.
+
+    Args:
+        y: `[n]` labels.
+        num_rows: What `n` must be.
+        classes: The forest's classes, if it is fitted. The labels must be of the same type.
+    """
     if y is None:
         raise InputError("A forest requires y to be passed, but the target y is None.")
     # Left to NumPy, a list of numbers and text would all become text.
     plain = isinstance(y, list | tuple)
     labels = column_or_1d(np.array(y, object) if plain else np.asarray(y), warn=True)
     _require_length("y", len(labels), num_rows)
-    if (gaps := pd.isna(labels)).any():
+    gaps = pd.isna(labels)
+    if gaps.any():
         raise InputError(f"y has a missing label (NaN or None) in row {gaps.argmax()}.")
     if labels.dtype.kind not in "Mm":
         labels = _narrowest(labels)
     if labels.dtype.kind == "f":
-        if (wrong := np.isinf(labels) | (labels != np.round(labels))).any():
+        wrong = np.isinf(labels) | (labels != np.round(labels))
+        if wrong.any():
             raise InputError(
                 f"Unknown label type: y is continuous or holds an infinity ({labels[wrong][0]} in "
                 f"row {wrong.argmax()}). A forest predicts classes."
@@ -96,7 +108,11 @@ def to_labels(y: Any, num_rows: int, classes: np.ndarray | None = None) -> np.nd
 
 
 def require_unweighted(sample_weight: Any = None) -> None:
-    """Refuses weights, unless they are all the same."""
+    """Refuses weights that differ between rows.
+
+    Args:
+        sample_weight: `[n]`, or `None`.
+    """
     if sample_weight is not None and len(np.unique(sample_weight)) > 1:
         raise InputError(
             "A forest takes no sample_weight: it stays exact by counting whole rows. Repeat rows "
@@ -105,7 +121,12 @@ def require_unweighted(sample_weight: Any = None) -> None:
 
 
 def to_list(values: Any, name: str) -> list[Any]:
-    """Ids as they were given, in a list. One id is a list of one."""
+    """Returns ids as they were given, in a list.
+
+    Args:
+        values: One id, or an array or an iterable of ids.
+        name: The argument's name, for errors.
+    """
     if isinstance(values, pd.DataFrame):
         raise InputError(f"{name} is a DataFrame. Pass one of its columns, or its index.")
     if isinstance(values, Mapping):
@@ -116,7 +137,13 @@ def to_list(values: Any, name: str) -> list[Any]:
 
 
 def require_one_spelling(given: Iterable[Any], known: Iterable[Id], name: str) -> None:
-    """Refuses a number, such as 7, that could have been parsed from a known id such as `"007"`."""
+    """Refuses a number, such as 7, that could have been parsed from a known id such as `"007"`.
+
+    Args:
+        given: The ids of a request, as the user passed them.
+        known: The ids that the forest has.
+        name: The argument's name, for errors.
+    """
     numbers_given = {int(one) for one in given if not isinstance(one, str)}
     for one in known if numbers_given else ():
         written = _WRITTEN_INTEGER.fullmatch(one) if isinstance(one, str) else None
@@ -129,7 +156,11 @@ def require_one_spelling(given: Iterable[Any], known: Iterable[Id], name: str) -
 
 
 def misplaced_labels(x: Any) -> frozenset[int]:
-    """The numbers that are one row's position in a DataFrame, and another row's index label."""
+    """The numbers that are one row's position in a DataFrame, and another row's index label.
+
+    Args:
+        x: What `fit` was given. The result is empty unless it is a DataFrame with a numeric index.
+    """
     if not isinstance(x, pd.DataFrame) or not pd.api.types.is_any_real_numeric_dtype(x.index):
         return frozenset()
     labels, positions = x.index.to_numpy(np.float64, na_value=np.nan), np.arange(len(x))
@@ -137,7 +168,14 @@ def misplaced_labels(x: Any) -> frozenset[int]:
 
 
 def to_ids(values: Any, name: str, num_rows: int | None = None, unique: bool = True) -> list[Id]:
-    """Ids as whole numbers or text. `7`, `7.0` and `"7"` are one id, and `"007"` is another."""
+    """Ids as whole numbers or text. `7`, `7.0` and `"7"` are one id, and `"007"` is another.
+
+    Args:
+        values: One id, or an array or an iterable of ids.
+        name: The argument's name, for errors.
+        num_rows: How many ids there must be, if that is fixed.
+        unique: Whether a repeated id is an error.
+    """
     values = to_list(values, name)
     ids = [one if type(one) is int and abs(one) < 10**18 else _to_id(one, name) for one in values]
     if num_rows is not None:
@@ -185,7 +223,8 @@ def _narrowest(labels: np.ndarray) -> np.ndarray:
 
 
 def _holds_categories(column: pd.Series) -> bool:
-    if (dtype := column.dtype) == np.dtype(object):
+    dtype = column.dtype
+    if dtype == np.dtype(object):
         return pd.api.types.infer_dtype(column.dropna()) not in _INFERRED_NUMBERS
     return isinstance(dtype, pd.CategoricalDtype) or pd.api.types.is_string_dtype(dtype)
 

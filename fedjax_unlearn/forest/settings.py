@@ -36,7 +36,11 @@ class Settings:
 
     @classmethod
     def from_params(cls, params: Mapping[str, Any]) -> "Settings":
-        """Checks the parameters, and draws a seed if they give none."""
+        """Checks the estimator's parameters, and draws a seed if they give none.
+
+        Args:
+            params: As `get_params` gives them.
+        """
         given = {field.name: params[field.name] for field in dataclasses.fields(cls)}
         given = {name: v.item() if isinstance(v, np.generic) else v for name, v in given.items()}
         if isinstance(given["random_state"], np.random.RandomState | None):
@@ -56,7 +60,11 @@ class Settings:
         return cls(**{**given, "row_fraction": float(given["row_fraction"])})
 
     def features_per_node(self, num_features: int) -> int:
-        """How many features a node draws."""
+        """How many features a node draws.
+
+        Args:
+            num_features: How many the rows have.
+        """
         if self.max_features is None:
             return num_features
         if isinstance(self.max_features, str):

@@ -32,7 +32,12 @@ class Batch(NamedTuple):
 
 
 def kinds_of(inputs: np.ndarray, is_category: np.ndarray) -> np.ndarray:
-    """The narrowest kind that holds each feature of these rows."""
+    """Returns the narrowest kind that holds each feature: `BIT`, `NUMBER` or `CATEGORY`.
+
+    Args:
+        inputs: `[n, features]` floats.
+        is_category: `[features]`.
+    """
     is_bit = np.ones(inputs.shape[1], bool)
     for block in _blocks(inputs):
         is_bit &= ((inputs[block] == 0) | (inputs[block] == 1)).all(axis=0)
@@ -72,8 +77,13 @@ class TrainingSet:
         self._num_values = np.zeros(len(kinds) - num_bits, np.int64)
 
     def insert(self, batch: Batch) -> np.ndarray:
-        """Stores rows that fit the classes and kinds, and returns their slots."""
-        if (needed := len(self.slots) + len(batch.ids)) > len(self.rows.alive):
+        """Stores rows, and returns their slots.
+
+        Args:
+            batch: Rows with new ids, which fit the classes and the kinds.
+        """
+        needed = len(self.slots) + len(batch.ids)
+        if needed > len(self.rows.alive):
             self._grow(max(needed, len(self.rows.alive) * 5 // 4))
         rows = self.rows
         slots = np.flatnonzero(~rows.alive)[: len(batch.ids)].astype(np.uint32)
@@ -93,7 +103,11 @@ class TrainingSet:
         return slots
 
     def release(self, ids: Sequence[Id]) -> np.ndarray:
-        """Takes rows off the books, and returns their slots. Their values stay until `wipe`."""
+        """Marks rows as deleted, and returns their slots. Their values stay until `wipe`.
+
+        Args:
+            ids: Distinct ids of stored rows.
+        """
         slots = np.array([self.slots.pop(one) for one in ids], np.uint32)
         for one in ids if self.clients else ():
             del self.clients[one]
@@ -103,7 +117,11 @@ class TrainingSet:
         return slots
 
     def wipe(self, slots: np.ndarray) -> None:
-        """Zeroes released slots."""
+        """Zeroes the values of deleted rows.
+
+        Args:
+            slots: The result of `release`.
+        """
         for array in (self.rows.bits, self.rows.values, self.rows.labels, self.rows.keys):
             array[slots] = 0
 

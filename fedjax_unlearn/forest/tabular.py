@@ -10,10 +10,10 @@ from sklearn.base import clone
 
 from fedjax_unlearn._internal import hashing
 from fedjax_unlearn._internal.errors import InputError, name_some
+from fedjax_unlearn.forest import migrations
 from fedjax_unlearn.forest.estimator import DareForestClassifier
 from fedjax_unlearn.tables import Schema, TextTable, headers
 from fedjax_unlearn.tables.folders import client_ids
-from fedjax_unlearn.tables.table import FIRST_READING, READING
 
 _LOG = logging.getLogger(__name__)
 
@@ -27,7 +27,11 @@ class LabelledRows(NamedTuple):
     clients: np.ndarray | None
 
     def take(self, rows: np.ndarray) -> "LabelledRows":
-        """The examples that this mask picks."""
+        """Returns some of the examples.
+
+        Args:
+            rows: An `[n]` mask.
+        """
         clients = None if self.clients is None else self.clients[rows]
         return LabelledRows(self.x[rows], self.y[rows], self.row_ids[rows], clients)
 
@@ -42,7 +46,7 @@ def fit_table(
     """Types a table's columns, fits the forest to all its rows, and returns those.
 
     Args:
-        forest: It remembers the roles, for later tables.
+        forest: Fitted in place. It remembers the roles, for later tables.
         table: Without an id column, its rows are numbered from 0.
         roles: The `label_column` and, if there are any, the `id_column` and `client_column`.
         ignore_columns: Columns that are not features.
@@ -66,26 +70,43 @@ def fit_table(
 
 
 def reading_of(forest: DareForestClassifier) -> int:
-    """The rules by which tables are read for a fitted forest."""
-    return forest._layout.get("reading", FIRST_READING if forest._roles else READING)
+    """Returns the version of the rules by which tables must be read for a forest.
+
+    Args:
+        forest: A fitted forest.
+    """
+    return migrations.table_layout(forest._layout, forest._roles)["reading"]
 
 
 def clients_of(forest: DareForestClassifier) -> set[str]:
-    """The clients that have rows in it."""
+    """Returns the ids of the clients that have rows in a forest.
+
+    Args:
+        forest: A fitted forest.
+    """
     return {str(client) for client in forest._fitted.store.clients.values()}
 
 
 def roles_of(forest: DareForestClassifier) -> dict[str, str]:
-    """The roles that `fit_table` was given."""
+    """Returns the `roles` that `fit_table` was given.
+
+    Args:
+        forest: A fitted forest.
+    """
     return dict(forest._roles)
 
 
 def features_for(forest: DareForestClassifier, table: TextTable, others: Sequence[str] = ()) -> Any:
-    """A table's features as a fitted forest takes them, matched by name.
+    """Returns a table's features as a DataFrame that a forest takes, matched by name.
 
-    A forest that was fitted to an array has no names, and takes all columns but `others` in order.
+    Args:
+        forest: A fitted forest.
+        table: Has the forest's columns, and perhaps more.
+        others: The columns that are not features. They matter only to a forest that was fitted to
+            an array, which has no names and takes all the other columns in order.
     """
-    named, store = hasattr(forest, "feature_names_in_"), forest._fitted.store
+    named = hasattr(forest, "feature_names_in_")
+    store = forest._fitted.store
     names = list(forest.feature_names_in_) if named else table.names_without(*others)
     if len(names) != forest.n_features_in_:
         raise InputError(
@@ -94,7 +115,7 @@ def features_for(forest: DareForestClassifier, table: TextTable, others: Sequenc
         )
     _LOG.info(f"Read {len(table):,} rows from {table.source} ({'; '.join(table.notes)}).")
     is_category = store.is_category()
-    dates = forest._layout.get("dates", {})
+    dates = migrations.table_layout(forest._layout, forest._roles)["dates"]
     for at in np.flatnonzero(~store.is_typed()):
         is_category[at] = names[at] not in dates and table.share_of_numbers(names[at]) < 1
     frame = _frame(table, dict(zip(names, is_category, strict=True)), dates)
@@ -104,7 +125,13 @@ def features_for(forest: DareForestClassifier, table: TextTable, others: Sequenc
 def examples_for(
     forest: DareForestClassifier, table: TextTable, roles: Mapping[str, str]
 ) -> LabelledRows:
-    """A table's rows, typed as a fitted forest's are."""
+    """Returns a table's rows, typed as a forest's are.
+
+    Args:
+        forest: A fitted forest.
+        table: Has the forest's columns, and those that `roles` names.
+        roles: As for `fit_table`.
+    """
     found = {role: table.find(name, role) for role, name in roles.items()}
     x = features_for(forest, table, list(found.values()))
     return _examples(table, x, found, as_text=forest.classes_.dtype.kind == "U")
@@ -113,7 +140,13 @@ def examples_for(
 def held_out_scores(
     forest: DareForestClassifier, examples: LabelledRows, test_fraction: float
 ) -> dict[str, Any]:
-    """The `scores` of a second forest, on rows that it is not given."""
+    """Estimates a forest's `scores`, by fitting a second forest to all but some of the rows.
+
+    Args:
+        forest: Gives the settings, and is not changed.
+        examples: All the rows.
+        test_fraction: The share to hold out, chosen by a hash of their ids.
+    """
     count = min(round(test_fraction * len(examples.y)), len(examples.y) - 1)
     if count == 0:
         return {"accuracy": None, "trivial_accuracy": None, "held_out_rows": 0}
@@ -124,7 +157,12 @@ def held_out_scores(
 
 
 def scores(forest: DareForestClassifier, held_out: LabelledRows) -> dict[str, Any]:
-    """The accuracy, that of always predicting the commonest class, and the number of rows."""
+    """The accuracy, that of always predicting the commonest class, and the number of rows.
+
+    Args:
+        forest: A fitted forest.
+        held_out: Rows that it was not fitted to.
+    """
     counts = np.unique(held_out.y, return_counts=True)[1]
     return {
         "accuracy": float(forest.score(held_out.x, held_out.y)),
@@ -134,9 +172,16 @@ def scores(forest: DareForestClassifier, held_out: LabelledRows) -> dict[str, An
 
 
 def refit_to(forest: DareForestClassifier, examples: LabelledRows) -> DareForestClassifier:
-    """A new forest, fitted from scratch to those of the examples whose ids this one has."""
-    wanted, ids = {str(one) for one in forest.row_ids_}, [str(one) for one in examples.row_ids]
-    if absent := sorted(wanted.difference(ids)):
+    """Fits a new forest from scratch, to another copy of a forest's rows.
+
+    Args:
+        forest: Gives the settings, and the ids of the rows to fit to.
+        examples: Must hold all those rows, and may hold more.
+    """
+    wanted = {str(one) for one in forest.row_ids_}
+    ids = [str(one) for one in examples.row_ids]
+    absent = sorted(wanted.difference(ids))
+    if absent:
         raise InputError(
             f"The data set lacks rows that the forest has: ids {name_some(absent)}. Give one that "
             "holds them all, or leave --dataset out to refit to the forest's own copy."
@@ -170,7 +215,8 @@ def _examples(table: TextTable, x: Any, roles: Mapping[str, str], as_text: bool)
     row_ids, clients = np.arange(len(table)), None
     if "id_column" in roles:
         row_ids = _ids(table, roles["id_column"])
-        if (repeated := pd.Index(row_ids).duplicated()).any():
+        repeated = pd.Index(row_ids).duplicated()
+        if repeated.any():
             row = int(repeated.argmax())
             raise InputError(
                 f"{table.place(row)}: the id '{row_ids[row]}' is repeated. Give each row its own; "

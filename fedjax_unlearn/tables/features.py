@@ -55,27 +55,42 @@ class Feature(NamedTuple):
         return "dates" if self.calendar else "numbers"
 
     def values(self, table: TextTable) -> np.ndarray:
-        """`[rows]` numbers or days, with NaN for a missing one, from any table with the column."""
+        """Returns `[rows]` numbers or days, with NaN for a missing value.
+
+        Args:
+            table: Any table that has the column.
+        """
         if self.calendar:
             return table.days(self.name, self.convention)
         return table.numbers(self.name, convention=self.convention)
 
     def positions(self, table: TextTable) -> tuple[np.ndarray, np.ndarray]:
-        """`[rows]` positions among the categories, or -1; and which cells are missing."""
+        """Returns `[rows]` positions among the categories or -1, and which cells are missing.
+
+        Args:
+            table: Any table that has the column.
+        """
         values, codes = table.categories(self.name)
         known = {value: at for at, value in enumerate(self.categories or ())}
-        if table.reading > FIRST_READING and (unseen := set(values) - known.keys()):
+        unseen = set(values) - known.keys()
+        if unseen and table.reading > FIRST_READING:
             known |= _respelt(unseen, known)
         return np.array([*(known.get(value, -1) for value in values), -1])[codes], codes < 0
 
     def encode(self, table: TextTable, inputs: np.ndarray) -> None:
-        """Fills `[rows, width]` zeros with the column's inputs."""
+        """Writes the column's inputs for a model.
+
+        Args:
+            table: Any table that has the column.
+            inputs: `[rows, width]` zeros, which are filled in place.
+        """
         if self.categories is not None:
             positions, gaps = self.positions(table)
             inputs[positions >= 0, positions[positions >= 0]] = 1
         else:
             values = self.values(table)
-            gaps, numbers = np.isnan(values), _compressed(values, self.median, self.spread)
+            gaps = np.isnan(values)
+            numbers = _compressed(values, self.median, self.spread)
             scaled = np.where(gaps, 0, numbers / self.scale - self.mean / self.scale)
             inputs[:, 0] = scaled.clip(*np.finfo(np.float32).max * np.array([-1, 1]))
             if self.calendar:
@@ -86,11 +101,20 @@ class Feature(NamedTuple):
 
 
 def fit_feature(table: TextTable, name: str, is_category: bool, typed_by: TextTable) -> Feature:
-    """Fits a column to the rows of `table`. Those of `typed_by`, which has them, give its type."""
-    key, is_first = headers.key(name), table.reading == FIRST_READING
+    """Finds a column's type, and its scale or its categories.
+
+    Args:
+        table: The rows that may be trained on.
+        name: The column.
+        is_category: Whether it holds categories even if they look like numbers.
+        typed_by: The rows that decide its type: those of `table`, and perhaps held-out ones.
+    """
+    key = headers.key(name)
+    is_first = table.reading == FIRST_READING
     if not is_first and not (table.categories(name)[1] >= 0).any():
         return Feature(key, (), False)  # A model can learn nothing of it, whatever comes later.
-    if not (is_category or is_first) and (order := typed_by.date_order(name)) is not None:
+    order = None if is_category or is_first else typed_by.date_order(name)
+    if order is not None:
         days = table.lenient().days(name, order)
         found = days[~np.isnan(days)]
         calendar = "time" if (found % 1).any() else "date"
@@ -113,7 +137,11 @@ def fit_feature(table: TextTable, name: str, is_category: bool, typed_by: TextTa
 
 
 def moments(values: np.ndarray) -> tuple[float, float]:
-    """The mean, and the standard deviation or else 1, whatever the order of the values."""
+    """Returns the mean and the standard deviation, which is 1 if all values are equal.
+
+    Args:
+        values: `[n]` finite numbers. Their order changes no bit of the result.
+    """
     first = float(values[0]) if len(values) else 0.0
     if (values == first).all():
         return first, 1.0
@@ -149,9 +177,10 @@ def _cycles(days: np.ndarray) -> np.ndarray:
 
 
 def _respelt(unseen: set[str], known: dict[str, int]) -> dict[str, int]:
-    """The unseen categories that are one known category as a spreadsheet rewrites it: `1.50`."""
+    """Matches unseen categories to known ones that a spreadsheet has rewritten, as `1.50`."""
     by_number: dict[float, list[int]] = {}
-    numbers = {one: x for one in unseen if not math.isnan(x := spelling.to_number(one, "."))}
+    parsed = {one: spelling.to_number(one, ".") for one in unseen}
+    numbers = {one: x for one, x in parsed.items() if not math.isnan(x)}
     for category, at in known.items() if numbers else ():
         by_number.setdefault(spelling.to_number(category, "."), []).append(at)
-    return {one: own[0] for one, x in numbers.items() if len(own := by_number.get(x, [])) == 1}
+    return {one: by_number[x][0] for one, x in numbers.items() if len(by_number.get(x, [])) == 1}

@@ -23,7 +23,7 @@ _COPIES = 4
 
 
 def read_bytes(path: Path, member: str | None = None) -> tuple[str, bytes]:
-    """A name for messages, and the unpacked content of a file.
+    """Returns a file's name for messages, and its unpacked content.
 
     Args:
         path: A file, which may be a gzip or a zip, or with `member` a folder.
@@ -36,7 +36,8 @@ def read_bytes(path: Path, member: str | None = None) -> tuple[str, bytes]:
     if not path.exists():
         raise InputError(f"There is no file {path}.")
     source = str(path)
-    require_small(source, size := path.stat().st_size, size)
+    size = path.stat().st_size
+    require_small(source, size, size)
     content = path.read_bytes()
     with _unpacking(source):
         if content.startswith(b"PK\x03\x04") and not is_workbook(source, content):
@@ -53,7 +54,13 @@ def read_bytes(path: Path, member: str | None = None) -> tuple[str, bytes]:
 
 
 def require_small(source: str, packed: int, unpacked: int) -> None:
-    """Refuses a file of so many bytes, if it is over a limit."""
+    """Refuses a file that is too large, or that expands too much when it is unpacked.
+
+    Args:
+        source: The file's name, for messages.
+        packed: Its size on disk, in bytes.
+        unpacked: Its size once it is unpacked.
+    """
     remedy = "Keep fewer rows or columns."
     if unpacked > MAX_BYTES:
         raise InputError(
@@ -64,7 +71,12 @@ def require_small(source: str, packed: int, unpacked: int) -> None:
 
 
 def is_workbook(source: str, content: bytes) -> bool:
-    """Whether this is an xlsx file. One that unpacks to more than the limit is refused."""
+    """Whether a file is an xlsx workbook. A workbook that unpacks to too much is refused.
+
+    Args:
+        source: The file's name, for messages.
+        content: The file's bytes.
+    """
     if not content.startswith(b"PK\x03\x04"):
         return False
     with _unpacking(source), zipfile.ZipFile(io.BytesIO(content)) as archive:
@@ -75,13 +87,19 @@ def is_workbook(source: str, content: bytes) -> bool:
 
 
 def to_utf8(source: str, content: bytes) -> tuple[str, bytes]:
-    """The name of a text's encoding, and the text as UTF-8 without a byte order mark."""
+    """Returns the name of a text's encoding, and the text as UTF-8 without a byte order mark.
+
+    Args:
+        source: The file's name, for messages.
+        content: The file's bytes.
+    """
     # With no sample to score, the first encoding that fits wins. Scores misjudge short tables.
     match = charset_normalizer.from_bytes(
         content, steps=1, chunk_size=0, cp_isolation=list(_ENCODINGS), preemptive_behaviour=False
     ).best()
+    text = "" if match is None else str(match)
     # Latin-1 fits any bytes, even a binary file or damaged UTF-8 behind its byte order mark.
-    if match is None or "\0" in (text := str(match)) or text.startswith("ï»¿"):
+    if match is None or "\0" in text or text.startswith("ï»¿"):
         raise InputError(
             f"{source} is not a table that can be read: it is binary, damaged, or in an unusual "
             "encoding. Save it as CSV in UTF-8, as xlsx or as Parquet."

@@ -8,15 +8,20 @@ import numpy as np
 
 from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn.tables import files, headers
-from fedjax_unlearn.tables.cells import Collector
 from fedjax_unlearn.tables.reading import NoRowsError, read_table
+from fedjax_unlearn.tables.spelling import Collector
 from fedjax_unlearn.tables.table import TextTable
 
 _ABOUT = ("readme", "license", "licence", "citation", "changelog")
 
 
 def files_in(folder: Path, endings: Collection[str]) -> list[Path]:
-    """The files with one of these endings, gzipped or not. Hidden and lock files are left out."""
+    """Lists a folder's data files in order, without hidden files, lock files and read-me files.
+
+    Args:
+        folder: Its subfolders are not searched.
+        endings: Such as ".csv". A gzipped file counts by the ending before ".gz".
+    """
     return [
         path
         for path in sorted(folder.iterdir())
@@ -27,12 +32,19 @@ def files_in(folder: Path, endings: Collection[str]) -> list[Path]:
 
 
 def tables_in(folder: Path) -> list[Path]:
-    """The files of a folder that are tables. A `.txt` file is one only if no other is."""
+    """Lists the files of a folder that are tables.
+
+    Args:
+        folder: A `.txt` file in it counts only if it holds no other table.
+    """
     return files_in(folder, files.TABLE_ENDINGS) or files_in(folder, {".txt"})
 
 
 def stem(path: Path | str) -> str:
     """A file's name without its ending.
+
+    Args:
+        path: A file, which may be gzipped.
 
     Examples:
         >>> stem("sites/st. mary.csv.gz")
@@ -42,13 +54,19 @@ def stem(path: Path | str) -> str:
 
 
 def client_ids(paths: Sequence[Path | str]) -> list[str]:
-    """The ids of clients that have one file each: the files' names, without their endings."""
+    """Returns the ids of clients that have one file each: the files' names, without endings.
+
+    Args:
+        paths: The files of one folder. Names such as `train.csv` are refused, being no clients.
+    """
     ids = [stem(path) for path in paths]
-    if twice := [name for name, count in collections.Counter(ids).items() if count > 1]:
+    twice = [name for name, count in collections.Counter(ids).items() if count > 1]
+    if twice:
         raise InputError(
             f"{Path(paths[0]).parent} has several files for client {name_some(twice)}. Keep one."
         )
-    if splits := [name for name in ids if name.lower() in ("train", "test", "val", "validation")]:
+    splits = [name for name in ids if name.lower() in ("train", "test", "val", "validation")]
+    if splits:
         raise InputError(
             f"Each file in {Path(paths[0]).parent} would be a client, and {name_some(splits)} "
             "looks like a split of the data. Name one file as --dataset."
@@ -57,8 +75,13 @@ def client_ids(paths: Sequence[Path | str]) -> list[str]:
 
 
 def read_folder(folder: Path) -> TextTable:
-    """The rows of a folder's tables, in the order of their names. Columns are matched by name."""
-    tables, paths = [], tables_in(folder)
+    """Joins the rows of a folder's tables, in the order of the files' names.
+
+    Args:
+        folder: Its tables must have the same columns, in any order.
+    """
+    tables = []
+    paths = tables_in(folder)
     others = [one for one in sorted(folder.glob("[!.]*")) if one not in paths]
     for path in paths:
         try:
@@ -71,7 +94,8 @@ def read_folder(folder: Path) -> TextTable:
         )
     first = tables[0]
     for table in tables[1:]:
-        if odd := set(map(headers.key, table.names)) ^ set(map(headers.key, first.names)):
+        odd = set(map(headers.key, table.names)) ^ set(map(headers.key, first.names))
+        if odd:
             raise InputError(
                 f"{table.source} and {first.source} differ in the column {name_some(sorted(odd))}. "
                 "The tables of a folder need the same columns; move any other table out of it."
@@ -98,7 +122,8 @@ def _joined(tables: Sequence[TextTable], name: str) -> Collector:
         cells = table.text(name)
         if table.decimal_mark(name) == ",":
             numbers = table.parse(name)[0]
-            if len(found := np.flatnonzero(~np.isnan(numbers) & _has_marks(cells))):
+            found = np.flatnonzero(~np.isnan(numbers) & _has_marks(cells))
+            if len(found):
                 cells[found] = [np.format_float_positional(x, trim="-") for x in numbers[found]]
         collector.extend(cells.tolist())
     return collector

@@ -9,7 +9,7 @@ from pathlib import PurePath
 
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.tables import spelling
-from fedjax_unlearn.tables.delimited import Record
+from fedjax_unlearn.tables.formats import Record
 
 ADULT = (
     *("age", "workclass", "fnlwgt", "education", "education-num", "marital-status", "occupation"),
@@ -22,7 +22,10 @@ _PUBLISHED = {"adult.data": ADULT, "adult.test": ADULT, "iris.data": IRIS, "bezd
 
 
 def key(name: str) -> str:
-    """What is compared when names are matched: neither letter case nor stray spaces.
+    """Normalises a column's name, so that neither letter case nor stray spaces matter.
+
+    Args:
+        name: As a file or a user writes it.
 
     Examples:
         >>> key("  Client  ID ")
@@ -32,7 +35,11 @@ def key(name: str) -> str:
 
 
 def count_titles(sample: Sequence[Record]) -> int:
-    """How many of these records, none of them empty, stand above the table."""
+    """Counts the records that stand above the table, such as a title and a date.
+
+    Args:
+        sample: The file's first records that are not empty.
+    """
     reaches = [_reach(fields) for _, fields in sample]
     counts = collections.Counter(reaches)
     width = max(counts, key=lambda reach: (counts[reach], reach))
@@ -41,7 +48,7 @@ def count_titles(sample: Sequence[Record]) -> int:
         # An empty last column makes the rows look narrower than their header.
         if next_line > line + 1 and reaches[at + 1] > len(fields):
             continue
-        # In doubt it is the header, so that a wrong guess ends in an error and drops no row.
+        # In doubt this is the header: a wrong guess then ends in an error, and drops no row.
         if reaches[at] >= width and (filled > 1 or width <= 2):
             return at
         below = [fields for _, fields in sample[at + 2 :]]
@@ -51,7 +58,12 @@ def count_titles(sample: Sequence[Record]) -> int:
 
 
 def is_header(first: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
-    """Whether the first record names the columns, and is not a row like those below it."""
+    """Whether the first record names the columns, and is not a row of data.
+
+    Args:
+        first: Its fields.
+        below: The fields of some records after it.
+    """
     if _heads(first, below):
         return True
     cells = [cell.strip() for cell in first]
@@ -69,11 +81,17 @@ def is_header(first: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
 
 
 def name_columns(place: str, header: Sequence[str]) -> list[str]:
-    """Tidies a header. A column without a name is called `column_N`, counting from 1."""
+    """Tidies a header. A column without a name is called `column_N`, counting from 1.
+
+    Args:
+        place: The file and the line, for the error about a repeated name.
+        header: The header's fields.
+    """
     names = [" ".join(name.split()) or f"column_{at + 1}" for at, name in enumerate(header)]
     seen: dict[str, int] = {}
     for at, name in enumerate(names):
-        if (first := seen.setdefault(key(name), at)) != at:
+        first = seen.setdefault(key(name), at)
+        if first != at:
             raise InputError(
                 f"{place}: columns {first + 1} and {at + 1} are both called '{name}'. "
                 "Rename one of them."
@@ -82,7 +100,12 @@ def name_columns(place: str, header: Sequence[str]) -> list[str]:
 
 
 def implied_header(source: str, width: int) -> Sequence[str]:
-    """The header of a file that has none: the published one, or blanks."""
+    """Returns the header of a file that has none: its published header, or blanks.
+
+    Args:
+        source: The file's name, by which well-known data sets are recognised.
+        width: The number of columns.
+    """
     names = _PUBLISHED.get(PurePath(source).name.removesuffix(".gz"), ())
     return names if len(names) == width else [""] * width
 

@@ -23,7 +23,7 @@ class TrainTest(NamedTuple):
 class NamedTable(NamedTuple):
     """How to read a named table from a folder, and where its files come from, with their MD5s.
 
-    One without files is embedded, and can be read with `None` for a folder.
+    A table without files is embedded, and can be read with `None` for a folder.
     """
 
     read_fn: Callable[[Any], TrainTest]
@@ -32,7 +32,12 @@ class NamedTable(NamedTuple):
 
 
 def read_adult(folder: Path) -> TrainTest:
-    """Reads `adult.data` and, where the folder or zip has it, `adult.test`."""
+    """Reads the Adult census data, with its test rows if they are there.
+
+    Args:
+        folder: A folder or a zip that holds `adult.data` and `adult.test`. A folder may lack the
+            second.
+    """
     train = read_table(folder, member="adult.data")
     if folder.is_dir() and not (folder / "adult.test").exists():
         return TrainTest(train, None, "income")
@@ -42,7 +47,11 @@ def read_adult(folder: Path) -> TrainTest:
 
 
 def read_iris(folder: Path | None) -> TrainTest:
-    """Reads `iris.data` or, without a folder, the copy that ships with scikit-learn."""
+    """Reads Fisher's Iris data.
+
+    Args:
+        folder: Holds `iris.data`. With `None`, the copy that ships with scikit-learn is read.
+    """
     if folder is not None:
         return TrainTest(read_table(folder, member="iris.data"), None, "species")
     from sklearn.datasets import load_iris  # Slow to import, and most runs do not need it.

@@ -1,22 +1,32 @@
-"""From a file of any supported format to a `TextTable`."""
+"""From a file of any supported format to a `TextTable`, without titles, units and totals."""
 
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from fedjax_unlearn._internal.errors import InputError
-from fedjax_unlearn.tables import delimited, files, headers, json_lines, margins, sheets
-from fedjax_unlearn.tables.cells import Collector
-from fedjax_unlearn.tables.delimited import Record
+from fedjax_unlearn.tables import files, formats, headers, spelling
+from fedjax_unlearn.tables.formats import Record
+from fedjax_unlearn.tables.spelling import Collector
 from fedjax_unlearn.tables.table import FIRST_READING, READING, TextTable
 
 MAX_COLUMNS = 20_000
 _SAMPLE_RECORDS = 100
 # Short-lived blocks stay in cache, and out of the garbage collector's older generations.
 _BLOCK_RECORDS = 256
+SUMS = re.compile(
+    r"((grand|sub)[ -]?)?(totals?|totale|sum|summe|gesamt|average|mean)\s*:?", re.IGNORECASE
+)
+_MOST_SUMS = 3
+_ROWS_COMPARED = 200
+_UNIT = re.compile(
+    r"[(\[].*[)\]]|in \S+|[%$€£¥]|°[CF]?|[kmcµ]?[gmlsW]|[^\d\s/]+/[^\d\s]\S*"
+    r"|years?|days?|hours?|min|EUR|USD|GBP|CHF"
+)
 
 
 class NoRowsError(InputError):
@@ -42,7 +52,7 @@ def read_table(
         member: The name of the file to read in that folder or, at any depth, in that zip.
         names: The columns of a file that is known to have neither a header nor a title.
         delimiter: The delimiter, if it is known: one character, or `::`.
-        reading: The rules to read by. Those of 1 are for runs and forests that started with them.
+        reading: The version of the rules to read by. Stored runs and forests may need version 1.
 
     Returns:
         `[rows, columns]` cells of text, with each row's line.
@@ -61,29 +71,31 @@ def read_table(
     source, content = files.read_bytes(Path(path).expanduser(), member)
     records: Iterable[Record]
     if content.startswith(b"PAR1") and (content.endswith(b"PAR1") or b"\0" in content):
-        names, records = sheets.read_parquet(source, content)
+        names, records = formats.read_parquet(source, content)
         form, delimiter, line_word = "Parquet", "", "row"
     elif files.is_workbook(source, content):
-        sheet, records = sheets.read_workbook(source, content)
+        sheet, records = formats.read_workbook(source, content)
         form, delimiter, line_word = f"sheet '{sheet}'", "", "row"
     else:
         encoding, content = files.to_utf8(source, content)
-        if reading > FIRST_READING and json_lines.holds_objects(source, content):
-            names, records = json_lines.read_objects(source, content)
+        if reading > FIRST_READING and formats.holds_objects(source, content):
+            names, records = formats.read_objects(source, content)
             form, delimiter = "JSON Lines", ""
         else:
-            delimiter = delimiter or delimited.find_delimiter(content, reading > FIRST_READING)
-            records = delimited.read_records(source, content, delimiter)
-            form = f"{encoding}, {delimited.NAMES.get(delimiter, delimiter)}"
+            delimiter = delimiter or formats.find_delimiter(content, reading > FIRST_READING)
+            records = formats.read_records(source, content, delimiter)
+            form = f"{encoding}, {formats.NAMES.get(delimiter, delimiter)}"
         line_word = "line"
 
-    notes, where = [form], f"{source}, {line_word}"
+    notes = [form]
+    where = f"{source}, {line_word}"
     empty: list[int] = []
     rows = _filled(records, empty)
     sample = list(itertools.islice(rows, _SAMPLE_RECORDS))
     if not sample:
         raise NoRowsError(f"{source} is empty.")
-    if (width := max(len(fields) for _, fields in sample)) > MAX_COLUMNS:
+    width = max(len(fields) for _, fields in sample)
+    if width > MAX_COLUMNS:
         raise InputError(f"{source} has {width:,} columns, and the limit is {MAX_COLUMNS:,}.")
     first_line = sample[0][0]
     if names is None:
@@ -92,7 +104,8 @@ def read_table(
     lines, collectors = _collect(itertools.chain(sample, rows), len(names), where)
     if not len(lines):
         raise NoRowsError(f"{source} has a header and no rows.")
-    if gaps := sum(lines[0] < line < lines[-1] for line in empty):
+    gaps = sum(lines[0] < line < lines[-1] for line in empty)
+    if gaps:
         notes.append(f"{gaps:,} empty {'row' if gaps == 1 else 'rows'} passed over")
 
     columns = {}
@@ -102,13 +115,14 @@ def read_table(
         if written.strip() or any(vocabulary.texts):
             columns[name] = vocabulary, codes
     table = TextTable(source, lines, tuple(notes), columns, delimiter, line_word, reading=reading)
-    return table if reading == FIRST_READING else margins.trimmed(table)
+    return table if reading == FIRST_READING else without_units_and_totals(table)
 
 
 def _filled(records: Iterable[Record], empty: list[int]) -> Iterator[Record]:
     """Yields the records that hold something, and notes the lines of the others."""
     for record in records:
-        if (fields := record[1]) and (fields[0].strip() or any(map(str.strip, fields))):
+        fields = record[1]
+        if fields and (fields[0].strip() or any(map(str.strip, fields))):
             yield record
         else:
             empty.append(record[0])
@@ -132,7 +146,7 @@ def _collect(rows: Iterator[Record], width: int, where: str) -> tuple[np.ndarray
     """Turns rows into columns, and returns them with the rows' lines."""
     collectors = [Collector() for _ in range(width)]
     lines = [np.empty(0, np.int64)]
-    while block := list(itertools.islice(rows, _BLOCK_RECORDS)):
+    for block in iter(lambda: list(itertools.islice(rows, _BLOCK_RECORDS)), []):
         starts, cells = zip(*block, strict=True)
         if set(map(len, cells)) != {width}:
             cells = tuple(_fit(fields, width, f"{where} {line}") for line, fields in block)
@@ -151,3 +165,48 @@ def _fit(fields: list[str], width: int, place: str) -> list[str]:
             "holds the delimiter, and delete lines that are not rows."
         )
     return fields[:width]
+
+
+def without_units_and_totals(table: TextTable) -> TextTable:
+    """Drops a row of units under the header and rows of totals at the foot, with a note on each.
+
+    Args:
+        table: All the rows of a file, in order.
+    """
+    start, stop, notes = 0, len(table), []
+    while stop > max(1, len(table) - _MOST_SUMS) and _is_sums(table, stop - 1):
+        stop -= 1
+        notes.append(f"a row of totals on {table.line(stop)} passed over")
+    if stop > 2 and _is_units(table.take(slice(min(stop, _ROWS_COMPARED)))):
+        start = 1
+        notes.append(f"a row of units on {table.line(0)} passed over")
+    return table.take(slice(start, stop)).noting(*reversed(notes)) if notes else table
+
+
+def _is_sums(table: TextTable, row: int) -> bool:
+    """Whether a row has a word such as "total", which no row above has, and otherwise numbers."""
+    own = table.take([row])
+    cells = [(name, own.text(name)[0]) for name in table.names]
+    (name, first), *rest = [one for one in cells if not spelling.is_missing(one[1])] or cells
+    if not SUMS.fullmatch(first) or not rest or first in table.text(name)[:row]:
+        return False
+    return all(spelling.is_number(cell) or SUMS.fullmatch(cell) for _, cell in rest)
+
+
+def _is_units(table: TextTable) -> bool:
+    """Whether the first row has no number, and words over the columns of numbers."""
+    if {table.text(name)[0] for name in table.names} == {"", "-"}:  # No column has a unit.
+        return True
+    over_numbers, over_text = list[str](), list[str]()
+    for name in table.names:
+        first, *below = table.text(name).tolist()
+        if spelling.is_missing(first):
+            continue
+        if spelling.is_number(first) or first in below:
+            return False
+        filled = [cell for cell in below if not spelling.is_missing(cell)]
+        is_numbers = filled and np.mean([*map(spelling.is_number, filled)]) > 0.9
+        (over_numbers if is_numbers else over_text).append(first)
+    if not over_numbers or any(word[0].isdigit() for word in over_numbers):
+        return False
+    return any(map(_UNIT.fullmatch, over_numbers)) or (len(over_numbers) > 1 and not over_text)

@@ -1,18 +1,26 @@
-"""What is fitted to a table's columns: their types, scales and categories."""
+"""What is fitted to a table's columns (types, scales and categories), and warnings about them."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fedjax_unlearn._internal import limits
 from fedjax_unlearn._internal.errors import InputError, name_some
-from fedjax_unlearn.tables import advice, headers
+from fedjax_unlearn.tables import headers, spelling
 from fedjax_unlearn.tables.features import Feature, fit_feature
+from fedjax_unlearn.tables.reading import SUMS
 from fedjax_unlearn.tables.table import TextTable
 
 MAX_ENCODED_CELLS = 2**32
+# In fewer rows than this, values that all differ are no sign of anything.
+_ENOUGH_ROWS = 20
+# A column that is named like an id and has no more values than this is a list of kinds.
+_FEW_CODES = 50
+_KEYS = re.compile(r"(^|[^a-z])(id|uuid|guid|key|nbr|nr|no|number|code)\.?$")
+_PERSONAL = re.compile(r"(^|[^a-z])((first|last|sur|user)?name|e-?mail|phone|ssn|iban)$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,13 +50,13 @@ class Schema:
         category_columns: Collection[str] = (),
         typed_by: TextTable | None = None,
     ) -> "Schema":
-        """Types these columns by the rows of `table`. `TextTable.take` gives some rows only.
+        """Fits the columns to a table's rows. Use `TextTable.take` to fit to some rows only.
 
         Args:
             table: The rows that may be trained on.
             names: The feature columns.
             category_columns: Columns that are categories even if they look like numbers.
-            typed_by: These rows with the held-out ones, which have a say in the types alone.
+            typed_by: The same rows and the held-out ones, which decide the types and nothing else.
         """
         forced = {table.find(name, "category_columns") for name in category_columns}
         found = sorted({table.find(name) for name in names}, key=headers.key)
@@ -69,16 +77,26 @@ class Schema:
         Numbers are standardised and categories are one-hot. A date gives its place in time, its
         weekday and its season. A missing value or an unseen category is zeros. A column that had
         gaps when it was fitted has one more input, which marks them.
+
+        Args:
+            table: Its other columns are ignored.
         """
         self.require_room(table)
-        inputs, start = np.zeros((len(table), self.width), np.float32), 0
+        inputs = np.zeros((len(table), self.width), np.float32)
+        start = 0
         for column in self.columns:
             if column.width:
-                column.encode(table, inputs[:, start : (start := start + column.width)])
+                column.encode(table, inputs[:, start : start + column.width])
+                start += column.width
         return inputs
 
     def require_room(self, table: TextTable, copies: int = 1) -> None:
-        """Refuses a table whose inputs would be too many."""
+        """Refuses a table whose encoded inputs would not fit in memory.
+
+        Args:
+            table: The rows to encode.
+            copies: How many copies of the inputs the caller will hold.
+        """
         widest = max(self.columns, key=lambda column: column.width)
         size = f"{len(table):,} rows of {self.width:,} inputs"
         remedy = f"The widest column is '{widest.name}': name it in --ignore_columns."
@@ -92,7 +110,12 @@ class Schema:
         )
 
     def describe(self, table: TextTable, num_clients: int | None = None) -> str:
-        """Says what was read, in a few lines."""
+        """Says what was read, in a few lines.
+
+        Args:
+            table: The rows that the schema was fitted to.
+            num_clients: How many clients they belong to, if that should be said.
+        """
         numbers = [one for one in self.columns if one.categories is None and not one.calendar]
         kinds = {
             "Numbers": [one.name for one in numbers],
@@ -114,16 +137,25 @@ class Schema:
         return "\n".join(lines)
 
     def warnings(self, table: TextTable) -> list[str]:
-        """What a user should hear about the rows that this was fitted to."""
-        found = (advice.about_column(table, column) for column in self.columns)
-        return [*advice.about_rows(table), *filter(None, found)]
+        """Lists what looks wrong in the data, such as an id among the features. No model changes.
+
+        Args:
+            table: The rows that the schema was fitted to.
+        """
+        found = (_about_column(table, column) for column in self.columns)
+        return [*_about_rows(table), *filter(None, found)]
 
     def strangers(self, table: TextTable) -> list[str]:
-        """A warning for each column in which a later table has categories that were never seen."""
+        """Lists a warning for each column that has categories which the schema has not seen.
+
+        Args:
+            table: A later table, such as one to predict for.
+        """
         found = []
         for column in (one for one in self.columns if one.categories):
             positions, gaps = column.positions(table)
-            if (unseen := (positions < 0) & ~gaps).any():
+            unseen = (positions < 0) & ~gaps
+            if unseen.any():
                 values = name_some(np.unique(table.text(column.name)[unseen]), 3)
                 found.append(
                     f"Column '{column.name}' has {values}, which the model has not seen, in "
@@ -132,7 +164,11 @@ class Schema:
         return found
 
     def changes_from(self, earlier: "Schema") -> list[str]:
-        """The columns that are read in another way than under an earlier fit, in words."""
+        """Says which columns are now read in another way.
+
+        Args:
+            earlier: An earlier fit of the same columns.
+        """
         found = []
         for old, new in zip(earlier.columns, self.columns, strict=True):
             if old.kind != new.kind:
@@ -148,7 +184,11 @@ class Schema:
 
     @classmethod
     def from_json(cls, stored: Iterable[Mapping[str, Any]]) -> "Schema":
-        """Undoes `to_json`."""
+        """Rebuilds a schema.
+
+        Args:
+            stored: The result of `to_json`.
+        """
         columns = (Feature(**column) for column in stored)
         return cls(
             tuple(
@@ -156,3 +196,101 @@ class Schema:
                 for one in columns
             )
         )
+
+
+def _about_rows(table: TextTable) -> list[str]:
+    """A warning if a row that was kept looks like a sum of others."""
+    values, codes = table.categories(table.names[0])
+    counts = np.bincount(codes[codes >= 0], minlength=len(values))
+    for at, value in enumerate(values):
+        if SUMS.fullmatch(value) and (counts[at] == 1 or "total" in value.lower()):
+            place = table.place(int((codes == at).argmax()))
+            return [f"{place} looks like a row of totals. If it is, delete it."]
+    return []
+
+
+def _about_column(table: TextTable, column: Feature) -> str | None:
+    """The one warning that a column most deserves, for the rows that it was fitted to."""
+    name = table.find(column.name)
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    if column.calendar:
+        odd = np.isnan(column.values(table.lenient())) & (table.categories(name)[1] >= 0)
+        if odd.any():
+            return (
+                f"{table.place(int(odd.argmax()))}: column '{name}' holds dates and also "
+                f"{name_some(np.unique(table.text(name)[odd]), 3)}, which count as missing."
+            )
+        return None
+    if column.categories is None:
+        return _about_numbers(table, name, words, column.values(table))
+    if not column.categories:
+        return f"Column '{name}' is empty, so the model does not use it."
+    if table.has_unclear_dates(name):
+        return (
+            f"Column '{name}' has dates such as {column.categories[0]!r}, and nothing shows "
+            "whether the day or the month comes first. They are read as categories. "
+            "Write them as 2024-12-31."
+        )
+    count = len(column.categories)
+    is_named = _KEYS.search(words) or _PERSONAL.search(words)
+    mostly_differ = 2 * count > len(table) and (is_named or len(table) >= _ENOUGH_ROWS)
+    if mostly_differ or (count > _FEW_CODES and _PERSONAL.search(words)):
+        return _is_an_id(name)
+    mixed = _mixed(column.categories)
+    if mixed:
+        return (
+            f"Column '{name}' holds numbers and also {name_some(mixed, 3)}, so all its values are "
+            "read as categories."
+        )
+    alike = _alike(column.categories)
+    if alike:
+        return (
+            f"Column '{name}' has {name_some(alike, 3)}, which differ only in letter case, width "
+            "or a full stop, and are read as different categories."
+        )
+    return None
+
+
+def _about_numbers(table: TextTable, name: str, words: str, numbers: np.ndarray) -> str | None:
+    numbers = numbers[~np.isnan(numbers)]
+    distinct = np.unique(numbers)
+    if len(distinct) < 3 or (distinct % 1).any():
+        return None
+    is_key = bool(_KEYS.search(words)) and not words.endswith("code")
+    if len(distinct) == len(numbers) >= _ENOUGH_ROWS:
+        rising = np.mean(np.diff(numbers) > 0)
+        if np.diff(distinct).mean() < 2 or not 0.05 <= rising <= 0.95:
+            return _is_an_id(name)
+    is_long = distinct[0] >= 1000
+    if is_key and (len(distinct) == len(numbers) or (len(distinct) > _FEW_CODES and is_long)):
+        return _is_an_id(name)
+    if _PERSONAL.search(words) and distinct[0] >= 10**5:
+        return _is_an_id(name)
+    is_padded = any(spelling.is_padded(one) and len(one) > 2 for one in table.categories(name)[0])
+    if is_padded or re.search(r"(^|[^a-z])(id|code|zip|postcode)$", words):
+        return (
+            f"Column '{name}' is read as quantities. If it holds codes, name it in "
+            "--category_columns."
+        )
+    return None
+
+
+def _is_an_id(name: str) -> str:
+    return (
+        f"Column '{name}' looks like a name or an id, which a model can only memorise. "
+        f"Leave it out with --ignore_columns={name!r}."
+    )
+
+
+def _mixed(categories: Sequence[str]) -> list[str]:
+    """The text values among categories of which at least half are numbers."""
+    texts = [one for one in categories if not spelling.is_number(one)]
+    return texts if 2 * len(texts) <= len(categories) else []
+
+
+def _alike(categories: Sequence[str]) -> list[str]:
+    """The spellings of one category that is written in several ways, if there is one."""
+    spellings: dict[str, list[str]] = {}
+    for one in categories:
+        spellings.setdefault(spelling.folded(one), []).append(one)
+    return next((own for own in spellings.values() if len(own) > 1), [])

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from fedjax_unlearn._internal.errors import InputError, name_some
-from fedjax_unlearn.tables import dates, headers, spelling
-from fedjax_unlearn.tables.cells import Collector, Vocabulary
+from fedjax_unlearn.tables import headers, spelling
+from fedjax_unlearn.tables.spelling import Collector, Vocabulary
 
 FIRST_READING, READING = 1, 2
-"""Rules for reading data, by number. A stored run or forest keeps those that it started with."""
+"""Versions of the rules for reading data. A stored run or forest keeps its first version."""
 
 # A column is one of dates if this share of its filled cells are.
 _MOSTLY_DATES = 0.9
@@ -29,9 +29,9 @@ class TextTable:
         source: The file, as messages name it.
         lines: `[rows]`, the line of the file on which each row starts, counting from 1.
         notes: How the file was read: its format, and any lines that were not rows.
-        reading: The number of the rules that it is read by.
+        reading: The version of the rules by which it is read.
         files: For a folder, the files that it was joined from.
-        origins: Then `[rows]`, each row's position among those.
+        origins: For a folder, `[rows]`, the position of each row's file in `files`.
 
     Examples:
         >>> from fedjax_unlearn.tables.named import read_iris
@@ -76,7 +76,12 @@ class TextTable:
         return self._delimiter
 
     def find(self, name: str, flag: str | None = None) -> str:
-        """The file's spelling of a column. The error for a wrong name mentions `--flag`."""
+        """Returns the file's spelling of a column's name, or raises `InputError`.
+
+        Args:
+            name: In any letter case or spacing.
+            flag: The option that gave the name, for the error to mention.
+        """
         if name in self:
             return self._spellings[headers.key(name)]
         raise InputError(
@@ -85,27 +90,47 @@ class TextTable:
         )
 
     def names_without(self, *names: str | None) -> list[str]:
-        """The columns other than these, each of which must exist. `None` is passed over."""
+        """Lists the names of the other columns.
+
+        Args:
+            *names: The columns to leave out, each of which must exist. `None` is passed over.
+        """
         left_out = {self.find(name) for name in names if name is not None}
         return [name for name in self.names if name not in left_out]
 
     def place(self, row: int) -> str:
-        """Where a row stands, for a message."""
+        """Names a row's file and line, for a message.
+
+        Args:
+            row: Its position in this table.
+        """
         source = self.source if self.origins is None else self.files[self.origins[row]]
         return f"{source}, {self.line(row)}"
 
     def line(self, row: int) -> str:
-        """The same without the file."""
+        """Names a row's line, for a message.
+
+        Args:
+            row: Its position in this table.
+        """
         return f"{self._line_word} {self.lines[row]}"
 
     def take(self, rows: np.ndarray | Sequence[int] | slice) -> "TextTable":
-        """The table of these rows alone. It is read as a file that never held the others is."""
+        """Returns a table of some rows, which reads as a file that never held the others.
+
+        Args:
+            rows: Positions, a mask or a slice.
+        """
         columns = {name: (texts, codes[rows]) for name, (texts, codes) in self._columns.items()}
         origins = None if self.origins is None else self.origins[rows]
         return dataclasses.replace(self, lines=self.lines[rows], _columns=columns, origins=origins)
 
     def noting(self, *notes: str) -> "TextTable":
-        """The table with more notes."""
+        """Returns the table with more notes on how it was read.
+
+        Args:
+            *notes: Short phrases.
+        """
         return dataclasses.replace(self, notes=(*self.notes, *notes))
 
     def lenient(self) -> "TextTable":
@@ -113,33 +138,53 @@ class TextTable:
         return dataclasses.replace(self, _is_strict=False)
 
     def cells(self, name: str) -> tuple[Vocabulary, np.ndarray]:
-        """The distinct cells of a column of the whole file, and `[rows]` positions among them."""
+        """Returns the distinct cells of the whole file, and `[rows]` positions among them.
+
+        Args:
+            name: The column.
+        """
         return self._columns[self.find(name)]
 
     def rewrite(self, name: str, rewrite_fn: Callable[[str], str]) -> "TextTable":
-        """The table with a function applied to each cell of one column."""
+        """Returns the table with one column's cells changed.
+
+        Args:
+            name: The column.
+            rewrite_fn: Takes a cell's text, and gives its new text.
+        """
         collector = Collector()
         collector.extend([rewrite_fn(cell) for cell in self.text(name)])
         columns = {**self._columns, self.find(name): collector.finish()}
         return dataclasses.replace(self, _columns=columns)
 
     def text(self, name: str) -> np.ndarray:
-        """`[rows]` of `str`: a column as it is written, without stray spaces."""
-        vocabulary, codes = self._columns[self.find(name)]
+        """`[rows]` of `str`: a column as it is written, without stray spaces.
+
+        Args:
+            name: The column.
+        """
+        vocabulary, codes = self.cells(name)
         return vocabulary.texts[codes]
 
     def ids(self, name: str) -> tuple[list[str], np.ndarray]:
         """A column's distinct ids in sorted order, and `[rows]` positions among them.
 
         Ids stay text: `007` is not `7`, and `NA` is an id. Only an empty cell is an error.
+
+        Args:
+            name: The column.
         """
-        vocabulary, codes = self._columns[self.find(name)]
+        vocabulary, codes = self.cells(name)
         self._refuse((vocabulary.texts == "")[codes], name, "is no id. Fill it in.")
         return _sorted(vocabulary.texts, codes, np.ones(len(vocabulary.texts), bool))
 
     def categories(self, name: str) -> tuple[list[str], np.ndarray]:
-        """A column's distinct values in sorted order, and `[rows]` positions; -1 is missing."""
-        vocabulary, codes = self._columns[self.find(name)]
+        """A column's distinct values in sorted order, and `[rows]` positions; -1 is missing.
+
+        Args:
+            name: The column.
+        """
+        vocabulary, codes = self.cells(name)
         return _sorted(vocabulary.texts, codes, ~vocabulary.missing)
 
     def numbers(
@@ -148,80 +193,129 @@ class TextTable:
         remedy: str = "Correct it, or leave it empty.",
         convention: str | None = None,
     ) -> np.ndarray:
-        """`[rows]` float64, with NaN for a missing value. Any other text is an error."""
+        """`[rows]` float64, with NaN for a missing value. Any other text is an error.
+
+        Args:
+            name: The column.
+            remedy: What the error tells the user to do.
+            convention: What `convention` gave for the table that a schema was fitted to.
+        """
         numbers, is_text = self.parse(name, convention)
         self._refuse(is_text, name, f"is not a number. {remedy}")
         return numbers
 
     def parse(self, name: str, convention: str | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """`[rows]` numbers, and which cells are neither a number nor missing."""
-        vocabulary, codes = self._columns[self.find(name)]
+        """`[rows]` numbers, and which cells are neither a number nor missing.
+
+        Args:
+            name: The column.
+            convention: What `convention` gave for the table that a schema was fitted to.
+        """
+        vocabulary, codes = self.cells(name)
         numbers = vocabulary.numbers(self.decimal_mark(name, convention))
         return numbers[codes], (np.isnan(numbers) & ~vocabulary.missing)[codes]
 
     def days(self, name: str, order: str = "") -> np.ndarray:
-        """`[rows]` float64 days since 1970, or NaN. `order` serves unless the cells show one."""
+        """`[rows]` float64 days since 1970, with NaN for a cell that is no date.
+
+        Args:
+            name: The column.
+            order: One of `spelling.DATE_ORDERS`. It applies unless the cells show their own.
+        """
         vocabulary, codes = self.cells(name)
         order = self._order_shown(name, codes) or order or self._order_shown(name, slice(None))
         if not order:
             why = "may have the day or the month first. Write dates as 2024-12-31."
             self._refuse((np.abs(np.subtract(*vocabulary.days)) > 0)[codes], name, why)
-        days = vocabulary.days[int(order == dates.ORDERS[1])][codes]
+        days = vocabulary.days[int(order == spelling.DATE_ORDERS[1])][codes]
         if np.isnan(days).all():
             self._refuse(~vocabulary.missing[codes], name, "is not a date. Write it as 2024-12-31.")
         return days
 
     def date_order(self, name: str) -> str | None:
-        """For dates, one of `dates.ORDERS`, or empty if none matters. `None` for other columns."""
+        """Whether the day or the month comes first in a column of dates.
+
+        Args:
+            name: The column.
+
+        Returns:
+            One of `spelling.DATE_ORDERS`, or an empty string if the order does not matter. `None`
+            if the column holds no dates, or nothing shows their order.
+        """
         if not self._holds_dates(name) or self.has_unclear_dates(name):
             return None
         return self._order_shown(name, self.cells(name)[1])
 
     def has_unclear_dates(self, name: str) -> bool:
-        """Whether a column holds dates such as `01/02/2024`, and none that shows their order."""
+        """Whether a column holds dates such as `01/02/2024`, and none that shows their order.
+
+        Args:
+            name: The column.
+        """
         vocabulary, codes = self.cells(name)
         if not self._holds_dates(name) or self._order_shown(name, codes):
             return False
         return bool((np.abs(np.subtract(*vocabulary.days)) > 0)[codes].any())
 
     def convention(self, name: str) -> str:
-        """The decimal mark and the delimiter, if a cell such as `1,250` depends on them."""
+        """The decimal mark and the delimiter, if a cell such as `1,250` depends on them.
+
+        Args:
+            name: The column.
+        """
         vocabulary, codes = self.cells(name)
         if self.reading == FIRST_READING or not self._has_commas:
             return ""
-        return self.decimal_mark(name) + self._delimiter if vocabulary.unclear[codes].any() else ""
+        return (
+            self.decimal_mark(name) + self._delimiter if vocabulary.ambiguous[codes].any() else ""
+        )
 
     def decimal_mark(self, name: str, convention: str | None = None) -> str:
-        """Reads `1,234` as the column's other cells suggest, or else the other columns.
+        """Decides whether a column's decimal mark is "." or ",".
 
-        A fitted `convention` comes between the two, in a file with the same delimiter.
+        A cell such as `1,234` is read as the column's other cells suggest; failing that, by the
+        `convention`, if this file has the same delimiter; and failing that, as the other columns
+        suggest.
+
+        Args:
+            name: The column.
+            convention: What `convention` gave for the table that a schema was fitted to.
         """
-        (vocabulary, codes), is_first = self.cells(name), self.reading == FIRST_READING
+        vocabulary, codes = self.cells(name)
+        is_first = self.reading == FIRST_READING
         follows = convention and convention[1:] == self._delimiter
         if not self._has_commas and not follows:
             return "."
         counts = np.bincount(codes, minlength=len(vocabulary.texts))
-        lean = vocabulary.lean(counts)
-        if lean or not (unclear := vocabulary.unclear[codes]).any():
-            return "," if lean > 0 else "."
+        comma_votes = vocabulary.comma_votes(counts)
+        if comma_votes:
+            return "," if comma_votes > 0 else "."
+        ambiguous = vocabulary.ambiguous[codes]
+        if not ambiguous.any():
+            return "."
         if convention and follows:
             return convention[0]
-        lean = 0 if is_first else self._lean
+        comma_votes = 0 if is_first else self._comma_votes
         # Other rows of the file may be a leaver's, so they have no say in what is fitted.
-        if not lean and (is_first or convention is not None):
-            lean = vocabulary.lean() or sum(one.lean() for one, _ in self._columns.values())
-        if not lean and (vocabulary.commas & (is_first | (counts > 0))).any():
+        if not comma_votes and (is_first or convention is not None):
+            comma_votes = vocabulary.comma_votes() or sum(
+                one.comma_votes() for one, _ in self._columns.values()
+            )
+        if not comma_votes and (vocabulary.commas & (is_first | (counts > 0))).any():
             if self._delimiter == ";":
                 return ","
             why = "has a decimal comma or a thousands separator, and nothing shows which."
-            self._refuse(unclear, name, f"{why} Save the numbers with neither.")
-        return "," if lean > 0 else "."
+            self._refuse(ambiguous, name, f"{why} Save the numbers with neither.")
+        return "," if comma_votes > 0 else "."
 
     def share_of_numbers(self, name: str) -> float:
         """The share of a column's filled cells that are numbers, or 1 if none is filled.
 
         Where numbers prevail so clearly that the other cells must be typos, this raises. Several
         codes such as `V57` are no typos.
+
+        Args:
+            name: The column.
         """
         numbers, is_text = self.parse(name)
         found = numbers[~np.isnan(numbers)]
@@ -243,8 +337,12 @@ class TextTable:
         """`[rows]` labels: int64 if all are whole numbers, float64 if numbers, or else `str`.
 
         A missing label is an error, and so is a typo among numbers.
+
+        Args:
+            name: The column.
+            as_text: Whether to keep numbers as text.
         """
-        vocabulary, codes = self._columns[self.find(name)]
+        vocabulary, codes = self.cells(name)
         absent = vocabulary.missing.copy()
         absent[absent] = [text.lower() not in _CLASS_NAMES for text in vocabulary.texts[absent]]
         self._refuse(absent[codes], name, "is no label. Fill it in, or delete the row.")
@@ -267,9 +365,9 @@ class TextTable:
         return any(vocabulary.commas[codes].any() for vocabulary, codes in columns)
 
     @functools.cached_property
-    def _lean(self) -> int:
+    def _comma_votes(self) -> int:
         return sum(
-            vocabulary.lean(np.bincount(codes, minlength=len(vocabulary.texts)) > 0)
+            vocabulary.comma_votes(np.bincount(codes, minlength=len(vocabulary.texts)) > 0)
             for vocabulary, codes in self._columns.values()
         )
 
@@ -281,7 +379,9 @@ class TextTable:
     def _order_shown(self, name: str, codes: np.ndarray | slice) -> str:
         """The order under which more of these cells are dates, or empty."""
         day_first, month_first = np.sum(~np.isnan(self.cells(name)[0].days[:, codes]), 1)
-        return "" if day_first == month_first else dates.ORDERS[int(month_first > day_first)]
+        return (
+            "" if day_first == month_first else spelling.DATE_ORDERS[int(month_first > day_first)]
+        )
 
     def _refuse(self, wrong: np.ndarray, name: str, why: str) -> None:
         """Points at the first of these rows, if there is one."""

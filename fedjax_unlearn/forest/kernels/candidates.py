@@ -17,7 +17,6 @@ from typing import Any
 import numpy as np
 
 from fedjax_unlearn.forest.kernels import draws
-from fedjax_unlearn.forest.kernels.compiling import inlined, inner
 from fedjax_unlearn.forest.kernels.layout import (
     BIT,
     COUNTS,
@@ -32,6 +31,8 @@ from fedjax_unlearn.forest.kernels.layout import (
     Rules,
     Scratch,
     Trees,
+    inlined,
+    inner,
 )
 
 _NO_BITS = np.int64(2**63 - 1)
@@ -49,7 +50,16 @@ def quota(rules: Rules, node: Any) -> tuple[int, int]:
 def scan(
     rows: RowArrays, tree: Trees, rules: Rules, scratch: Scratch, at: int, members: np.ndarray
 ) -> None:
-    """Fills the block of node `at` with the candidates of these rows."""
+    """Draws a node's candidate splits, and counts the rows of each into the node's block.
+
+    Args:
+        rows: The training rows.
+        tree: One tree, from `tree_at`.
+        rules: The forest's settings.
+        scratch: This thread's working memory.
+        at: The node's index in the tree.
+        members: The slots of the node's rows, sorted by class.
+    """
     node, counts, size = tree.nodes[at], tree.counts[at], len(members)
     thresholds, stats = tree.thresholds[node.block], tree.stats[node.block]
     for word in range(len(scratch.words)):
@@ -87,9 +97,19 @@ def scan(
 
 @inner
 def best_split(kinds: np.ndarray, tree: Trees, rules: Rules, at: int) -> tuple[int, float, int]:
-    """The feature, value and side for missing values of a node's split; feature -1 if it has none.
+    """Picks the best of a node's candidates.
 
     Of equal scores the first wins. A random node takes the first candidate that splits at all.
+
+    Args:
+        kinds: `[features]`, the kind of each feature.
+        tree: One tree, from `tree_at`.
+        rules: The forest's settings.
+        at: A node whose block is up to date.
+
+    Returns:
+        The feature, the threshold and the side for missing values. The feature is -1 if no
+        candidate splits the rows.
     """
     node, counts = tree.nodes[at], tree.counts[at]
     thresholds, stats = tree.thresholds[node.block], tree.stats[node.block]

@@ -5,8 +5,7 @@ Saved forests depend on these functions: they are part of the format.
 
 import numpy as np
 
-from fedjax_unlearn.forest.kernels.compiling import inlined
-from fedjax_unlearn.forest.kernels.layout import Rules
+from fedjax_unlearn.forest.kernels.layout import Rules, inlined
 
 # Above every `value_hash`.
 NO_HASH = 2**31 - 1
@@ -47,7 +46,13 @@ def is_member(rules: Rules, tree: int, row_key: np.uint64) -> bool:
 
 @inlined
 def next_feature(order: np.ndarray, key: np.uint64, draw: int) -> int:
-    """One step of a node's Fisher-Yates shuffle of the features. Draws must count up from 0."""
+    """Takes one step of a node's Fisher-Yates shuffle of the features, and returns the feature.
+
+    Args:
+        order: `[features]`, the state of the shuffle.
+        key: The node's key.
+        draw: The number of the step. It must count up from 0.
+    """
     if draw == 0:
         for at in range(len(order)):
             order[at] = at

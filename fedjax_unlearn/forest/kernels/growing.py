@@ -1,11 +1,10 @@
-"""Grows a subtree from its rows."""
+"""Grows a subtree from its rows, and manages a tree's memory. Whatever is freed is wiped."""
 
 from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn.forest.kernels import candidates, draws, pools
-from fedjax_unlearn.forest.kernels.compiling import inlined, inner
+from fedjax_unlearn.forest.kernels import candidates, draws
 from fedjax_unlearn.forest.kernels.layout import (
     BIT,
     CATEGORY,
@@ -17,8 +16,118 @@ from fedjax_unlearn.forest.kernels.layout import (
     Scratch,
     Trees,
     copy,
+    inlined,
+    inner,
     total,
 )
+
+
+@inlined
+def walk(nodes: np.ndarray, at: int, queue: np.ndarray) -> int:
+    """Lists a subtree's nodes level by level, and returns how many they are.
+
+    Args:
+        nodes: One tree's `NODE` records.
+        at: The root of the subtree.
+        queue: Receives the nodes' indices.
+    """
+    queue[0], done, size = at, 0, 1
+    while done < size:
+        child = nodes[queue[done]].child
+        done += 1
+        if child:
+            queue[size], queue[size + 1] = child, child + 1
+            size += 2
+    return size
+
+
+@inlined
+def _add_children(tree: Trees, at: int) -> bool:
+    """Gives a node two empty leaves, unless the tree has no room."""
+    usage, node = tree.usage[0], tree.nodes[at]
+    if usage.free_pair:
+        node.child = usage.free_pair
+        usage.free_pair = tree.nodes[node.child].start
+    elif usage.nodes + 3 <= len(tree.nodes):
+        node.child = usage.nodes + 1
+        usage.nodes += 2
+    else:
+        usage.overflowed = 1
+        return False
+    for side in range(2):
+        child = tree.nodes[node.child + side]
+        child.key, child.depth = draws.child_key(node.key, side), node.depth + 1
+    return True
+
+
+@inlined
+def add_block(tree: Trees, rules: Rules, at: int) -> None:
+    """Gives a node a block of its own, if it lacks one and is large enough to deserve one."""
+    usage, node = tree.usage[0], tree.nodes[at]
+    if node.block or total(tree.counts[at]) < rules.min_cached_rows:
+        return
+    if usage.free_block:
+        node.block = usage.free_block
+        usage.free_block = tree.stats[node.block, 0, 0]
+    elif usage.blocks + 2 <= len(tree.stats):
+        usage.blocks += 1
+        node.block = usage.blocks
+    else:
+        usage.overflowed = 1
+
+
+@inlined
+def wipe_block(tree: Trees, block: int, num_candidates: int) -> None:
+    """Zeroes the first candidates of a block."""
+    tree.thresholds[block, :num_candidates] = 0.0
+    tree.stats[block, :num_candidates] = 0
+
+
+@inner
+def _prune(tree: Trees, at: int, queue: np.ndarray) -> None:
+    """Makes node `at` a leaf without members. It keeps its key, depth and counts."""
+    usage = tree.usage[0]
+    # Children come first, because a free pair's `start` links it to the next.
+    for index in range(walk(tree.nodes, at, queue) - 1, -1, -1):
+        node = tree.nodes[queue[index]]
+        if node.child:
+            tree.nodes[node.child].start, usage.free_pair = usage.free_pair, node.child
+        else:
+            tree.members[node.start : node.stop] = 0
+        if node.block:
+            wipe_block(tree, node.block, node.num_candidates)
+            tree.stats[node.block, 0, 0], usage.free_block = usage.free_block, node.block
+        node.value = node.above = 0.0
+        node.feature = node.child = node.missing = node.num_above = 0
+        node.block = node.num_candidates = node.start = node.stop = 0
+        if index:
+            node.key, node.depth = 0, 0
+            tree.counts[queue[index], :] = 0
+
+
+@inner
+def _store_members(tree: Trees, scratch: Scratch, at: int, members: np.ndarray) -> bool:
+    """Stores the members of an empty leaf, unless the tree has no room."""
+    usage = tree.usage[0]
+    if usage.members + len(members) > len(tree.members):
+        used = 0
+        for index in range(walk(tree.nodes, 0, scratch.queue)):
+            leaf = tree.nodes[scratch.queue[index]]
+            if not leaf.child:
+                copy(tree.members[leaf.start : leaf.stop], scratch.spare[used:])
+                leaf.start, leaf.stop = used, used + leaf.stop - leaf.start
+                used = leaf.stop
+        copy(scratch.spare[:used], tree.members)
+        tree.members[used:] = 0
+        usage.members = used
+    if usage.members + len(members) > len(tree.members):
+        usage.overflowed = 1
+        return False
+    node = tree.nodes[at]
+    node.start, node.stop = usage.members, usage.members + len(members)
+    copy(members, tree.members[node.start :])
+    usage.members = node.stop
+    return True
 
 
 @inlined
@@ -34,7 +143,15 @@ def may_split(tree: Trees, rules: Rules, at: int) -> bool:
 def share_of(
     rows: RowArrays, rules: Rules, index: int, slots: np.ndarray, share: np.ndarray
 ) -> int:
-    """Lists those of `slots` that belong to tree `index`, and returns how many they are."""
+    """Picks the rows that belong to one tree, and returns how many they are.
+
+    Args:
+        rows: The training rows.
+        rules: The forest's settings.
+        index: The tree's position in the forest.
+        slots: The rows to pick from.
+        share: Receives the slots that were picked.
+    """
     size = 0
     for at in range(len(slots)):
         if rules.row_fraction == 1 or draws.is_member(rules, index, rows.keys[slots[at]]):
@@ -45,7 +162,14 @@ def share_of(
 
 @inner
 def sort_by_class(rows: RowArrays, scratch: Scratch, counts: np.ndarray, size: int) -> None:
-    """Moves the first rows of `scratch.spare`, which have these counts, to `scratch.members`."""
+    """Moves slots from `scratch.spare` to `scratch.members`, sorted by class.
+
+    Args:
+        rows: The training rows.
+        scratch: This thread's working memory.
+        counts: `[classes]`, how many of the slots have each class.
+        size: How many slots there are.
+    """
     start = 0
     for label in range(len(counts)):
         scratch.offsets[label] = start
@@ -59,7 +183,14 @@ def sort_by_class(rows: RowArrays, scratch: Scratch, counts: np.ndarray, size: i
 
 @inner
 def partition(rows: RowArrays, node: Any, members: np.ndarray, spare: np.ndarray) -> int:
-    """Puts the rows that go left first, and returns their number. Each side keeps its order."""
+    """Puts the rows that go left first, and returns their number. Each side keeps its order.
+
+    Args:
+        rows: The training rows.
+        node: The record that holds the split.
+        members: The slots, which are reordered in place.
+        spare: Working memory of at least the same length.
+    """
     kind, place = rows.kinds[node.feature], rows.places[node.feature]
     value, gaps_left = node.value, node.missing == LEFT
     # Deciding first keeps slow loads from waiting on stores whose place is not yet known.
@@ -78,7 +209,12 @@ def partition(rows: RowArrays, node: Any, members: np.ndarray, spare: np.ndarray
 
 @inlined
 def separate(members: np.ndarray, spare: np.ndarray) -> int:
-    """Puts first the members that `spare` marks with 1, in order, and returns how many they are."""
+    """Puts the marked members first, in order, and returns how many they are.
+
+    Args:
+        members: Slots, which are reordered in place.
+        spare: 1 for each member that goes first, and otherwise 0. It is overwritten.
+    """
     num_left = num_right = np.uint64(0)
     for at in range(len(members)):
         slot, step = members[at], np.uint64(spare[at])
@@ -94,7 +230,16 @@ def separate(members: np.ndarray, spare: np.ndarray) -> int:
 def push_children(
     stack: np.ndarray, pending: int, child: int, start: int, middle: int, stop: int
 ) -> int:
-    """Stacks each child that has a range of rows, and returns the new height of the stack."""
+    """Stacks each child that has rows, and returns the new height of the stack.
+
+    Args:
+        stack: `[height, 3]`: nodes to visit, each with the start and the stop of its rows.
+        pending: The height of the stack.
+        child: The left child. The right child follows it.
+        start: Where the left child's rows start.
+        middle: Where the right child's rows start.
+        stop: Where the right child's rows end.
+    """
     if middle < stop:
         stack[pending, 0], stack[pending, 1], stack[pending, 2] = child + 1, middle, stop
         pending += 1
@@ -106,7 +251,13 @@ def push_children(
 
 @inner
 def find_above(rows: RowArrays, node: Any, members: np.ndarray) -> None:
-    """Notes the lowest number above a node's threshold, and how many of these rows have it."""
+    """Notes the lowest value above a node's threshold, and how many rows have that value.
+
+    Args:
+        rows: The training rows.
+        node: The record whose `above` and `num_above` are set.
+        members: The slots of at least the rows that go right.
+    """
     kind, place = rows.kinds[node.feature], rows.places[node.feature]
     above, num_above = 1.0 if kind == BIT else MISSING, 0
     if kind == NUMBER:
@@ -119,9 +270,16 @@ def find_above(rows: RowArrays, node: Any, members: np.ndarray) -> None:
 
 @inner
 def split(rows: RowArrays, tree: Trees, spare: np.ndarray, at: int) -> bool:
-    """Hands a leaf's rows to two new children, by the split that it holds, if there is room."""
+    """Hands a leaf's rows to two new children. Returns false if the tree has no room.
+
+    Args:
+        rows: The training rows.
+        tree: One tree, from `tree_at`.
+        spare: Working memory, as long as the leaf's rows.
+        at: The leaf, whose record already holds the split.
+    """
     node = tree.nodes[at]
-    if not pools.add_children(tree, at):
+    if not _add_children(tree, at):
         return False
     members = tree.members[node.start : node.stop]
     num_left = partition(rows, node, members, spare)
@@ -147,11 +305,19 @@ def split(rows: RowArrays, tree: Trees, spare: np.ndarray, at: int) -> bool:
 
 @inner
 def regrow(rows: RowArrays, tree: Trees, rules: Rules, scratch: Scratch, root: int) -> None:
-    """Replaces a subtree with the one that the rows in `scratch.members` give."""
+    """Replaces a subtree with one that is grown afresh.
+
+    Args:
+        rows: The training rows.
+        tree: One tree, from `tree_at`.
+        rules: The forest's settings.
+        scratch: Its `members` must hold the subtree's rows, sorted by class.
+        root: The root of the subtree, whose counts must be up to date.
+    """
     size = total(tree.counts[root])
     tree.usage[0].rebuilt_rows += size
-    pools.prune(tree, root, scratch.queue)
-    if not pools.store_members(tree, scratch, root, scratch.members[:size]):
+    _prune(tree, root, scratch.queue)
+    if not _store_members(tree, scratch, root, scratch.members[:size]):
         return
     scratch.queue[0], pending = root, 1
     while pending and not tree.usage[0].overflowed:
@@ -160,7 +326,7 @@ def regrow(rows: RowArrays, tree: Trees, rules: Rules, scratch: Scratch, root: i
         if not may_split(tree, rules, at):
             continue
         node = tree.nodes[at]
-        pools.add_block(tree, rules, at)
+        add_block(tree, rules, at)
         candidates.scan(rows, tree, rules, scratch, at, tree.members[node.start : node.stop])
         feature, node.value, node.missing = candidates.best_split(rows.kinds, tree, rules, at)
         node.feature = max(feature, 0)

@@ -1,10 +1,25 @@
-"""The flat arrays that hold a forest. An array of zeros is a forest of empty trees."""
+"""The flat arrays that hold a forest, and the decorators that compile kernels over them.
 
-from typing import NamedTuple
+An array of zeros is a forest of empty trees.
+"""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from fedjax_unlearn.forest.kernels.compiling import inlined
+from fedjax_unlearn._internal import imports
+
+numba = imports.optional("numba", "forest", "A forest")
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Without Numba's runtime nothing counts references, which costs more than a small node's work.
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_VERSION = hashlib.sha256(_SOURCES).hexdigest()[:12]
 
 # Kinds of feature. A `BIT` is a `NUMBER` that holds only 0 and 1: it is faster, and splits alike.
 BIT, NUMBER, CATEGORY = 0, 1, 2
@@ -15,7 +30,6 @@ MISSING = np.inf
 # The columns of `Trees.stats`: a candidate's feature, the rows that have its very value, and from
 # `COUNTS` on, the rows of each class that it sends left.
 FEATURE, TALLY, COUNTS = 0, 1, 2
-
 NODE = np.dtype(
     [
         ("value", "f8"),  # Numbers up to this go left, or the category that equals it.
@@ -38,6 +52,42 @@ USAGE = np.dtype(
     [(name, "i8") for name in ("nodes", "blocks", "members", "free_pair", "free_block")]
     + [("rebuilt_rows", "i8"), ("overflowed", "i8")]
 )
+
+
+def _compile(function: Function, **options: Any) -> Function:
+    return cast(Function, numba.njit(function, **_OPTIONS, **options))
+
+
+def inner(function: Function) -> Function:
+    """A decorator that compiles a function which only kernels call.
+
+    Args:
+        function: Written in the subset of Python that Numba compiles, with no allocation.
+    """
+    return _compile(function, no_cpython_wrapper=True)
+
+
+def inlined(function: Function) -> Function:
+    """A decorator that compiles a short function into each kernel that calls it.
+
+    Args:
+        function: As for `inner`.
+    """
+    return _compile(function, no_cpython_wrapper=True, forceinline=True)
+
+
+def entry(function: Function) -> Function:
+    """A decorator for a kernel that Python calls. It releases the GIL, and is cached on disk.
+
+    Args:
+        function: As for `inner`.
+    """
+    # Numba sees a change only in the function's own file, but names its cache by this.
+    function.__qualname__ += f"_{_VERSION}"
+    try:
+        return _compile(function, nogil=True, cache=True)
+    except RuntimeError:  # No folder for the cache is writable.
+        return _compile(function, nogil=True)
 
 
 class RowArrays(NamedTuple):

@@ -2,9 +2,17 @@
 
 import numpy as np
 
-from fedjax_unlearn.forest.kernels.compiling import entry, inlined
 from fedjax_unlearn.forest.kernels.growing import push_children, separate
-from fedjax_unlearn.forest.kernels.layout import CATEGORY, LEFT, MISSING, UNSEEN, Trees, total
+from fedjax_unlearn.forest.kernels.layout import (
+    CATEGORY,
+    LEFT,
+    MISSING,
+    UNSEEN,
+    Trees,
+    entry,
+    inlined,
+    total,
+)
 
 
 @entry

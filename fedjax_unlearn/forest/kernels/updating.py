@@ -1,15 +1,15 @@
-"""Deletes or adds a batch of rows. Fitting is adding every row to empty trees.
+"""The kernels that change trees: deleting or adding a batch of rows, and restoring saved splits.
 
-The batch goes down each tree once. A node updates its cached counts and picks its best split
-again. Only if that is another split is the subtree rebuilt, and then the batch goes no further.
+Fitting is adding every row to empty trees. A batch goes down each tree once. A node updates its
+cached counts and picks its best split again. Only if the split changes is the subtree rebuilt, and
+then the batch goes no further.
 """
 
 from typing import Any
 
 import numpy as np
 
-from fedjax_unlearn.forest.kernels import candidates, draws, growing, pools
-from fedjax_unlearn.forest.kernels.compiling import entry, inlined, inner
+from fedjax_unlearn.forest.kernels import candidates, draws, growing
 from fedjax_unlearn.forest.kernels.layout import (
     BIT,
     CATEGORY,
@@ -23,6 +23,9 @@ from fedjax_unlearn.forest.kernels.layout import (
     Scratch,
     Trees,
     copy,
+    entry,
+    inlined,
+    inner,
     total,
     tree_at,
     value_of,
@@ -30,6 +33,8 @@ from fedjax_unlearn.forest.kernels.layout import (
 
 # Counting a row into a block costs about as much as scanning this many rows afresh.
 _SCAN_ADVANTAGE = 4
+# A leaf has feature -1.
+SPLIT = np.dtype([("feature", "<i4"), ("missing", "<i4"), ("value", "<f8")])
 
 
 @entry
@@ -42,10 +47,18 @@ def update(
     slots: np.ndarray,
     sign: int,
 ) -> None:
-    """Adds (`sign` 1) or deletes (-1) the rows in `slots`, in the trees of `indices`.
+    """Adds rows to some trees, or deletes rows from them.
 
-    `rows.alive` must already say what holds afterwards. A tree that runs out of room is marked
-    `overflowed`, and must be emptied and fitted again.
+    A tree that runs out of room is marked `overflowed`, and must be emptied and fitted again.
+
+    Args:
+        rows: The training rows, whose `alive` must already say what holds afterwards.
+        trees: The forest.
+        rules: The forest's settings.
+        scratch: This thread's working memory.
+        indices: The trees to update.
+        slots: The rows that come or go.
+        sign: 1 to add, and -1 to delete.
     """
     stack = scratch.stack
     for index in indices:
@@ -69,7 +82,7 @@ def update(
             else:
                 middle = start + growing.partition(rows, node, batch, scratch.spare)
                 pending = growing.push_children(stack, pending, node.child, start, middle, stop)
-        pools.wipe_block(tree, 0, tree.thresholds.shape[1])
+        growing.wipe_block(tree, 0, tree.thresholds.shape[1])
 
 
 @inlined
@@ -114,7 +127,7 @@ def _keeps_split(
         _gather(rows, tree, scratch, at, batch[: len(batch) if sign > 0 else 0])
         if not splits:
             return False
-        pools.add_block(tree, rules, at)
+        growing.add_block(tree, rules, at)
         candidates.scan(rows, tree, rules, scratch, at, scratch.members[:size])
         growing.find_above(rows, node, scratch.members[:size])
     feature, value, missing = candidates.best_split(rows.kinds, tree, rules, at)
@@ -130,7 +143,7 @@ def _gather(rows: RowArrays, tree: Trees, scratch: Scratch, at: int, added: np.n
     """Puts a node's rows in `scratch.members`, though its leaves are not yet updated."""
     copy(added, scratch.spare)
     size = len(added)
-    for index in range(pools.walk(tree.nodes, at, scratch.queue)):
+    for index in range(growing.walk(tree.nodes, at, scratch.queue)):
         leaf = tree.nodes[scratch.queue[index]]
         if not leaf.child:
             own = tree.members[leaf.start : leaf.stop]
@@ -213,3 +226,61 @@ def _displaces(
     if stop - start < num_thresholds:
         return True
     return bool(draws.value_hash(key, cell) <= draws.value_hash(key, run[stop - 1]))
+
+
+@entry
+def list_nodes(nodes: np.ndarray, queue: np.ndarray) -> int:
+    """Lists one tree's nodes level by level, and returns how many they are.
+
+    Args:
+        nodes: The tree's `NODE` records.
+        queue: Receives their indices.
+    """
+    return growing.walk(nodes, 0, queue)
+
+
+@entry
+def restore(
+    rows: RowArrays,
+    trees: Trees,
+    rules: Rules,
+    scratch: Scratch,
+    index: int,
+    slots: np.ndarray,
+    splits: np.ndarray,
+) -> bool:
+    """Rebuilds an empty tree from its saved splits. Returns whether the rows fit those splits.
+
+    Candidates are not cached until an update first needs them.
+
+    Args:
+        rows: The training rows.
+        trees: The forest.
+        rules: The forest's settings.
+        scratch: This thread's working memory.
+        index: The tree to rebuild.
+        slots: All the rows that are alive.
+        splits: The tree's nodes as `SPLIT` records, level by level.
+    """
+    tree = tree_at(trees, index)
+    root = tree.nodes[0]
+    size = growing.share_of(rows, rules, index, slots, scratch.spare)
+    if size > len(tree.members):
+        return False
+    for at in range(size):
+        tree.counts[0, rows.labels[scratch.spare[at]]] += 1
+    growing.sort_by_class(rows, scratch, tree.counts[0], size)
+    for at in range(size):
+        tree.members[at] = scratch.members[at]
+    root.key, root.stop, tree.usage[0].members = draws.root_key(rules, index), size, size
+    for at in range(len(splits)):
+        node, given = tree.nodes[at], splits[at]
+        if at > tree.usage[0].nodes or (at > 0 and node.start == node.stop):
+            return False
+        if given.feature >= 0:
+            node.feature, node.missing, node.value = given.feature, given.missing, given.value
+            if not (
+                growing.may_split(tree, rules, at) and growing.split(rows, tree, scratch.spare, at)
+            ):
+                return False
+    return tree.usage[0].nodes + 1 == len(splits)
