@@ -11,6 +11,7 @@ from tests import samples
 ANN, BOB = "<b>Ann</b>", "Bobby Tables"
 
 
+@pytest.mark.slow
 def test_it_follows_a_request_to_its_end_and_names_nobody_else(tmp_path, monkeypatch):
     def on(day):
         monkeypatch.setattr(ledger, "now", lambda: f"2026-01-{day:02}T10:00:00+00:00")

@@ -56,6 +56,8 @@ def test_dropping_a_memorised_client_is_not_forgetting(copy, monkeypatch):
     )
     assert all(text in page for text in (audit.model_hash, audit.time[:10], __version__))
     assert json.loads((copy.workdir / "report.json").read_text())["verdict"] == "not_forgotten"
+    latex = (copy.workdir / "report.tex").read_text()
+    assert latex.count("\\hline") == 3 and latex.count("%") == latex.count("\\%") > 0
     monkeypatch.setattr(Federation, "rounds", None)
     assert dataclasses.replace(copy.audit(), time=audit.time, trainings=2) == audit
     copy.purge()
@@ -67,6 +69,7 @@ def test_dropping_a_memorised_client_is_not_forgetting(copy, monkeypatch):
     assert "loss" not in json.dumps(kept)
 
 
+@pytest.mark.slow
 def test_a_retraining_is_forgotten_and_other_seeds_give_the_spread(copy):
     entry = copy.forget([LEAVER], "retrain", audit=True)
     keys = ("verdict", "exact", "gap_closed", "distance_ratio", "trainings", "model_hash")
@@ -86,6 +89,7 @@ def test_a_retraining_is_forgotten_and_other_seeds_give_the_spread(copy):
     assert copy.audit().trainings == copy.audit(num_references=2).trainings == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -98,6 +102,7 @@ def test_too_much_is_no_success(copy, options, expected):
     assert copy.audit().verdict in expected
 
 
+@pytest.mark.slow
 def test_an_audit_needs_a_request_and_takes_an_older_copy(run, tmp_path):
     with pytest.raises(InputError, match="Nobody"):
         run.audit()
@@ -113,6 +118,7 @@ def test_an_audit_needs_a_request_and_takes_an_older_copy(run, tmp_path):
     assert run.status()["config"]["dataset"] == str(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["ab", "ba"])
 def test_a_dropped_leaver_shows_beside_one_that_is_removed(run, order):
     for client in order:
@@ -124,6 +130,7 @@ def test_a_dropped_leaver_shows_beside_one_that_is_removed(run, order):
     assert audit.curve[0]["estimated"] and "estimated" not in audit.curve[-1]
 
 
+@pytest.mark.slow
 def test_doing_nothing_trains_on_from_before_the_request(run, tmp_path):
     twin = Run.open(shutil.copytree(run.workdir, tmp_path / "twin"))
     for one, method in ((run, "fedrecovery"), (twin, "drop")):
@@ -139,6 +146,7 @@ def test_doing_nothing_trains_on_from_before_the_request(run, tmp_path):
     assert run.audit(leave_one_in=True).per_client == audit.per_client
 
 
+@pytest.mark.slow
 def test_a_later_leaver_is_set_against_the_run_without_the_retrained_ones(run):
     run.forget(["a", "b", "c"], "retrain")
     run.forget(["d"], "noise", noise_scale=1e-6)
@@ -147,6 +155,7 @@ def test_a_later_leaver_is_set_against_the_run_without_the_retrained_ones(run):
     assert found["d"]["distance_ratio"] == pytest.approx(1, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_audits_retraining_is_adopted_without_training(run, tmp_path, monkeypatch):
     run.forget(["a"], "coupled")
     run.train(8)
@@ -165,12 +174,14 @@ def test_the_audits_retraining_is_adopted_without_training(run, tmp_path, monkey
     samples.assert_same_model(run, twin)
 
 
+@pytest.mark.slow
 def test_a_retraining_that_is_out_of_date_is_not_adopted(run):
     run.forget(["a"], "drop", audit=True)
     run.train(7)
     assert run.forget(method="retrain")["cost"]["example_gradients"] > 0
 
 
+@pytest.mark.slow
 def test_the_strong_audit_exposes_a_method_that_does_nothing(copy):
     copy.forget([LEAVER], "drop")
     strong = copy.audit(strong=True, num_shadows=8).strong
@@ -179,6 +190,7 @@ def test_the_strong_audit_exposes_a_method_that_does_nothing(copy):
     assert strong["model"]["klom"] > strong["retrained"]["klom"]
 
 
+@pytest.mark.slow
 def test_a_reference_is_not_used_once_the_model_has_been_edited(tmp_path):
     def opened(gain):
         model = federated.Model(
@@ -193,6 +205,7 @@ def test_a_reference_is_not_used_once_the_model_has_been_edited(tmp_path):
     assert (opened(1).audit().trainings, opened(2).audit(floor=False).trainings) == (0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_rows", [False, True])
 def test_a_large_leaver_does_not_mask_a_small_one_of_the_same_request(tmp_path, by_rows):
     """The method gives the model of a run without `large`, and so leaves all of `small` in."""

@@ -149,6 +149,7 @@ def test_bad_input_names_its_cause_and_changes_no_file(run, line, message):
     assert {path: path.read_bytes() for path in Path().glob("[!.]*")} == before
 
 
+@pytest.mark.slow
 def test_it_loads_no_jax_and_without_numba_says_what_to_install(run):
     code = f"""
 import sys

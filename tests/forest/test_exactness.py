@@ -111,6 +111,7 @@ def test_any_history_equals_a_fresh_fit(
     assert (folder / "changed.forest").read_bytes() == (folder / "fresh.forest").read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("params", [{}, {"random_depth": 3, "row_fraction": 0.5}])
 def test_a_forest_that_grows_tenfold_and_shrinks_stays_exact(params):
     rng = np.random.default_rng(0)

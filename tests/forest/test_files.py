@@ -1,5 +1,6 @@
 """The saved forest: its format lasts, saving is atomic, and damage is refused."""
 
+import copy
 import hashlib
 import io
 import json
@@ -132,3 +133,10 @@ def test_damage_in_transit_is_refused_or_is_harmless(tmp_path_factory, at, lengt
         assert "damaged" in str(error)
     else:
         assert forest.fingerprint() == hashlib.sha256(content).hexdigest()
+
+
+def test_a_forest_that_was_pickled_without_later_attributes_still_works():
+    forest = DareForestClassifier(2).fit([[1], [2], [9]], list("aab"))
+    expected = copy.deepcopy(forest).delete([1]).fingerprint()
+    del forest._layout, forest._unclear_ids
+    assert copy.deepcopy(forest).delete([1]).fingerprint() == expected

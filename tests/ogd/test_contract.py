@@ -226,6 +226,7 @@ def test_a_step_may_donate_the_parameters_and_a_new_state(case):
     assert_close(jax.jit(step, donate_argnums=(0, 1))(params, tx.init(params))[0], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "bias", "tolerance"),
     [
@@ -248,6 +249,7 @@ def test_other_real_dtypes_are_kept_and_give_the_same_result(case, kernel, bias,
         chex.assert_trees_all_close(updates, alone(case), atol=tolerance)
 
 
+@pytest.mark.slow
 def test_complex_parameters_stay_complex(case):
     grads = tree(2, np.complex64)
     updates = alone(case, grads, tree(1, np.complex64))
@@ -261,6 +263,7 @@ def test_none_leaves_pass_through(case):
     assert_close(updates, alone(case) | {"unused": None})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
 def test_sharded_parameters_give_the_same_updates(case, axis_type):
     mesh = jax.make_mesh((2,), ("model",), (getattr(jax.sharding.AxisType, axis_type),))
@@ -293,6 +296,7 @@ def test_nnx_optimizer_applies_it(case):
     assert_close(actual, optax.apply_updates(PARAMS, alone(case)))
 
 
+@pytest.mark.slow
 def test_orbax_restores_its_state(case, tmp_path):
     tx, state = start(case, lambda tx: optax.chain(optax.adam(0.1), tx))
     target = jax.eval_shape(lambda: case.arm(tx.init(PARAMS), PARAMS))

@@ -88,6 +88,7 @@ def test_statistics_that_are_left_free_undo_the_protection(control):
     assert movement(model, optimizer)[0] > control[0]
 
 
+@pytest.mark.slow
 def test_a_replayed_module_survives_a_file(control, tmp_path, monkeypatch):
     monkeypatch.setattr(unstored, "_MAX_DENSE", 0)
     model = network()

@@ -19,6 +19,7 @@ def causal(params, inputs):
     return jnp.tanh(jnp.cumsum(inputs["x"] @ params["in"], 1)) @ params["out"]
 
 
+@pytest.mark.slow
 def test_each_unmasked_position_gives_its_own_gradient():
     rows, positions = np.nonzero(MASK)
     expected = jax.jacrev(lambda p: causal(p, INPUTS)[rows, positions, LABELS[MASK]])(PARAMS)

@@ -64,6 +64,7 @@ def awkward_rows(draw):
     return np.float32(rows * 10 ** (draw(st.floats(0, 6)) * rng.uniform(-1, 1, (NUM_ROWS, 1))))
 
 
+@pytest.mark.slow
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(rows=awkward_rows(), split=st.integers(0, NUM_ROWS), in_span=st.booleans())
 def test_basis_is_orthonormal_and_updates_avoid_every_offered_row(reference, rows, split, in_span):
@@ -93,6 +94,7 @@ def test_projection_is_the_least_squares_residual(reference):
     np.testing.assert_allclose(actual, reference.residual(rows, update), atol=3e-6)
 
 
+@pytest.mark.filterwarnings("ignore:.*are not protected")
 def test_zero_and_dependent_rows_take_no_room_and_bad_ones_are_counted(reference):
     a, b, c = normal(0, 3)
     nan, infinite = np.where(np.arange(SIZE) == 250, np.nan, c), np.where(c > 2, np.inf, c)
@@ -110,6 +112,7 @@ def test_offering_the_same_rows_again_changes_nothing():
     np.testing.assert_array_equal(again.basis["kernel"], state.basis["kernel"])
 
 
+@pytest.mark.filterwarnings("ignore:.*are not protected")
 def test_a_full_basis_keeps_the_earliest_rows_and_counts_the_rest(reference):
     rows = normal(0, NUM_ROWS)
     rows[1], rows[3], rows[-1] = rows[0], rows[2] + 1e-3 * rows[3], rows[4]
@@ -125,6 +128,7 @@ def test_a_full_basis_keeps_the_earliest_rows_and_counts_the_rest(reference):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64])
 def test_compression_finds_the_principal_directions_over_many_calls(reference, dtype):
     rng = np.random.default_rng(0)
@@ -147,6 +151,7 @@ def test_compression_finds_the_principal_directions_over_many_calls(reference, d
     np.testing.assert_allclose(np.linalg.eigvalsh(state.moments)[::-1], values[:5] ** 2, rtol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:.*are not protected")
 def test_compression_loses_nothing_while_there_is_room(reference):
     rows = normal(0, 5) * np.array([[1e6], [1e-6], [1], [np.nan], [1e-3]])
     tx, state = protected(padded(rows), 5, when_full="compress")
@@ -155,6 +160,7 @@ def test_compression_loses_nothing_while_there_is_room(reference):
     assert reference.overlap(rows[[0, 1, 2, 4]], updates) < 1e-5
 
 
+@pytest.mark.filterwarnings("ignore:.*are not protected")
 def test_compression_counts_a_row_whose_square_overflows(reference):
     rows = normal(0, NUM_ROWS)
     rows[0] *= 1e30

@@ -93,6 +93,7 @@ def fresh(apply_fn):
     return lambda params, batch: apply_fn(params, batch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rest", ["Dense", "Replayed"])
 def test_every_use_of_a_weight_is_projected_exactly_and_shortcuts_apply(reference, request, rest):
     if rest == "Replayed":
@@ -125,6 +126,7 @@ def lose_a_parameter(monkeypatch):
     monkeypatch.setattr(jax, "make_jaxpr", lambda fn: lambda *args: trace(fn, *args))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change_jax", "rest"),
     [(lose_a_module, "Dense"), (lose_an_attribute, "Dense"), (lose_a_parameter, "Replayed")],
@@ -144,7 +146,9 @@ def test_unreadable_jaxprs_give_a_warning_and_the_same_projection(
     assert_projects_off(reference, tx, state, rows, params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunk_floats", [25, 100], ids=["row by row", "in chunks"])
+@pytest.mark.filterwarnings("ignore:.*are not protected")
 def test_replayed_calls_and_explicit_directions_make_one_span(reference, replay, chunk_floats):
     replay(chunk_floats)
     tx = ogd.project_examples(fresh(zoo), 20)
@@ -174,6 +178,7 @@ def test_a_call_may_bring_its_own_model_and_be_jitted(reference):
     assert_projects_off(reference, tx, state, np.concatenate(rows), params)
 
 
+@pytest.mark.filterwarnings("ignore:.*are not protected")
 def test_duplicates_add_no_rank_and_overflow_is_counted(reference):
     params, batch, labels = small(0)
     tx = ogd.project_examples(zoo, 2 * SIZE)

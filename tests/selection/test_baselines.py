@@ -38,6 +38,7 @@ def test_random_takes_its_rates_from_the_clean_mask_and_draws_afresh(train, exam
     assert first["mid"].all() and not first["small"].any()
 
 
+@pytest.mark.slow
 def test_a_composition_multiplies_scores_and_each_part_learns(train, examples, validation):
     parts = selection.flrd_published(validation, hidden=()), selection.oracle(CLEAN)
     both = train(selection.compose(*parts, selection.random(0.5)), examples, 2, scored=True)

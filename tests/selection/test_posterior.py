@@ -16,6 +16,7 @@ def add_noise(examples, client, text):
     return ~changed
 
 
+@pytest.mark.slow
 def test_each_client_learns_how_its_own_labels_go_wrong(train, examples, validation):
     # Most labels of the largest client are swapped, so the clients' majority is wrong.
     clean = add_noise(examples, "big", "swap:0.8")
@@ -53,6 +54,7 @@ def test_scores_are_the_posterior_after_em_in_float64(train, examples, validatio
     np.testing.assert_allclose(result.scores["mid"], posterior(matrix)[range(100), y], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_client_with_one_class_or_one_example_is_not_taken_for_noisy(train, examples, validation):
     x, y = examples["big"]
     examples["big"] = np.resize(x[y == 2], x.shape), np.full_like(y, 2)
@@ -78,6 +80,7 @@ def test_an_input_that_is_nan_is_reported_as_without_a_selector(train, examples,
     chex.assert_tree_all_finite(result.state)
 
 
+@pytest.mark.slow
 def test_it_finds_wrong_values_of_a_model_with_tables_on_two_devices(train):
     model = federated.Model(
         lambda key: {"items": jnp.zeros(6), "slope": jnp.zeros(())},

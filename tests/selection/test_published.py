@@ -63,6 +63,7 @@ def test_a_selector_that_picks_nothing_is_pushed_to_explore(train, examples, sel
     assert (result.state.selectors.layers[0][1] > -12).all()
 
 
+@pytest.mark.slow
 def test_it_takes_ids_and_values(train):
     model = federated.Model(
         lambda key: jnp.zeros(3), lambda w, inputs: w[inputs["ids"]].sum(1), federated.squared_error
