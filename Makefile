@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run docs flags test test-all lint test-oldest test-newest test-floors check-wheel test-slurm
+.PHONY: install run docs test test-all lint test-oldest test-newest test-floors check-wheel test-slurm
 
 install: $(VENV)/.installed
 
@@ -16,10 +16,6 @@ $(VENV)/.installed: requirements.txt pyproject.toml
 
 run: install
 	$(BIN)/fedjax-unlearn run $(FLAGS)
-
-# Lists the built-in methods' settings for --help, which loads no JAX.
-flags: install
-	$(BIN)/python -m fedjax_unlearn.cli.methods > fedjax_unlearn/cli/methods.json
 
 # The manual, as a site in build/docs. Any warning, such as a broken link, is an error.
 docs: install

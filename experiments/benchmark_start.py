@@ -1,8 +1,6 @@
-"""Whole small commands with warm caches, beside another checkout of this package.
+"""Times whole small commands with warm caches. The shortest of eight turns counts.
 
-    python -m experiments.benchmark_start --other=CHECKOUT --other_python=PYTHON
-
-The other runs on our dependencies, and on its own. They take turns, and the least time counts.
+python -m experiments.benchmark_start
 """
 
 import os
@@ -14,12 +12,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from absl import app, flags
+from absl import app
 
 from experiments import recording
-
-_OTHER = flags.DEFINE_string("other", None, "The root of the other checkout.", required=True)
-_OTHER_PYTHON = flags.DEFINE_string("other_python", None, "With its requirements.", required=True)
 
 COMMANDS = {
     "train": ["--dataset=data.npz", "--rounds=10"],
@@ -29,33 +24,22 @@ COMMANDS = {
 
 
 def main(_: Sequence[str]) -> None:
-    other = Path(_OTHER.value).resolve()
-    sides = {
-        "ours": (sys.executable, Path(__file__).parents[1]),
-        "other": (sys.executable, other),
-        "other_as_pinned": (_OTHER_PYTHON.value, other),
-    }
-    seconds: dict[str, dict[str, float]] = {name: {} for name in COMMANDS}
+    seconds: dict[str, list[float]] = {name: [] for name in COMMANDS}
     with tempfile.TemporaryDirectory() as folder:
-        x, rows = np.random.default_rng(0).normal(size=(800, 8)), np.arange(800)
+        x = np.random.default_rng(0).normal(size=(800, 8))
+        rows = np.arange(800)
         np.savez(Path(folder) / "data.npz", x=np.float32(x), y=x[:, :3].argmax(1), client=rows % 40)
         # Bytecode is one of the caches, as it is for an installed package.
         env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{folder}/pyc"}
+        env["PYTHONPATH"] = str(Path(__file__).parents[1])
         for turn in range(8):
-            for side, (python, root) in sides.items():
-                for name, own in COMMANDS.items():
-                    command = [python, "-m", "fedjax_unlearn", name, f"--workdir={side}{turn}"]
-                    started = time.perf_counter()
-                    subprocess.run(
-                        [*command, *own],
-                        cwd=folder,
-                        env=env | {"PYTHONPATH": str(root)},
-                        check=True,
-                        capture_output=True,
-                    )
-                    taken = time.perf_counter() - started
-                    seconds[name][side] = min(taken, seconds[name].get(side, taken))
-    recording.record("rounds", "commands", seconds)
+            for name, own in COMMANDS.items():
+                command = [sys.executable, "-m", "fedjax_unlearn", name, f"--workdir={turn}", *own]
+                started = time.perf_counter()
+                subprocess.run(command, cwd=folder, env=env, check=True, capture_output=True)
+                seconds[name].append(time.perf_counter() - started)
+    shortest = {name: {"ours": min(times)} for name, times in seconds.items()}
+    recording.record("rounds", "commands", shortest)
 
 
 if __name__ == "__main__":

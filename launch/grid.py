@@ -1,7 +1,6 @@
 """Turns a command and a grid of flags into the arguments of each point."""
 
 import csv
-import importlib
 import itertools
 import math
 import re
@@ -12,6 +11,10 @@ from typing import NamedTuple
 from absl import flags
 
 from fedjax_unlearn._internal.errors import InputError, name_some
+from fedjax_unlearn._internal.options import RemovalConfig, take_options
+from fedjax_unlearn.cli import app, options
+from fedjax_unlearn.cli.dispatch import Command
+from fedjax_unlearn.runs import config
 
 MAX_POINTS = 100_000
 _RESERVED = ("json", "coordinator_address", "num_processes", "process_id")
@@ -118,17 +121,11 @@ def _spell_out(arguments: Sequence[str]) -> list[str]:
 
 def _check_flags(name: str, argument_lists: Sequence[Sequence[str]]) -> None:
     """Parses each point's flags as the command will, so that a typo does not wait in a queue."""
-    from fedjax_unlearn._internal.options import RemovalConfig, take_options
-    from fedjax_unlearn.cli import cluster, dispatch, options
-    from fedjax_unlearn.runs import config
-
-    known = name in dispatch.COMMANDS
-    module = importlib.import_module(f"fedjax_unlearn.cli.{name}") if known else None
-    if module is None or not hasattr(module, "define_flags"):
+    command = app.COMMANDS.get(name)
+    if not isinstance(command, Command):
         raise InputError(f"'{name}' is not a command to sweep. Use train, run, compare or audit.")
     values = flags.FlagValues()
-    dispatch.define_own_flags(module, values, [*itertools.chain(*argument_lists)])
-    cluster.define_flags(values)
+    command.define_fn(values, [*itertools.chain(*argument_lists)])
     if "workdir" not in values:
         raise InputError(f"'{name}' has no --workdir, so it cannot be swept.")
     for arguments in argument_lists:

@@ -6,8 +6,6 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from fedjax_unlearn._internal import imports
 from fedjax_unlearn._internal.errors import InputError
 
@@ -78,6 +76,8 @@ def epsilon(
 def _epsilon(
     rounds: tuple[tuple[int, int], ...], cohort: int | None, noise_multiplier: float, delta: float
 ) -> float:
+    import numpy as np  # `status` and `receipt` import this module, and load no NumPy.
+
     dp = imports.optional("dp_accounting", "privacy", "Private training")
 
     def one_round(event: Any) -> Any:

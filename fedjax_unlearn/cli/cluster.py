@@ -1,4 +1,4 @@
-"""Joins the processes of one job, by flags or by what Slurm or a TPU VM says."""
+"""Joins the processes of a job on several hosts, as the flags, Slurm or a TPU VM describe it."""
 
 import contextlib
 import importlib.util
@@ -13,20 +13,14 @@ from absl import flags
 
 from fedjax_unlearn._internal import files, hosts
 from fedjax_unlearn._internal.errors import InputError
-from fedjax_unlearn.cli import options
-
-
-def define_flags(values: flags.FlagValues) -> None:
-    """Defines the flags of a job with several processes."""
-    text = "HOST:PORT of process 0. Under srun and on TPU VMs, this and the next two are found."
-    options.define(values, "coordinator_address", str, None, text)
-    options.define(values, "num_processes", int, None, "The processes of this job.")
-    options.define(values, "process_id", int, None, "This one's number, from 0.")
-    options.define(values, "heartbeat_seconds", int, 60, "How long a process may be silent.")
 
 
 def join(values: flags.FlagValues) -> None:
-    """Starts `jax.distributed` if this process is one of several. Call it before any computing."""
+    """Starts `jax.distributed` if this process is one of several. Call this before any computing.
+
+    Args:
+        values: The parsed flags, among them `options.CLUSTER`.
+    """
     names = ("coordinator_address", "num_processes", "process_id")
     given: dict[str, Any] = {
         name: values[name].value for name in names if values[name].value is not None
@@ -49,7 +43,8 @@ def join(values: flags.FlagValues) -> None:
         raise InputError(
             f"--process_id is {given['process_id']}; it must be under --num_processes."
         )
-    if (address := given.get("coordinator_address")) is not None and _is_loopback(address):
+    address = given.get("coordinator_address")
+    if address is not None and _is_loopback(address):
         settings["coordinator_bind_address"] = address
 
     import jax
@@ -59,8 +54,8 @@ def join(values: flags.FlagValues) -> None:
     jax.distributed.initialize(
         heartbeat_timeout_seconds=values.heartbeat_seconds, **given, **settings
     )
-    # With JAX 0.12, a CPU collective hangs if only some processes find it in the cache. And only
-    # process 0 writes to a cache, so ours, which is a host's own and locked, would serve no other.
+    # With JAX 0.12, a CPU collective hangs if only some processes find it in the cache. Also, only
+    # process 0 writes to a cache, so the command's default cache would stay empty on other hosts.
     folder = jax.config.values["jax_compilation_cache_dir"]
     is_ours = Path(folder or "").is_relative_to(files.cache_folder("compiled"))
     if jax.default_backend() == "cpu" or (is_ours and jax.process_count() > 1):
@@ -69,7 +64,7 @@ def join(values: flags.FlagValues) -> None:
 
 @contextlib.contextmanager
 def clean_stdout() -> Iterator[None]:
-    """Sends to standard error what the collectives' library prints, which would spoil the JSON."""
+    """Redirects standard output to standard error, since JAX's collectives print into the JSON."""
     if not hosts.are_several():
         yield
         return
@@ -83,9 +78,9 @@ def clean_stdout() -> Iterator[None]:
 
 
 def _gpus_of_task() -> list[int] | None:
-    """This Slurm task's share of the GPUs that it sees. JAX would take GPU `SLURM_LOCALID` alone.
+    """This Slurm task's share of the visible GPUs, or `None` to leave the choice to JAX.
 
-    `None` leaves the choice to JAX.
+    Left to itself, JAX takes only the GPU with the number `SLURM_LOCALID`.
     """
     env = os.environ
     visible = env.get("CUDA_VISIBLE_DEVICES") or env.get("ROCR_VISIBLE_DEVICES")
@@ -94,10 +89,11 @@ def _gpus_of_task() -> list[int] | None:
     if not visible or not groups or env.get("JAX_LOCAL_DEVICE_IDS"):
         return None
     tasks_by_node = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
-    num_tasks, num_gpus = tasks_by_node[int(env["SLURM_NODEID"])], len(visible.split(","))
-    asked = env.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]  # It may start with a type.
+    num_tasks = tasks_by_node[int(env["SLURM_NODEID"])]
+    num_gpus = len(visible.split(","))
+    asked = env.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]  # As in "2" or "a100:2".
     share = int(asked) if asked.isdecimal() else max(1, num_gpus // num_tasks)
-    if share * num_tasks > num_gpus:  # Slurm shows each task only its own.
+    if share * num_tasks > num_gpus:  # Slurm shows each task only its own GPUs.
         return list(range(num_gpus))
     first = share * int(env["SLURM_LOCALID"])
     return list(range(first, first + share))

@@ -7,7 +7,7 @@ import pytest
 from absl import flags
 
 from fedjax_unlearn._internal import files
-from fedjax_unlearn.cli import cluster
+from fedjax_unlearn.cli import cluster, options
 
 
 @pytest.fixture
@@ -24,7 +24,8 @@ def join(monkeypatch):
             default_backend=lambda: backend,
             process_count=lambda: 4,
         )
-        cluster.define_flags(values := flags.FlagValues())
+        values = flags.FlagValues()
+        options.define(values, options.CLUSTER)
         values(["train"])
         step = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_NODEID": "2", "SLURM_LOCALID": "1"}
         with monkeypatch.context() as patch:

@@ -1,4 +1,5 @@
 import json
+import pkgutil
 import subprocess
 import sys
 
@@ -7,7 +8,8 @@ import pytest
 
 import fedjax_unlearn
 from fedjax_unlearn import cli
-from fedjax_unlearn.cli import dispatch, methods
+from fedjax_unlearn.cli import app, methods
+from fedjax_unlearn.unlearning.methods import METHODS, settings_of
 
 
 @pytest.fixture
@@ -24,6 +26,7 @@ def command(capsys, tmp_path, monkeypatch):
     return command
 
 
+@pytest.mark.slow
 def test_the_default_study_shows_removal_and_the_papers_effect(command, tmp_path):
     results = command("run --json")["results"]
     found = {(r["method"], r["stage"], r["guard"]): r["metrics"] for r in results}
@@ -46,7 +49,7 @@ def test_the_default_study_shows_removal_and_the_papers_effect(command, tmp_path
 def test_the_life_of_a_run(command, run, tmp_path):
     (tmp_path / "flags").write_text("--workdir=run\n# The leavers:\n--clients=a,b\n")
     before = command("compare --flagfile=flags --methods=retrain,drop --continue_rounds=1")
-    assert "retrain (the goal)" in before
+    assert "retrain (the goal)" in before and "drop (control)" in before
     assert "dry run" in command("forget --flagfile=flags --dry_run")
     assert command("forget --flagfile=flags --method=coupled --json")["clients"] == ["a", "b"]
     status = command("train --workdir=run --rounds=7 --json")
@@ -129,8 +132,30 @@ def test_an_output_never_replaces_what_is_read(command, tmp_path):
         assert (tmp_path / name).read_text() == text
 
 
-def test_the_flags_of_methods_are_their_factories_arguments():
-    assert methods.listed() == methods.inspected(), 'Run "make flags".'
+def test_the_flags_read_from_the_source_are_the_factories_arguments():
+    assert list(methods.built_in()) == list(METHODS)
+    for name, read in methods.built_in().items():
+        for flag, setting in zip(read, settings_of(name).values(), strict=True):
+            assert (flag.name, flag.default, flag.kind.__name__) == setting[:3]
+            assert flag.help.startswith(setting.text)
+
+
+def test_the_description_of_the_commands_is_plain_data_that_agrees_with_help(command):
+    described = json.loads(json.dumps(cli.describe_commands()))
+    assert {one["name"].split()[0] for one in described} == set(app.COMMANDS)
+    for one in described:
+        text = command(f"{one['name']} --help")
+        listed = [line.split()[0] for line in text.splitlines() if line.startswith("  --")]
+        assert one["doc"] in text and listed == [f"--{flag['name']}" for flag in one["flags"]]
+    assert "--coupled_witnesses  (default: '1')" in command("forget --help")
+
+
+def test_the_top_package_offers_the_main_names_and_every_public_package():
+    assert fedjax_unlearn.Federation is fedjax_unlearn.federated.Federation
+    assert fedjax_unlearn.Run is fedjax_unlearn.runs.Run
+    found = pkgutil.iter_modules(fedjax_unlearn.__path__)
+    assert {one.name for one in found if one.name[0] != "_"} == set(fedjax_unlearn._PACKAGES)
+    assert {"forget", "ogd"} <= set(dir(fedjax_unlearn)) and not hasattr(fedjax_unlearn, "forgot")
 
 
 def test_a_plug_ins_settings_are_flags_too(command, run, tmp_path):
@@ -148,7 +173,7 @@ def test_the_version_is_the_packages(command):
     assert command("--version").split() == ["fedjax-unlearn", fedjax_unlearn.__version__]
 
 
-@pytest.mark.parametrize("name", dispatch.COMMANDS)
+@pytest.mark.parametrize("name", app.COMMANDS)
 def test_help_shows_a_commands_own_flags(command, name):
     text = command(f"{name} --help")
     assert name in text and ("--client_lr" in text) == (name in ("run", "train"))
@@ -165,6 +190,7 @@ def test_help_shows_a_commands_own_flags(command, name):
             "from fedjax_unlearn.audit import *; judge([1], model=[2], nothing=[1], retrained=[3])",
             "jax",
         ),
+        ("import fedjax_unlearn; fedjax_unlearn.Run", "jax numpy"),
         ("import fedjax_unlearn.ogd", "flax orbax pandas sklearn"),
     ],
 )

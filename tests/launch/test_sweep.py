@@ -7,10 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from absl import flags as absl_flags
 
 import fedjax_unlearn
-from fedjax_unlearn.cli import dispatch, export
+from fedjax_unlearn.cli import app
 from launch import cli
 
 
@@ -107,29 +106,18 @@ def test_help_lists_the_flags_of_an_action(action, capsys):
     assert "\n  --" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("main", [dispatch.main, cli.main])
+@pytest.mark.parametrize("main", [app.main, cli.main])
 def test_the_command_and_the_launcher_give_the_version(main, capsys):
     assert main(["--version"]) == 0
     assert capsys.readouterr().out == f"fedjax-unlearn {fedjax_unlearn.__version__}\n"
 
 
-def test_late_flags_come_before_help_parsing_and_the_check_of_a_grid(bench, monkeypatch, capfd):
-    seen = []
-
-    def define_late_flags(values, args):
-        seen.append(args)
-        assert "workdir" in values
-        absl_flags.DEFINE_integer("late", 0, "A late flag.", flag_values=values)
-
-    monkeypatch.setattr(export, "define_late_flags", define_late_flags, raising=False)
-    monkeypatch.setattr(export, "execute", lambda values: {"late": values.late})
-    assert dispatch.main(["export", "--help"]) == 0 and "\n  --late" in capfd.readouterr().out
-    assert dispatch.main(["export", "--late=3", "--json"]) == 0
-    assert '"late": 3' in capfd.readouterr().out
-    flags, command = ("--grid=late=1,2", "--dry_run"), ("export", "--workdir=w")
+def test_a_grid_may_vary_the_setting_of_a_plug_in(bench):
+    command = ["forget", "--workdir=w", "--method=examples.own_method:subtract_all"]
+    flags = ("--grid=subtract_all_share=0.5,1", "--dry_run")
     assert bench.launch("local", *flags, command=command, fake=False) == 0, bench.err
-    points = ["--workdir=w", "--late=1", "--workdir=w", "--late=2"]
-    assert seen == [["--help"], ["--late=3", "--json"], points]
+    assert bench.launch("local", *flags, command=command[:2], fake=False) == 1
+    assert "subtract_all_share" in bench.err
 
 
 def test_status_and_help_load_neither_jax_nor_numpy(bench):
