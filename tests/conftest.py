@@ -36,6 +36,10 @@ def real_data():
 @pytest.fixture(scope="module", autouse=True)
 def _room_to_compile():
     """Compiled programs hold memory maps. Linux allows 65,530, and XLA crashes beyond that."""
+    programs = sys.modules.get("fedjax_unlearn.federated.programs")
+    if programs:
+        # Programs are dropped here, between modules, and not amid a test that counts compilations.
+        programs._MOST_NEW_MAPS = 50_000
     maps = Path("/proc/self/maps")
     if "jax" in sys.modules and maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
         sys.modules["jax"].clear_caches()

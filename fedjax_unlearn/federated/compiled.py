@@ -136,7 +136,7 @@ class Compiled(Backend):
         """
         feed = self._feed(recipe)
         recipe = self._sized(model, recipe)
-        programs.make_room(state.params)
+        programs.make_room()
         start = jax.device_get(state._replace(opt_state=(), selectors=None))
         start = start._replace(round=np.int32(start.round))
         few = len(cohort) * optax.tree.size(start.params) <= _FEW_NUMBERS

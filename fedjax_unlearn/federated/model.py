@@ -197,7 +197,7 @@ def evaluate(
         inputs: `[n, ...]` leaves.
         labels: `[n]`, or `[n, positions]` for text.
     """
-    programs.make_room(params)
+    programs.make_room()
     params, stats = jax.device_put((params, stats))
     size, blocks = len(labels), []
     block = _BLOCK if np.ndim(labels) < 2 else max(1, _POSITIONS // np.shape(labels)[1])

@@ -58,7 +58,7 @@ def dispatch(
         until: The number of rounds that the last state has had.
         most: Rounds in one compiled call. It is chosen for the device by default.
     """
-    programs.make_room(state.params)
+    programs.make_room()
     fixed = placement.replicate(fixed, feed.mesh)
     if feed.resident is None:
         return _streamed(recipe, state, feed, fixed, until)

@@ -1,5 +1,6 @@
 """Compiled programs hold nothing that was fitted to data, and do not pile up."""
 
+import gc
 import re
 
 import jax
@@ -182,7 +183,7 @@ def test_requests_of_ragged_clients_share_their_programs(compiled, options, most
 
 @pytest.mark.slow
 @needs_maps
-def test_a_run_whose_model_shrinks_at_each_request_keeps_its_maps_level(tmp_path):
+def test_a_run_whose_model_shrinks_at_each_request_keeps_its_maps_in_a_band(tmp_path, monkeypatch):
     owners = np.repeat(list("abcdefghi"), np.arange(8, 17))
     table = pd.DataFrame({"shop": owners, "town": np.char.add("town ", owners)})
     table = table.assign(y=np.arange(len(table)) % 2)
@@ -190,14 +191,18 @@ def test_a_run_whose_model_shrinks_at_each_request_keeps_its_maps_level(tmp_path
         tmp_path / "run", dataset=table, label_column="y", client_column="shop", **samples.SMALL
     )
     run.train(2)
-    maps, widths = [], set()
+    monkeypatch.setattr(programs, "make_room", programs._Keeper().make_room)
+    monkeypatch.setattr(programs, "_MOST_NEW_MAPS", 300)
+    jax.clear_caches()
+    gc.collect()
+    start, maps, widths = programs.count_maps(), [], set()
     for name in "abcdef":
         run.forget([name])
         maps.append(programs.count_maps())
         widths.add(len(run.export()["Dense_0/kernel"]))
     assert len(widths) == 6
-    # One request's programs hold about 300.
-    assert maps[-1] < maps[1] + 100
+    # One request's programs hold about 300, so the six would hold 1,800.
+    assert max(maps) < start + 300 + 300
 
 
 @needs_maps
@@ -206,9 +211,11 @@ def test_programs_of_ever_new_models_are_dropped_and_those_of_a_few_are_kept(mon
         evaluate(model, np.ones(width), None, np.ones((1, width)), np.ones(1))
 
     model = federated.Model(None, lambda w, x: x @ w, federated.squared_error)
+    users_fn = jax.jit(lambda x: x + 1)
     monkeypatch.setattr(programs, "make_room", programs._Keeper().make_room)
-    for _ in range(3):
+    for _ in range(2):  # A model that shrinks drops neither its programs nor the user's.
         compiled.clear()
+        users_fn(1.0)
         for width in (4, 3, 2):
             use(width)
     assert not compiled
