@@ -15,6 +15,7 @@ def test_a_removal_in_memory_lands_near_retraining(example):
     assert found["removal"].method.name == "coupled" and found["distance_ratio"] < 0.2
 
 
+@pytest.mark.slow
 def test_hes_chain_moves_the_leaver_and_spares_the_protected(example):
     moved = example("he_chain")["moved"]
     assert moved["b"] < 0.01 * moved["a"]
@@ -27,6 +28,7 @@ def test_a_model_from_scikit_learn_gets_a_verdict_for_each_leaver(example):
     assert "forgotten" not in found["Noise"].values()
 
 
+@pytest.mark.slow
 def test_ogd_keeps_one_task_while_nnx_learns_another(example):
     found = example("keep_a_task")["found"]
     assert found["protected"][0] > found["plain"][0] + 0.3 and found["protected"][1] > 0.6

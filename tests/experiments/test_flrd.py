@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from experiments import recording
 from experiments.flrd import studies
@@ -11,6 +12,7 @@ from experiments.flrd.data import make_federation
 from experiments.flrd.training import FineTuning, train
 
 
+@pytest.mark.slow
 def test_fine_tuning_on_clean_labels_undoes_swaps_that_fedavg_learns():
     federation = make_federation(Path(), "iris", "swap:0.9", 15, seed=0)
     plain, last, each = (

@@ -13,6 +13,7 @@ from fedjax_unlearn.models import adapters
 from tests import samples
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("stored", [True, False])
 def test_a_guarded_round_lowers(platform, stored):
@@ -42,6 +43,7 @@ def test_a_guarded_round_lowers(platform, stored):
     assert "HIGHEST" in text and "callback" not in text and "lapack" not in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"rounds_per_dispatch": 1}, {"rounds_per_dispatch": 3}, {"stream": True}]
 )
@@ -78,6 +80,7 @@ def test_a_chunk_is_as_wide_as_its_activations_allow(monkeypatch):
     assert sized == [32 // jax.device_count(), 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(28, 28, 1), (9, 11, 3)])
 def test_an_accelerator_gets_the_same_lenet_as_plain_convolutions(monkeypatch, shape):
     net, x = models.LeNet(3), np.float32(np.random.default_rng(0).normal(size=(2, *shape)))

@@ -36,6 +36,7 @@ def test_one_client_moves_the_sum_by_no_more_than_the_sensitivity(line, examples
         step(state, federated.pack_clients(examples))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_noise_has_its_spread_and_no_draw_follows_from_the_seed(stream):
     still = federated.Model(lambda key: np.zeros(500), lambda w, x: 0 * w[0] * x, lambda x, y: x)
@@ -127,6 +128,7 @@ def audited_epsilon(noise, cohort, rounds, delta, trials=3000):
     return federation.epsilon(rounds, delta), np.log(((least - delta) / most).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("noise", "cohort", "rounds"), [(5.0, None, 2), (3.0, 1, 1)])
 def test_an_attack_on_neighbours_stays_under_epsilon_unless_noise_is_missing(
     noise, cohort, rounds, monkeypatch
@@ -134,10 +136,8 @@ def test_an_attack_on_neighbours_stays_under_epsilon_unless_noise_is_missing(
     stated, found = audited_epsilon(noise, cohort, rounds, delta=1e-2)
     assert 0 < found < stated
 
-    whole = privacy.noisy_mean
-    monkeypatch.setattr(
-        privacy, "noisy_mean", lambda total, at, spread, *key: whole(total, at, spread / 3, *key)
-    )
+    whole = privacy.private_mean
+    monkeypatch.setattr(privacy, "private_mean", lambda spread: whole(spread / 3))
     stated, found = audited_epsilon(noise, cohort, rounds, delta=1e-2)
     assert found > stated
 

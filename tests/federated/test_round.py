@@ -1,3 +1,5 @@
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -32,10 +34,15 @@ def reference_update(w, x, y, steps, lr, momentum=0.0, prox=0.0):
     return w - start
 
 
-def one_round(model, examples, **options):
+@functools.cache
+def compiled_round(model, **options):
     options = {"client_optimizer": optax.sgd(0.05), "batch_size": 4} | options
     algorithm = federated.fed_avg(model, **options)
-    return jax.jit(algorithm.step)(algorithm.init(0), federated.pack_clients(examples))
+    return functools.partial(jax.jit(algorithm.step), algorithm.init(0))
+
+
+def one_round(model, examples, **options):
+    return compiled_round(model, **options)(federated.pack_clients(examples))
 
 
 @pytest.mark.parametrize("weighting", ["uniform", "examples"])
@@ -68,6 +75,7 @@ def test_rounds_match_a_float64_reference(line, examples, weighting, chunk_size)
         np.testing.assert_allclose(info.slots.norms[:5], norms, atol=ROUNDING)
 
 
+@pytest.mark.slow
 def test_chunk_size_and_device_count_change_only_rounding(examples):
     model = models.as_model(models.MLP(1, (8,)), models.ModelSpec((3,), 1, "regression"))
     assert jax.device_count() == 2
@@ -150,6 +158,7 @@ def test_a_projection_holds_on_either_side(line, examples, side):
     assert abs(change @ direction) < ROUNDING and np.linalg.norm(change) > 0.01
 
 
+@pytest.mark.slow
 def test_rounds_can_be_scanned_and_vmapped_over_seeds(line, examples):
     algorithm = federated.fed_avg(
         line, client_optimizer=optax.sgd(0.05), batch_size=4, clients_per_round=2

@@ -86,6 +86,7 @@ def test_masked_rows_touch_no_table_row():
     assert info.totals.row_counts["table"].tolist() == [0, 0, 1, 0]
 
 
+@pytest.mark.slow
 def test_masked_rows_stay_out_of_the_statistics():
     class Normalised(nn.Module):
         @nn.compact
@@ -101,6 +102,7 @@ def test_masked_rows_stay_out_of_the_statistics():
     assert state.stats["batch_stats"]["BatchNorm_0"]["mean"].tolist() == [2]
 
 
+@pytest.mark.slow
 def test_a_selector_gets_its_own_examples_and_reward_on_two_devices(line, examples):
     rng = np.random.default_rng(1)
     examples["f"] = np.float32(rng.normal(size=(150, 3))), np.float32(rng.normal(size=150))

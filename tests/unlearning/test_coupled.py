@@ -64,6 +64,7 @@ def test_a_leaver_who_never_trained_changes_nothing():
     assert all(new is old for new, old in zip(removal.history, history, strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keywords", "history"),
     [
@@ -86,6 +87,7 @@ def test_requests_in_turn_stay_near_retraining(keywords, history):
     assert samples.distance_ratio(now[1], nothing, retrained(now[0], 15)) < 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("selects", [False, True])
 def test_with_batch_norm_or_a_selector(selects):
     rows = {name: samples.rows_of(name) for name in CLIENTS[:12]}
@@ -126,6 +128,7 @@ def test_auto_keeps_to_approximations_if_noise_is_asked_for(long_run):
     assert removal.method.name == "coupled" and removal.noise["scale"] == 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("width", "loss_fn", "label_fn"),
     [
@@ -145,6 +148,7 @@ def test_with_outputs_that_only_its_own_loss_understands(width, loss_fn, label_f
     assert 0 < removal.estimated_error < 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("local_epochs", "updates"), [(1, 8), (80, 2)])
 def test_the_probe_narrows_where_updates_are_long(monkeypatch, local_epochs, updates):
     rows = {name: (x[:16], y[:16]) for name, (x, y) in unlike(CLIENTS).items()}

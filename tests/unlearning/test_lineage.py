@@ -103,6 +103,7 @@ def test_no_examples_are_not_all_examples(trained, nothing):
     assert lost[:5].tolist() == [0, 1, 0, 0, 0]
 
 
+@pytest.mark.slow
 def test_epsilon_counts_retrainings_and_ends_where_data_is_read_without_noise():
     everyone, state, history = samples.trained(samples.line_federation("abcde", **PRIVATE), 5)
     federation = everyone

@@ -70,6 +70,7 @@ def test_a_visit_is_an_implicit_gauss_newton_step():
     np.testing.assert_allclose(actual, expected, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_it_removes_a_backdoor_under_an_adaptive_client_optimizer(tmp_path):
     options = {"client_optimizer": "adam", "client_lr": 0.003, "backdoor_clients": ["0"]}
     run = Run.create(tmp_path, seed=101, backdoor_fraction=0.5, eval_every=0, **options)

@@ -7,7 +7,7 @@ from fedjax_unlearn import models, unlearning
 from fedjax_unlearn._internal import trees
 from tests import samples
 
-pytestmark = pytest.mark.usefixtures("optimized")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimized")]
 
 MODEL = models.as_model(models.MLP(3, (16,)), models.ModelSpec((6,), 3, "classification"))
 ADAM = optax.adam(0.01)

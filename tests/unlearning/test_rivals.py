@@ -156,6 +156,7 @@ def test_fedosd_steps_orthogonally_and_later_rounds_do_not_lead_back(reference):
     assert last.updates is None
 
 
+@pytest.mark.slow
 def test_fedosds_guard_keeps_an_adaptive_server_off_the_line_too():
     federation = samples.line_federation("abcde", server_optimizer=optax.adam(0.1))
     federation, state, history = samples.trained(federation, 3)
