@@ -145,7 +145,7 @@ def _read_idx(folder: Path, name: str, ndim: int, dtype: str = "u1") -> np.ndarr
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path} is damaged ({error}). Get a fresh copy.") from error
     start = 4 + 4 * ndim
-    (code, kind) = _IDX_TYPES[dtype]
+    code, kind = _IDX_TYPES[dtype]
     if len(content) < start or content[:4] != bytes([0, 0, code, ndim]):
         raise InputError(f"{path} is not an IDX file of {kind} with {ndim} dimensions.")
     shape = np.frombuffer(content, ">u4", ndim, offset=4).tolist()

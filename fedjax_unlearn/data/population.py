@@ -336,7 +336,7 @@ class Population:
         return partitions.split_rows(rows, words, *fractions, draw)
 
     def _words(self, client: str, rows: np.ndarray, purpose: str) -> np.ndarray:
-        """Random words keyed by what the rows hold, so that erasing one changes no other's.
+        """Random words keyed by what the rows hold, so erasing a row changes no other row's word.
 
         Equal rows draw apart, by their client and by which copy each is.
         """
@@ -390,13 +390,13 @@ class Population:
 
 
 class Forgotten(NamedTuple):
-    """The examples that requests take away: those of `clients` in `before` and not in `after`.
+    """The examples that requests take away: the rows in `before` that are not in `after`.
 
     Attributes:
         before: The data as it was trained on.
         after: The data under the requests' erasures.
-        clients: Those that lose all or some of their examples.
-        leavers: Those of them that lose all.
+        clients: The clients that lose all or some of their examples.
+        leavers: The clients that lose all their examples.
     """
 
     before: Population

@@ -218,8 +218,8 @@ def _sum_of_columns(
 
 def _hash_column_as_first_read(table: TextTable, name: str) -> np.ndarray:
     """Numbers count by their float32 value, under the decimal mark of the whole file."""
-    (numbers, is_text) = table.parse(name)
-    (vocabulary, codes) = table.cells(name)
+    numbers, is_text = table.parse(name)
+    vocabulary, codes = table.cells(name)
     with np.errstate(over="ignore"):
         hashes = hash_values(np.where(np.isnan(numbers), np.nan, numbers).astype(np.float32) + 0)
     used, positions = np.unique(codes[is_text], return_inverse=True)
@@ -239,13 +239,13 @@ def _hash_column(table: TextTable, name: str) -> np.ndarray:
 
 
 def _hash_column_loosely(table: TextTable, name: str) -> np.ndarray:
-    """Hashes that are the same however a cell is written: `1,250`, `1.250` and `1250` share one.
+    """Hashes that ignore how a cell is written: `1,250`, `1.250` and `1250` share a hash.
 
     So do a date's spellings. They serve for random draws, where equal hashes do no harm.
     """
     vocabulary, codes = table.cells(name)
     numbers = _numbers(vocabulary, commas_group=True)
-    (early, late) = vocabulary.days
+    early, late = vocabulary.days
     with np.errstate(all="ignore"):
         thousands = np.nan_to_num(np.log10(np.abs(numbers)) // 3).clip(0, 5)
     numbers = numbers / 1000**thousands
@@ -267,7 +267,7 @@ def _either_order(days: np.ndarray) -> np.ndarray:
 
 
 def _numbers(vocabulary: Vocabulary, commas_group: bool) -> np.ndarray:
-    """Each cell's value under whichever mark gives it one. A lone point is a decimal mark."""
+    """Each cell's value, under whichever decimal mark fits. A lone point is a decimal mark."""
     point = vocabulary.numbers(".")
     if not vocabulary.has_commas and not (np.isnan(point) & ~vocabulary.missing).any():
         return point.copy()

@@ -113,7 +113,7 @@ class Tokenizer:
 
     @functools.cached_property
     def stops(self) -> list[int]:
-        """The tokens that end a text, of those that the model has. Training appends the first."""
+        """The model's tokens that end a text. Training appends the first of them."""
         if self.source is None:
             return [_BOUNDARY]
         config = self.source.config()

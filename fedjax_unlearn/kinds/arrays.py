@@ -110,7 +110,7 @@ class ArrayEncoder(Encoder):
             raise InputError(f"{cause} {remedy}".strip())
 
     def to_json(self) -> dict[str, Any]:
-        return {"schema": None, "convention": ""} | super().to_json() | {"kind": ArrayEncoder.kind}
+        return {"schema": None, "convention": ""} | super().to_json()
 
     def network(self, options: ModelOptions) -> Model:
         spec = ModelSpec(self.input_shape, self.num_outputs, self.task)

@@ -308,7 +308,8 @@ class Encoder(abc.ABC):
         if (kept < 0).any():
             return None
         sizes = (before.num_outputs,), (len(kept),)
-        return {path: (-1, kept) for path in old if (old[path][-1:], new[path][-1:]) == sizes}
+        changed = (path for path in old if old[path] != new[path])
+        return {path: (-1, kept) for path in changed if (old[path][-1:], new[path][-1:]) == sizes}
 
     def input_map(self, before: Self, raw: Examples) -> Affine | None:
         """Expresses the old inputs by the new ones, or gives `None` if they are the same.

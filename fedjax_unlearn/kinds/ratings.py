@@ -288,7 +288,7 @@ def _exported_positions(
 
 
 def _pairs(inputs: Any, columns: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-    """The users and items to predict for. A table may have the run's own names for those."""
+    """The users and items to predict for. A table may use the run's own column names."""
     if isinstance(inputs, TextTable):
         table = inputs
         inputs = {}

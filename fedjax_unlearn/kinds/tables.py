@@ -97,7 +97,7 @@ class TableEncoder(ArrayEncoder):
         return super().encode(_lenient(examples) if is_table else examples)
 
     def to_json(self) -> dict[str, Any]:
-        return super().to_json() | {"schema": self.schema.to_json()}
+        return super().to_json() | {"kind": ArrayEncoder.kind, "schema": self.schema.to_json()}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
@@ -193,7 +193,7 @@ def _shrinkage(inputs: np.ndarray) -> tuple[float, ...]:
 
 
 def _column_map(old: Feature, new: Feature, table: TextTable) -> Affine:
-    """Exact for one column, unless the type or the compression of tails has changed."""
+    """A column's input map, which is exact unless its type or its tails' compression differs."""
     matrix = sparse.lil_array((new.width, old.width))
     offset = np.zeros(old.width)
     if old.has_gaps and new.has_gaps:

@@ -34,7 +34,7 @@ class TitleCNN(nn.Module):
         num_widths = len(self.widths)
         kernel = self.param("kernel", init, (words.shape[-1], sum(self.widths) * self.num_filters))
         bias = self.param("bias", nn.initializers.zeros, (num_widths, self.num_filters))
-        (size, length, _) = words.shape
+        size, length, _ = words.shape
         span = max(self.widths)
 
         # Narrow filters end in zeros, so that one product with whole windows serves them all.

@@ -43,7 +43,7 @@ class Run:
 
     Objects may stand in for names. `dataset` may be a DataFrame, `{id: (x, y)}`, or the arrays of
     an `.npz` file by key; `model` a Flax module, a `federated.Model` or a factory; `method` a
-    `Method`; `init_from` a tree of parameters.
+    `Method`; `init_from` a tree of parameters. Get a `Run` from `create` or `open`.
 
     Examples:
         >>> import tempfile, numpy as np

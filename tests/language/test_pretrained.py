@@ -203,6 +203,7 @@ def test_a_stored_run_keeps_the_weights_and_tokens_that_it_began_with(tiny):
     write_tokenizer(folder, "marks")
     save_file(doubled(weights), folder / "model_old.safetensors")
     stored = {"source": [str(folder), first_digest(folder)], "length": 12, "has_prompts": False}
+    stored["kind"] = "text"
 
     old, new = TextEncoder.from_json(stored), encoder_of(folder)
     assert old.to_json() == stored and encoder_of(folder, first_digest(folder)) == old
@@ -271,11 +272,10 @@ def test_the_refusal_of_a_gated_model_names_the_token(monkeypatch):
         hub.pin("org/gated")
 
 
-def test_new_rows_that_are_cut_get_a_warning(caplog):
+def test_new_rows_that_are_cut_get_a_warning():
     dataset = types.SimpleNamespace(train=texts(("", "abc"), ("", "abcdefgh"), ("abcdefgh", "a")))
     encoder = TextEncoder(None, 4)
-    for rows, is_strict in (([0], True), ([], True), ([1, 2], False)):
-        assert encoder.extended(dataset, np.array(rows, int), is_strict) == encoder
-    assert not caplog.text
-    encoder.extended(dataset, np.array([0, 1, 2]))
-    assert "2 of 3 new examples are cut at --max_tokens=4, 1 of them within" in caplog.text
+    assert encoder.extended(dataset, np.array([1, 2])) == encoder
+    assert not encoder.review(dataset, np.array([0]))
+    (warning,) = encoder.review(dataset, np.array([0, 1, 2]))
+    assert "2 of 3 new examples are cut at --max_tokens=4, 1 of them within" in warning

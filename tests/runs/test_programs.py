@@ -205,6 +205,7 @@ def test_a_run_whose_model_shrinks_at_each_request_keeps_its_maps_in_a_band(tmp_
     assert max(maps) < start + 300 + 300
 
 
+@pytest.mark.slow
 @needs_maps
 def test_programs_of_ever_new_models_are_dropped_and_those_of_a_few_are_kept(monkeypatch, compiled):
     def use(width):

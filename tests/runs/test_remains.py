@@ -147,6 +147,7 @@ def test_users_files_are_listed_and_never_deleted_and_no_output_replaces_ours(ru
     assert run.purge()["remains"] == [] and run.receipt("a")["cleared"]
 
 
+@pytest.mark.slow
 def test_a_leavers_own_test_and_validation_rows_leave_with_it(tmp_path):
     def train(name, clients):
         (folder := tmp_path / f"{name}-data").mkdir()

@@ -45,7 +45,7 @@ def _frozen_scores_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Arra
 
 
 def _scores(states: jax.Array, head: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The scores, and the slope of the first of them in the states."""
+    """The scores, and the gradient of the log-probability with respect to the states."""
     logits = jnp.inner(states, head).astype(jnp.float32)
     counts = (targets >= 0)[..., None]
     top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))

@@ -167,6 +167,7 @@ def _attend(
     if cache is not None:
         key = cache[0].at[:, positions].set(key)
         value = cache[1].at[:, positions].set(value)
+        cache = key, value
     mask = jnp.arange(key.shape[1]) <= positions[:, None]
     attended = jax.nn.dot_product_attention(query, key, value, mask=mask[None, None])
     return attended.reshape(*query.shape[:2], -1), cache
@@ -176,7 +177,7 @@ def _rotate(x: jax.Array, positions: jax.Array, theta: float) -> jax.Array:
     """RoPE, which pairs each coordinate of a head's first half with one of its second."""
     rates = theta ** -np.linspace(0, 1, x.shape[-1] // 2, endpoint=False)
     angles = positions[:, None, None] * rates.astype(np.float32)
-    (first, second) = jnp.split(x, 2, -1)
+    first, second = jnp.split(x, 2, -1)
     cos = jnp.cos(angles)
     sin = jnp.sin(angles)
     rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)

@@ -138,7 +138,7 @@ class _Trial:
         self._requests = ledger.approximate_requests(run.manifest)
         self._everyone = {name for one in run.manifest.ledger for name in ledger.clients_of(one)}
         self._approximate = {name for one in self._requests for name in ledger.clients_of(one)}
-        # For a leaver that was only dropped, the model is doing nothing, until it is rebuilt.
+        # For a leaver that was only dropped, the model is the unchanged model, until it is rebuilt.
         self._dropped = {
             name
             for at, entry in enumerate(self._requests)
@@ -157,7 +157,7 @@ class _Trial:
         unproven = baselines.keys() - self._dropped if is_shared else set()
         if config.leave_one_in is False:
             unproven = set()
-        (model, nothing, retrained) = self._outputs
+        model, nothing, retrained = self._outputs
         perturbed = None
         kept = list[str]()
         while True:
@@ -204,7 +204,7 @@ class _Trial:
         return False
 
     def _baselines(self) -> dict[str, Outputs]:
-        """Doing nothing, for each leaver with rows that no retraining has removed."""
+        """The unchanged model's outputs, for each leaver whose rows no retraining has removed."""
         clients = self._approximate & self._present
         if not clients:
             return {}
@@ -213,7 +213,7 @@ class _Trial:
         return {name: now if name in self._dropped else shared for name in clients}
 
     def _absent(self) -> dict[str, verdict.Absent]:
-        """Doing nothing on the inputs that remain, for each leaver whose rows are gone."""
+        """The unchanged model on the inputs that remain, for each leaver whose rows are gone."""
         now, nothing, _ = self._outputs
         group = verdict.remaining_group(now)
         absent = {}

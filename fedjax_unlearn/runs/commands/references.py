@@ -212,7 +212,7 @@ class References:
         return memberships
 
     def cost_of_retraining(self) -> dict[str, float]:
-        """What `retrained` took when it was trained."""
+        """Gives the time, gradients and bytes that the paired retraining took."""
         return checkpoints.read_note(self._run.store, self._files[_RETRAINED])["cost"]
 
     def named(self) -> dict[str, File]:
@@ -250,7 +250,7 @@ class References:
         return retrain()._replace(remove_fn=remove)
 
     def _first_move(self, request: int) -> dict[str, Any] | None:
-        """The first request from this one on that did more than keep its leavers out."""
+        """The first entry, from `request` on, that did more than keep its leavers out."""
         return next(filter(ledger.moved_the_model, self._run.manifest.ledger[request - 1 :]), None)
 
     def _fit(self, memberships: Mapping[int, Membership] | None = None) -> Members:
@@ -325,7 +325,7 @@ class References:
 
 
 def _code(run: Session) -> list[str]:
-    """What a user's own model computes, since it may be edited between two commands."""
+    """The program of a user's own model, which may be edited between two commands."""
     if isinstance(run.setup.model, str):
         return []
     dataset = run.population.dataset

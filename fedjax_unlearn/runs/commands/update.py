@@ -176,7 +176,7 @@ def _admitting(
 
 
 def _extended(run: Session, membership: Membership, changed: Collection[str]) -> Encoder:
-    """The encoder for the rows that join, once those and the changed ones are known to fit it."""
+    """Checks that the new and the changed rows fit the encoder, and extends it to the new."""
     population = run.population
     encoder = run.members.encoder
     if population.dataset.kind != encoder.kind:

@@ -145,7 +145,7 @@ def _replay_matches(trained: Trained) -> bool:
 
 
 def _ogd_is_orthogonal(trained: Trained) -> bool:
-    """In float64, against the gradients of the protected outputs."""
+    """Compares a projected update, in float64, with the protected outputs' gradients."""
     federation, state, _ = trained
     params = jax.device_get(state.params)
     tx = ogd.project(32)
@@ -160,7 +160,7 @@ def _ogd_is_orthogonal(trained: Trained) -> bool:
 
 
 def _checkpoint_survives(state: ServerState, folder: Path | None) -> bool:
-    """It is written under the run's lock, and every process reads it back."""
+    """Writes a checkpoint under the run's lock, and has every process read it back."""
 
     def new_folder() -> str:
         if folder is not None:

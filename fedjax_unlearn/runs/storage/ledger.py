@@ -141,7 +141,7 @@ def without_notes(manifest: Manifest) -> Manifest:
 
 
 def _must_mask(entry: Mapping[str, Any], manifest: Manifest) -> bool:
-    """A forgotten class keeps its name, unless that is one client's own or a leaver's."""
+    """Whether a forgotten class's name is personal: only one client or a leaver had it."""
     holders = clients_of(entry)
     is_personal = len(holders) < 2 or not manifest.membership.left.isdisjoint(holders)
     return bool(entry["classes"]) and not entry.get("masked") and is_personal

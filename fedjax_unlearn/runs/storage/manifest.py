@@ -42,7 +42,7 @@ class Membership:
     Attributes:
         enrolments: The round from which each group of clients trains: 0, and one for each update.
         members: For each client in training now, the index of its enrolment.
-        fingerprints: For each of them, a hash of its rows.
+        fingerprints: For each client in training, a hash of its rows.
         unknown: Clients that never train, as a control.
         passed_over: Clients in the data that were not sampled, or were excluded.
         erasures: Rows and classes that no longer count, whether or not the data still has them.
@@ -137,7 +137,7 @@ class Manifest:
         history: The stored rounds, oldest first.
         history_start: The first round that no purge has taken.
         guards: Each guard, by the number of its request as text.
-        snapshots: The checkpoint from just before each request, likewise.
+        snapshots: The checkpoint from just before each request, by the same keys.
         references: The models that the last audit trained, by a hash of what they trained on.
         metrics: The JSON Lines of which `metrics.jsonl` is a copy.
         ledger: One entry for each request.
@@ -146,7 +146,7 @@ class Manifest:
         start: The run's copy of the arrays of `init_from`.
         machines: Each kind of machine that has trained some of the present model's rounds.
         encoder_as_of: How many requests had been made when the encoder was last fitted.
-        partition_as_of: How many had been made when the partition last lost forgotten classes.
+        partition_as_of: Likewise, when the partition last lost forgotten classes.
         encoder_is_public: Whether the encoder owes nothing to the clients, and so stays as it is.
         extra_delta: What earlier releases' privacy noise, whose tails were cut, adds to δ.
     """
@@ -186,7 +186,7 @@ class Manifest:
 
     @property
     def format(self) -> int:
-        """The oldest format that holds this run. A release that reads data otherwise refuses it."""
+        """The oldest format that holds this run, so that older releases open all that they can."""
         if self.encoder_is_public or any(entry.get("masked") for entry in self.ledger):
             return 3
         return 2 if self.reading > 1 or self.membership.growth else 1

@@ -60,7 +60,7 @@ class Store:
         )
 
     def holds_run(self) -> bool:
-        """Whether there is a run here. It is an error if something else is."""
+        """Whether the folder holds a run. A folder with other files is refused."""
         return self._in_step(self._holds_run)
 
     def _holds_run(self) -> bool:
@@ -161,7 +161,7 @@ class Store:
         return sorted(path for path in found if path not in kept and not _is_litter(path))
 
     def foreign(self) -> list[Path]:
-        """What somebody else has put in the run's folder. No command deletes it."""
+        """Lists the files that somebody else has put in the folder. No command deletes them."""
         ours = {manifests.NAME, _LOCK, _HEARTBEAT, STARTING, METRICS, TENSORBOARD}
         ours |= {*FOLDERS, *REPORTS, *(path.name for path in self._partial_reports())}
         found = [path for path in self.folder.glob("*") if path.name not in ours]
