@@ -1,6 +1,6 @@
 """Copies a run to a bucket, or back into a new folder.
 
-The manifest goes last, so a bucket holds a whole run at every moment, even while the run trains.
+The manifest is sent last, so the bucket always holds a whole run, even while the run trains.
 Only new files are sent. What the run has since deleted or purged is deleted from the bucket.
 """
 
@@ -26,7 +26,8 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def execute(values: flags.FlagValues, command: Sequence[str]) -> int:
-    source, destination = values.source, values.destination
+    source = values.source
+    destination = values.destination
     if not (source and destination) or ("://" in source) == ("://" in destination):
         raise InputError("Give --source and --destination: one a folder, and one an address.")
     if "://" in source:
@@ -69,9 +70,11 @@ class _Bucket:
 
 def _upload(store: Store, bucket: _Bucket) -> Manifest:
     with store.reading():
-        manifest, sent = store.manifest(), set()
+        manifest = store.manifest()
+        sent = set()
         if manifests.NAME in bucket.names:
-            _require_earlier(stored := bucket.manifest(), manifest, bucket.url)
+            stored = bucket.manifest()
+            _require_earlier(stored, manifest, bucket.url)
             sent = set(stored.files())
         elif bucket.names and STARTING not in bucket.names:
             raise InputError(f"{bucket.url} is not a run, and is not empty. Name another address.")
@@ -81,7 +84,8 @@ def _upload(store: Store, bucket: _Bucket) -> Manifest:
         kept = set()
         for file in _whole_files(store, manifest):
             for path in files_in(store.folder / file.path if file in sent else store.checked(file)):
-                kept.add(name := path.relative_to(store.folder).as_posix())
+                name = path.relative_to(store.folder).as_posix()
+                kept.add(name)
                 if file not in sent or name not in bucket.names:
                     bucket.put(name, path)
     bucket.fs.pipe_file(bucket.root + manifests.NAME, manifest.to_json().encode())
@@ -111,7 +115,7 @@ def _download(bucket: _Bucket, store: Store) -> Manifest:
 
 
 def _whole_files(store: Store, manifest: Manifest) -> list[manifests.File]:
-    """The files that must be sound. A run does without a damaged log of metrics."""
+    """The files to copy and check. A damaged log of metrics is skipped: a run works without it."""
     return [file for file in manifest.files() if file != manifest.metrics or store.is_sound(file)]
 
 

@@ -27,10 +27,10 @@ _COST = ("cost.seconds", "cost.example_gradients", "cost.bytes_sent", "cost.byte
 
 def define_flags(values: flags.FlagValues) -> None:
     options.define_folder(values)
-    text = "The measures to show, or all; the main ones if not given."
+    text = "The measures to show, or 'all'. By default, the main measures."
     flags.DEFINE_list("metrics", [], text, flag_values=values)
     flags.DEFINE_list("over", "seed", "The axes to average over.", flag_values=values)
-    text = "LABEL=A,B keeps only such rows, as in --where=stage=forgotten."
+    text = "LABEL=A,B keeps only the rows with those values, as in --where=stage=forgotten."
     flags.DEFINE_multi_string("where", [], text, flag_values=values)
     text = "The sample standard deviation, or the standard error of the mean."
     flags.DEFINE_enum("spread", "std", ["std", "sem"], text, flag_values=values)
@@ -45,7 +45,8 @@ def execute(values: flags.FlagValues, command: Sequence[str]) -> int:
     finished = [point for point in points if point.finished]
     if not finished:
         raise InputError(f'No point of {values.sweep} is finished. "status" shows their states.')
-    if left := [point.name for point in points if not point.finished]:
+    left = [point.name for point in points if not point.finished]
+    if left:
         options.note(f"Warning: not finished, and so left out: {name_some(left, 4)}.")
     records = [record for point in finished for record in measures.read_records(point)]
     if values["over"].present:
@@ -82,6 +83,7 @@ def _metrics(records: Sequence[Record], asked: Sequence[str]) -> list[str]:
 
 
 def _require_known(flag: str, names: Iterable[str], known: Collection[str]) -> None:
-    if unknown := [name for name in names if name not in known]:
+    unknown = [name for name in names if name not in known]
+    if unknown:
         choices = name_some(known, 40) or "none"
         raise InputError(f"--{flag} has {name_some(unknown)}, and this sweep has {choices}.")

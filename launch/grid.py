@@ -22,10 +22,10 @@ _START_A_RUN = ("train", "run")
 
 
 class Spec(NamedTuple):
-    """What one point runs. Flagfiles are spelled out, so a later edit changes no queued job.
+    """What one point runs. Flagfiles are expanded, so editing one later changes no queued job.
 
     Attributes:
-        program: The words that start the program; none means `fedjax-unlearn`.
+        program: The words that start the program; an empty list means `fedjax-unlearn`.
         command: The command and the flags that all points share.
         values: This point's value on each axis.
         flags: Those values as arguments.
@@ -59,7 +59,8 @@ def parse_axes(entries: Sequence[str], seeds: Sequence[str]) -> dict[str, list[s
                 "--grid='hidden=50,\"100,100\"'."
             )
         axes[name] = choices
-    if (size := math.prod(map(len, axes.values()))) > MAX_POINTS:
+    size = math.prod(map(len, axes.values()))
+    if size > MAX_POINTS:
         raise InputError(f"The grid has {size:,} points. Split it into sweeps of {MAX_POINTS:,}.")
     return axes
 
@@ -68,7 +69,8 @@ def specify(
     program: list[str], command: Sequence[str], axes: Mapping[str, Sequence[str]]
 ) -> list[Spec]:
     """One spec for each combination, in which the grid's values override the command's."""
-    shared, specs = _spell_out(command), []
+    shared = _spell_out(command)
+    specs = []
     for choice in itertools.product(*axes.values()):
         values = dict(zip(axes, choice, strict=True))
         own = _spell_out([f"--{name}={value}" for name, value in sorted(values.items())])
@@ -130,7 +132,8 @@ def _check_flags(name: str, argument_lists: Sequence[Sequence[str]]) -> None:
         raise InputError(f"'{name}' has no --workdir, so it cannot be swept.")
     for arguments in argument_lists:
         values.unparse_flags()
-        if extra := values([name, *arguments])[1:]:
+        extra = values([name, *arguments])[1:]
+        if extra:
             raise InputError(f"{name_some(extra)} is not a flag of {name}. Write --name=value.")
         if name not in _START_A_RUN and not values.workdir:
             raise InputError(f"'{name}' needs runs: give it --workdir, or --grid=workdir=A,B.")

@@ -17,7 +17,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def define_processes(values: flags.FlagValues, default: int) -> None:
-    """The flags that `local` shares."""
+    """Defines `--processes` and `--gpus`, which `local` has too."""
     options.define_count(values, "processes", default, "The processes of one job.")
     text = "GPUs to share out among the processes, such as 0,1,2,3."
     flags.DEFINE_list("gpus", [], text, flag_values=values)

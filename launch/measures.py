@@ -33,7 +33,7 @@ def _measured(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _study_labels(row: Mapping[str, Any], axes: Mapping[str, str]) -> dict[str, str]:
-    """A row's guard is not always the one that `--guard` asked for, so the two stay apart."""
+    """A row's labels. One that is also an axis gets the prefix `row_`, as the values may differ."""
     keys = ("stage", "method", "guard")
     return {f"row_{key}" if key in axes else key: str(row[key]) for key in keys}
 

@@ -20,7 +20,7 @@ def define_folder(values: flags.FlagValues) -> None:
 
 def define_program(values: flags.FlagValues) -> None:
     """Defines `--program` and `--dry_run`."""
-    text = "What runs in place of fedjax-unlearn, split as a shell would."
+    text = "A program to run in place of fedjax-unlearn, split into words as a shell would."
     flags.DEFINE_string("program", "", text, flag_values=values)
     flags.DEFINE_bool("dry_run", False, "Print the commands, and do nothing.", flag_values=values)
 
@@ -36,9 +36,9 @@ def define_sweep(values: flags.FlagValues) -> None:
 
 
 def define_setup(values: flags.FlagValues, text: str, python: str) -> None:
-    """Defines how another machine gets ready."""
+    """Defines `--setup`, with `text` as its help, and `--python`, with its default."""
     flags.DEFINE_multi_string("setup", [], text, flag_values=values)
-    text = "The interpreter there, with the package's requirements."
+    text = "The interpreter on the remote machines, with the package's requirements."
     flags.DEFINE_string("python", python, text, flag_values=values)
 
 
@@ -57,7 +57,7 @@ def folder(values: flags.FlagValues) -> Path:
 
 
 def program(values: flags.FlagValues) -> list[str]:
-    """The words of `--program`; none means `fedjax-unlearn`."""
+    """The words of `--program`. An empty list means `fedjax-unlearn`."""
     try:
         return shlex.split(values.program)
     except ValueError as error:

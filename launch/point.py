@@ -1,4 +1,4 @@
-"""Runs one saved point of a sweep. Slurm jobs and TPU VMs call this."""
+"""Runs one saved point of a sweep. Slurm jobs and TPU VMs call this action."""
 
 import json
 import shlex
@@ -22,8 +22,8 @@ _WATCH_SECONDS = 0.5
 
 def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("folder", None, "The point's folder.", flag_values=values)
-    flags.DEFINE_bool("srun", False, "Run it as a step of this Slurm job.", flag_values=values)
-    text = "This host's name, where every host of a pod runs the point."
+    flags.DEFINE_bool("srun", False, "Run the point as a Slurm job step.", flag_values=values)
+    text = "This host's name, needed when every host of a pod runs the point."
     flags.DEFINE_string("worker", _MAIN, text, flag_values=values)
 
 

@@ -1,4 +1,4 @@
-"""Hands points out to the places that run them, as each place comes free."""
+"""Hands points out to the places that run them: shares of this machine, or TPUs."""
 
 import collections
 from collections.abc import Callable, Iterator, Sequence
@@ -43,7 +43,7 @@ def drain(
 
     with processes.supervised() as supervisor, futures.ThreadPoolExecutor(len(places)) as threads:
         jobs = [threads.submit(work, place, supervisor) for place in places]
-        # A signal may land on any thread, and Python handles it only when this one wakes.
+        # Any thread may get a signal, but Python handles signals only when the main thread wakes.
         while futures.wait(jobs, timeout=0.05).not_done:
             pass
         sound = all(job.result() for job in jobs)
@@ -53,7 +53,8 @@ def drain(
 
 def report(points: Sequence[Point]) -> int:
     """Says whether these points are all finished, and returns 0 if so and 1 if not."""
-    if not (left := [point for point in points if not point.finished]):
+    left = [point for point in points if not point.finished]
+    if not left:
         return 0
     options.note(
         f"{len(left):,} of {len(points):,} points are not finished; their logs are under "

@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 from fedjax_unlearn._internal.errors import InputError
 
 GRACE_SECONDS = 15.0
-"""How long the rest of a job may take to save, or to report the cause, after one has failed."""
+"""After one process of a job fails, how long the others may take to save or to report why."""
 
 TIMED_OUT = 124
 """The status of a job that ran out of time, as from `timeout`."""
@@ -69,7 +69,7 @@ class Supervisor:
 
     @property
     def status(self) -> int:
-        """The exit status that tells of the first signal, or 0."""
+        """128 plus the number of the first signal received, or 0 if there was none."""
         return 128 + self._signals[0] if self._signals else 0
 
     def receive(self, number: int, frame: Any = None) -> None:
@@ -106,10 +106,13 @@ class Supervisor:
     def _wait(
         self, started: Sequence["subprocess.Popen[bytes]"], forward: bool, seconds: float
     ) -> int:
-        failure, deadline, num_forwarded = 0, time.monotonic() + seconds, 0
+        failure = 0
+        deadline = time.monotonic() + seconds
+        num_forwarded = 0
         while time.monotonic() < deadline:
             codes = [process.poll() for process in started]
-            if not failure and (code := next(filter(None, codes), 0)):
+            code = next(filter(None, codes), 0)
+            if code and not failure:
                 failure = 128 - code if code < 0 else code
                 deadline = time.monotonic() + GRACE_SECONDS
             if None not in codes:
@@ -139,7 +142,8 @@ def supervised() -> Iterator[Supervisor]:
 
 def _start(command: Sequence[str], share: Share, **options: Any) -> "subprocess.Popen[bytes]":
     visible = {"CUDA_VISIBLE_DEVICES": ",".join(share.gpus)} if share.gpus else {}
-    # A second signal makes training stop without saving, so a terminal's must not reach it too.
+    # In a session of its own, the child gets a Ctrl-C only from the supervisor, and not from the
+    # terminal too. A second signal would make training stop without saving.
     with _pinned(share.cores):
         return subprocess.Popen(
             command,
@@ -152,7 +156,7 @@ def _start(command: Sequence[str], share: Share, **options: Any) -> "subprocess.
 
 @contextlib.contextmanager
 def _pinned(cores: Sequence[int]) -> Iterator[None]:
-    """Holds this thread to some cores, which a child then has before it can count them."""
+    """Pins this thread to some cores, so that a child inherits them from its very start."""
     if not cores:
         yield
         return

@@ -1,7 +1,7 @@
-"""Submits a sweep as a Slurm job array, with one array task for each unfinished point.
+"""Submits a sweep as a Slurm job array, with a task for each unfinished point.
 
 A point that is preempted, or that nears its time limit, saves and returns to the queue. The same
-command submits only what is neither finished nor in the queue.
+command submits only the points that are neither finished nor in the queue.
 """
 
 import shlex
@@ -44,7 +44,7 @@ def define_flags(values: flags.FlagValues) -> None:
     options.define_sweep(values)
     text = "An option for sbatch, such as --sbatch=--partition=gpu or --sbatch=--time=4:00:00."
     flags.DEFINE_multi_string("sbatch", [], text, flag_values=values)
-    options.define_count(values, "nodes", 1, "The nodes of one point.")
+    options.define_count(values, "nodes", 1, "The number of nodes for one point.")
     options.define_count(values, "processes", 1, "A point's processes on each node; one per GPU.")
     options.define_count(values, "parallel", None, "The most points that run at once.")
     options.define_count(values, "limit", 1000, "The most points to submit in this call.")

@@ -1,4 +1,4 @@
-"""A sweep on disk: one folder for each point, which alone says how far that point has come.
+"""A sweep on disk: one folder for each point, which holds all of that point's state.
 
 There is no index to keep in step, so launchers on several machines can share a sweep.
 """
@@ -22,12 +22,15 @@ from launch.grid import Spec, has_flag
 TAKEN = ("finished", "running", "queued")
 """The states of a point that a launcher leaves alone."""
 
-_SPEC, _RESULT, _STATUS, _WORKDIR = "point.json", "result.json", "exit_status", "run"
+_SPEC = "point.json"
+_RESULT = "result.json"
+_STATUS = "exit_status"
+_WORKDIR = "run"
 _LONGEST_NAME = 120
-# The exit statuses of a command that was told to stop, as opposed to one that failed.
 _STOP = "stop"
+# The exit statuses of a command that was told to stop, as opposed to a command that failed.
 _STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
-# Long enough for another process's look at the lock to end.
+# Another process takes the lock for a moment to see whether the point runs. This outlasts that.
 _LOCK_SECONDS = 1.0
 
 
@@ -100,7 +103,7 @@ class Point:
             (self.folder / _STATUS).unlink(missing_ok=True)
 
     def record_result(self, result: Mapping[str, Any]) -> None:
-        """Finishes the point."""
+        """Stores the command's JSON, which marks the point as finished."""
         self._write(_RESULT, json.dumps(result, indent=2))
 
     def result(self) -> dict[str, Any]:
@@ -155,7 +158,7 @@ def executable(program: Sequence[str]) -> list[str]:
 
 
 def plan(folder: Path, specs: Sequence[Spec], queued: Collection[Path]) -> list[Point]:
-    """Places the points in a sweep, unless it holds work that another command did."""
+    """Gives each spec a folder in the sweep. Refuses a sweep with work of another command."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give --sweep a folder.")
     points = [Point(folder / _name(spec.values), spec) for spec in specs]
@@ -176,7 +179,8 @@ def plan(folder: Path, specs: Sequence[Spec], queued: Collection[Path]) -> list[
 
 def load(folder: Path) -> list[Point]:
     """All the points that were ever launched in a sweep, in the order of their values."""
-    if not (points := _stored(folder)):
+    points = _stored(folder)
+    if not points:
         raise InputError(f"{folder} holds no sweep. Give --sweep the folder that it was given.")
     return sorted(points, key=lambda point: [*map(_natural, point.spec.values.values())])
 

@@ -12,14 +12,14 @@ class Unanswered(InputError):
 
 
 def require(name: str, remedy: str) -> None:
-    """Refuses to go on without a client."""
+    """Raises `InputError`, with the remedy, if the client `name` is not on PATH."""
     if shutil.which(name) is None:
         raise InputError(f"There is no {name} on PATH. {remedy}, or look with --dry_run.")
 
 
 def call(argv: Sequence[str], stdin: str = "", seconds: float | None = None) -> str:
-    """Runs a client to its end, and returns its output. A failure carries the client's words."""
-    # In a session of its own, Ctrl-C does not cut it off halfway through a request.
+    """Runs a client to its end, and returns its output. A failure quotes the client's error."""
+    # The client gets a session of its own, so that Ctrl-C does not cut a request off halfway.
     try:
         done = subprocess.run(
             argv,

@@ -1,8 +1,9 @@
-"""Runs a sweep on Cloud TPU VMs through gcloud: one point at a time on each TPU, on all its hosts.
+"""Runs a sweep on Cloud TPU VMs, through gcloud.
 
-This machine and every host need the checkout and --sweep at the same paths, on a shared file
-system. With --accelerator_type, a TPU that is missing or preempted is created, and deleted at the
-end. Without it, TPUs are only used.
+Each TPU runs one point at a time, on all its hosts. This machine and every host need the checkout
+and --sweep at the same paths, on a shared file system. With --accelerator_type, a TPU that is
+missing or preempted is created, and is deleted at the end. Without that flag, no TPU is created or
+deleted.
 """
 
 import contextlib
@@ -35,15 +36,15 @@ def define_flags(values: flags.FlagValues) -> None:
     options.define_sweep(values)
     flags.DEFINE_list("tpus", [], "The names of the TPUs.", flag_values=values)
     for name, text in {
-        "zone": "Their zone.",
-        "project": "Their project; gcloud's own if not given.",
+        "zone": "The zone of the TPUs.",
+        "project": "The project of the TPUs. By default, gcloud's own project.",
         "accelerator_type": "Create TPUs of this type where needed, such as v5litepod-16.",
-        "runtime_version": "With --accelerator_type: their software version.",
+        "runtime_version": "With --accelerator_type: the software version of new TPUs.",
     }.items():
         flags.DEFINE_string(name, None, text, flag_values=values)
     for name, text in {
         "create_flag": "An option for creating a TPU, such as --create_flag=--spot.",
-        "ssh_flag": "An option for reaching one, such as --ssh_flag=--internal-ip.",
+        "ssh_flag": "An option for reaching a TPU, such as --ssh_flag=--internal-ip.",
     }.items():
         flags.DEFINE_multi_string(name, [], text, flag_values=values)
     text = "A line of shell that every host runs before its first point, to mount and install."
@@ -146,7 +147,8 @@ class Tpu:
 
     def _stop_point(self) -> None:
         """Has the point that was started last save and stop, and waits for that."""
-        one, deadline = self._started, time.monotonic() + self._values.save_seconds
+        one = self._started
+        deadline = time.monotonic() + self._values.save_seconds
         if one is None or one.finished:
             return
         one.ask_to_stop()
@@ -171,7 +173,7 @@ class Tpu:
                 tools.call(self._create_command(), seconds=_CHANGE_SECONDS)
             except InputError as error:
                 self._created |= isinstance(error, tools.Unanswered)
-                # What worked once now lacks capacity; what never did is likely a wrong flag.
+                # A TPU that was ready before only lacks capacity. Otherwise a flag is likely wrong.
                 if not self._was_ready:
                     raise
                 options.note(str(error))
@@ -180,11 +182,12 @@ class Tpu:
         elif state != "READY":
             options.note(f"{self._name} is {state.lower()}.")
             return False
-        # gcloud connects to each host on its own, and JAX does not wait long for a late one.
+        # gcloud connects to each host separately, and JAX does not wait long for a late host.
         if not self._answers(supervisor):
             return False
         if self._values.setup and not self._set_up and not supervisor.stopping.is_set():
-            if status := self._run(self._setup_command(), supervisor):
+            status = self._run(self._setup_command(), supervisor)
+            if status:
                 if status == _SSH_FAILED or not self._is_sound(supervisor):
                     return False
                 raise InputError(f"--setup failed on {self._name} with status {status}.")
@@ -193,8 +196,9 @@ class Tpu:
         return not supervisor.stopping.is_set()
 
     def _seconds_left(self) -> float:
-        """The time that this point still has. It is an error if there is none."""
-        if (left := self._deadline - time.monotonic()) <= 0:
+        """The time that the present point has left. Raises `InputError` if that has run out."""
+        left = self._deadline - time.monotonic()
+        if left <= 0:
             raise InputError(
                 f"{self._name} has spent --max_hours={self._values.max_hours:g} on one point, and "
                 "is given up. If the point was making progress, repeat the command to resume it."
@@ -211,7 +215,8 @@ class Tpu:
         """Whether every host can be reached."""
         if supervisor.stopping.is_set():
             return False
-        if status := self._run(self._ssh("true"), supervisor, _ASK_SECONDS):
+        status = self._run(self._ssh("true"), supervisor, _ASK_SECONDS)
+        if status:
             options.note(f"Not every host of {self._name} answers.")
         return not status
 
@@ -240,7 +245,7 @@ class Tpu:
             raise InputError(f"{self._name} was not deleted, and may be billed. {error}") from None
 
     def _retried(self, request_fn: Callable[[], T]) -> T:
-        """Makes a request that is safe to repeat, since one error of gcloud's says little."""
+        """Makes a request that is safe to repeat, and retries, since gcloud's errors often pass."""
         for attempt in range(_TRIES - 1):
             try:
                 return request_fn()

@@ -1,4 +1,4 @@
-"""The ε that rounds of DP-FedAvg have spent. It loads no JAX."""
+"""Privacy accounting for DP-FedAvg: the rounds that have read clients' data, and their ε."""
 
 import collections
 import functools
@@ -18,12 +18,12 @@ _MOST_NOISE = 1e6
 
 
 class Spending(NamedTuple):
-    """Every round of DP-FedAvg that has read the clients' data, those of retrainings included.
+    """Every round of DP-FedAvg that has read the clients' data, including rounds of retraining.
 
     Attributes:
-        populations: For each round, how many clients it could draw from.
-        cohort: The most clients that a round drew, or `None` for all.
-        noise_multiplier: The least noise of any round. It is 0 once data was read without noise.
+        populations: For each round, the number of clients that the cohort was drawn from.
+        cohort: The size of the largest cohort, or `None` if a round took all clients.
+        noise_multiplier: The least noise of any round, or 0 once data was read without noise.
     """
 
     populations: tuple[int, ...] = ()
@@ -31,13 +31,21 @@ class Spending(NamedTuple):
     noise_multiplier: float = math.inf
 
     def plus(self, more: "Spending") -> "Spending":
-        """Both together. Rounds with different settings all count under the weakest ones."""
+        """Adds further rounds. If the settings differ, all rounds count under the weakest ones.
+
+        Args:
+            more: The rounds to add.
+        """
         noise = min(self.noise_multiplier, more.noise_multiplier)
         cohort = self.cohort and more.cohort and max(self.cohort, more.cohort)
         return Spending(self.populations + more.populations, cohort, noise) if noise else UNBOUNDED
 
     def epsilon(self, delta: float) -> float:
-        """The ε of each client, against someone who sees every model. It may be infinite."""
+        """Each client's ε against an adversary who sees every model. The result may be infinite.
+
+        Args:
+            delta: The δ of the (ε, δ) guarantee.
+        """
         if not self.noise_multiplier:
             return math.inf
         if not self.populations:
@@ -46,22 +54,22 @@ class Spending(NamedTuple):
 
 
 UNBOUNDED = Spending(noise_multiplier=0.0)
-"""What reading data without noise spends."""
+"""The spending of anything that reads clients' data without noise."""
 
 
 def epsilon(
     populations: Iterable[int], cohort: int | None, noise_multiplier: float, delta: float
 ) -> float:
-    """For each client, against someone who sees the model after every one of these rounds.
+    """Each client's ε against an adversary who sees the model after every round.
 
-    Two bounds on a round's Rényi divergence hold at every order: that of Wang, Balle and
-    Kasiviswanathan for a sample without replacement, and that of a round with all clients. The
-    first is the larger when most clients are drawn, so each order takes the smaller of the two.
+    Two bounds on a round's Rényi divergence hold at every order: the bound of Wang, Balle and
+    Kasiviswanathan for sampling without replacement, and the bound for a round with all clients.
+    The first is the larger when most clients are drawn, so each order takes the smaller of the two.
 
     Args:
-        populations: For each round, how many clients it could draw from.
-        cohort: How many it drew, without replacement; `None` for all.
-        noise_multiplier: The noise's standard deviation over the clipping norm.
+        populations: For each round, the number of clients that the cohort was drawn from.
+        cohort: The number of clients drawn in a round, without replacement, or `None` for all.
+        noise_multiplier: The noise's standard deviation, divided by the clipping norm.
         delta: The δ of the (ε, δ) guarantee.
     """
     if not 0 < delta < 1:

@@ -1,4 +1,4 @@
-"""The one exception that means "this is the input's fault, and nothing was changed"."""
+"""`InputError`, the checks on ids that raise it, and helpers that word its messages."""
 
 import numbers
 import re
@@ -10,10 +10,10 @@ _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class InputError(ValueError):
-    """Bad flags, data or run. The message names the cause and the way out.
+    """Bad flags, data or stored files. The call that raises this error has changed nothing.
 
     Args:
-        message: It writes a keyword in backticks, as in `history` or `history=full`.
+        message: The cause and the way out. Keywords stand in backticks, as in `history=full`.
         about: The keywords that the error is about, which a command shows as its flags.
 
     Examples:
@@ -27,8 +27,12 @@ class InputError(ValueError):
         self.about = tuple(about)
 
     def in_flags(self, **values: object) -> str:
-        """The message for someone who uses flags. `values` has the present values of some."""
-        parts, unnamed = str(self).split("`"), list(self.about)
+        """The message, with each keyword of `about` written as a flag.
+
+        Args:
+            **values: The present values of some keywords. A bare `name` becomes `--name=value`.
+        """
+        parts = str(self).split("`")  # The parts at odd indices stood in backticks.
         for at in range(1, len(parts) - 1, 2):
             key = parts[at].partition("=")[0]
             if key in self.about:
@@ -36,13 +40,17 @@ class InputError(ValueError):
             else:
                 parts[at] = f"`{parts[at]}`"
         message = "".join(parts) if len(parts) % 2 else str(self)
-        if unnamed and len(parts) == 1:
-            message += f" See {' and '.join(f'--{key}' for key in unnamed)}."
+        if self.about and len(parts) == 1:
+            message += f" See {' and '.join(f'--{key}' for key in self.about)}."
         return message
 
 
 def name_some(names: Iterable[object], limit: int = 8) -> str:
-    """Lists names for a message, cutting a long list short.
+    """Lists names in quotes for a message, and cuts a long list short.
+
+    Args:
+        names: Anything that can be shown as text.
+        limit: The most names to show.
 
     Examples:
         >>> name_some("abc", limit=2)
@@ -54,17 +62,24 @@ def name_some(names: Iterable[object], limit: int = 8) -> str:
 
 
 def printable(text: str, but: str = "") -> str:
-    r"""Text for a terminal, with any character that would command it written as its escape.
+    r"""Escapes the characters that could command a terminal or reverse the direction of text.
+
+    Args:
+        text: Text that may come from a user's data.
+        but: Characters to keep as they are, such as a newline.
 
     Examples:
         >>> print(printable("shop\x1b[2J"))
         shop\x1b[2J
     """
-    return _UNPRINTABLE.sub(lambda x: x[0] if x[0] in but else ascii(x[0])[1:-1], text)
+    return _UNPRINTABLE.sub(lambda hit: hit[0] if hit[0] in but else ascii(hit[0])[1:-1], text)
 
 
 def in_order(ids: Iterable[str]) -> list[str]:
-    """Ids as people sort them: numbers by value, then the rest as text.
+    """Sorts ids as people do: numbers by their value, and then the other ids as text.
+
+    Args:
+        ids: The ids, as text.
 
     Examples:
         >>> in_order({"10", "b", "9"})
@@ -74,16 +89,31 @@ def in_order(ids: Iterable[str]) -> list[str]:
 
 
 def require_among(clients: Iterable[str], known: Iterable[str], where: str, hint: str = "") -> None:
-    """Refuses ids that are not among the known ones, and shows what those look like."""
+    """Raises `InputError` for unknown client ids, and shows what the known ids look like.
+
+    Args:
+        clients: The ids that the user gave.
+        known: The ids that exist.
+        where: What holds the known ids, such as "this run".
+        hint: Text for the end of the message, with a leading space.
+    """
     known = set(known)
-    if strangers := [name for name in clients if name not in known]:
+    strangers = [name for name in clients if name not in known]
+    if strangers:
         ids = in_order(known)
         span = name_some(ids) if len(ids) <= 8 else f"'{ids[0]}' to '{ids[-1]}'"
         raise InputError(f"Client {name_some(strangers)} is not in {where} (ids: {span}).{hint}")
 
 
 def as_list(given: Any, what: str) -> list[Any]:
-    """The ids, rows or classes of a request. One name is a list of one: `"17"` is not 1 and 7.
+    """The ids, rows or classes of a request, as a list.
+
+    A single name is a list of one, so `"17"` does not mean 1 and 7. Anything that could be read in
+    two ways, such as a mapping or a boolean mask, is refused, so that a request is never widened.
+
+    Args:
+        given: One name, or an iterable of names.
+        what: What the names are, in the plural. Only "classes" may be truth values.
 
     Examples:
         >>> as_list("17", "clients"), as_list(range(2), "rows")
@@ -103,7 +133,13 @@ def as_list(given: Any, what: str) -> list[Any]:
 
 
 def require_positions(positions: Sequence[Any], size: int, what: str) -> None:
-    """Refuses a list of 0 and 1, one for each of `size` rows, which is likelier to be a mask."""
+    """Refuses a list with a 0 or a 1 for every row, which is likelier a mask than positions.
+
+    Args:
+        positions: What the user gave as the positions of rows.
+        size: The number of rows.
+        what: The subject of the error's sentence.
+    """
     names = set(map(str, positions))
     if len(positions) == size > len(names) and names <= {"0", "1"}:
         raise InputError(

@@ -1,7 +1,11 @@
-"""Writes a user's file or folder in one step, so that a failure leaves the older one whole.
+"""Paths, the cache's folder, atomic writes, and `.npz` files that are read without a copy.
 
-New content is staged under a hidden name that ends in `.partial`. A writer that is killed leaves
-that behind, and the next writer of the same path deletes it.
+A file or folder is replaced in one step, so a failure leaves the older version whole. New content
+is staged under a hidden name that ends in `.partial`. A writer that is killed leaves its staged
+copy behind, and the next writer of the same path deletes that copy.
+
+Staged copies are locked with `fcntl.flock` and not with `filelock`, which needs a lock file of its
+own. Such a file would be left in the user's folder. Importing this module loads no NumPy.
 """
 
 import contextlib
@@ -29,14 +33,23 @@ _NPY_MAGIC = b"\x93NUMPY\x01\x00"
 # One slash is enough: pathlib has already made `gs://b` the relative path `gs:/b`.
 _URL = re.compile(r"([a-z][a-z0-9+.-]+):/", re.IGNORECASE)
 
-# Within a folder whose files are being replaced: their old and new content, and a link to either.
+# While a folder's files are replaced, this subfolder holds their old content, their new content,
+# and a link to whichever of the two is current.
 _SWITCH = ".switch.partial"
-_OLD, _NEW, _CURRENT = "old", "new", "current"
+_OLD = "old"
+_NEW = "new"
+_CURRENT = "current"
 
 
 def local_path(path: str | os.PathLike[str], flag: str) -> Path:
-    """The path that `--flag` names, unless it is a URL."""
-    if url := _URL.match(os.fspath(path)):
+    """Returns a path as a `Path`, and refuses a URL such as `gs://bucket/run`.
+
+    Args:
+        path: What the user gave.
+        flag: The name of the flag or keyword that took the path, for the error.
+    """
+    url = _URL.match(os.fspath(path))
+    if url:
         remedy = (
             'Work in a folder, and move the run to or from a bucket with "python -m launch copy".'
             if flag == "workdir"
@@ -47,7 +60,11 @@ def local_path(path: str | os.PathLike[str], flag: str) -> Path:
 
 
 def cache_folder(name: str) -> Path:
-    """One folder of the cache, which may not exist yet."""
+    """A folder of the cache that keeps downloads and compiled programs. It may not exist yet.
+
+    Args:
+        name: The folder's name within the cache.
+    """
     return (
         Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("fedjax_unlearn")) / name
     )
@@ -55,7 +72,11 @@ def cache_folder(name: str) -> Path:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Opens a file that takes the place of `path` once it is whole."""
+    """Opens a staged file for writing, which replaces `path` when the block ends without an error.
+
+    Args:
+        path: The file to write. Its folder is made if needed, and its permissions are kept.
+    """
     path = path.resolve()  # Replacing a link would leave the old content in the file behind it.
     staged = _staging_name(path)
     try:
@@ -69,7 +90,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Writes files by name into a folder, all in the same instant. Its other files stay.
+    """Writes several files into a folder, all in the same instant, and keeps the other files.
 
     A new folder is staged beside its place and renamed. In a folder that exists, each name first
     becomes a symbolic link to its old content, by way of one shared link. Renaming the shared link
@@ -78,6 +99,10 @@ def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
 
     On a file system without symbolic links, the files are replaced one after another, once all
     are written.
+
+    Args:
+        folder: The folder, which need not exist.
+        files: The content of each file, by its name.
     """
     folder = folder.resolve()
     if folder.exists():
@@ -100,7 +125,11 @@ def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 def staged_copies(path: Path) -> list[Path]:
-    """What has been staged to replace `path`, by writers that are at work or were killed."""
+    """Lists the staged copies of a path, whether their writers are still at work or were killed.
+
+    Args:
+        path: The file or folder that the copies are to replace.
+    """
     return list(path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"))
 
 
@@ -131,7 +160,7 @@ def _switch(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 def _settle(folder: Path) -> None:
-    """Ends a switch at any stage: each link becomes the file that it leads to, if there is one."""
+    """Ends a switch at any stage, by replacing each link with the file that the link leads to."""
     for path in list(folder.iterdir()):
         if path.is_symlink() and path.readlink() == Path(_SWITCH, _CURRENT, path.name):
             if path.exists():
@@ -171,7 +200,7 @@ def _flush(stream: IO[bytes]) -> None:
 
 
 def _staging_name(path: Path) -> Path:
-    """An unused name beside `path`, whose folder is made and rid of abandoned copies."""
+    """An unused name beside `path`. Also makes the folder, and deletes abandoned copies."""
     path.parent.mkdir(parents=True, exist_ok=True)
     _delete_abandoned(path)
     return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
@@ -209,9 +238,16 @@ def _lock(descriptor: int, operation: int = fcntl.LOCK_EX) -> None:
 
 
 def npz_view(content: Any, member: zipfile.ZipInfo) -> Any:
-    """One member of the archive in a buffer, or `None` unless it is stored plainly.
+    """One array of an `.npz` file, as a view of the file's buffer. The CRC is not checked.
 
-    Its CRC is not checked.
+    `numpy.load` cannot map the members of an archive into memory, and would copy the array.
+
+    Args:
+        content: The whole file, as `bytes` or an `mmap`.
+        member: The array's entry in the archive.
+
+    Returns:
+        The array, or `None` if the member is compressed or is not a plain array.
     """
     import numpy as np
 

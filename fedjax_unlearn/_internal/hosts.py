@@ -1,6 +1,7 @@
-"""Several processes on one run. All do the same steps, and the first alone writes.
+"""The processes of a job, and the devices and versions that they compute with.
 
-With a single process, which need not have loaded JAX, each function does the obvious thing.
+When several processes share a run, all take the same steps, and only process 0 writes. In a single
+process, the functions that coordinate them neither communicate nor load JAX.
 """
 
 import importlib.metadata
@@ -29,7 +30,15 @@ def is_writer() -> bool:
 
 
 def by_writer(fn: Callable[[], Any]) -> Any:
-    """Waits for all, has the writer call `fn`, and gives all its result (as JSON) or its error."""
+    """Waits for all processes, and calls a function in the writer alone.
+
+    Args:
+        fn: A function without arguments. In a job, its result must fit in 8 KiB of JSON.
+
+    Returns:
+        The function's result, in every process. An `InputError` or an `OSError` is likewise raised
+        in every process.
+    """
     if not are_several():
         return fn()
     import numpy as np
@@ -50,7 +59,11 @@ def by_writer(fn: Callable[[], Any]) -> Any:
 
 
 def any_of(*values: int) -> list[int]:
-    """The largest of each value over the processes, so that all act on a clock or signal alike."""
+    """The maximum of each value over all processes, so that all react alike to a signal.
+
+    Args:
+        *values: This process's values, each of which fits in 32 bits.
+    """
     if not are_several():
         return list(values)
     import numpy as np
@@ -60,7 +73,10 @@ def any_of(*values: int) -> list[int]:
 
 
 def describe_machine() -> dict[str, Any]:
-    """This job's, as plain data. It `repeats` unless a GPU is free to sum in any order."""
+    """The devices, precision and versions of this job as plain data. A run's bits depend on them.
+
+    The entry `repeats` is false on a GPU that may add numbers in any order, and true otherwise.
+    """
     import jax
 
     device = jax.local_devices()[0]
@@ -77,12 +93,22 @@ def describe_machine() -> dict[str, Any]:
     }
 
 
-def arithmetic(found: Mapping[str, Any]) -> list[str]:
-    """Where this is equal, a client's update differs by no more than the order of sums."""
-    return [found[key] for key in ("platform", "device_kind", "precision")]
+def arithmetic(machine: Mapping[str, Any]) -> list[str]:
+    """The part of a description that decides how numbers are rounded.
+
+    On two machines for which this is equal, a client's update differs only by the order of sums.
+
+    Args:
+        machine: A result of `describe_machine`.
+    """
+    return [machine[key] for key in ("platform", "device_kind", "precision")]
 
 
-def machine_in_words(found: Mapping[str, Any]) -> str:
-    """A description, for people. This loads no JAX."""
-    devices = f"{found['num_devices']} × {found['device_kind']}"
-    return f"{devices}, {found['precision']} precision, JAX {found['versions']['jax']}"
+def machine_in_words(machine: Mapping[str, Any]) -> str:
+    """One line about a machine, for people. This loads no JAX.
+
+    Args:
+        machine: A result of `describe_machine`.
+    """
+    devices = f"{machine['num_devices']} × {machine['device_kind']}"
+    return f"{devices}, {machine['precision']} precision, JAX {machine['versions']['jax']}"

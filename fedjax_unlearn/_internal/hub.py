@@ -1,4 +1,4 @@
-"""Finds a pretrained model's files, on the Hugging Face hub or in a folder. It loads no JAX.
+"""Finds a pretrained model's files, on the Hugging Face hub or in a folder. This loads no JAX.
 
 Only JSON and safetensors are fetched or read: no pickle, and no code.
 """
@@ -16,27 +16,30 @@ from fedjax_unlearn._internal import imports
 from fedjax_unlearn._internal.errors import InputError
 
 PREFIX = "hf:"
-FIRST_READING, READING = 1, 2
-"""The rules by which a model's files are read. A run keeps those that it began with.
+FIRST_READING = 1
+READING = 2
+"""The version of the rules by which a model's files are read. A run keeps its first version.
 
-The second are those of `transformers`. The first take every `model*.safetensors` for weights, drop
-the stored head of a tied model, and tokenise a prompt apart from its text.
+Version 2 has the rules of `transformers`. Version 1 takes every `model*.safetensors` for weights,
+drops the stored head of a tied model, and tokenises a prompt apart from its text.
 """
 
-_CONFIG, _TOKENIZER = "config.json", "tokenizer.json"
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_CONFIG = "config.json"
+_TOKENIZER = "tokenizer.json"
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 _ANY_WEIGHTS = "model*.safetensors"
-# A folder's revision has this prefix, unless it was pinned under the first reading.
+# A folder's revision has this prefix, unless it was pinned under version 1 of the rules.
 _DIGEST_PREFIX = "sha256:"
 
 
 class Pretrained(NamedTuple):
-    """A model at one revision. A file of the hub is fetched when it is first asked for.
+    """A model at one revision. Each file is fetched from the hub when it is first needed.
 
     Attributes:
-        name: Its name on the hub, or the absolute path of its folder.
-        revision: The hub's commit, or the SHA-256 of the files of a folder that are read.
-        reading: See `READING`.
+        name: The model's name on the hub, or the absolute path of its folder.
+        revision: The hub's commit. For a folder, the SHA-256 of the files that are read.
+        reading: The version of the rules by which the files are read; see `READING`.
     """
 
     name: str
@@ -54,12 +57,12 @@ class Pretrained(NamedTuple):
         return self._find(_TOKENIZER)[0]
 
     def weight_files(self) -> dict[Path, set[str] | None]:
-        """Each shard with the tensors that the index finds in it, or one file with `None`."""
+        """The files of weights. Each has the names of its tensors, or `None` without an index."""
         self._require_unchanged()
         return self._weights()[1]
 
     def _weights(self) -> tuple[list[Path], dict[Path, set[str] | None]]:
-        """The index if there is one, and the `weight_files`."""
+        """A list with the index of the shards, if there is one, and the `weight_files`."""
         if self.reading == FIRST_READING:
             return [], dict.fromkeys(self._find(_ANY_WEIGHTS))
         named = self._json(self._find(_CONFIG)[0]).get("transformers_weights")
@@ -76,7 +79,7 @@ class Pretrained(NamedTuple):
         return [first], {self._find(pattern)[0]: shards[pattern] for pattern in sorted(shards)}
 
     def _pattern(self, name: Any, named_by: str) -> str:
-        """A pattern for just the file of weights that another of the model's files names."""
+        """A glob for the file of weights that `named_by` names. Unsafe names are refused."""
         path = PurePosixPath(str(name))
         is_safe = path.name.endswith((".safetensors", ".safetensors.index.json"))
         if not is_safe or path.is_absolute() or ".." in path.parts:
@@ -87,7 +90,7 @@ class Pretrained(NamedTuple):
         return glob.escape(str(path))
 
     def _find(self, *patterns: str) -> list[Path]:
-        """The files that match, those of the first pattern first. There is at least one."""
+        """The files that match, in the order of the patterns. Raises if there are none."""
         folder = Path(self.name)
         if not folder.is_absolute():
             folder = _snapshot(self.name, self.revision, patterns)
@@ -122,10 +125,15 @@ class Pretrained(NamedTuple):
 
 
 def pin(name: str, revision: str | None = None) -> Pretrained:
-    """The model as it is now, or at a branch, tag or commit of the hub.
+    """Fixes a model's revision, so that later reads get the same files.
 
     Of a model on the hub, only `config.json` is fetched, so that the model can be refused before
     its weights are downloaded.
+
+    Args:
+        name: The model's name on the hub, or the absolute path of its folder.
+        revision: A branch, tag or commit of the hub, or a folder's stored digest. The default is
+            the model as it is now.
     """
     if not Path(name).is_absolute():
         return Pretrained(name, _snapshot(name, revision, (_CONFIG,)).name)
@@ -152,7 +160,7 @@ def _snapshot(name: str, revision: str | None, patterns: tuple[str, ...]) -> Pat
     token = 'set HF_TOKEN to an access token, or run "hf auth login"'
     try:
         return Path(download())
-    except Exception as error:  # It passes on those of its HTTP library, which share no base.
+    except Exception as error:  # The hub's client lets errors of its HTTP library through.
         if any(isinstance(one, errors.GatedRepoError) for one in (error, error.__cause__)):
             raise InputError(
                 f"'{name}' is gated. Accept its terms on its page of the Hugging Face hub, and "
@@ -171,5 +179,6 @@ def _matches(folder: Path, patterns: Sequence[str]) -> list[Path]:
 
 @functools.lru_cache(maxsize=64)
 def _file_digest(path: Path, *version: int) -> bytes:
+    """A file's SHA-256. `version` is its size and time, so that a changed file is read again."""
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").digest()

@@ -33,7 +33,11 @@ def optional(module: str, extra: str, purpose: str, alternative: str = "") -> An
 
 
 def load_factory(name: str) -> Callable[..., Any]:
-    """Imports the module and returns the callable that the name points to."""
+    """Imports a user's own factory of a model or a method.
+
+    Args:
+        name: The factory's place, as `package.module:factory`.
+    """
     try:
         factory = pkgutil.resolve_name(name)
     except Exception as error:
@@ -47,5 +51,11 @@ def load_factory(name: str) -> Callable[..., Any]:
 
 
 def is_a(value: object, module: str, name: str) -> bool:
-    """`isinstance`, for a class that is slow to import. If that is not loaded, nothing is one."""
+    """`isinstance` for a class that is slow to import. This imports nothing.
+
+    Args:
+        value: The object to test. It can be an instance only if the class's module is loaded.
+        module: The full name of the class's module.
+        name: The name of the class.
+    """
     return isinstance(value, getattr(sys.modules.get(module), name, ()))

@@ -1,7 +1,8 @@
-"""A lock that ends with its process, or soon after its host.
+"""A `filelock.FileLock` that is also freed soon after its holder's host has died.
 
-The operating system frees the lock of a process that dies. NFSv3 frees those of a host only when
-that host boots again, which a deleted VM never does. So the holder keeps touching a file beside
+The operating system frees the lock of a process that dies. But NFSv3 frees a host's locks only when
+that host boots again, which a deleted VM never does. The promise that another host can take a run
+over rests on what this module adds to `filelock`: the holder keeps touching a heartbeat file beside
 the lock, and another host breaks a lock whose heartbeat has stopped.
 """
 
@@ -25,10 +26,15 @@ _BEAT_SECONDS = 20.0
 
 
 class Lock:
-    """An exclusive lock on `path`, whose heartbeat names the holder."""
+    """An exclusive lock, with a heartbeat file that names the holder.
+
+    Args:
+        path: The lock's file. The heartbeat has the same name, with the suffix `HEARTBEAT`.
+    """
 
     def __init__(self, path: Path) -> None:
-        self._path, self._heartbeat = path, path.with_suffix(HEARTBEAT)
+        self._path = path
+        self._heartbeat = path.with_suffix(HEARTBEAT)
         self._lock = filelock.FileLock(path, thread_local=False)
         self._name = f"{socket.gethostname()} {secrets.token_hex(8)}"
         self._is_named = False
@@ -36,7 +42,7 @@ class Lock:
 
     @property
     def is_ours(self) -> bool:
-        """Whether this object has acquired the lock, and no other has broken it since."""
+        """Whether this object has acquired the lock, and no other host has broken it since."""
         if not self._lock.is_locked:
             return False
         return not self._is_named or self._holder()[0] == self._name
@@ -50,7 +56,11 @@ class Lock:
             return not self._has_expired()
 
     def acquire(self, seconds: float = 0) -> bool:
-        """Takes the lock if it comes free within `seconds`, and says whether it did."""
+        """Tries to take the lock, and returns whether that worked.
+
+        Args:
+            seconds: How long to wait for the lock to come free.
+        """
         if self._has_expired():
             self._heartbeat.unlink(missing_ok=True)
             self._path.unlink(missing_ok=True)
@@ -58,7 +68,8 @@ class Lock:
             self._lock.acquire(timeout=seconds)
         except filelock.Timeout:
             return False
-        with contextlib.suppress(OSError):  # On a full disk, one must still be able to delete.
+        # On a full disk the heartbeat cannot be written, but "purge" must still get the lock.
+        with contextlib.suppress(OSError):
             self._heartbeat.unlink(missing_ok=True)
             self._heartbeat.write_text(f"{self._name}\n")
             self._is_named = True
@@ -66,7 +77,7 @@ class Lock:
         return True
 
     def require_ours(self) -> None:
-        """Stops a holder that was suspended, or cut off, for so long that it lost the lock."""
+        """Raises `InputError` if this holder was suspended or cut off, and so lost the lock."""
         if not self.is_ours:
             raise InputError(
                 f"Another process has taken {self._path} over, because this one was silent for "
@@ -74,7 +85,7 @@ class Lock:
             )
 
     def release(self) -> None:
-        """Gives the lock up, if it was acquired. The object is then spent."""
+        """Gives the lock up, if it was acquired. This object cannot be used again."""
         self._released.set()
         if self.is_ours:
             with contextlib.suppress(OSError):
@@ -87,12 +98,12 @@ class Lock:
                 os.utime(self._heartbeat)
 
     def _has_expired(self) -> bool:
-        """On the holder's own host, the operating system knows better than a heartbeat."""
+        """Whether a holder on another host has gone silent. A lock of this host never expires."""
         name, silence = self._holder()
         return silence > EXPIRY_SECONDS and name.split(" ")[0] not in ("", socket.gethostname())
 
     def _holder(self) -> tuple[str, float]:
-        """The name in the heartbeat, if it is whole, and the seconds since the last beat."""
+        """The holder's name, or "" if that is half written, and the seconds since the last beat."""
         try:
             # Opening a file, unlike `stat`, makes NFS ask the server.
             with self._heartbeat.open(errors="replace") as stream:

@@ -1,4 +1,8 @@
-"""Options that are both flags and keywords, and those that every removal has. Loads no JAX."""
+"""Dataclass fields that are both flags and keywords, and the options that every removal has.
+
+A field carries its help and the rule for its values, so it is declared only once. Importing this
+module loads no JAX.
+"""
 
 import dataclasses
 import math
@@ -11,17 +15,32 @@ from fedjax_unlearn._internal.errors import InputError
 
 
 class Rule(NamedTuple):
-    """What a value must satisfy, and how a message says so."""
+    """A condition on an option's value.
+
+    Attributes:
+        holds: Whether a value satisfies the condition.
+        wording: The end of a sentence that starts with "it must be".
+    """
 
     holds: Callable[[Any], bool]
     wording: str
 
 
 def at_least(bound: int) -> Rule:
+    """The rule for a finite number with a lower bound.
+
+    Args:
+        bound: The least value allowed.
+    """
     return Rule(lambda value: bound <= value < math.inf, f"{bound} or more")
 
 
 def one_of(*choices: str) -> Rule:
+    """The rule for a choice among names.
+
+    Args:
+        *choices: The values allowed.
+    """
     return Rule(lambda value: value in choices, f"one of {', '.join(choices)}")
 
 
@@ -32,59 +51,81 @@ SEED = Rule(lambda value: 0 <= value < 2**32, "from 0 to 4294967295")
 
 
 def option(default: Any, text: str, rule: Rule | None = None, changeable: bool = False) -> Any:
-    """A field with its help, its rule, and whether it may differ from a stored run's."""
+    """Declares a field of an `Options` dataclass.
+
+    Args:
+        default: The value when the option is not given.
+        text: The help of the option's flag.
+        rule: The condition on the option's value.
+        changeable: Whether the value may differ from the value that a stored run has.
+    """
     metadata = {"help": text, "rule": rule, "changeable": changeable}
     return dataclasses.field(default=default, metadata=metadata)
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Checks every field against its type and rule."""
+    """A base class that converts each field to its type, and checks the field's rule."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value, rule = getattr(self, field.name), field.metadata["rule"]
+            value = getattr(self, field.name)
+            rule = field.metadata["rule"]
             if value is None and field.default is None:
                 continue
-            object.__setattr__(self, field.name, value := _convert(field, value))
+            value = _convert(field, value)
+            object.__setattr__(self, field.name, value)
             if rule is not None and not rule.holds(value):
                 raise InputError(f"--{field.name} is {value}; it must be {rule.wording}.")
 
 
 @dataclasses.dataclass(frozen=True)
 class RemovalConfig(Options):
-    """The noise and the guard of a removal."""
+    """The noise that a removal adds, and the guard that protects the removal in later rounds."""
 
     noise_scale: float | None = option(
-        None, "The standard deviation of Gaussian noise, keyed by the run's seed.", at_least(0)
+        None, "Add Gaussian noise of this standard deviation, keyed by the run's seed.", at_least(0)
     )
     epsilon: float | None = option(
-        None, "Noise for an (epsilon, beta) guarantee, with a key that is not kept.", POSITIVE
+        None,
+        "Add the noise that an (epsilon, beta) guarantee needs, from a key that is not kept.",
+        POSITIVE,
     )
-    beta: float = option(1e-5, "With --epsilon.", Rule(lambda v: 0 < v < 1, "between 0 and 1"))
+    beta: float = option(
+        1e-5,
+        "The beta of the guarantee of --epsilon.",
+        Rule(lambda v: 0 < v < 1, "between 0 and 1"),
+    )
     distance_bound: float | None = option(
         None, "With --epsilon: your bound on the distance to the retrained model.", POSITIVE
     )
-    noise_seed: int | None = option(None, "Keys the noise; whoever has it can undo it.", SEED)
+    noise_seed: int | None = option(
+        None, "The seed of the noise. Whoever has the seed can undo the noise.", SEED
+    )
     guard: str | None = option(
         None,
-        "What protects the removal in later rounds; the method's own if not given.",
+        "What protects the removal in later rounds. By default, the method's own guard.",
         one_of("ogd", "direction", "fedosd", "penalty", "none"),
     )
     guard_rounds: int | None = option(
         None,
-        "Rounds after which the guard expires and is deleted; never if not given.",
+        "Rounds after which the guard expires and is deleted. By default it never expires.",
         at_least(1),
     )
     ogd_variant: str = option(
-        "margin", "Which outputs the guard protects.", one_of("all", "ave", "gtl", "margin")
+        "margin",
+        "Which of the model's outputs the OGD guard protects.",
+        one_of("all", "ave", "gtl", "margin"),
     )
     ogd_capacity: int | None = option(
         None,
-        "Directions that this request may add: 200, or a tenth of a small model.",
+        "Directions that this request may add to the OGD guard. By default 200, or a tenth of "
+        "a small model's parameters.",
         at_least(1),
     )
-    penalty_delta: float = option(0.003, "He's delta, for --guard=penalty.", POSITIVE)
+    penalty_delta: float = option(
+        0.003, "The delta in He's penalty term, for --guard=penalty.", POSITIVE
+    )
 
     @property
     def alters_the_model(self) -> bool:
@@ -103,13 +144,22 @@ class RemovalConfig(Options):
 
 
 def take_options(part: Any, options: dict[str, Any]) -> Any:
-    """Builds one dataclass from the options that are its own, and removes them from `options`."""
+    """Builds one dataclass from the options that are its fields.
+
+    Args:
+        part: A subclass of `Options`.
+        options: Values by name. The entries that are used are removed from this dictionary.
+    """
     names = [field.name for field in dataclasses.fields(part) if field.name in options]
     return part(**{name: options.pop(name) for name in names})
 
 
 def value_type(field: dataclasses.Field) -> Any:
-    """`int`, `float`, `str`, `bool` or `tuple`, whether or not the field is optional."""
+    """The type of a field's values: `int`, `float`, `str`, `bool` or `tuple`.
+
+    Args:
+        field: A field of an `Options` dataclass. The field may also allow `None`.
+    """
     return typing.get_origin(_required(field)) or _required(field)
 
 

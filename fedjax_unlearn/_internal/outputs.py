@@ -1,4 +1,7 @@
-"""Writes the files that users ask for. A failed write leaves an older file as it was."""
+"""Writes the files that users ask for: parameters, predictions, tables and exported folders.
+
+A failed write leaves an older file as it was. In a job of several processes, only process 0 writes.
+"""
 
 import codecs
 import contextlib
@@ -18,13 +21,24 @@ from fedjax_unlearn.audit.columns import text_cell
 
 
 def require_suffix(path: Path, *suffixes: str, flag: str = "output") -> None:
-    """Refuses a name that does not say which kind of file to write."""
+    """Raises `InputError` unless a file's name says which format to write.
+
+    Args:
+        path: The file to write.
+        *suffixes: The suffixes allowed, in lower case and with their dots.
+        flag: The name of the flag that took the path, for the error.
+    """
     if path.suffix.lower() not in suffixes:
         raise InputError(f"--{flag} is {path}; it must end in {' or '.join(suffixes)}.")
 
 
 def apart_from(output: str | os.PathLike[str], *inputs: str | os.PathLike[str] | None) -> Path:
-    """The path of an output, unless writing it would destroy one of these inputs."""
+    """Returns the path of an output, and refuses an output that would replace an input.
+
+    Args:
+        output: The file to write.
+        *inputs: The files that are read. `None` is skipped.
+    """
     path = files.local_path(output, "output").expanduser()
     if path.resolve() in [Path(one).expanduser().resolve() for one in inputs if one is not None]:
         raise InputError(f"--output would replace {output}, which is read. Name another file.")
@@ -32,22 +46,33 @@ def apart_from(output: str | os.PathLike[str], *inputs: str | os.PathLike[str] |
 
 
 def replacing(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
-    """Opens a file that takes the place of `path` once it is whole. One process of a job writes."""
+    """Like `files.replacing`, but every process except the writer gets a buffer that is dropped.
+
+    Args:
+        path: The file to write.
+    """
     return files.replacing(path) if hosts.is_writer() else io.BytesIO()
 
 
 def write_parameters(path: Path, arrays: Mapping[str, Any]) -> None:
-    """Writes arrays by name as an `.npz` file."""
+    """Writes arrays as an `.npz` file.
+
+    Args:
+        path: The file to write.
+        arrays: The arrays, by name.
+    """
     require_suffix(path, ".npz")
     with replacing(path) as stream:
         np.savez(stream, **arrays)
 
 
 def write_folder(folder: Path, contents: Mapping[str, bytes]) -> None:
-    """Writes files by name, which all take the places of older ones in the same instant.
+    """Writes an exported folder, whose files all replace their older versions in the same instant.
 
-    The folder must be new or empty, or else hold the first of them, whole or staged, as an earlier
-    export does. Its other files stay. One process of a job writes.
+    Args:
+        folder: A folder that is new, is empty, or holds an earlier export. Its other files stay.
+        contents: The content of each file, by its name. An earlier export is recognised by the
+            first of these files, whole or staged.
     """
     first = folder / next(iter(contents))
     has_files = any(path.exists() for path in folder.glob("[!.]*"))
@@ -58,7 +83,13 @@ def write_folder(folder: Path, contents: Mapping[str, bytes]) -> None:
 
 
 def write_predictions(path: Path, predictions: np.ndarray, classes: Sequence[Any] | None) -> None:
-    """Writes `.npy`, or a `.csv` with a `prediction` and, for classes, each one's probability."""
+    """Writes predictions as `.npy`, or as `.csv` with a column for each class's probability.
+
+    Args:
+        path: The file to write. A `.csv` file starts with the column `prediction`.
+        predictions: `[n, classes]` probabilities, or `[n]` values.
+        classes: The label of each class, or `None` for values.
+    """
     require_suffix(path, ".npy", ".csv")
     if path.suffix.lower() == ".npy":
         with replacing(path) as stream:
@@ -71,7 +102,12 @@ def write_predictions(path: Path, predictions: np.ndarray, classes: Sequence[Any
 
 
 def write_columns(path: Path, columns: Mapping[str, np.ndarray]) -> None:
-    """Writes a `.csv` file. Text that a spreadsheet would run as a formula is marked as text."""
+    """Writes a `.csv` file. Text that a spreadsheet would run as a formula is marked as text.
+
+    Args:
+        path: The file to write.
+        columns: `[n]` arrays, by their titles.
+    """
     require_suffix(path, ".csv")
     cells = [map(text_cell, one) if one.dtype.kind == "U" else one for one in columns.values()]
     with replacing(path) as stream:

@@ -1,4 +1,4 @@
-"""How long tasks report that they are getting on."""
+"""How a long task reports its progress, and how it puts off a signal until its work is saved."""
 
 import contextlib
 import signal
@@ -9,15 +9,26 @@ from typing import Any
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 Progress = Callable[[str, int, int], None]
-"""Told the name of a task, how much of it is done, and how much there is."""
+"""A function that is called with a task's name, the steps done so far, and the steps in all."""
 
 
 def silent(task: str, done: int, total: int) -> None:
-    """The `Progress` that shows nothing."""
+    """The `Progress` that shows nothing.
+
+    Args:
+        task: The task's name.
+        done: The steps done so far.
+        total: The steps in all.
+    """
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal ended the work. The message says what was kept."""
+    """A signal has ended the work.
+
+    Args:
+        number: The signal's number.
+        message: What was kept of the work.
+    """
 
     def __init__(self, number: int, message: str) -> None:
         super().__init__(message)
@@ -26,9 +37,9 @@ class Interrupted(KeyboardInterrupt):
 
 @contextlib.contextmanager
 def deferred_interrupts() -> Iterator[list[int]]:
-    """Yields a list that gets each signal's number. A second Ctrl-C acts as usual.
+    """Records SIGTERM and Ctrl-C in the list that is yielded, so that the block can save and stop.
 
-    A second SIGTERM does not: Slurm sends two.
+    A second Ctrl-C acts at once. A second SIGTERM is only recorded, since Slurm sends two.
     """
     received: list[int] = []
     if threading.current_thread() is not threading.main_thread():

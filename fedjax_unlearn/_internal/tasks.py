@@ -1,6 +1,6 @@
-"""What a model predicts, classes, values or tokens, as one record. Importing this loads no JAX.
+"""The three kinds of prediction: classes, values and next tokens. Importing this loads no JAX.
 
-Whatever differs between them is a field of `Task`, and only `task_of` looks at a label's type.
+Whatever differs between the kinds is a field of `Task`, and only `task_of` looks at a label's type.
 """
 
 from collections.abc import Callable
@@ -16,14 +16,15 @@ class Task(NamedTuple):
 
     Attributes:
         name: `classification`, `regression` or `next_token`.
-        has_classes: Whether the labels number classes, for which the outputs are logits.
+        has_classes: Whether the labels are indices of classes, and the outputs are logits.
         loss_fn: The usual loss of each example, in JAX.
-        protected_fn: The output of each example that OGD protects, in JAX; and a change of the
-            outputs that raises it by one.
-        prediction_fn: What a distance between two models is measured on, in NumPy.
-        confidence_fn: High where the model fits, and about Gaussian over models, in NumPy.
+        protected_fn: Returns the output of each example that OGD protects, in JAX, and a change of
+            the outputs that raises the protected output by one.
+        prediction_fn: The predictions on which a distance between two models is measured, in NumPy.
+        confidence_fn: A score for membership inference, in NumPy. The score is high where the model
+            fits an example, and is about Gaussian over models.
         quality: The name of the measure that `quality_fn` gives.
-        quality_fn: That measure, over all the examples.
+        quality_fn: The model's accuracy, RMSE or perplexity over all the examples.
     """
 
     name: str
@@ -37,7 +38,11 @@ class Task(NamedTuple):
 
 
 def task_of(labels: Any) -> Task:
-    """Floats mean regression, a row of integers means tokens, and the rest classes.
+    """The task that some labels imply.
+
+    Args:
+        labels: An array. Floats mean regression, `[n, length]` integers mean next tokens, and
+            anything else means classification.
 
     Examples:
         >>> task_of(np.array([0.5])).name, task_of(np.array(["cat"])).name
@@ -50,9 +55,12 @@ def task_of(labels: Any) -> Task:
 
 
 def cross_entropy(logits: Any, labels: Any) -> Any:
-    """`[n]` losses for `[n, classes]` logits and `[n]` integer labels.
+    """The `[n]` softmax cross-entropy losses of a batch.
 
-    A label beyond the logits gives NaN, so that compiled code cannot pass over it.
+    Args:
+        logits: `[n, classes]`.
+        labels: `[n]` integers. A label beyond the logits gives NaN, so that the mistake shows even
+            in compiled code.
 
     Examples:
         >>> round(float(cross_entropy(np.zeros((1, 2), np.float32), np.array([1]))[0]), 3)
@@ -67,7 +75,11 @@ def cross_entropy(logits: Any, labels: Any) -> Any:
 
 
 def squared_error(values: Any, labels: Any) -> Any:
-    """`[n]` losses for `[n]` or `[n, 1]` values and `[n]` labels.
+    """The `[n]` squared errors of a batch.
+
+    Args:
+        values: `[n]` or `[n, 1]` predictions.
+        labels: `[n]` true values.
 
     Examples:
         >>> squared_error(np.array([[3.0]]), np.array([1.0])).tolist()
@@ -77,12 +89,22 @@ def squared_error(values: Any, labels: Any) -> Any:
 
 
 def next_token_loss(scores: Any, labels: Any) -> Any:
-    """`[n]` mean losses of the tokens that carry one; see `NEXT_TOKEN`."""
+    """The `[n]` losses of a batch of texts, each a mean over the text's labelled tokens.
+
+    Args:
+        scores: `[n, 2, length]` outputs, as `NEXT_TOKEN` describes them.
+        labels: `[n, length]` next tokens, with -1 for a prompt and for padding.
+    """
     return -scores[:, 0].sum(1) / (labels >= 0).sum(1).clip(1)
 
 
 def token_scores(outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The outputs of `NEXT_TOKEN` as they are, or from `[n, length, vocabulary]` logits."""
+    """The `[n, 2, length]` outputs that `NEXT_TOKEN` describes, in float64.
+
+    Args:
+        outputs: Such outputs already, or `[n, length, vocabulary]` logits.
+        labels: `[n, length]` next tokens, with -1 for a prompt and for padding.
+    """
     if outputs.shape == (len(labels), 2, labels.shape[1]):
         return outputs.astype(np.float64)
     true = np.take_along_axis(outputs, labels.clip(0)[..., None], -1)[..., 0].astype(np.float64)
@@ -115,7 +137,7 @@ def _log_odds(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def _probability(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """That of the true class. A negative label is a class that the model has no output for."""
+    """The true class's probability. A negative label is a class that the model lacks."""
     return np.where(labels < 0, 0, np.exp(-np.logaddexp(0, -_log_odds(logits, labels))))
 
 
@@ -165,6 +187,6 @@ NEXT_TOKEN = Task(
 """Text. Labels are the `[n, length]` next tokens, with -1 for a prompt and for padding.
 
 Inputs are the `[n, length + 1]` `tokens`, and the `mask` of the labels that count. Logits would be
-too large to keep, so outputs are `[n, 2, length]`: each label's log-probability, and its logit less
-the largest. Both are 0 outside the mask.
+too large to keep, so outputs are `[n, 2, length]`: each label's log-probability, and its logit
+minus the largest logit. Both are 0 outside the mask.
 """
