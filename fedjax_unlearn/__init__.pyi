@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from fedjax_unlearn import evaluation as evaluation
     from fedjax_unlearn import federated as federated
     from fedjax_unlearn import forest as forest
+    from fedjax_unlearn import kinds as kinds
     from fedjax_unlearn import models as models
     from fedjax_unlearn import ogd as ogd
     from fedjax_unlearn import runs as runs

@@ -112,6 +112,7 @@ def test_bad_input_is_named_and_leaves_nothing(command, tmp_path, line, cause):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_train_reports_the_last_rounds_scores(command, tmp_path):
     line = "train --workdir=w --dataset=iris --rounds=3"
     accuracy = command(f"{line} --json")["metrics"]["held_out"]["accuracy"]

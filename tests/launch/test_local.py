@@ -105,6 +105,7 @@ def test_one_failed_process_ends_its_job(bench, monkeypatch):
             os.kill(int(file.stem.partition("-")[2]), 0)
 
 
+@pytest.mark.slow
 def test_real_training_is_gathered_with_its_last_evaluation(bench):
     x = np.random.default_rng(0).normal(size=(40, 2))
     np.savez("data.npz", x=x, y=np.int32(x[:, 0] > 0), client=np.arange(40) % 2)
