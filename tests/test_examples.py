@@ -10,6 +10,7 @@ def example(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_removal_in_memory_lands_near_retraining(example):
     found = example("in_memory")
     assert found["removal"].method.name == "coupled" and found["distance_ratio"] < 0.2

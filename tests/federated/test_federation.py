@@ -99,6 +99,7 @@ def test_a_schedule_scales_the_local_steps_of_each_round():
         samples.line_federation("abc", client_optimizer=inside)
 
 
+@pytest.mark.slow
 def test_a_client_that_gains_examples_is_replayed_with_those_of_the_time():
     examples = {name: samples.rows_of(name, regression=True) for name in "abcde"}
     rounds = np.where(np.arange(len(examples["a"][1])) < 10, 0, 2)
