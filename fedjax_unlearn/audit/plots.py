@@ -20,6 +20,7 @@ _TITLES = {
     "accuracy": "Held-out accuracy",
     "rmse": "Held-out RMSE",
     "perplexity": "Held-out perplexity",
+    "held_out_loss": "Held-out loss",
     "retained_loss": "Loss on retained clients",
 }
 # Colours of Okabe and Ito, which colour-blind readers can tell apart.
@@ -147,7 +148,8 @@ def quality_against_cost(audit: Audit) -> Figure:
 def _measures(metrics: Result) -> list[str]:
     """A run's best measures of what is left of the leavers, and of the model's quality."""
     traces = ("backdoor_success", "forgotten_rmse", "forgotten_loss", "forgotten_accuracy")
-    choices = (*traces, "retained_loss"), ("accuracy", "rmse", "perplexity", "retained_loss")
+    qualities = ("accuracy", "rmse", "perplexity")
+    choices = (*traces, "held_out_loss", "retained_loss"), (*qualities, "retained_loss")
     return [next((m for m in row if metrics.get(m) is not None), row[-1]) for row in choices]
 
 

@@ -294,6 +294,16 @@ class Encoder(abc.ABC):
 
     # Carrying a model over to a refitted encoder; see `models.refitting`.
 
+    def padded_like(self, before: Self) -> Self:
+        """This refitted encoder, with blank entries where those keep the model's old shapes.
+
+        A model whose shapes stay needs no compiling after a request.
+
+        Args:
+            before: The encoder that the model was trained with.
+        """
+        return self
+
     def kept_entries(self, before: Self, old: Shapes, new: Shapes) -> Picks | None:
         """Picks the parameters' entries that stay, or gives `None` if the model needs new ones.
 

@@ -42,7 +42,7 @@ class RatingsEncoder(Encoder):
     """Numbers the users, the items and their features.
 
     Attributes:
-        vocabularies: Pairs of a field and its values.
+        vocabularies: Pairs of a field and its values. `None` holds a row that a request emptied.
         num_genres: The length of an item's padded list of genres.
         mean: The mean rating, from which the model starts.
         scale: The power of two nearest to the ratings' spread; 1 for five stars.
@@ -59,7 +59,7 @@ class RatingsEncoder(Encoder):
     own_options: ClassVar[tuple[str, ...]] = ("user_columns",)
     has_rate_loss: ClassVar[bool] = True
     refits_exactly: ClassVar[bool] = True
-    vocabularies: tuple[tuple[str, tuple[str, ...]], ...]
+    vocabularies: tuple[tuple[str, tuple[Any, ...]], ...]
     num_genres: int
     mean: float
     scale: float
@@ -140,13 +140,28 @@ class RatingsEncoder(Encoder):
         log.info(f"Read {num_ratings:,} ratings of {len(population.owners):,} users.")
         return []
 
+    def padded_like(self, before: Self) -> Self:
+        sizes = {field: len(values) for field, values in before.vocabularies}
+        padded = tuple(
+            (field, values + (None,) * (sizes.get(field, 0) - len(values)))
+            for field, values in self.vocabularies
+        )
+        return dataclasses.replace(self, vocabularies=padded)
+
     def kept_entries(self, before: Self, old: Shapes, new: Shapes) -> Picks:
         known = dict(before.vocabularies)
-        # Row 0 stands for every value that is not in the vocabulary.
-        return {
-            f"embeddings/{field}": (0, positions((None, *known[field]), (None, *values)))
-            for field, values in self.vocabularies
-        }
+        picks = {}
+        for field, values in self.vocabularies:
+            found = positions(known[field], values)
+            is_kept = (found >= 0) & np.array([value is not None for value in values], bool)
+            # Row 0 stands for every value that is not in the vocabulary.
+            picks[f"embeddings/{field}"] = (0, np.append(0, np.where(is_kept, found + 1, -1)))
+        return picks
+
+    @property
+    def items(self) -> list[str]:
+        """The items that the model has a row for."""
+        return [item for item in dict(self.vocabularies)["item"] if item is not None]
 
     def predict(self, served: Served, inputs: Any) -> np.ndarray:
         inputs = sources.read_inputs(inputs, served.reading)
@@ -161,7 +176,7 @@ class RatingsEncoder(Encoder):
             )
         own = population.dataset.train.inputs["item"][population.rows(user, "all")]
         rated = set(np.array(list(catalogue.items))[own].tolist())
-        unrated = [item for item in dict(self.vocabularies)["item"] if item not in rated]
+        unrated = [item for item in self.items if item not in rated]
         titles = {item: catalogue.items.get(item, Item()).title for item in unrated}
         return _best(user, titles, count, lambda *pairs: self._ratings(served, *pairs))
 
@@ -171,7 +186,7 @@ class RatingsEncoder(Encoder):
         known = _catalogue(population.dataset)
         rated = population.dataset.train.inputs["item"]
         by_others = np.setdiff1d(rated, rated[population.rows_of(served.clients, "all")])
-        trained = dict(self.vocabularies)["item"]
+        trained = self.items
         foreign = set(np.array(list(known.items))[by_others].tolist()).difference(trained)
         users = {user: known.users.get(user, {}) for user in served.clients}
         items = dict.fromkeys(trained, Item())

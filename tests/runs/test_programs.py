@@ -82,7 +82,7 @@ def test_the_search_finds_a_constant(holding):
 @pytest.mark.slow
 def test_no_method_or_guard_compiles_in_the_labels_mean_or_scale(holding, monkeypatch):
     trained = samples.trained(scaled_federation(), 3, "full")
-    requests = [(name, {}) for name in methods.METHODS if name not in ("fedquit", "fedosd")]
+    requests = [(name, {}) for name in methods.METHODS if name != "fedquit"]
     requests += [("coupled", {"guard": name}) for name in guards.GUARDS]
     for method, options in requests:
         removal = unlearning.forget(*trained, ["a"], method, **options)

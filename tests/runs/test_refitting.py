@@ -72,7 +72,13 @@ def test_ratings_lose_the_leavers_items_and_replay_to_the_stored_norms(tmp_path,
     run.train(2)
     pairs = {"user": [2, 3, 4], "item": [1, 2, 3]}
     before = run.predict(pairs)
+    sizes = {field: len(own) for field, own in encoder_of(run)["vocabularies"].items()}
     run.forget([1], UNMOVED)
+    # The shapes stay, so that the next request compiles nothing.
+    assert {field: len(own) for field, own in encoder_of(run)["vocabularies"].items()} == sizes
+    with run._session({}) as session:
+        assert not session.state.params["embeddings"]["item"][-1].any()
+    assert None not in {one["item"] for one in run.recommend(2, 99)}
     np.testing.assert_allclose(run.predict(pairs), before, rtol=1e-5)
     words = {word for own in encoder_of(run)["vocabularies"].values() for word in own}
     assert "Film" in words and not {"99", "Rare", "Western"} & words

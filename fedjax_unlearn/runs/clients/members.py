@@ -286,7 +286,7 @@ class Members(Compiled):
         return self.setup.fit(self.membership)
 
     def refit(self, state: ServerState) -> Refit | None:
-        encoder = self._fresh.encoder
+        encoder = self._fresh.encoder.padded_like(self.encoder)
         if encoder == self.encoder:
             return Refit(self)
         if "refit" not in self._carried:

@@ -117,7 +117,7 @@ def _written(run: Session, target: Target, removal: Any, entry: dict[str, Any]) 
     if manifest.fits_task:
         data = dataclasses.replace(run.config.data, task=encoder.task)
         manifest = manifest.replace(config=run.config._replace(data=data))
-    if is_exact or encoder == target.retained.refitted().encoder:
+    if is_exact or encoder == target.retained.refitted().encoder.padded_like(encoder):
         manifest = manifest.replace(encoder_as_of=number)
     return manifest.replace(
         membership=target.retained.membership,

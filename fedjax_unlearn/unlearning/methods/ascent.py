@@ -1,6 +1,5 @@
 """Projected gradient ascent and FedOSD, in which the leavers train to raise their own loss."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from fedjax_unlearn._internal import hashing, trees
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Clients, Model, ServerState, aggregation, records, schedule
+from fedjax_unlearn.ogd.gradients import as_partial
 from fedjax_unlearn.unlearning import sampling
 from fedjax_unlearn.unlearning.forget_set import examples_in
 from fedjax_unlearn.unlearning.protocol import Method, factory
@@ -205,7 +205,8 @@ def fedosd(rounds: int = 10, lr: float = 1.0) -> Method:
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
         leavers, retained = request.leavers, request.retained
         assert leavers is not None
-        loss_fn = _unlearning_loss(request.model.loss_fn)
+        # As a `Partial`, the loss takes any fitted scale as an argument of the compiled round.
+        loss_fn = jax.tree_util.Partial(_unlearning_loss, as_partial(request.model.loss_fn))
         key = jax.random.key_data(request.key).tolist()
         for index in range(rounds):
             now = state._replace(seed=sampling.seed_of(request.key, index))
@@ -223,10 +224,9 @@ def fedosd(rounds: int = 10, lr: float = 1.0) -> Method:
     return Method(remove, guard="fedosd", needs_leavers=True)
 
 
-@functools.lru_cache(maxsize=16)
-def _unlearning_loss(loss_fn: _LossFn) -> _LossFn:
+def _unlearning_loss(loss_fn: _LossFn, outputs: jax.Array, labels: jax.Array) -> jax.Array:
     """A loss that falls as the model's rises, and is bounded below."""
-    return lambda outputs, labels: -jnp.log1p(-jnp.exp(-loss_fn(outputs, labels)) / 2)
+    return -jnp.log1p(-jnp.exp(-loss_fn(outputs, labels)) / 2)
 
 
 def orthogonal_step(update: np.ndarray, others: np.ndarray) -> np.ndarray:
