@@ -98,15 +98,17 @@ def _write_launcher() -> None:
     _write("commands/launch.md", *lines)
 
 
-def _convert_fences(
+def _convert_markdown(
     app: Sphinx, kind: str, name: str, member: Any, options: Any, lines: list[str]
 ) -> None:
-    """Turns a docstring's Markdown code fences into reStructuredText's literal blocks."""
+    """Rewrites the two Markdown habits of docstrings that reStructuredText cannot read."""
 
-    def as_literal(fence: re.Match[str]) -> str:
+    def as_literal_block(fence: re.Match[str]) -> str:
         return "::\n\n" + textwrap.indent(fence[1], "    ")
 
-    text = re.sub(r"^```\w*\n(.*?)^```", as_literal, "\n".join(lines), flags=re.M | re.S)
+    text = re.sub(r"^```\w*\n(.*?)^```", as_literal_block, "\n".join(lines), flags=re.M | re.S)
+    # A plural such as `Method`s needs an escaped space after the closing backtick.
+    text = re.sub(r"(?<!\w)(`\w+`)(?=\w)", r"\1\\ ", text)
     lines[:] = text.split("\n")
 
 
@@ -123,5 +125,5 @@ def setup(app: Sphinx) -> None:
     _write_api()
     _write_commands()
     _write_launcher()
-    app.connect("autodoc-process-docstring", _convert_fences)
+    app.connect("autodoc-process-docstring", _convert_markdown)
     app.connect("autodoc-skip-member", _skip_tuple_fields)
