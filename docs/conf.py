@@ -53,17 +53,25 @@ def _write(path: str, *lines: str) -> None:
     page.write_text("\n".join(lines) + "\n")
 
 
+def _directive(name: str, member: Any) -> str:
+    if isinstance(member, type):
+        return f".. autoclass:: {name}\n   :members:\n"
+    if callable(member):
+        return f".. autofunction:: {name}\n"
+    return f".. py:data:: {name}\n   :value: {member!r}\n"
+
+
 def _write_api() -> None:
     """Writes a page for each public package, with every name in its `__all__`."""
     for found in pkgutil.iter_modules(fedjax_unlearn.__path__):
         if found.name.startswith("_") or not found.ispkg:
             continue
-        name = f"fedjax_unlearn.{found.name}"
-        if not getattr(importlib.import_module(name), "__all__", None):
-            continue
+        package = importlib.import_module(f"fedjax_unlearn.{found.name}")
         title = f"``{found.name}``"
-        directive = f".. automodule:: {name}\n   :members:"
-        _write(f"api/{found.name}.rst", title, "=" * len(title), "", directive)
+        heading = [title, "=" * len(title), "", f".. automodule:: {package.__name__}", ""]
+        # automodule's own list of members would miss the names that a package imports lazily.
+        members = [_directive(name, getattr(package, name)) for name in package.__all__]
+        _write(f"api/{found.name}.rst", *heading, *members)
 
 
 def _as_markdown(text: str) -> str:
