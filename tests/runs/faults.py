@@ -1,5 +1,6 @@
 """What the processes of `test_faults` do. They fork from a server that has loaded the code."""
 
+import math
 import os
 import re
 import resource
@@ -7,6 +8,8 @@ import signal
 import sys
 import threading
 import time
+
+import jax
 
 from fedjax_unlearn import cli
 
@@ -36,6 +39,8 @@ def killed_at(point, workdir, args, counter):
 
 def short_of_space(limit, args):
     """Runs a command whose writes fail once a file has `limit` bytes."""
+    # Otherwise the limit would leave truncated programs in the cache that other tests share.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", math.inf)
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
     sys.exit(cli.main(args))
 
