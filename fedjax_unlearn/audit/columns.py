@@ -73,6 +73,7 @@ DETAILS = (
 )
 COST = (
     Column("seconds", "Seconds", "{:.1f}".format),
+    Column("rounds", "Rounds", "{:,}".format),
     Column("example_gradients", "Example\ngradients", "{:,}".format),
     Column("bytes_sent", "Bytes\nsent", filesize.decimal),
     Column("bytes_stored", "Bytes\nstored", filesize.decimal),

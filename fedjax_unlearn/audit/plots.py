@@ -1,5 +1,6 @@
 """The plots of a study and of an audit."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,23 +35,33 @@ _MODEL_COLOURS = {"nothing": "#555555", "model": "#0072B2", "retrained": "#009E7
 _OTHER_COLOURS = ("#999999", "#E69F00", "#CC79A7", "#56B4E9", "#000000")
 
 
-def three_stages(results: Sequence[Result]) -> Figure:
+def three_stages(results: Sequence[Result], *other_seeds: Sequence[Result]) -> Figure:
     """Plots what is left of the leavers, above the model's quality, at each stage of a study.
 
     Args:
         results: The `results` of `run --json`, with the trained model first.
+        *other_seeds: The same for other seeds, which are drawn faintly.
     """
     trained = results[0]["metrics"]
     measures = _measures(trained)
     others = list(dict.fromkeys(r["method"] for r in results if r["method"] not in _COLOURS))
-    colours = _COLOURS | {m: _OTHER_COLOURS[i % len(_OTHER_COLOURS)] for i, m in enumerate(others)}
+    styles: dict[str, Any] = {
+        method: {"color": colour, "marker": "o"} for method, colour in _COLOURS.items()
+    }
+    markers_and_colours = itertools.cycle(itertools.product("osD^v", _OTHER_COLOURS))
+    for method, (marker, colour) in zip(others, markers_and_colours, strict=False):
+        styles[method] = {"color": colour, "marker": marker}
+    faint: Result = {
+        method: style | {"alpha": 0.3, "label": None} for method, style in styles.items()
+    }
 
     figure = Figure(figsize=(11, 6), layout="constrained")
     grid = figure.subplots(2, 3, sharey="row", sharex="col", squeeze=False)
     for (training, removal, further), measure in zip(grid, measures, strict=True):
-        _curves(training, results[:1], measure, colours)
-        _points(removal, [r for r in results if r["stage"] == "forgotten"], measure, colours)
-        _curves(further, [r for r in results if r["stage"] == "continued"], measure, colours)
+        for seed, style in [*((one, faint) for one in other_seeds), (results, styles)]:
+            _curves(training, seed[:1], measure, style)
+            _points(removal, [r for r in seed if r["stage"] == "forgotten"], measure, style)
+            _curves(further, [r for r in seed if r["stage"] == "continued"], measure, style)
         _label(training, measure)
     for axes, title in zip(
         grid[0], ("1. Training", "2. Straight after removal", "3. Training on"), strict=True
@@ -173,29 +184,26 @@ def _with_legend(figure: Figure) -> Figure:
     return _tidy(figure)
 
 
-def _curves(
-    axes: Axes, results: Sequence[Result], measure: str, colours: Mapping[str, str]
-) -> None:
+def _curves(axes: Axes, results: Sequence[Result], measure: str, styles: Result) -> None:
     for result in results:
         points = [point for point in result["curve"] if measure in point]
         guarded = result["guard"] != "none"
+        label = result["method"] + (f" + {result['guard']} guard" if guarded else "")
+        style = {"label": label} | styles[result["method"]]
+        is_plain = style["marker"] == "o" and not guarded and len(points) > 1
         axes.plot(
             [point["round"] for point in points],
             [point[measure] for point in points],
-            color=colours[result["method"]],
             linestyle="--" if guarded else "-",
-            marker="o" if guarded or len(points) == 1 else None,
-            markersize=4,
-            label=result["method"] + (f" + {result['guard']} guard" if guarded else ""),
+            markersize=0 if is_plain else 4,
+            **style,
         )
 
 
-def _points(
-    axes: Axes, results: Sequence[Result], measure: str, colours: Mapping[str, str]
-) -> None:
+def _points(axes: Axes, results: Sequence[Result], measure: str, styles: Result) -> None:
     for position, result in enumerate(results):
         value = result["metrics"].get(measure)
         if value is not None:
-            axes.plot(position, value, "o", markersize=8, color=colours[result["method"]])
+            axes.plot(position, value, markersize=8, **styles[result["method"]])
     axes.set_xticks(range(len(results)), [r["method"] for r in results], rotation=30, ha="right")
     axes.set_xlim(-0.5, len(results) - 0.5)

@@ -189,6 +189,7 @@ def _show_purge(result: Result) -> None:
     [
         WORKDIR,
         Flag("drop_guard", bool, True, "Delete the guard too, which can reveal the leavers' rows."),
+        Flag("keep_history", bool, False, "Keep the history, so that the next request is cheap."),
         Flag("dry_run", bool, False, "Only say what would be deleted and ruled out."),
         *MOVED_DATA,
     ],
@@ -207,7 +208,9 @@ def _describe_request(entry: Mapping[str, Any]) -> list[tuple[str, str]]:
     rows = [(f"Request {entry['request']}", f"{entry['time']}, after round {entry['round']}")]
     keys = [key for key in ("clients", "rows", "classes") if entry[key]]
     rows += [(key.capitalize(), ", ".join(map(str, entry[key]))) for key in keys]
-    if not keys:
+    if not keys and entry.get("trimmed"):
+        rows.append(("Lost rows of", ", ".join(entry["trimmed"])))
+    elif not keys:
         rows.append(("Clients", "those of earlier requests"))
     rows.append(("Method", f"{entry['method']} {_in_brackets(entry['settings'])}"))
     if entry["info"].get("adopted"):
@@ -222,10 +225,14 @@ def _describe_request(entry: Mapping[str, Any]) -> list[tuple[str, str]]:
         rows.append(("Estimated error", f"{entry['estimated_error']:.2f}, {scale}"))
     guard = dict(entry["guard"])
     cost = entry["cost"]
+    rounds = f"{cost['rounds']:,} rounds, " if "rounds" in cost else ""
     rows += [
         ("Noise", _in_brackets(entry["noise"]) if entry["noise"] else "none"),
         ("Guard", f"{guard.pop('kind')} {_in_brackets(guard)}"),
-        ("Cost", f"{cost['seconds']:.1f} s, {cost['example_gradients']:,} example gradients"),
+        (
+            "Cost",
+            f"{cost['seconds']:.1f} s, {rounds}{cost['example_gradients']:,} example gradients",
+        ),
     ]
     if "machine" in entry:
         rows.append(("Devices", hosts.machine_in_words(entry["machine"])))

@@ -57,6 +57,10 @@ def _show_study(study: Result) -> None:
     if study["classes"]:
         details.append("forgotten_accuracy")
     console.metrics_table(rows, *columns.details(*details))
+    print()
+    removals = [result for result in study["results"] if "cost" in result]
+    cells = [[_label(one), *(c.show(one["cost"]) for c in columns.COST)] for one in removals]
+    console.table(["Cost", *(column.title for column in columns.COST)], cells)
     print("", *_notes(study), sep="\n")
 
 
@@ -108,7 +112,10 @@ def run(values: flags.FlagValues) -> Result:
         result = study(Path(workdir), progress=progress, **options.given(values, ["plot"]))
     try:
         with outputs.replacing(plot) as stream:
-            plots.three_stages(result["results"]).savefig(stream, format=plot.suffix[1:], dpi=110)
+            others = [one["results"] for one in result.get("studies", [])[1:]]
+            plots.three_stages(result["results"], *others).savefig(
+                stream, format=plot.suffix[1:], dpi=110
+            )
     except OSError as error:  # The table is still worth having.
         dispatch.fail(f"Could not write the plot ({error}). Choose another place with --plot.")
         return result | {"plot": None}
@@ -175,7 +182,9 @@ def _notes(study: Result) -> list[str]:
     notes = ["A good removal looks like retrain."]
     notes += [note for measure, note in _NOTES.items() if measure in measures]
     if "spread" in study:
-        notes.append("Cells are means ± standard deviations; labels are the first seed's.")
+        notes.append(
+            "Cells are means ± standard deviations; labels and costs are the first seed's."
+        )
     notes += [
         f"{result['method']} adds noise of standard deviation {result['noise']['scale']:.2g}."
         for result in study["results"]

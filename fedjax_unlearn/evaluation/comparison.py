@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import optax
@@ -22,6 +22,7 @@ from fedjax_unlearn.unlearning.protocol import KEYWORDS, check, obstacle
 from fedjax_unlearn.unlearning.request import Request
 
 DEFAULT_METHODS = ("retrain", "drop", "noise", "reset_rows", "fedrecovery", "residual", "auto")
+Metrics = Mapping[str, Callable[[PyTree], Any]]
 
 
 def compare(
@@ -33,6 +34,7 @@ def compare(
     *,
     held_out: tuple[PyTree, Any] | None = None,
     continue_rounds: int = 0,
+    metrics: Metrics | None = None,
     **options: Any,
 ) -> list[dict[str, Any]]:
     """Scores the trained model, and what each method makes of it, as the `compare` command does.
@@ -47,10 +49,12 @@ def compare(
             retraining.
         held_out: Test `(inputs, labels)`, with `[n, ...]` arrays.
         continue_rounds: Rounds to train after each removal, with and without its guard.
+        metrics: Your own measures by name, each a function of a model's parameters.
         **options: The noise and the guard, as for `unlearning.forget`.
 
     Returns:
-        For each model its `method`, `stage`, `guard` and `metrics`.
+        For each model its `method`, `stage`, `guard`, `metrics` and `params`; and for a removal its
+        `cost`.
 
     Examples:
         >>> from fedjax_unlearn.unlearning import samples
@@ -66,7 +70,12 @@ def compare(
     forget_set = split(federation, leavers)
     board = Scoreboard(groups.of_forget_set(forget_set, held_out=held_out))
     chosen = [build(one, {}) for one in methods or DEFAULT_METHODS]
-    comparison = Comparison(forget_set, state, history, board)
+
+    def describe(params: PyTree) -> dict[str, Any]:
+        own = {name: float(metric_fn(params)) for name, metric_fn in (metrics or {}).items()}
+        return {"metrics": own, "params": params}
+
+    comparison = Comparison(forget_set, state, history, board, describe_fn=describe)
     return comparison.results(chosen, config, continue_rounds, named=bool(methods))
 
 
@@ -79,6 +88,7 @@ class Comparison:
         history: The history that came with the state.
         board: The examples to score on.
         progress: Told how far the work has come.
+        describe_fn: Gives more `metrics`, and any other keys, for a result with these parameters.
     """
 
     def __init__(
@@ -88,12 +98,14 @@ class Comparison:
         history: History,
         board: Scoreboard,
         progress: Progress = silent,
+        describe_fn: Callable[[PyTree], dict[str, Any]] = lambda params: {"metrics": {}},
     ) -> None:
         if not forget_set.ids:
             raise InputError("Name what to forget, with `clients`, `rows` or `classes`.", KEYWORDS)
         self._request = (forget_set, state, history)
         self._board = board
         self._progress = progress
+        self._describe_fn = describe_fn
         self._trained: Trained = forget_set.retained, state
         self._retrained: Trained | None = None
 
@@ -163,7 +175,7 @@ class Comparison:
     def trained(self) -> dict[str, Any]:
         """Scores the trained model, with its curve during training."""
         curve = self._board.curve(self._trained, self._request[2])
-        return self._result("none", "trained", self._trained) | {"curve": curve}
+        return self._result("none", "trained", self._trained, self._retrained) | {"curve": curve}
 
     def forgotten(self, name: str, removal: Removal) -> dict[str, Any]:
         """Scores the model straight after a removal.
@@ -172,7 +184,8 @@ class Comparison:
             name: The method's name in the result.
             removal: From `remove`.
         """
-        result = self._result(name, "forgotten", (removal.federation, removal.state))
+        model = removal.federation, removal.state
+        result = self._result(name, "forgotten", model, self._retrained)
         for key in ("noise", "cost", "estimated_error", "why"):
             result[key] = getattr(removal, key)
         return result | {"ran": removal.method.name, "settings": dict(removal.method.settings)}
@@ -202,8 +215,7 @@ class Comparison:
             self._progress(f"Continuing after {name}, guard {guard}", done, num_rounds)
             if done in marked:
                 curve.append(self._board.point(model))
-        result = {"method": name, "stage": "continued", "guard": guard}
-        return result | {"metrics": self.measure(model, None), "curve": curve}
+        return self._result(name, "continued", model, None) | {"guard": guard, "curve": curve}
 
     def measure(self, model: Trained, goal: Trained | None) -> dict[str, Any]:
         """A model's metrics, and its distance from a retrained model.
@@ -215,9 +227,12 @@ class Comparison:
         metrics = self._board.metrics(model) | {"attack_auc": self._board.attack_auc(model)}
         return metrics | self._board.closeness(model, self._trained, goal) if goal else metrics
 
-    def _result(self, name: str, stage: str, model: Trained) -> dict[str, Any]:
-        metrics = self.measure(model, self._retrained)
-        return {"method": name, "stage": stage, "guard": "none", "metrics": metrics}
+    def _result(
+        self, name: str, stage: str, model: Trained, goal: Trained | None
+    ) -> dict[str, Any]:
+        more = self._describe_fn(model[1].params)
+        metrics = self.measure(model, goal) | more["metrics"]
+        return {"method": name, "stage": stage, "guard": "none", **more, "metrics": metrics}
 
 
 def _is_noise(method: Method | Policy) -> bool:

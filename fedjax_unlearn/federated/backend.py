@@ -56,12 +56,14 @@ class Refit(NamedTuple):
         backend: The same clients under the new encoder.
         state_fn: Converts a state.
         record_fn: Converts a round of the history; `None` if the rounds stay as they are.
+        update_fn: Converts a `[parameters]` update, such as a share.
         error: How far the conversion moves the outputs on retained examples, over their spread.
     """
 
     backend: "Backend"
     state_fn: Callable[[ServerState], ServerState] = lambda state: state
     record_fn: Callable[[RoundRecord], RoundRecord] | None = None
+    update_fn: Callable[[np.ndarray], np.ndarray] = np.asarray
     error: float = 0.0
 
 
@@ -174,8 +176,8 @@ class Remote(Backend):
     """Clients that train elsewhere, behind a function of yours.
 
     Pass it to `Federation` in place of the examples. The federation samples the cohorts, aggregates
-    and keeps the history. A leaver is never asked to compute. So `retrain` always works, and `drop`
-    and `finetune` need a history of the kind `full` or `none`.
+    and keeps the history. A leaver is never asked to compute. So `retrain` always works, and
+    `secant`, `drop` and `finetune` work if the history has shares or is `full`.
 
     Args:
         train_fn: `(params, ids, round) -> (updates, weights)`, one ordinary round on these clients.

@@ -158,7 +158,7 @@ class CohortTrainer:
             slots = slots._replace(judged=judged)
         if self.keep_updates:
             touched = jax.tree.map(lambda seen: seen.astype(jnp.float32), result.touched)
-            slots = slots._replace(updates=result.update, touched=touched)
+            slots = slots._replace(updates=result.copy, touched=touched)
         return CohortResult(
             aggregation.sum_updates(result.update, result.touched, weights),
             jax.tree.map(lambda leaf: aggregation.weighted_sum(leaf, weights), stats),
@@ -179,11 +179,11 @@ class CohortTrainer:
         if tx is None:
             return result
         state = tx.init(sent.params)
-        return result._replace(
-            update=placement.side_by_side(
-                lambda update: tx.update(update, state, sent.params)[0], result.update
-            )
+        update, copy = (
+            placement.side_by_side(lambda own: tx.update(own, state, sent.params)[0], updates)
+            for updates in (result.update, result.copy)
         )
+        return result._replace(update=update, copy=copy)
 
     def _nothing(self, sent: Broadcast, clients: Clients, num_slots: int) -> CohortResult:
         """The result of training nobody."""

@@ -178,7 +178,7 @@ class Federation:
         if history is None:
             history = History("full" if self.recipe.keep_updates else "replay", first, first)
         history.require_state(state)
-        unknown = Lineage(trained=None if first else frozenset())
+        unknown = Lineage(trained=None if first else {})
         lineage = history.lineage or state.lineage or unknown
         lineage.require_retained(self.timeline, self.clients.sizes)
         if first == 0:
@@ -193,7 +193,7 @@ class Federation:
             warnings.warn(f"{text} Those were left out.", stacklevel=2)
         trained = lineage.trained
         if trained is not None:
-            trained = trained.union(c for c, at in self.timeline.joined.items() if at < until)
+            trained = {c: at for c, at in self.timeline.joined.items() if at < until} | {**trained}
         lineage = lineage.replace(
             checksum=checksum(state.params),
             round=until,
@@ -220,6 +220,7 @@ class Federation:
         if lineage:
             lineage.require_retained(self.timeline, self.clients.sizes)
         changes = self.timeline.changes()
+        segments = segments_of_shares(self, state, into) if into else 0
         for stage, stop in _stages(self, int(state.round), until):
             if stage is None:
                 state = state._replace(round=np.int32(stop))
@@ -228,7 +229,7 @@ class Federation:
             guard = self.guards and self.guards.during(int(state.round))
             server = _chain(self.recipe.server_optimizer, guard.tx if guard else UNGUARDED)
             recipe = self.recipe._replace(
-                server_optimizer=server, keep_updates=keep_updates or kind == "full"
+                server_optimizer=server, keep_updates=keep_updates or kind == "full" or segments > 0
             )
             guard_state = guard.state if guard else optax.EmptyState()
             reports = stage.backend.rounds(stage.model, recipe, state, guard_state, stop)
@@ -240,7 +241,10 @@ class Federation:
                 if not finite or len(failing) >= min(2, len(stage.ids)):
                     raise _diverged(int(state.round), sorted(failing) if finite else [])
                 if into and kind != "none":
-                    into.put(_record(step, changes))
+                    record = _record(step, changes)
+                    if into.shares is not None:
+                        into.shares = into.shares.extended(record, segments)
+                    into.put(record if kind == "full" else record._replace(updates=None))
                 yield step
 
     def train_cohort(
@@ -355,6 +359,7 @@ def train_until(
     until: int,
     on_step: Callable[[Step], object],
     into: Draft | None = None,
+    keep_updates: bool = False,
 ) -> ServerState:
     """Trains up to a round, and adds embedding rows for the clients that join from then on.
 
@@ -364,8 +369,9 @@ def train_until(
         until: The number of rounds that the result has had.
         on_step: Told of each round.
         into: A draft of a history, which gets the record of each round.
+        keep_updates: Whether each step holds every client's update.
     """
-    for step in federation.rounds(state, until, into=into):
+    for step in federation.rounds(state, until, keep_updates, into):
         on_step(step)
         state = step.after
     return with_all_rows(federation, state)._replace(round=np.int32(until))
@@ -397,6 +403,23 @@ def spending(federation: Federation, start: int, until: int) -> Spending:
         return UNBOUNDED
     counts = tuple(federation.timeline.counts(start, until))
     return Spending(counts, recipe.clients_per_round, recipe.noise_multiplier)
+
+
+def segments_of_shares(federation: Federation, state: ServerState, draft: Draft) -> int:
+    """How many segments of shares a draft keeps while a federation trains.
+
+    Args:
+        federation: The clients, and how they train.
+        state: A state of that federation.
+        draft: The history that is being written.
+    """
+    obstacles = {
+        "private training": federation.recipe.noise_multiplier,
+        "another aggregator than the mean": federation.recipe.aggregator is not None,
+        "embedding tables": federation.model.tables,
+    }
+    obstacle = next((text for text, applies in obstacles.items() if applies), None)
+    return draft.num_segments(len(federation.ids), optax.tree.size(state.params), obstacle)
 
 
 def _stages(

@@ -1,8 +1,8 @@
 """The records of a federation's rounds and requests: all that a removal needs of the past.
 
-A history grows with rounds × trained parameters, and not with clients, since a leaver's updates are
-computed again when it leaves. This history is in memory. A stored run has a subclass that streams
-from disk.
+The records grow with rounds × trained parameters, and not with clients. A leaver's updates come
+from the shares, whose size is bounded, or are computed again when it leaves. This history is in
+memory. A stored run has a subclass that streams from disk.
 """
 
 import dataclasses
@@ -14,6 +14,7 @@ import numpy as np
 
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.federated.records import RoundRecord
+from fedjax_unlearn.federated.shares import Shares, num_segments
 from fedjax_unlearn.federated.state import Lineage, ServerState, checksum
 
 KINDS = ("replay", "full", "none")
@@ -52,6 +53,9 @@ class History:
         is_compact: Whether the stored models and sums are rounded, as a run may store them.
         is_foreign: Whether some rounds were trained on other hardware, or at another precision.
         lineage: Who trained the last model, who was removed, and the privacy spent.
+        keep_shares: Whether a `replay` history keeps shares, with which a client can be removed
+            after its examples are gone. By default it does for up to 100 clients, within 1 GiB.
+        shares: Those shares, or `None`. They are averages of each client's own updates.
 
     Examples:
         >>> from fedjax_unlearn.unlearning import samples
@@ -70,10 +74,16 @@ class History:
     is_compact: bool = False
     is_foreign: bool = False
     lineage: Lineage | None = dataclasses.field(default=None, repr=False)
+    keep_shares: bool | None = None
+    shares: Shares | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
             raise InputError(f"A history's kind is {self.kind!r}; use one of {KINDS}.")
+        if self.keep_shares and self.kind != "replay":
+            raise InputError(
+                "`keep_shares` goes with `history=replay`.", ["keep_shares", "history"]
+            )
 
     def __iter__(self) -> Iterator[RoundRecord]:
         return self.read(range(self.stop))
@@ -92,9 +102,20 @@ class History:
         return not (self.is_compact or self.is_foreign)
 
     @property
+    def takes_updates(self) -> bool:
+        """Whether its rounds ran the program that reports each client's update."""
+        return self.kind == "full" or self.shares is not None
+
+    @property
     def nbytes(self) -> int:
         """The bytes that the stored rounds take."""
         return size_of(self._parts)
+
+    @property
+    def shares_nbytes(self) -> int:
+        """The bytes that the shares take."""
+        spans = self.shares.spans if self.shares else ()
+        return sum(own.mean.nbytes for span in spans for own in span.shares.values())
 
     @property
     def optimizer_resets(self) -> set[int]:
@@ -104,15 +125,21 @@ class History:
 
     def cleared(self) -> Self:
         """The history without any round, for a removal that writes them all again."""
-        return dataclasses.replace(self, start=0, _parts=())
+        return dataclasses.replace(self, start=0, _parts=(), shares=None)
 
-    def mapped(self, record_fn: Callable[[RoundRecord], RoundRecord]) -> Self:
-        """The history with every round converted.
+    def mapped(
+        self,
+        record_fn: Callable[[RoundRecord], RoundRecord],
+        update_fn: Callable[[np.ndarray], np.ndarray],
+    ) -> Self:
+        """The history with every round and every share converted.
 
         Args:
             record_fn: Converts one round.
+            update_fn: Converts one `[parameters]` update.
         """
-        draft = dataclasses.replace(self, _parts=()).draft()
+        shares = self.shares and self.shares.mapped(update_fn)
+        draft = dataclasses.replace(self, _parts=(), shares=shares).draft()
         for record in self:
             draft.put(record_fn(record))
         return draft.done(self.stop)
@@ -165,12 +192,36 @@ class Draft(Generic[_History]):
 
     Args:
         base: The history whose `kind` and rounds the draft starts with.
+
+    Attributes:
+        shares: The shares of the new history.
     """
 
     def __init__(self, base: _History) -> None:
         self._base = base
         self.kind = base.kind
+        self.shares = base.shares
         self._records: dict[int, RoundRecord] = {}
+
+    def num_segments(self, num_clients: int, size: int, obstacle: str | None) -> int:
+        """How many segments of shares the rounds to come keep. If none, any shares are deleted.
+
+        Args:
+            num_clients: The clients in training.
+            size: The number of trained parameters.
+            obstacle: What rules shares out, if anything does.
+        """
+        wanted = self._base.keep_shares
+        if wanted and obstacle:
+            raise InputError(f"`keep_shares` does not go with {obstacle}.", ["keep_shares"])
+        if wanted is None:
+            # Shares that begin in mid-history would serve none of the present clients.
+            wanted = self.kind == "replay" and (self.shares is not None or not self._base._parts)
+        count = 0
+        if wanted and not obstacle:
+            count = num_segments(num_clients, size, bool(self._base.keep_shares))
+        self.shares = (self.shares or Shares()) if count else None
+        return count
 
     def put(self, record: RoundRecord) -> None:
         """Appends a round, or replaces the stored round of that number.
@@ -188,8 +239,9 @@ class Draft(Generic[_History]):
             *requests: The requests to add.
         """
         base, parts = self._base, self._flush()
+        requests = (*base.requests, *requests)
         return dataclasses.replace(
-            base, stop=stop, requests=(*base.requests, *requests), _parts=parts
+            base, stop=stop, requests=requests, _parts=parts, shares=self.shares
         )
 
     def _flush(self) -> tuple[Any, ...]:

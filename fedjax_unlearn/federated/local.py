@@ -59,6 +59,8 @@ class LocalResult(NamedTuple):
         touched: For each table's path, `[rows]`, whether the client trained that row.
         loss: The mean loss over the examples that the client trained on.
         num_kept: How many of its examples the client was to train on.
+        copy: The update again, computed apart, for a round that reports it. One more reader of
+            `update` would change how XLA fuses the cohort's sum, and with that its last bits.
     """
 
     update: PyTree
@@ -66,6 +68,7 @@ class LocalResult(NamedTuple):
     touched: dict[str, jax.Array]
     loss: jax.Array
     num_kept: jax.Array
+    copy: PyTree
 
 
 class _Carry(NamedTuple):
@@ -138,16 +141,21 @@ class LocalTrainer:
 
         if len(chunk) == 1:
             alone = functools.partial(client_step, slot=0)
-            end = jax.tree.map(lambda x: x[None], jax.lax.fori_loop(0, num_steps[0], alone, start))
+            last = jax.lax.fori_loop(0, num_steps[0], alone, start)
+            end = jax.tree.map(lambda x: x[None], last)
         else:
             stacked = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(chunk), *x.shape)), start)
-            end = jax.lax.fori_loop(0, num_steps.max(), chunk_step, stacked)
+            end = last = jax.lax.fori_loop(0, num_steps.max(), chunk_step, stacked)
 
         update = jax.tree.map(
             lambda new, old: new - old[None], trees.widen(end.params), trees.widen(sent.params)
         )
+        apart = trees.widen(jax.lax.optimization_barrier((last.params, sent.params)))
+        copy = jax.tree.map(
+            lambda new, old: new.reshape(len(chunk), *old.shape) - old[None], *apart
+        )
         num_seen = jnp.maximum(self.local_epochs * num_kept, 1).astype(jnp.float32)
-        return LocalResult(update, end.stats, end.touched, end.loss_sum / num_seen, num_kept)
+        return LocalResult(update, end.stats, end.touched, end.loss_sum / num_seen, num_kept, copy)
 
     def _step(
         self,

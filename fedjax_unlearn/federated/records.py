@@ -77,8 +77,9 @@ def record_round(before: ServerState, info: RoundInfo, clients: Clients) -> Roun
     cohort, updates = filled[used], None
     if slots.touched is not None:
         rows = {path: np.argwhere(touched[used]) for path, touched in slots.touched.items()}
+        dense = slice(None) if len(used) == len(filled) else used  # A slice copies nothing.
         values = {
-            path: leaf[used[rows[path][:, 0]], rows[path][:, 1]] if path in rows else leaf[used]
+            path: leaf[used[rows[path][:, 0]], rows[path][:, 1]] if path in rows else leaf[dense]
             for path, leaf in trees.flatten(slots.updates).items()
         }
         updates = ClientUpdates(values, rows)
@@ -157,7 +158,8 @@ def join(parts: Sequence[RoundRecord]) -> RoundRecord:
     """Joins the records of several parts of one cohort.
 
     Args:
-        parts: Records of one round that started from the same model.
+        parts: Records of one round that started from the same model. Each client's update is kept
+            only if all the parts have them.
     """
 
     def concatenated(fields: list[PyTree]) -> PyTree:
@@ -174,7 +176,7 @@ def join(parts: Sequence[RoundRecord]) -> RoundRecord:
             name: concatenated([getattr(p, name) for p in parts]) for name in (*_PER_CLIENT, "keep")
         },
         totals=jax.tree.map(lambda *leaves: sum(leaves), *(part.totals for part in parts)),
-        updates=concatenated(updates) if updates else None,  # type: ignore[arg-type]
+        updates=concatenated(updates) if len(updates) == len(parts) else None,  # type: ignore[arg-type]
     )
 
 

@@ -34,7 +34,8 @@ class Lineage:
     Attributes:
         checksum: The parameters' checksum, when `train` or `forget` returned them.
         round: The number of rounds that the model had had by then.
-        trained: The clients that a round could draw, or `None` if the first rounds are not known.
+        trained: The clients that a round could draw, with the first such round of each; `None` if
+            the first rounds are not known.
         removed: By id, the clients that requests have taken all or some examples from.
         superseded: The checksums of the models that those requests replaced.
         spending: The privacy spent.
@@ -42,7 +43,7 @@ class Lineage:
 
     checksum: int = 0
     round: int = 0
-    trained: frozenset[str] | None = frozenset()
+    trained: Mapping[str, int] | None = dataclasses.field(default_factory=dict)
     removed: Mapping[str, Removed] = dataclasses.field(default_factory=dict)
     superseded: frozenset[int] = frozenset()
     spending: Spending = dataclasses.field(default_factory=Spending)

@@ -205,7 +205,11 @@ def carry_over(old: Fitted, new: Fitted, state: ServerState, raw: Any) -> Refit 
         return None
     error, fold = min(tried, key=lambda one: one[0])
     is_exact = after.refits_exactly and outputs[0] == 1
-    return Refit(new.backend, fold.state, lambda record: fold.record(record, is_exact), error)
+
+    def update_fn(update: np.ndarray) -> np.ndarray:
+        return trees.ravel(fold.tree(trees.unravel(update, state.params), is_update=True))
+
+    return Refit(new.backend, fold.state, lambda one: fold.record(one, is_exact), update_fn, error)
 
 
 def positions(old: Sequence[Any], new: Sequence[Any]) -> np.ndarray:

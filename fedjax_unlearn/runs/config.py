@@ -192,6 +192,12 @@ class TrainConfig(Options):
     history: str = option(
         "replay", "What rounds store for later removals.", one_of("replay", "full", "none")
     )
+    keep_shares: bool | None = option(
+        None,
+        "Store means of each client's updates, so that a leaver needs no rows; if not given, for "
+        "up to 100 clients.",
+        changeable=True,
+    )
     compress_history: bool = option(
         False, "Round the history's models and sums, to a third the size."
     )

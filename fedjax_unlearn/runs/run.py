@@ -277,12 +277,19 @@ class Run:
         return found
 
     def purge(
-        self, *, drop_guard: bool = True, dry_run: bool = False, **moved: Any
+        self,
+        *,
+        drop_guard: bool = True,
+        keep_history: bool = False,
+        dry_run: bool = False,
+        **moved: Any,
     ) -> dict[str, Any]:
         """Deletes what derives from forgotten clients, but for the model and the requests' record.
 
         Args:
             drop_guard: Whether the guards go too. The leavers' rows can be rebuilt from one.
+            keep_history: Keep the history and the shares, so that the next request need not
+                retrain. After an approximate removal they derive from the leavers.
             dry_run: Only say what would be deleted, and what that rules out.
             **moved: `dataset` or `data_dir`. The data is read if the encoder must be fitted again.
         """
@@ -296,11 +303,12 @@ class Run:
             objects = self._objects | take_objects(locations)
             return Session(self._store, self._progress, locations, objects, self._opening)
 
+        kept = {"drop_guard": drop_guard, "keep_history": keep_history}
         if dry_run:
             with self._store.reading():
-                return purge.purge(self._store, session, drop_guard=drop_guard, dry_run=True)
+                return purge.purge(self._store, session, **kept, dry_run=True)
         with self._store.writing(), receipts.dating(self._store):
-            return purge.purge(self._store, session, drop_guard=drop_guard, dry_run=False)
+            return purge.purge(self._store, session, **kept, dry_run=False)
 
     def export(
         self, output: PathLike | None = None, *, at: int | str | None = None, **moved: Any

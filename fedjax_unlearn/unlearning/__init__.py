@@ -10,6 +10,7 @@ from fedjax_unlearn.unlearning.methods.forget_losses import grad_diff, neggrad_p
 from fedjax_unlearn.unlearning.methods.rebuilding import federaser, fedrecover
 from fedjax_unlearn.unlearning.methods.recovering import fedquit, finetune, negate, puf
 from fedjax_unlearn.unlearning.methods.residual import residual
+from fedjax_unlearn.unlearning.methods.secant import secant
 from fedjax_unlearn.unlearning.protocol import Method, Policy
 from fedjax_unlearn.unlearning.removal import Removal
 from fedjax_unlearn.unlearning.replay import Residual
@@ -46,5 +47,6 @@ __all__ = [
     "reset_rows",
     "residual",
     "retrain",
+    "secant",
     "simnpo",
 ]

@@ -41,6 +41,7 @@ def forget(
 
     Args:
         federation: The federation that trained the model, or the federation of the last removal.
+            It may lack the leavers, if their examples are gone.
         state: The trained state.
         history: The history that came with the state.
         leavers: Clients' ids; or `{id: examples}`, with the positions or the `[n]` mask of the
@@ -61,7 +62,8 @@ def forget(
     config = take_options(RemovalConfig, options)
     if options:
         raise InputError(f"forget has no option {name_some(options)}.")
-    removal = remove(split(federation, leavers), state, history, methods.build(method, {}), config)
+    forget_set = split(federation, leavers, history.lineage or state.lineage)
+    removal = remove(forget_set, state, history, methods.build(method, {}), config)
     if federation.recipe.noise_multiplier and removal.reads_data:
         text = f"{removal.method.name} reads data without noise, so ε is now infinite."
         warnings.warn(text, stacklevel=2)

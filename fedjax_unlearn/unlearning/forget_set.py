@@ -17,6 +17,7 @@ from fedjax_unlearn._internal.errors import (
 )
 from fedjax_unlearn.federated import Clients, Federation, ServerState, schedule
 from fedjax_unlearn.federated.records import RoundRecord
+from fedjax_unlearn.federated.state import Lineage
 
 Leavers: TypeAlias = Iterable[Any] | Mapping[Any, Any]
 """Ids; or `{id: examples}`, with the positions or the mask of those of a client that go."""
@@ -44,13 +45,15 @@ class ForgetSet(NamedTuple):
     sources: np.ndarray | None = None
 
 
-def split(federation: Federation, leavers: Leavers) -> ForgetSet:
+def split(federation: Federation, leavers: Leavers, lineage: Lineage | None = None) -> ForgetSet:
     """Splits a federation into what stays and what goes.
 
     Args:
         federation: The clients, and how they train.
         leavers: Clients' ids; or `{id: examples}`, with the positions or the `[n]` mask of the
             examples that go.
+        lineage: The model's past. A client that trained the model may be missing from the
+            federation, if its examples are gone.
     """
     if isinstance(leavers, Mapping):
         named = {str(name): part for name, part in leavers.items()}
@@ -58,6 +61,12 @@ def split(federation: Federation, leavers: Leavers) -> ForgetSet:
             raise InputError("Two of the leavers' ids are the same as text, such as 7 and '7'.")
     else:
         named = {str(name): slice(None) for name in as_list(leavers, "leavers")}
+    gone = _gone(named.keys() - {*federation.ids}, lineage)
+    if gone and not isinstance(leavers, Mapping):
+        require_among(named.keys() - gone.keys(), federation.ids, "this federation")
+        present = named.keys() - gone.keys()
+        joined = min([*gone.values(), *(federation.timeline.joined[name] for name in present)])
+        return ForgetSet(tuple(sorted(named)), joined, federation.without(present), None, None)
     require_among(named, federation.ids, "this federation")
     clients, ids = federation.clients, []
     goes = np.zeros(clients.sizes.sum(), bool)
@@ -79,6 +88,14 @@ def split(federation: Federation, leavers: Leavers) -> ForgetSet:
         federation.where(goes),
         sources if len(sources) else None,
     )
+
+
+def _gone(absent: Iterable[str], lineage: Lineage | None) -> dict[str, int]:
+    """The first round of each absent client that has trained the model, and has not left it."""
+    if lineage is None or lineage.trained is None:
+        return {}
+    left = {name for name, removed in lineage.removed.items() if removed.kept is None}
+    return {c: lineage.trained[c] for c in absent if c in lineage.trained and c not in left}
 
 
 def _chosen(name: str, part: Any, size: int) -> slice | np.ndarray:
@@ -108,6 +125,7 @@ class Participants:
 
     Attributes:
         federation: The clients.
+        rounds: The rounds that the clients have trained so far.
         example_gradients: What `train` has cost so far.
         messages: The models and updates that have been sent so far.
     """
@@ -115,7 +133,7 @@ class Participants:
     def __init__(self, federation: Federation, in_memory: bool = False) -> None:
         self.federation = federation
         self._in_memory = in_memory
-        self.example_gradients = self.messages = 0
+        self.rounds = self.example_gradients = self.messages = 0
 
     @functools.cached_property
     def clients(self) -> Clients:
@@ -152,6 +170,7 @@ class Participants:
         if work is not None:  # Rounded up, as a client does.
             steps = np.ceil(np.float32(work) * steps.astype(np.float32)).astype(np.int64)
         self.example_gradients += int(examples_in(steps, sizes, recipe.batch_size).sum())
+        self.rounds += 1
         self.messages += 2 * len(sizes)
 
     def padded(self, rows: np.ndarray) -> np.ndarray:
@@ -180,12 +199,13 @@ def examples_in(steps: Any, size: Any, batch_size: int) -> Any:
 
 
 def cost_of(
-    started: float, gradients: int, messages: int, params: Any, stored: int = 0
+    started: float, rounds: int, gradients: int, messages: int, params: Any, stored: int = 0
 ) -> dict[str, float]:
     """A cost as the ledger gives it.
 
     Args:
         started: `time.perf_counter()` when the work began.
+        rounds: The number of training rounds that had to follow one another.
         gradients: The number of example gradients.
         messages: The number of models and updates sent.
         params: The model's parameters. A message has their size in float32.
@@ -193,6 +213,7 @@ def cost_of(
     """
     return {
         "seconds": time.perf_counter() - started,
+        "rounds": rounds,
         "example_gradients": gradients,
         "bytes_sent": messages * 4 * optax.tree.size(params),
         "bytes_stored": stored,

@@ -30,7 +30,8 @@ class Method(NamedTuple):
     Attributes:
         remove_fn: `(state, request) -> (state, info)`. `info` holds numbers for the ledger. Its
             `example_gradients` and `messages` (vectors sent) count towards the cost, and its
-            `estimated_error` is the method's own estimate of its distance ratio.
+            `rounds` replace the count of the calls to `train`. Its `estimated_error` is the
+            method's own estimate of its distance ratio.
         guard: The guard that follows the removal by default.
         history: The stored rounds that the method needs: `none`, the `last`, those since the
             leavers `joined`, `all`, or all in `full`, with every client's update.
@@ -50,6 +51,8 @@ class Method(NamedTuple):
             data.
         is_noise: Whether it is the control that only adds noise. `evaluation.compare` makes that
             noise as large as the other methods' corrections, and gives the other controls none.
+        is_ordinary: Whether it asks only ordinary rounds of the retained clients, so that it can
+            follow the stored rounds of clients that train elsewhere.
         name: The method's name in the ledger.
         settings: The method's settings in the ledger, by flag.
 
@@ -70,6 +73,7 @@ class Method(NamedTuple):
     resets_rows: bool = False
     is_control: bool = False
     is_noise: bool = False
+    is_ordinary: bool = False
     name: str = "custom"
     settings: Mapping[str, Any] = {}
 
@@ -198,7 +202,7 @@ def _history_obstacle(method: Method, request: Request) -> str | None:
     history = request.history
     if forget_set.retained.recipe.aggregator is not None:
         return "follows the stored rounds under the weighted mean, and this is another aggregator"
-    if not forget_set.retained.backend.holds_examples:
+    if not (forget_set.retained.backend.holds_examples or method.is_ordinary):
         return "needs more than ordinary rounds of the clients, which train elsewhere"
     if history.kind == "none" or (method.history == "full" and history.kind != "full"):
         needed = "`history=full`" if method.history == "full" else "history"
@@ -222,7 +226,9 @@ def _examples_obstacle(method: Method, request: Request) -> str | None:
     forget_set = request.forget_set
     guard = request.options.guard or method.guard
     needs_rows = method.needs_leavers or guard in ("ogd", "penalty")
-    is_replayed = request.history.kind == "replay"
+    # Shares are means over rounds, which do not give the exact residuals that other methods need.
+    takes_shares = method.leaves == "rewritten" or method.history == "none"
+    is_replayed = request.history.kind == "replay" and not (takes_shares and request.replay.shares)
     replays = is_replayed and method.history != "none" and not method.rebuilds
     if forget_set.trained is None and (needs_rows or replays or forget_set.sources is not None):
         whose = name_some(forget_set.ids)
@@ -230,10 +236,10 @@ def _examples_obstacle(method: Method, request: Request) -> str | None:
     if not forget_set.retained.backend.holds_examples:
         if needs_rows:
             return "needs the leavers' examples, and the clients train elsewhere"
-        if is_replayed and request.rewrite and method.leaves in CLEANED_FOR_METHOD:
+        if replays or (is_replayed and request.rewrite and method.leaves in CLEANED_FOR_METHOD):
             return (
                 "would ask the leavers, who train elsewhere, to repeat their rounds, since "
-                "`history=replay` does not hold their updates"
+                "the history has neither their updates nor their shares"
             )
     if method.needs_leavers and forget_set.examples is None:
         return "needs training examples, and those rows were held out"

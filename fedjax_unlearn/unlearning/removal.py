@@ -52,8 +52,9 @@ class Removal(NamedTuple):
         estimated_error: The method's estimate of its distance from retraining, over the unchanged
             model's distance. It is 0 for an exact method, and `None` if the method has no estimate.
         info: The method's figures, with the `correction_norm` of its move.
-        cost: The `seconds`, `example_gradients`, `bytes_sent` and `bytes_stored` of every method
-            that was tried.
+        cost: The `seconds`, `rounds`, `example_gradients` and `bytes_sent` of every method that was
+            tried, and the `bytes_stored` that the last one needed. `rounds` are the training rounds
+            that must follow one another.
         guard: The `kind` of guard that the request added, with that guard's figures.
         noise: The noise that was added, or `None`.
 
@@ -102,7 +103,7 @@ def finish(attempts: Sequence[Attempt], why: str | None, started: float) -> Remo
             KEYWORDS,
         )
     federation, guard, guard_bytes = _guarded(attempt, state, correction)
-    history_bytes = 0 if method.history == "none" else request.history.nbytes
+    history_bytes = _bytes_read(request) if method.history != "none" else 0
 
     # A guard holds inputs and directions of the old encoder, which must then stay until a purge.
     is_guarded = isinstance(federation.guards, Guards) and federation.guards.live(
@@ -119,7 +120,9 @@ def finish(attempts: Sequence[Attempt], why: str | None, started: float) -> Remo
 
     gradients, messages = (sum(_spent(one, unit) for one in attempts) for unit in _COSTS)
     gradients += guard.get("examples", 0)
-    cost = cost_of(started, gradients, messages, request.state.params, history_bytes + guard_bytes)
+    rounds = sum(map(_rounds, attempts))
+    stored = history_bytes + guard_bytes
+    cost = cost_of(started, rounds, gradients, messages, request.state.params, stored)
     error = info.get("estimated_error", 0.0 if method.exact else None)
     removal = Removal(state, federation, history, method, why, error, info, cost, guard, noise)
     return _with_lineage(removal, request)
@@ -222,10 +225,27 @@ def _new_history(attempt: Attempt, refit: Refit | None) -> History:
     now = request.history.stop
     first = 0 if record_fn else request.first_changed
     resets = method.leaves in ("corrected", "rebuilt")
+    if not method.rebuilds:
+        request.draft.shares = request.shares
     history = request.draft.done(
         now, PastRequest(now, first, method.exact, method.rebuilds, resets)
     )
-    return history.mapped(record_fn) if record_fn and request.rewrite else history
+    if refit and record_fn and request.rewrite:
+        return history.mapped(record_fn, refit.update_fn)
+    return history
+
+
+def _bytes_read(request: Request) -> int:
+    """The part of the history that a method has read."""
+    history = request.history
+    rounds = history.nbytes * len(request.rounds_read) // max(history.stop - history.start, 1)
+    return rounds + (history.shares_nbytes if request.replay.has_read_shares else 0)
+
+
+def _rounds(attempt: Attempt) -> int:
+    """An attempt's rounds of training. A replay's rounds need not follow one another."""
+    groups = filter(None, [attempt.request.retained, attempt.request.leavers])
+    return int(attempt.info.get("rounds", sum(group.rounds for group in groups)))
 
 
 def _spent(attempt: Attempt, unit: str) -> int:

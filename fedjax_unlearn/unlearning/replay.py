@@ -1,4 +1,4 @@
-"""Recovers the leavers' part in stored rounds, by replay or from their stored updates."""
+"""Recovers the leavers' part in stored rounds, from their updates or shares, or by replay."""
 
 import functools
 from typing import NamedTuple
@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import optax
 
-from fedjax_unlearn._internal import hashing
+from fedjax_unlearn._internal import hashing, trees
 from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn._internal.trees import PyTree
-from fedjax_unlearn.federated import ServerState, Table, aggregation, records
+from fedjax_unlearn.federated import History, ServerState, Table, aggregation, records
 from fedjax_unlearn.federated.aggregation import Totals
 from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.unlearning.forget_set import ForgetSet, Participants
@@ -49,24 +49,43 @@ class Replay:
     """Takes the leavers out of stored rounds, one round at a time. It writes nothing.
 
     A `full` history holds the leavers' updates. Otherwise they are computed again from the round's
-    stored model, and checked against their stored norms.
+    stored model, and checked against their stored norms. Where the leavers' examples are not at
+    hand, their shares stand in.
 
     Args:
         forget_set: What goes and what stays.
         state: The trained state, whose seed keys the batches.
-        repeats: `History.repeats`. If false, a replayed norm may be farther from the stored norm.
+        history: The history before the request.
 
     Attributes:
         participants: The groups of clients that have trained for the replay, with their costs.
+        shares: The history's shares, if they tell all that this request takes away.
+        has_read_shares: Whether any round was estimated from them.
     """
 
-    def __init__(self, forget_set: ForgetSet, state: ServerState, repeats: bool) -> None:
+    def __init__(self, forget_set: ForgetSet, state: ServerState, history: History) -> None:
         self._forget_set = forget_set
         self._state = state
-        self._tolerance = NORM_TOLERANCE if repeats else _WIDE_TOLERANCE
+        self._tolerance = NORM_TOLERANCE if history.repeats else _WIDE_TOLERANCE
         self._hashes = np.array([hashing.hash_of(name) for name in forget_set.ids], np.uint64)
         self._squares = np.zeros(2)  # Of the errors in the replayed norms, and of the stored norms.
         self.participants: list[Participants] = []
+        self.shares = history.shares
+        self.has_read_shares = False
+        is_whole = forget_set.sources is None
+        if not (is_whole and self.shares and self.shares.covers(self.hashes, forget_set.joined)):
+            self.shares = None
+
+    @property
+    def hashes(self) -> list[int]:
+        """The hashes of the ids of the clients that lose all or some of their examples."""
+        return self._hashes.tolist()
+
+    @property
+    def has_examples(self) -> bool:
+        """Whether the leavers' rounds can be trained again here."""
+        trained = self._forget_set.trained
+        return trained is not None and trained.backend.holds_examples
 
     @property
     def error(self) -> float | None:
@@ -94,15 +113,19 @@ class Replay:
         """
         return np.isin(record.cohort, self._hashes)
 
-    def without_leavers(self, record: RoundRecord) -> RoundRecord:
+    def without_leavers(self, record: RoundRecord, prefers_shares: bool = False) -> RoundRecord:
         """A round as the retained clients alone would have left it.
 
         Args:
             record: The stored round. If no leaver was in its cohort, this same object is returned.
+            prefers_shares: Whether to use shares even if the leavers' examples are at hand.
         """
-        return self._split(record, paired=False)[0]
+        by_shares = self.shares is not None and (prefers_shares or not self.has_examples)
+        return self._split(record, paired=False, by_shares=by_shares)[0]
 
-    def _split(self, record: RoundRecord, paired: bool) -> tuple[RoundRecord, Totals]:
+    def _split(
+        self, record: RoundRecord, paired: bool, by_shares: bool = False
+    ) -> tuple[RoundRecord, Totals]:
         """The round without the leavers, and the totals to compare the stored ones with."""
         leaving = self.leaving(record)
         strangers = records.find(record, self._forget_set.retained.clients)[~leaving] < 0
@@ -113,7 +136,10 @@ class Replay:
             )
         if not leaving.any():
             return record, record.totals
-        if record.updates is None:
+        if by_shares:
+            share = self._from_shares(record, leaving)
+            record = record._replace(estimated=True)
+        elif record.updates is None:
             share = self._replay(records.select(record, leaving, record.totals))
         else:
             share = records.select(record, leaving)
@@ -132,6 +158,17 @@ class Replay:
             totals = jax.tree.map(np.add, totals, masked.totals)
         fresh = self._train(self._staying, share, None if bits is None else bits[sources])
         return records.join([rest, fresh]), totals
+
+    def _from_shares(self, record: RoundRecord, leaving: np.ndarray) -> RoundRecord:
+        """The leavers' part of a round, in which each update is the aggregate plus a share."""
+        assert self.shares is not None
+        self.has_read_shares = True
+        weights = record.weights[leaving]
+        total = trees.ravel(record.totals.updates) * (weights.sum() / record.totals.weight)
+        for client, weight in zip(record.cohort[leaving].tolist(), weights, strict=True):
+            total += weight * self.shares.of(client, record.round)
+        totals = Totals(trees.unravel(total, record.totals.updates), weights.sum(), {})
+        return records.select(record, leaving, totals)
 
     @functools.cached_property
     def _trained(self) -> Participants:

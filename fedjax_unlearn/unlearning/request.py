@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import jax
 
+from fedjax_unlearn._internal import hashing
 from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn._internal.options import RemovalConfig
 from fedjax_unlearn._internal.progress import Progress, silent
@@ -12,6 +13,7 @@ from fedjax_unlearn.federated import Clients, History, ServerState
 from fedjax_unlearn.federated.federation import Step
 from fedjax_unlearn.federated.history import Draft
 from fedjax_unlearn.federated.records import RoundRecord
+from fedjax_unlearn.federated.shares import Shares
 from fedjax_unlearn.federated.state import Lineage
 from fedjax_unlearn.unlearning import sampling
 from fedjax_unlearn.unlearning.forget_set import ForgetSet, Participants
@@ -51,6 +53,7 @@ class Request:
         lineage: The model's past before the request.
         first_changed: The first round in which the new history differs from the old history.
         first_unread: The first round that `residuals` has not yet yielded.
+        rounds_read: The stored rounds that the method has read.
 
     Examples:
         >>> from fedjax_unlearn.unlearning import Method, samples
@@ -95,9 +98,10 @@ class Request:
         self.number = len(history.requests) + 1
         self.key = sampling.request_key("method", state.seed, self.number)
         self.training = Training(forget_set.retained, self.state, history.initial)
-        self.replay = Replay(forget_set, self.state, history.repeats)
+        self.replay = Replay(forget_set, self.state, history)
         self.first_changed = 0 if leaves in REBUILDING else history.stop
         self.first_unread = 0
+        self.rounds_read: set[int] = set()
 
     def leaving_examples(self) -> Clients:
         """The leavers' examples, for a method that `needs_leavers`."""
@@ -112,6 +116,7 @@ class Request:
         """
         for record in self.history.read(range(start, self.history.stop)):
             self._progress("Replaying", record.round + 1, self.history.stop)
+            self.rounds_read.add(record.round)
             yield record
 
     def residuals_from(self, start: int) -> Iterator[Residual]:
@@ -138,6 +143,15 @@ class Request:
     def draft(self) -> Draft:
         """The new history. It has the old rounds, unless the method rebuilds them all."""
         return (self.history.cleared() if self._leaves in REBUILDING else self.history).draft()
+
+    @functools.cached_property
+    def shares(self) -> Shares | None:
+        """The shares for the new history, which lack the leavers'. A method may correct them."""
+        if self.history.shares is None or not self.rewrite:
+            return None
+        staying = {*self.forget_set.retained.ids} & {*self.forget_set.ids}
+        trimmed = {hashing.hash_of(name) for name in staying}
+        return self.history.shares.without({*self.replay.hashes} - trimmed, trimmed)
 
     def log_fn(self, record: RoundRecord) -> None:
         """Puts a round in the new history, for a method that rewrites or rebuilds the history.

@@ -7,6 +7,7 @@ import pytest
 from fedjax_unlearn import federated
 from fedjax_unlearn.federated.history import PastRequest
 from fedjax_unlearn.runs.storage import history as on_disk
+from fedjax_unlearn.runs.storage.shares import ShareFiles
 from fedjax_unlearn.runs.storage.store import Store
 from tests import samples
 
@@ -23,8 +24,12 @@ def history(request, trained, tmp_path, monkeypatch):
     if request.param == "memory":
         return rounds
     monkeypatch.setattr(on_disk, "_CHUNK_ROUNDS", 3)
+    store = Store(tmp_path)
     empty = on_disk.StoredHistory(
-        rounds.kind, store=Store(tmp_path), initial_fn=lambda: federation.init(0)
+        rounds.kind,
+        store=store,
+        share_files=ShareFiles(store),
+        initial_fn=lambda: federation.init(0),
     )
     return federation.train(federation.init(0), 8, empty)[1]
 

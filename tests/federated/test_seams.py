@@ -64,7 +64,13 @@ def test_clients_that_train_elsewhere_give_the_simulators_run_and_the_leaver_is_
     asked.clear()
     removed = [unlearning.forget(*one, ["b"], "retrain").state for one in (ours, theirs)]
     np.testing.assert_allclose(removed[1].params, removed[0].params, atol=1e-5)
-    assert "b" not in asked and "elsewhere" in unlearning.forget(*theirs, ["b"]).why
+    removed = [unlearning.forget(*one, ["b"], unlearning.secant(2)).state for one in (ours, theirs)]
+    np.testing.assert_allclose(
+        removed[1].params, removed[0].params, atol=1e-3
+    )  # Shares have 8 bits.
+    assert "b" not in asked
+    with pytest.raises(InputError, match="train elsewhere"):
+        unlearning.forget(*theirs, ["b"], "coupled")
     with pytest.raises(InputError, match="leaves whole"):
         unlearning.forget(*theirs, {"b": [0]})
 
@@ -101,11 +107,17 @@ def test_a_client_that_does_not_answer_has_not_diverged(weights, weighting, move
 @pytest.mark.parametrize("name", ["drop", "finetune"])
 def test_no_method_asks_a_remote_leaver_to_repeat_its_rounds(name):
     asked = []
-    replayed, full = (samples.trained(remote(ROWS, asked), 2, kind) for kind in ("replay", "full"))
+    federation = remote(ROWS, asked)
+    replayed = (
+        federation,
+        *federation.train(federation.init(0), 2, federated.History(keep_shares=False)),
+    )
+    others = [samples.trained(federation, 2, kind) for kind in ("replay", "full")]
     asked.clear()
     with pytest.raises(InputError, match="would ask the leavers"):
         unlearning.forget(*replayed, ["b"], name)
-    assert all(len(one.cohort) == 4 for one in unlearning.forget(*full, ["b"], name).history)
+    for trained in others:
+        assert all(len(one.cohort) == 4 for one in unlearning.forget(*trained, ["b"], name).history)
     assert "b" not in asked
 
 

@@ -89,6 +89,7 @@ def test_an_id_that_is_also_a_list_of_ids_must_be_quoted(tmp_path, capsys):
 
 
 def test_a_leaver_without_rows_gets_a_reason_a_verdict_and_a_hash(run, tmp_path):
+    run.train(7, keep_shares=False)
     save(tmp_path, "bcdef")
     entry = run.forget(["a"])
     assert entry["why"].endswith("are missing or have changed.")

@@ -10,7 +10,7 @@ import pytest
 
 from fedjax_unlearn import federated, unlearning
 from fedjax_unlearn._internal import hashing
-from fedjax_unlearn.federated import programs
+from fedjax_unlearn.federated import History, programs
 from fedjax_unlearn.federated.model import evaluate
 from fedjax_unlearn.models import adapters, recommender
 from fedjax_unlearn.models.pretrained import Start
@@ -107,7 +107,7 @@ def test_a_run_with_a_selector_compiles_in_no_statistic_of_its_labels(holding, t
 def fitted_by(run):
     """The labels' mean and scale, as a program's text may round them."""
     with run._session({}) as session:
-        encoder = session.federation.encoder
+        encoder = session.members.encoder
     values = np.float32([encoder.mean, encoder.scale])
     return [*values.tolist(), *(float(f"{value:.9g}") for value in values)]
 
@@ -171,7 +171,8 @@ def test_requests_of_ragged_clients_share_their_programs(compiled, options, most
     inputs = [rng.normal(size=(size, 6)).astype(np.float32) for size in sizes]
     examples = {str(at): (x, x[:, 0] + x[:, 1] ** 2) for at, x in enumerate(inputs)}
     examples |= {f"small {at}": (inputs[0][:1], inputs[0][:1, 0]) for at in range(40)}
-    federation, state, history = samples.trained(samples.line_federation(examples), 12)
+    federation = samples.line_federation(examples)
+    state, history = federation.train(federation.init(0), 12, History(keep_shares=True))
     for number in range(34):
         if number == 2:
             compiled.clear()

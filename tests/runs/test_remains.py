@@ -20,7 +20,7 @@ from tests import samples
 
 COLUMNS = {"label_column": "grade", "client_column": "shop", "hidden": (4,), "batch_size": 8}
 STEPS = ["train", "audit", "purge", "export", "other", "rows", "class", "erase", "update"]
-METHODS = ["auto", "retrain", "coupled", "drop", "fedrecovery", "finetune"]
+METHODS = ["auto", "retrain", "secant", "coupled", "drop", "fedrecovery", "finetune"]
 WORDS, NUMBER = ["zanzibar", "insolvent"], 7.318529
 
 

@@ -71,7 +71,7 @@ def test_only_epsilon_noise_cannot_be_repeated(run):
 def test_purge_deletes_what_the_receipt_lists(run):
     run.forget(["a"], guard="ogd")
     listed = {one["kind"]: one["paths"] for one in run.receipt()["requests"][0]["remains"]}
-    assert set(listed) == {"model", "guard", "history", "metrics", "snapshots"}
+    assert set(listed) == {"model", "guard", "history", "shares", "metrics", "snapshots"}
     before, model = samples.contents(run.workdir), run.export()
     assert "residual" in run.purge(dry_run=True)["rules_out"][0]
     assert samples.contents(run.workdir) == before
@@ -120,6 +120,7 @@ def test_the_default_says_what_it_chose_and_adds_no_guard(run, caplog):
 
 
 def test_the_default_retrains_where_nothing_else_can_run(run, tmp_path):
+    run.train(7, keep_shares=False)
     samples.save_clients(tmp_path / "data.npz", "bcdef")
     entry = run.forget(["a"], auto_budget=100.0)
     assert entry["exact"] and "missing" in entry["why"]

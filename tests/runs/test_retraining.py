@@ -47,8 +47,9 @@ def test_for_a_user_with_an_item_of_its_own(tmp_path):
     np.testing.assert_allclose(run.predict(pairs), [one["rating"] for one in unrated], rtol=1e-6)
 
     run.forget([1], "residual")
-    # Row 0 is padding. The user's row has gone, with that of the film that only they had seen.
-    assert [len(run.export()[f"embeddings/{key}"]) for key in ("user", "item")] == [1 + 4, 1 + 12]
+    # Row 0 is padding. The user's row is empty, as is that of the film that only they had seen.
+    tables = [run.export()[f"embeddings/{key}"] for key in ("user", "item")]
+    assert [table.any(1).tolist() for table in tables] == [[0, *[1] * n, 0] for n in (4, 12)]
     run.train(4)
 
     run.forget(method="retrain")

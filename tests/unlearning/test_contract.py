@@ -67,7 +67,9 @@ def test_requests_and_rounds_follow_each_other(trained, name):
     assert federation.ids == tuple("cdefg") and state.round == history.stop == 9
     seen = {word for record in history for word in record.cohort.tolist()}
     assert seen == set(map(hashing.hash_of, "cdefg")) and trees.is_finite(state)
-    assert (removal.estimated_error is None) == (name not in ("auto", "coupled", "retrain"))
+    assert (removal.estimated_error is None) == (
+        name not in ("auto", "coupled", "secant", "retrain")
+    )
 
 
 @every_method

@@ -62,3 +62,10 @@ def test_it_starts_from_the_parameters_that_training_was_given():
     start = everyone.init(0)._replace(params=everyone.init(7).params)
     removal = unlearning.forget(everyone, *everyone.train(start, 1), "a", "retrain")
     assert trees.same_bits(removal.state, others.train(start, 1)[0])
+
+
+@pytest.mark.parametrize("keywords", [{}, {"clip_norm": 0.1}])
+def test_what_the_history_keeps_changes_no_bit_of_the_model(keywords):
+    everyone = federation("abcdefg", **keywords)
+    states = [samples.trained(everyone, 12, kind)[1] for kind in ("none", "replay", "full")]
+    assert trees.same_bits(states[0], states[1]) and trees.same_bits(states[0], states[2])

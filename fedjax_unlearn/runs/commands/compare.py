@@ -49,7 +49,7 @@ def compare(
         if seed is not None and (seed != run.config.training_seed or run.manifest.ledger):
             forget_set = forget_set._replace(retained=target.retained.federation)
             start = run.federation.init(seed)
-            empty = History(run.history.kind)
+            empty = History(run.history.kind, keep_shares=run.history.keep_shares)
             state, history = run.federation.train(start, run.manifest.round, empty)  # type: ignore[assignment]
         comparison = Comparison(forget_set, state, history, target.scoreboard(), run.progress)
         return {

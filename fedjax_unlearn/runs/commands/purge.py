@@ -19,7 +19,12 @@ log = logging.getLogger(__name__)
 
 
 def purge(
-    store: Store, session_fn: Callable[[], "Session"], *, drop_guard: bool, dry_run: bool
+    store: Store,
+    session_fn: Callable[[], "Session"],
+    *,
+    drop_guard: bool,
+    keep_history: bool,
+    dry_run: bool,
 ) -> dict[str, Any]:
     """Purges a run, and says what was deleted, what remains and what that rules out.
 
@@ -27,11 +32,17 @@ def purge(
         store: The run's folder.
         session_fn: Opens the run, for a purge that must read the data. Most purges load no JAX.
         drop_guard: Whether the guards go too.
+        keep_history: Whether the history and the shares stay, as the last request left them.
         dry_run: Whether to delete nothing.
     """
     before = store.manifest()
     found = {item["kind"]: item for item in Inventory(store, before).of_all()}
-    spared = {"model", "foreign", *["guard"] * (not drop_guard)}
+    spared = {
+        "model",
+        "foreign",
+        *["guard"] * (not drop_guard),
+        *["history", "shares"] * keep_history,
+    }
     if any(one.rows for one in _without_needless_hashes(before).membership.erasures):
         spared.add("hashes")
     deleted = {kind: item for kind, item in found.items() if kind not in spared}
@@ -78,6 +89,7 @@ def _without(store: Store, manifest: Manifest, kinds: set[str]) -> Manifest:
         manifest = manifest.replace(partition=enrolment.save_partition(store, retained))
     emptied: dict[str, dict[str, Any]] = {
         "history": {"history": (), "history_start": manifest.round},
+        "shares": {"shares": (), "lacking_shares": []},
         "snapshots": {"snapshots": {}},
         "references": {"references": {}},
         "metrics": {"metrics": None},
@@ -130,6 +142,8 @@ def _with_data(manifest: Manifest, session_fn: Callable[[], "Session"]) -> Manif
     if encoder != run.members.encoder:
         checkpoint = checkpoints.save_state(run.store, encoder, refit.state_fn(run.state))
         manifest = ledger.with_outdated_audits(manifest).replace(checkpoint=checkpoint)
+        if manifest.history and refit.record_fn:
+            manifest = run.history.mapped(refit.record_fn, refit.update_fn).named_in(manifest)
     return manifest.replace(encoder_as_of=count)
 
 
@@ -146,9 +160,9 @@ def _replace_reports(store: Store, manifest: Manifest, names: list[str]) -> None
 def _consequences(manifest: Manifest, kinds: set[str]) -> list[str]:
     consequences = {
         "history": (
-            f"Methods that need rounds 1 to {manifest.round}: fedrecovery, and coupled and "
-            "residual for any client that trained in them. retrain still works, and writes a new "
-            "history. --at cannot name those rounds."
+            f"Methods that need rounds 1 to {manifest.round}: fedrecovery, and secant, coupled "
+            "and residual for any client that trained in them, so the next request retrains. "
+            "--at cannot name those rounds. --keep_history keeps them."
         ),
         "snapshots": "--at=before:N for the requests so far.",
         "guard": "Protection of the removals so far: later rounds may bring the leavers back.",

@@ -29,6 +29,7 @@ from fedjax_unlearn.unlearning.forget_set import Participants, cost_of
 BEFORE_TRAINING = -1
 _RETRAINED = "retrained"
 _PERTURBED = "shaken"
+_CHUNKED = ("history", "shares")
 
 
 class References:
@@ -71,10 +72,14 @@ class References:
 
         def beside() -> dict[str, File]:
             written = journal.written(draft.done(manifest.round).named_in(manifest))
-            files = {f"history/{one.start}/{one.stop}": one.file for one in written.history}
+            files = {
+                f"{kind}/{one.start}/{one.stop}": one.file
+                for kind in _CHUNKED
+                for one in getattr(written, kind)
+            }
             return files | ({"metrics": written.metrics} if written.metrics else {})
 
-        self._files = {n: f for n, f in self._files.items() if not n.startswith("history/")}
+        self._files = {n: f for n, f in self._files.items() if not n.startswith(_CHUNKED)}
         return self._train(_RETRAINED, "Retraining", self._fit(), kept=(journal, draft, beside))
 
     @property
@@ -228,22 +233,27 @@ class References:
             journal: Takes over the retraining's metrics.
         """
         run = self._run
-        parts = {n: f for n, f in self._files.items() if n.startswith(("history/", "metrics"))}
+        parts = {n: f for n, f in self._files.items() if n.startswith((*_CHUNKED, "metrics"))}
         if "metrics" not in parts or not all(map(self._has, [_RETRAINED, *parts])):
             return None
-        chunks = [
-            Chunk(file, *map(int, name.split("/")[1:]))
-            for name, file in parts.items()
-            if "/" in name
-        ]
+
+        def chunks(kind: str) -> tuple[Chunk, ...]:
+            own = {name: file for name, file in parts.items() if name.startswith(kind)}
+            found = (Chunk(file, *map(int, name.split("/")[1:])) for name, file in own.items())
+            return tuple(sorted(found, key=lambda one: one.start))
+
         state = run.load(self._files[_RETRAINED])[1]
-        stored = run.manifest.replace(history=tuple(sorted(chunks, key=lambda one: one.start)))
+        stored = run.manifest.replace(
+            history=chunks("history"), shares=chunks("shares"), lacking_shares=[]
+        )
         self._files = {name: file for name, file in self._files.items() if name not in parts}
 
         def remove(_: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
             initial = request.retained.federation.init(run.config.training_seed)
-            for record in StoredHistory.of(run.store, stored, lambda: initial):
+            history = StoredHistory.of(run.store, stored, lambda: initial)
+            for record in history:
                 request.log_fn(record)
+            request.draft.shares = history.shares
             journal.take_over(parts["metrics"])
             return state, {"first_round": run.manifest.round, "adopted": True}
 
@@ -315,7 +325,7 @@ class References:
             state = state._replace(round=np.int32(max(stop, state.round)))
         members = members.under(memberships[max(memberships)]) if memberships else members
         state = train_until(members.federation, state, now, report, draft)
-        cost = cost_of(started, work.example_gradients, work.messages, state.params)
+        cost = cost_of(started, work.rounds, work.example_gradients, work.messages, state.params)
         file = checkpoints.save_state(run.store, members.encoder, state, "references", cost=cost)
         self._files |= {name: file} | more_fn()
         self.trainings += 1

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 from rich import filesize
 
 from fedjax_unlearn._internal import hosts, limits, trees
@@ -18,8 +19,8 @@ from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.progress import Interrupted, deferred_interrupts
 from fedjax_unlearn.data import arrays
 from fedjax_unlearn.data.population import Population
-from fedjax_unlearn.federated import Federation, ServerState
-from fedjax_unlearn.federated.federation import Step
+from fedjax_unlearn.federated import Federation, History, ServerState, shares
+from fedjax_unlearn.federated.federation import Step, segments_of_shares
 from fedjax_unlearn.federated.model import evaluate
 from fedjax_unlearn.kinds import Encoder
 from fedjax_unlearn.kinds.exporting import PARAMS
@@ -82,6 +83,8 @@ def start(
     state = members.federation.init(config.training_seed)
     if not trees.is_finite(state):
         raise InputError(f"The initial parameters of --model={config.train.model} are not finite.")
+    planned = History(config.train.history, keep_shares=config.train.keep_shares)
+    segments_of_shares(members.federation, state, planned.draft())  # Refuses what cannot be kept.
     with store.writing(starting=True):
         manifest = Manifest(config, membership, save_state(store, members.encoder, state))
         manifest = manifest.replace(
@@ -136,12 +139,12 @@ def _train(run: Session) -> None:
         if manifest != run.stored:
             run.store.commit(manifest)
         return
-    _announce(run)
     here = hosts.describe_machine()
     if here not in manifest.machines:
         manifest = manifest.replace(machines=[*manifest.machines, here])
     journal = Journal(run.store, manifest, job.rounds)
     draft = run.history.draft()
+    _announce(run, segments_of_shares(run.federation, run.state, draft))
 
     def checkpoint(state: ServerState) -> None:
         saved = manifest.replace(checkpoint=save_state(run.store, run.members.encoder, state))
@@ -169,7 +172,7 @@ def _train(run: Session) -> None:
                 raise Interrupted(stopping, message)
 
 
-def _announce(run: Session) -> None:
+def _announce(run: Session, segments: int) -> None:
     """Says what is about to happen, and how much disk it will take."""
     manifest, config = run.manifest, run.config.train
     membership = manifest.membership
@@ -178,9 +181,12 @@ def _announce(run: Session) -> None:
     size = num_rounds * history.bytes_per_round(
         run.state, cohort, config.history, config.compress_history
     )
+    num_params = optax.tree.size(run.state.params)
+    size += shares.most_bytes(len(membership.members), num_params, segments, num_rounds)
     log.info(
         f"Training {num_rounds:,} rounds with {cohort:,} of {len(membership.members):,} clients "
-        f"each. History ({config.history}) will take about {filesize.decimal(size)} of disk."
+        f"each. History ({config.history}{', with shares' * bool(segments)}) will take about "
+        f"{filesize.decimal(size)} of disk."
     )
     horizon = config.schedule_rounds or 0
     if config.decays and run.config.job.rounds > horizon:

@@ -61,7 +61,9 @@ def verify(run: Session) -> dict[str, Any]:
     enrolment.require_unaltered(manifest, run.population)
     fresh = run.setup.fit(manifest.membership)
     start = first_state(fresh.federation, run.config.training_seed)
-    again = train_until(fresh.federation, start, manifest.round, report)
+    again = train_until(
+        fresh.federation, start, manifest.round, report, keep_updates=run.history.takes_updates
+    )
     is_same = fresh.encoder == run.members.encoder and trees.same_bits(again[:3], state[:3])
     if is_same:
         reason = "A fresh training without the leavers gives this model, bit for bit."

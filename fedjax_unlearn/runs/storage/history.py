@@ -19,6 +19,7 @@ from fedjax_unlearn.federated.history import Draft, PastRequest, size_of
 from fedjax_unlearn.federated.records import ClientUpdates, RoundRecord
 from fedjax_unlearn.runs.storage import compact
 from fedjax_unlearn.runs.storage.manifest import Chunk, Manifest
+from fedjax_unlearn.runs.storage.shares import ShareFiles
 from fedjax_unlearn.runs.storage.store import Store
 
 # A removal rewrites each chunk in which a leaver trained, so small ones save it work.
@@ -36,10 +37,12 @@ class StoredHistory(History):
     Attributes:
         store: The run's folder.
         initial_fn: Gives the state before round 0. Stored tables are grown to its size.
+        share_files: Reads and writes the shares.
     """
 
     store: Store
     initial_fn: Callable[[], ServerState]
+    share_files: ShareFiles
     _last_read: dict[Chunk, list[RoundRecord]] = dataclasses.field(default_factory=dict, repr=False)
 
     @classmethod
@@ -59,6 +62,7 @@ class StoredHistory(History):
         here = hosts.arithmetic(hosts.describe_machine())
         span = manifest.history_start, manifest.round
         kind, is_compact = manifest.config.train.history, manifest.config.train.compress_history
+        share_files = ShareFiles(store)
         return cls(
             kind,
             *span,
@@ -66,16 +70,20 @@ class StoredHistory(History):
             manifest.history,
             is_compact=is_compact,
             is_foreign=any(hosts.arithmetic(one) != here for one in manifest.machines),
+            keep_shares=manifest.config.train.keep_shares,
+            shares=share_files.opened(manifest),
+            share_files=share_files,
             store=store,
             initial_fn=initial_fn,
         )
 
     def named_in(self, manifest: Manifest) -> Manifest:
-        """Gives a manifest that names this history in place of its own.
+        """Gives a manifest that names this history in place of its own, and writes new shares.
 
         Args:
             manifest: The run as it is stored.
         """
+        manifest = self.share_files.named_in(manifest, self.shares)
         return manifest.replace(history=self._parts, history_start=self.start, round=self.stop)
 
     def read(self, rounds: Container[int]) -> Iterator[RoundRecord]:

@@ -20,7 +20,7 @@ class File(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """A file of history, which holds rounds `start` up to but not including `stop`."""
+    """A file of history or of shares, which holds rounds `start` up to but not including `stop`."""
 
     file: File
     start: int
@@ -136,6 +136,8 @@ class Manifest:
         partition: The rows of synthetic clients.
         history: The stored rounds, oldest first.
         history_start: The first round that no purge has taken.
+        shares: The spans of the clients' shares, oldest first.
+        lacking_shares: The hashes of the ids of retained clients whose shares were deleted.
         guards: Each guard, by the number of its request as text.
         snapshots: The checkpoint from just before each request, by the same keys.
         references: The models that the last audit trained, by a hash of what they trained on.
@@ -158,6 +160,8 @@ class Manifest:
     partition: File | None = None
     history: tuple[Chunk, ...] = ()
     history_start: int = 0
+    shares: tuple[Chunk, ...] = ()
+    lacking_shares: list[int] = dataclasses.field(default_factory=list)
     guards: dict[str, File] = dataclasses.field(default_factory=dict)
     snapshots: dict[str, File] = dataclasses.field(default_factory=dict)
     references: dict[str, File] = dataclasses.field(default_factory=dict)
@@ -187,7 +191,8 @@ class Manifest:
     @property
     def format(self) -> int:
         """The oldest format that holds this run, so that older releases open all that they can."""
-        if self.encoder_is_public or any(entry.get("masked") for entry in self.ledger):
+        is_masked = any(entry.get("masked") for entry in self.ledger)
+        if self.shares or self.encoder_is_public or is_masked:
             return 3
         return 2 if self.reading > 1 or self.membership.growth else 1
 
@@ -212,7 +217,7 @@ class Manifest:
     def files(self) -> Iterator[File]:
         """Every file that belongs to the run at this moment."""
         yield from filter(None, (self.checkpoint, self.partition, self.metrics, self.start))
-        yield from (chunk.file for chunk in self.history)
+        yield from (chunk.file for chunk in (*self.history, *self.shares))
         yield from (*self.guards.values(), *self.snapshots.values(), *self.references.values())
 
     def to_json(self) -> str:
@@ -235,7 +240,8 @@ class Manifest:
             fields[key] = stored[key] and File(*stored[key])
         for key in ("guards", "snapshots", "references"):
             fields[key] = {name: File(*file) for name, file in stored[key].items()}
-        fields["history"] = tuple(Chunk(File(*file), *span) for file, *span in stored["history"])
+        for key in ("history", "shares"):
+            fields[key] = tuple(Chunk(File(*file), *span) for file, *span in stored[key])
         fields["ledger"] = tuple(stored["ledger"])
         fields["config"] = Config.from_options(stored["config"])
         left = frozenset(name for entry in stored["ledger"] for name in entry["clients"])

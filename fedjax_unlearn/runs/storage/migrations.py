@@ -14,13 +14,15 @@ from fedjax_unlearn._internal import accounting
 from fedjax_unlearn.runs.storage.ledger import rounds_spent
 from fedjax_unlearn.runs.storage.manifest import Manifest
 
-_OLD_VALUES = {
+_OLD_VALUES: dict[str, Any] = {
     "reading": 1,
     "fits_task": False,
     "start": None,
     "partition_as_of": 0,
     "encoder_is_public": False,
     "extra_delta": 0.0,
+    "shares": [],
+    "lacking_shares": [],
 }
 # The only methods of release 220a45f that read no data.
 _READ_NO_DATA = ("retrain", "drop", "noise")

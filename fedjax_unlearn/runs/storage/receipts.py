@@ -22,6 +22,7 @@ _WHAT = {
     "model": "the training state",
     "guard": "gradients on the leavers' examples, or the examples",
     "history": "models and aggregates of past rounds",
+    "shares": "means of the retained clients' own updates in past rounds",
     "metrics": "losses of past rounds",
     "snapshots": "models from just before requests",
     "references": "models that an audit trained",
@@ -61,6 +62,7 @@ class Inventory:
             "model": [manifest.checkpoint],
             "guard": manifest.guards.values(),
             "history": [chunk.file for chunk in manifest.history],
+            "shares": [chunk.file for chunk in manifest.shares],
             "metrics": [manifest.metrics],
             "references": manifest.references.values(),
             "partition": [manifest.partition],
@@ -117,7 +119,8 @@ class Inventory:
         # An audit that reads a cleared request's rows again takes that mark away.
         is_open = not entry.get("cleared")
         has_classes = entry["classes"] and request > manifest.partition_as_of
-        applies = dict.fromkeys(("model", "guard", "history", "metrics"), not exact_from) | {
+        trained = ("model", "guard", "history", "shares", "metrics")
+        applies = dict.fromkeys(trained, not exact_from) | {
             "references": is_open,
             "partition": entry["purged"] is None or has_classes,
             "hashes": request in self._hashed,

@@ -27,7 +27,16 @@ from fedjax_unlearn.runs.storage.manifest import File, Manifest
 
 METRICS = "metrics.jsonl"
 TENSORBOARD = "tensorboard"
-FOLDERS = ("checkpoints", "history", "guards", "references", "partition", "metrics", "staging")
+FOLDERS = (
+    "checkpoints",
+    "history",
+    "shares",
+    "guards",
+    "references",
+    "partition",
+    "metrics",
+    "staging",
+)
 # Written beside a run for people to look at, from models that the leavers helped to train.
 REPORTS = ("stages.png", "report.html", "report.json", "report.csv", "report.tex")
 # The names that `_new_path` gives.

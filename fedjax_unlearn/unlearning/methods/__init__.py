@@ -17,12 +17,14 @@ from fedjax_unlearn.unlearning.methods import (
     rebuilding,
     recovering,
     residual,
+    secant,
 )
 from fedjax_unlearn.unlearning.protocol import KEYWORDS, Method, Policy
 
 METHODS: dict[str, Callable[..., Method | Policy]] = {
     "auto": auto.auto,
     "retrain": baselines.retrain,
+    "secant": secant.secant,
     "coupled": coupled.coupled,
     "residual": residual.residual,
     "fedrecovery": fedrecovery.fedrecovery,

@@ -219,7 +219,7 @@ def fedosd(rounds: int = 10, lr: float = 1.0) -> Method:
             state = state._replace(
                 params=trees.add_scaled(state.params, lr, trees.unravel(step, state.params))
             )
-        return state, {}
+        return state, {"rounds": request.retained.rounds}
 
     return Method(remove, guard="fedosd", needs_leavers=True)
 

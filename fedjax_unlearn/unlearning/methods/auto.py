@@ -5,63 +5,56 @@ from typing import Any
 
 import numpy as np
 
+from fedjax_unlearn._internal import tasks
 from fedjax_unlearn.unlearning.methods.baselines import retrain, untouched_rounds
 from fedjax_unlearn.unlearning.methods.coupled import REPLICATES, coupled
 from fedjax_unlearn.unlearning.methods.residual import residual
+from fedjax_unlearn.unlearning.methods.secant import least_error, secant, usual_rounds
 from fedjax_unlearn.unlearning.protocol import Method, Policy, factory, obstacle
 from fedjax_unlearn.unlearning.request import Request
 
 _MOST_HARM = 0.05
-_MORE_WITNESSES = 3
+_MORE_WITNESSES, _MORE_ROUNDS = 3, 2
+_BUDGET, _BUDGETS = 1 / 3, {"secant": 1 / 2}
 _MOST_REFIT_ERROR = 0.01
 
 
 @factory
-def auto(budget: float = 1 / 3, tolerance: float = 0.3) -> Policy:
-    """Retrains where that is cheap, and approximates retraining where it is not.
+def auto(budget: float | None = None, tolerance: float = 0.3) -> Policy:
+    """Approximates retraining where that saves enough and looks right, and otherwise retrains.
 
-    The policy is our own. It counts gradients and never reads the clock, so every machine chooses
-    alike:
+    The policy is our own. It counts rounds and gradients and never reads the clock, so every
+    machine chooses alike:
 
-    1. The approximation is `residual` for a model with embedding tables, and otherwise `coupled`.
-       `coupled` gets 1 witness, or 3 if the server's optimizer has a state (2 if 3 are over the
-       budget).
-    2. The policy retrains if the approximation cannot run, or would take over `budget` of
-       retraining's gradients. It also retrains after private training, whose ε covers no
-       approximation, and where the model cannot be converted to the classes, categories and scales
-       of the retained clients.
-    3. If `estimated_error` is over `tolerance`, the policy tries three times the witnesses if those
-       are within the budget, and retrains if not.
-    4. On text, the policy retrains if `coupled` has raised the retained clients' loss by over 5%.
+    1. Among many clients a few witnesses are cheapest. So the first choice is `coupled`, or
+       `residual` for a model with embedding tables, if that takes at most a third of retraining's
+       gradients. `coupled` gets 1 witness, or 2 or 3 if the server's optimizer has a state.
+    2. The second choice is `secant`, if that takes at most half of retraining's rounds and
+       gradients. It is not chosen for text or for embedding tables.
+    3. If `estimated_error` is over `tolerance`, the policy tries three times the witnesses or twice
+       the rounds, as long as those are within the budget, and then retrains.
+    4. It also retrains after private training, whose ε covers no approximation; where the model
+       cannot be converted to the retained clients' classes, categories and scales; and on text, if
+       the retained clients' loss has risen by over 5%.
 
     Retraining takes no noise or guard, so a request for either gets an approximation.
 
     Args:
-        budget: The largest share of retraining's gradients that one approximation may take.
+        budget: The largest share of retraining's work for one approximation, in place of those two.
         tolerance: The largest `estimated_error` that it accepts.
 
     Examples:
         >>> from fedjax_unlearn.unlearning import samples
-        >>> print(samples.forget_c1(auto()).why)
-        coupled takes about 86% of retraining's gradients, over the budget of 33%.
+        >>> samples.forget_c1(auto()).method.name  # Ten rounds leave little to save.
+        'retrain'
         >>> samples.forget_c1(auto(budget=1.0)).method.name
         'coupled'
     """
 
     def choose(request: Request, tried: Sequence[Any]) -> tuple[Method, str] | None:
         may_retrain = not request.options.alters_the_model
-        if not tried:
-            if may_retrain and request.retained.federation.recipe.noise_multiplier:
-                return retrain(), "An approximation would read data that ε does not cover."
-            method, reason = _approximation(request, budget)
-            cause = obstacle(method, request)
-            if cause:
-                reason = f"An approximation by {method.name} {cause.replace('`', '')}."
-                return retrain() if may_retrain else method, reason
-            cause = _only_retraining(request) if may_retrain else None
-            if cause:
-                return retrain(), cause
-        else:
+        reasons = []
+        if tried:
             last, info = tried[-1]
             harm = info.get("harm", 0)
             if may_retrain and harm > _MOST_HARM:
@@ -69,18 +62,64 @@ def auto(budget: float = 1 / 3, tolerance: float = 0.3) -> Policy:
             error = info.get("estimated_error", 0)
             if error <= tolerance:
                 return None
-            witnesses = last.settings["coupled_witnesses"]
-            method = coupled(_MORE_WITNESSES * witnesses)
-            reason = f"With coupled_witnesses={witnesses}, the estimated error was {error:.2f}."
-        share = _share_of_retraining(method, request)
-        cost = f"{method.name} takes about {share:.0%} of retraining's gradients"
-        if share <= budget:
-            return method, f"{reason} {cost}.".strip()
+            setting, larger = _larger(last, info)
+            candidates = [larger]
+            reasons.append(f"With {setting}, the estimated error was {error:.2f}.")
+        elif may_retrain and request.retained.federation.recipe.noise_multiplier:
+            return retrain(), "An approximation would read data that ε does not cover."
+        else:
+            candidates = _approximations(request, _BUDGET if budget is None else budget, tolerance)
+
+        usable = []
+        for method in candidates:
+            cause = obstacle(method, request)
+            if cause:
+                reasons.append(f"An approximation by {method.name} {cause.replace('`', '')}.")
+                continue
+            usable.append(method)
+            share, unit = _cost(method, request)
+            most = _BUDGETS.get(method.name, _BUDGET) if budget is None else budget
+            cost = f"{method.name} takes about {share:.0%} of retraining's {unit}"
+            if share > most:
+                reasons.append(f"{cost}, over the budget of {most:.0%}.")
+                continue
+            cause = _only_retraining(request) if may_retrain else None
+            return (retrain(), cause) if cause else (method, " ".join([*reasons, f"{cost}."]))
         if may_retrain:
-            return retrain(), f"{reason} {cost}, over the budget of {budget:.0%}.".strip()
-        return None if tried else (method, f"{reason} Retraining takes no noise or guard.".strip())
+            return retrain(), " ".join(reasons)
+        if tried:
+            return None
+        reasons.append("Retraining takes no noise or guard.")
+        return (usable or candidates)[0], " ".join(reasons)
 
     return Policy(choose)
+
+
+def _approximations(request: Request, budget: float, tolerance: float) -> list[Method]:
+    """The methods to consider, in order."""
+    if request.model.tables:  # A witness says little of the embedding rows that it does not touch.
+        return [residual()]
+    rounds = usual_rounds(request)
+    while least_error(request, rounds) > tolerance / 2 and rounds < request.history.stop:
+        rounds += 1
+    if not request.retained.federation.backend.holds_examples:
+        return [secant(rounds)]
+    witnesses = 1
+    if request.training.server_remembers:
+        witnesses = 3 if _cost(coupled(3), request)[0] <= budget else 2
+    is_text = request.model.loss_fn is tasks.next_token_loss
+    if is_text or obstacle(secant(), request):  # `coupled` then has the same obstacle.
+        return [coupled(witnesses)]
+    return [coupled(witnesses), secant(rounds)]
+
+
+def _larger(method: Method, info: Any) -> tuple[str, Method]:
+    """The setting that decides a method's work, as text, and the method with more of that."""
+    if method.name == "secant":
+        rounds = info["budget"]
+        return f"secant_rounds={rounds}", secant(_MORE_ROUNDS * rounds)
+    witnesses = method.settings["coupled_witnesses"]
+    return f"coupled_witnesses={witnesses}", coupled(_MORE_WITNESSES * witnesses)
 
 
 def _only_retraining(request: Request) -> str | None:
@@ -97,17 +136,8 @@ def _only_retraining(request: Request) -> str | None:
     return None
 
 
-def _approximation(request: Request, budget: float) -> tuple[Method, str]:
-    if request.model.tables:
-        return residual(), "A witness says little of the embedding rows that it does not touch."
-    is_remote = not request.retained.federation.backend.holds_examples
-    if is_remote or not request.training.server_remembers:
-        return coupled(1), ""
-    return coupled(3 if _share_of_retraining(coupled(3), request) <= budget else 2), ""
-
-
-def _share_of_retraining(method: Method, request: Request) -> float:
-    """The gradients that a method is expected to take, over those of a retraining."""
+def _cost(method: Method, request: Request) -> tuple[float, str]:
+    """The share of a retraining's `gradients` or `rounds` that a method is expected to take."""
     forget_set = request.forget_set
     recipe = request.retained.federation.recipe
     sizes = request.retained.clients.sizes[request.retained.indices].astype(float)
@@ -120,6 +150,18 @@ def _share_of_retraining(method: Method, request: Request) -> float:
 
     now = request.history.stop
     rounds = now - forget_set.joined
+    skipped = forget_set.joined and min(forget_set.joined, untouched_rounds(request))
+    if now <= skipped:
+        return 1.0, "gradients"
+    if method.name == "secant":
+        spent = min(rounds, method.settings["secant_rounds"])
+        if sampled < 1:  # A client that takes a leaver's slot trains, in a round of its own.
+            spent += (rounds - spent) * (1 - (1 - sampled) ** len(forget_set.ids))
+        gradients = min(rounds, method.settings["secant_rounds"]) * whole
+        gradients += 0 if request.replay.shares else rounds * replay
+        costs = (spent, "rounds"), (gradients / whole, "gradients")
+        most, unit = max(costs, key=lambda cost: cost[0])
+        return most / (now - skipped), unit
     witness = np.average(sizes, weights=sizes if recipe.weighting == "examples" else None)
     last = min(rounds, method.settings[f"{method.name}_last_rounds"])
     if method.name == "residual":  # One more round measures how embedding rows decay.
@@ -127,5 +169,4 @@ def _share_of_retraining(method: Method, request: Request) -> float:
     else:
         each = min(2 * REPLICATES * method.settings["coupled_witnesses"] * witness, whole)
         cost = rounds * replay + (rounds - last) * each + last * REPLICATES * whole
-    skipped = forget_set.joined and min(forget_set.joined, untouched_rounds(request))
-    return cost / (whole * (now - skipped)) if now > skipped else 1.0
+    return cost / (whole * (now - skipped)), "gradients"

@@ -47,6 +47,8 @@ def retrain() -> Method:
         for record in history.read(range(first)):
             request.log_fn(record)
         draft = request.draft if request.rewrite else None
+        if draft and history.shares:
+            draft.shares = history.shares.until(first)
         end = train_until(federation, start, history.stop, request.on_step, draft)
         return end, {"first_round": first}
 
@@ -102,7 +104,7 @@ def _shared_start(state: ServerState, request: Request) -> ServerState | None:
         for one in found
     )
     # Other devices or versions would have rounded differently in every round.
-    (step,) = federation.rounds(before, found[1].round, request.history.kind == "full")
+    (step,) = federation.rounds(before, found[1].round, request.history.takes_updates)
     request.retained.count(step.sizes)
     if not trees.same_bits(step.info.totals, found[0].totals):
         return None
