@@ -1,9 +1,11 @@
-"""A whole `forget` beside a whole retraining: LeNet on MNIST's writers, 100 a round, 200 rounds.
+"""A whole `forget` beside a whole retraining, for LeNet after 200 rounds.
 
-    python -m experiments.benchmark_request --data_dir=FOLDER
+    python -m experiments.benchmark_request --data_dir=FOLDER [--silos]
 
-The folder holds MNIST's four files and QMNIST's two. One more writer leaves first, to fill the
-cache of compiled programs.
+The clients are MNIST's writers, 100 a round. With `--silos` they are ten non-IID clients of 1,000
+images on average, and a leaver's file is deleted before its request. The folder holds MNIST's four
+files and, for the writers, QMNIST's two. One more client leaves first, to fill the cache of
+compiled programs.
 """
 
 import json
@@ -21,12 +23,14 @@ import numpy as np
 from absl import app, flags
 
 from experiments import recording
-from fedjax_unlearn import kinds
+from fedjax_unlearn import data, kinds
 from fedjax_unlearn._internal import hashing
+from fedjax_unlearn.data import partitions
 from fedjax_unlearn.runs import Run
 
 _DATA_DIR = flags.DEFINE_string("data_dir", None, "The folder of both data sets.", required=True)
-_WRITERS = flags.DEFINE_integer("writers", 3, "How many leave, each from the same trained run.")
+_SILOS = flags.DEFINE_bool("silos", False, "Ten silos in place of the writers.")
+_LEAVERS = flags.DEFINE_integer("leavers", 3, "How many leave, each from the same trained run.")
 _TRAINED = flags.DEFINE_string("trained", None, "Keeps the trained run, for another measurement.")
 
 
@@ -37,22 +41,42 @@ def _timed(*args: str) -> tuple[float, dict[str, Any]]:
     return time.perf_counter() - started, json.loads(output)
 
 
-def _measure(folder: Path) -> list[dict[str, Any]]:
-    trained, dataset = (
-        Path(_TRAINED.value or folder / "trained"),
-        kinds.load("mnist-writers", _DATA_DIR.value),
-    )
-    train = "train", "--dataset=mnist-writers", f"--data_dir={_DATA_DIR.value}"
-    clients = _timed(*train, f"--workdir={trained}")[1]["clients"]
+def _writers() -> tuple[list[str], dict[str, Any]]:
+    """The flags of `train`, and each client's examples."""
+    dataset = kinds.load("mnist-writers", _DATA_DIR.value)
     assert dataset.owners is not None
+    examples = {name: dataset.train.take(rows) for name, rows in dataset.owners.items()}
+    return ["--dataset=mnist-writers", f"--data_dir={_DATA_DIR.value}"], examples
+
+
+def _silos(folder: Path) -> tuple[list[str], dict[str, Any]]:
+    """Like `_writers`. It writes a file for each client."""
+    x, y = data.read_mnist(Path(_DATA_DIR.value)).train.take(slice(10_000))
+    owners = partitions.partition("dirichlet:0.5", y, 10, 0)
+    examples = {name: (x[rows], y[rows]) for name, rows in owners.items()}
+    folder.mkdir()
+    for name, (inputs, labels) in examples.items():
+        np.savez(folder / f"{name}.npz", x=inputs, y=labels)
+    return [f"--dataset={folder}", "--model=cnn", "--batch_size=50", "--rounds=200"], examples
+
+
+def _measure(folder: Path) -> list[dict[str, Any]]:
+    trained = Path(_TRAINED.value or folder / "trained")
+    given, examples = _silos(folder / "silos") if _SILOS.value else _writers()
+    train = "train", *given
+    clients = _timed(*train, f"--workdir={trained}")[1]["clients"]
     found = []
-    for number, writer in enumerate(hashing.lowest(clients, 1 + _WRITERS.value, "writers")):
+    for number, leaver in enumerate(hashing.lowest(clients, 1 + _LEAVERS.value, "writers")):
         ours, goal = shutil.copytree(trained, folder / f"ours-{number}"), folder / f"goal-{number}"
-        seconds, entry = _timed("forget", f"--workdir={ours}", f"--clients={writer}")
+        file = folder / "silos" / f"{leaver}.npz"
+        away = file.rename(folder / "away") if _SILOS.value else None
+        seconds, entry = _timed("forget", f"--workdir={ours}", f"--clients={leaver}")
+        if away:
+            away.rename(file)
         if not number:
             continue
-        retraining, _ = _timed(*train, f"--workdir={goal}", f"--exclude_clients={writer}")
-        x, y = dataset.train.take(dataset.owners[writer])
+        retraining, _ = _timed(*train, f"--workdir={goal}", f"--exclude_clients={leaver}")
+        x, y = examples[leaver]
         own, nothing, exact = (
             Run.open(one).predict(x)[np.arange(len(y)), y] for one in (ours, trained, goal)
         )
@@ -65,6 +89,7 @@ def _measure(folder: Path) -> list[dict[str, Any]]:
                 "distance_ratio": float(
                     np.linalg.norm(own - exact) / np.linalg.norm(nothing - exact)
                 ),
+                "rounds": entry["cost"]["rounds"],
                 "example_gradients": entry["cost"]["example_gradients"],
             }
             | {key: entry[key] for key in ("method", "estimated_error")}
@@ -74,7 +99,9 @@ def _measure(folder: Path) -> list[dict[str, Any]]:
 
 def main(_: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        recording.record("rounds", "request", _measure(Path(folder)))
+        recording.record(
+            "rounds", "silo_request" if _SILOS.value else "request", _measure(Path(folder))
+        )
 
 
 if __name__ == "__main__":

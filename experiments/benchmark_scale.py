@@ -18,7 +18,7 @@ from fedjax_unlearn.cli import process
 from fedjax_unlearn.runs import Run
 
 _DATA_DIR = flags.DEFINE_string("data_dir", None, "The folder of MNIST.", required=True)
-_PARTS = flags.DEFINE_list("parts", ["history", "rounds", "clients"], "What to measure.")
+_PARTS = flags.DEFINE_list("parts", ["history", "shares", "rounds", "clients"], "What to measure.")
 
 
 _MEASURE = """
@@ -44,7 +44,9 @@ def history(folder: Path) -> dict[str, Any]:
     path = workload.save(Path(_DATA_DIR.value), folder / "w1.npz")
 
     def create(name: str, **changes: Any) -> Run:
-        return Run.create(folder / name, dataset=path, **workload.options() | changes)
+        return Run.create(
+            folder / name, dataset=path, **workload.options() | changes, keep_shares=False
+        )
 
     runs = {kind: create(kind, history=kind) for kind in ("none", "replay")}
     seconds = _steady(runs, 50)
@@ -59,6 +61,22 @@ def history(folder: Path) -> dict[str, Any]:
         "bytes_per_round": sizes[0],
         "bytes_per_round_and_client": (sizes[0] - sizes[1]) / 90,
     }
+
+
+def shares(folder: Path) -> dict[str, Any]:
+    """The time that shares add to a `replay` history, for W1's model on 10 and on 100 clients."""
+    overheads = {}
+    for count, size in ((10, 1000), (100, 600)):
+        workload = workloads.Workload(np.full(count, size), 20, count)
+        path = workload.save(Path(_DATA_DIR.value), folder / f"{count}.npz")
+        options: dict[str, Any] = workload.options() | {"history": "replay", "dataset": path}
+        runs = {
+            str(keep): Run.create(folder / f"{count}-{keep}", keep_shares=keep, **options)
+            for keep in (False, True)
+        }
+        seconds = _steady(runs, 100 if count == 10 else 30)
+        overheads[f"overhead_at_{count}_clients"] = seconds["True"] / seconds["False"] - 1
+    return overheads
 
 
 def rounds(folder: Path) -> dict[str, Any]:
@@ -110,6 +128,7 @@ def clients(folder: Path) -> dict[str, Any]:
 def main(_: Sequence[str]) -> None:
     parts: dict[str, Callable[[Path], Any]] = {
         "history": history,
+        "shares": shares,
         "rounds": rounds,
         "clients": clients,
     }

@@ -31,6 +31,7 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
     "server_adam": {"client_optimizer": _SGD, "server_optimizer": optax.adam(0.003)},
     "client_adam": {"client_optimizer": optax.adam(0.001)},
     "server_momentum": {"client_optimizer": _SGD, "server_optimizer": optax.sgd(0.5, 0.8)},
+    "heavy_momentum": {"client_optimizer": _SGD, "server_optimizer": optax.sgd(1.0, 0.9)},
     "scheduled": {
         "client_optimizer": optax.sgd(0.1),
         "client_lr_schedule": over_rounds("cosine", 5, 70),
@@ -67,10 +68,12 @@ class Trial(NamedTuple):
         return cls(Federation(MODEL, examples, batch_size=20, **keywords), mnist.test)
 
     @classmethod
-    def on_adult(cls, folder: Path, seed: int, optimizers: str = "fedavg") -> "Trial":
-        """The Adult table as 60 clients, whose classes are Dirichlet with α = 0.3."""
+    def on_adult(
+        cls, folder: Path, seed: int, optimizers: str = "fedavg", num_clients: int = 60
+    ) -> "Trial":
+        """The Adult table as clients whose classes are Dirichlet with α = 0.3."""
         with tempfile.TemporaryDirectory() as workdir:
-            options = {"num_clients": 60, "num_unknown": 0, "partition": "dirichlet:0.3"}
+            options = {"num_clients": num_clients, "num_unknown": 0, "partition": "dirichlet:0.3"}
             Run.create(workdir, dataset="adult", data_dir=folder, seed=seed, **options)  # type: ignore[arg-type]
             members = Session(Store(Path(workdir)), silent, {}, {}).members
             clients = members.clients

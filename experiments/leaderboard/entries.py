@@ -79,6 +79,7 @@ CONTROLS = {
 }
 OURS = {
     "`auto`": Entry(unlearning.auto),
+    "`secant`": Entry(unlearning.secant),
     "`coupled`": Entry(unlearning.coupled),
     "`residual`": Entry(unlearning.residual),
 }

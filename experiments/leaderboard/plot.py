@@ -16,6 +16,7 @@ _OURS = {"color": "#0072B2", "zorder": 4}
 # A method's variants share its style. Colours of Okabe and Ito.
 _STYLES: dict[str, dict[str, Any]] = {
     "auto": _OURS | {"marker": "o", "markersize": 15, "markerfacecolor": "none"},
+    "secant": _OURS | {"marker": "^", "markersize": 8},
     "coupled": _OURS | {"marker": "o"},
     "residual": _OURS | {"marker": "s"},
     "fedrecover": {"color": "#D55E00", "marker": "D"},
