@@ -21,7 +21,7 @@ def blocks(page):
 
 
 def marked(page):
-    is_quick = page.name in ("README.md", "tutorial.md")
+    is_quick = page.name == "README.md"
     return pytest.param(page, id=page.name, marks=() if is_quick else pytest.mark.slow)
 
 

@@ -38,6 +38,7 @@ def copy(memorising, tmp_path):
     return Run.open(shutil.copytree(memorising.workdir, tmp_path / "copy"))
 
 
+@pytest.mark.slow
 def test_dropping_a_memorised_client_is_not_forgetting(copy, monkeypatch):
     copy.forget([LEAVER], "drop")
     copy.train(62)

@@ -46,6 +46,7 @@ def test_the_default_study_shows_removal_and_the_papers_effect(command, tmp_path
     assert free >= 0.1 and guarded <= free / 2
 
 
+@pytest.mark.slow
 def test_the_life_of_a_run(command, run, tmp_path):
     (tmp_path / "flags").write_text("--workdir=run\n# The leavers:\n--clients=a,b\n")
     before = command("compare --flagfile=flags --methods=retrain,drop --continue_rounds=1")

@@ -23,6 +23,7 @@ Y = np.array([0, 0, 0, 0, 1, 1, 1])
 
 
 @parametrize_with_checks([DareForestClassifier(5, n_jobs=1)])
+@pytest.mark.slow
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
 

@@ -100,6 +100,7 @@ class Life:
     ("save_fn", "seed"),
     [(save_arrays, 0), (save_table, 1), pytest.param(save_ratings, 2, marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_steps_in_any_order_end_in_an_exact_retraining(save_fn, seed, tmp_path):
     life, steps = Life(save_fn, tmp_path), "train train join grow forget purge browse"
     for step in np.random.default_rng(seed).permutation(steps.split()):

@@ -111,6 +111,7 @@ FAULTS = {
 @pytest.mark.parametrize(
     "failing", [None, *(pytest.param(name, marks=pytest.mark.slow) for name in FAULTS)]
 )
+@pytest.mark.slow
 def test_selftest_fails_on_just_the_planted_fault(failing, monkeypatch, capsys, tmp_path):
     if failing:
         owner, name, plant = FAULTS[failing]

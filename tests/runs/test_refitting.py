@@ -36,6 +36,7 @@ def table(regression=False):
     ("regression", "options"),
     [(False, {"server_optimizer": "adam", "server_lr": 0.01}), (True, {"history": "full"})],
 )
+@pytest.mark.slow
 def test_a_tables_model_and_history_keep_their_predictions(tmp_path, regression, options):
     frame = table(regression)
     run, rest = Run.create(tmp_path / "run", dataset=frame, **OPTIONS | options), frame[:45]
