@@ -127,6 +127,7 @@ def test_a_rating_of_an_unlisted_movie_is_pointed_at(tmp_path):
         (None, "ml-latest-small", 100_836, 610),
     ],
 )
+@pytest.mark.slow
 def test_public_data_loads_whole(real_data, name, folder, num_rows, num_clients):
     dataset = kinds.load(name or str(real_data / folder), str(real_data / folder))
     assert (len(dataset.row_hashes), len(dataset.owners or ())) == (num_rows, num_clients)

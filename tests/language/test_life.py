@@ -59,6 +59,7 @@ def test_what_was_learnt_by_heart_is_forgotten(tiny, tmp_path, capsys):
     assert not any(b"Rome" in x.read_bytes() for x in run.workdir.rglob("*") if x.is_file())
 
 
+@pytest.mark.slow
 def test_a_transformer_learns_bytes_from_scratch_and_refuses_what_is_not_for_text(tmp_path):
     run = Run.create(tmp_path / "run", hidden=[16], client_lr=0.02, **OPTIONS | {"eval_every": 40})
     found = run.train(40)["metrics"]["retained"]

@@ -112,6 +112,7 @@ def test_a_leaver_without_rows_gets_a_reason_a_verdict_and_a_hash(run, tmp_path)
         ("residual", True, "inconclusive"),
     ],
 )
+@pytest.mark.slow
 def test_an_approximation_is_judged_on_the_rows_that_remain(
     run, tmp_path, method, is_purged, verdict
 ):
@@ -141,6 +142,7 @@ def test_verify_finds_a_damaged_file_and_a_model_that_is_not_the_retraining(run,
     assert not run.verify()["verified"] and run.verify()["damaged"] == [f"history/{chunk.name}"]
 
 
+@pytest.mark.slow
 def test_neighbouring_private_runs_export_the_same_encoder(tmp_path):
     people = pd.DataFrame({"id": list("abcd"), "age": [20, 30, 40, 50.5], "ill": [0, 1] * 2})
     people["job"], public = "cook", people.drop(columns="id").assign(job=["cook", "clerk"] * 2)

@@ -104,6 +104,7 @@ def test_a_full_disk_changes_nothing(run, name, limit):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_second_writer_is_refused_until_a_signal_ends_the_first(run, tmp_path, number):
     twin = Run.open(shutil.copytree(run.workdir, tmp_path / "twin"))
     args = ["train", f"--workdir={run.workdir}", "--rounds=1000000", "--checkpoint_every=50"]

@@ -64,6 +64,7 @@ def data(tmp_path, monkeypatch):
     return tmp_path / "labs.dna"
 
 
+@pytest.mark.slow
 def test_a_new_kind_trains_forgets_predicts_and_is_audited(data, tmp_path):
     run = Run.create(tmp_path / "run", dataset=data, client_lr=0.5)
     run.train(10)

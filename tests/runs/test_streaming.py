@@ -24,6 +24,7 @@ def assert_close(one, other, atol):
         pytest.param({"selection": "flrd", "clients_per_round": 4}, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_streaming_from_a_memory_map_changes_only_rounding(tmp_path, monkeypatch, options):
     data = samples.save_clients(tmp_path / "data.npz", "abcdef")
     options = options | {"validation_fraction": 0.2}

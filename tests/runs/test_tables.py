@@ -29,6 +29,7 @@ def save(frame, path, **options):
     return path
 
 
+@pytest.mark.slow
 def test_a_table_trains_predicts_and_retrains_exactly(tmp_path, frame, caplog):
     with caplog.at_level(logging.INFO, "fedjax_unlearn"):
         run = samples.train(tmp_path / "run", save(frame, tmp_path / "t.csv"), 12, **COLUMNS)
