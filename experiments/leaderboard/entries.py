@@ -59,7 +59,7 @@ def _either(first: Any, second: Any) -> Knob:
     return Knob((first, second), first, (first, second))
 
 
-_NO_RECOVERY = {"recovery_rounds": 0}
+_NO_RECOVERY: dict[str, Any] = {"recovery_rounds": 0}
 _ASCENT_LR = Knob(ladder(1e-6, 10), 0.01)
 _FEDRECOVERY = {"scale": Knob(ladder(0.01, 1000), 10), "project": _either(False, True)}
 _FEDOSD = {"lr": Knob(ladder(1e-4, 100), 1), "rounds": _counts(1, 100, 10, 100)}
@@ -91,8 +91,10 @@ RIVALS = {
     "`federaser`": Entry(unlearning.federaser, {}, _FEDERASER),
     "`federaser`, at a third": Entry(unlearning.federaser, {}, _FEDERASER, 1 / 3),
     "`fedrecovery`": Entry(unlearning.fedrecovery, {"guard": "none"}, _FEDRECOVERY),
-    "`fedosd`": Entry(unlearning.fedosd, {}, _FEDOSD, math.inf),
-    "`fedosd`, no guard": Entry(unlearning.fedosd, {"guard": "none"}, _FEDOSD, math.inf),
+    "`fedosd`": Entry(unlearning.fedosd, _NO_RECOVERY, _FEDOSD, math.inf),
+    "`fedosd`, no guard": Entry(
+        unlearning.fedosd, _NO_RECOVERY | {"guard": "none"}, _FEDOSD, math.inf
+    ),
     "`ascent`, by loss": Entry(
         unlearning.ascent, {}, {"stop": Knob(ladder(1e-3, 1000), 1), "lr": _ASCENT_LR}
     ),
@@ -116,7 +118,7 @@ RIVALS = {
 AFTER_A_BACKDOOR = {
     "`fedosd`, no guard, 100 rounds": Entry(
         unlearning.fedosd,
-        {"guard": "none", "rounds": 100},
+        _NO_RECOVERY | {"guard": "none", "rounds": 100},
         {"lr": _FEDOSD["lr"]._replace(start=0.03)},
         math.inf,
     ),

@@ -16,7 +16,7 @@ from fedjax_unlearn._internal.progress import silent
 from fedjax_unlearn.data import images, partitions
 from fedjax_unlearn.data.dataset import Dataset, Examples
 from fedjax_unlearn.data.noise import Backdoor
-from fedjax_unlearn.federated import Federation
+from fedjax_unlearn.federated import Federation, Model
 from fedjax_unlearn.runs import Run
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage.store import Store
@@ -24,7 +24,9 @@ from fedjax_unlearn.runs.storage.store import Store
 TUNING_SEEDS, SEEDS = (200, 201), (20, 21, 22, 23, 24)
 
 _MODEL = models.as_model(models.MLP(10, (64,)), models.ModelSpec((14, 14, 1), 10, "classification"))
+_LENET = models.as_model(models.LeNet(10), models.ModelSpec((28, 28, 1), 10, "classification"))
 _TRAINING = {"client_optimizer": optax.sgd(0.1), "batch_size": 20}
+_LENET_TESTS = 1000
 _BACKDOOR = Backdoor(label=0, fraction=0.5)
 
 
@@ -73,13 +75,15 @@ def _leavers(ids: Iterable[str], count: int, seed: int) -> list[str]:
 
 
 @functools.cache
-def _mnist(folder: Path) -> Dataset:
-    """MNIST by writer, with each 2 × 2 block of pixels averaged."""
+def _mnist(folder: Path, is_whole: bool = False) -> Dataset:
+    """MNIST by writer: whole images, or with each 2 × 2 block of pixels averaged."""
     with tempfile.TemporaryDirectory() as both:
         for path in (*(folder / "mnist").iterdir(), *(folder / "qmnist").iterdir()):
             (Path(both) / path.name).symlink_to(path.absolute())
         mnist = images.read_mnist_writers(Path(both))
     assert mnist.test is not None
+    if is_whole:
+        return Dataset(mnist.train, mnist.owners, mnist.test.take(slice(_LENET_TESTS)))
     train, test = (
         Examples(x.reshape(-1, 14, 2, 14, 2, 1).mean((2, 4)), y)
         for x, y in (mnist.train, mnist.test)
@@ -92,6 +96,7 @@ def _case(
     owners: Mapping[str, np.ndarray],
     requests: list[list[str]],
     backdoor: bool = False,
+    model: Model = _MODEL,
     **keywords: Any,
 ) -> Case:
     """Each client holds every third of its images out."""
@@ -105,7 +110,7 @@ def _case(
         held_out += [own.take(np.flatnonzero(is_held))] * leaves
     assert mnist.test is not None
     return Case(
-        Federation(_MODEL, examples, **_TRAINING, **keywords),
+        Federation(model, examples, **_TRAINING, **keywords),
         requests,
         jax.tree.map(lambda *parts: np.concatenate(parts), *held_out),
         mnist.test,
@@ -119,7 +124,7 @@ def _synthetic(
     """Clients that train on `size` images on average, of which one leaves in each request."""
 
     def case(folder: Path, seed: int) -> Case:
-        mnist = _mnist(folder)
+        mnist = _mnist(folder, is_whole="model" in keywords)
         drawn = hashing.permutation(60_000, "leaderboard", seed)[: num_clients * size * 3 // 2]
         shares = partitions.partition(scheme, mnist.train.labels[drawn], num_clients, seed)
         requests = [[name] for name in _leavers(shares, num_requests, seed)]
@@ -159,6 +164,13 @@ def _movielens(folder: Path, seed: int) -> Case:
 
 _NON_IID = "dirichlet:0.3"
 SETTINGS = {
+    "silos": Setting("Ten silos", _synthetic("dirichlet:0.5", 10, 120, model=_LENET), 50),
+    "silos_backdoor": Setting(
+        "Ten silos, backdoor",
+        _synthetic("dirichlet:0.5", 10, 120, model=_LENET, backdoor=True),
+        50,
+        backdoor=True,
+    ),
     "backdoor": Setting(
         "Backdoor",
         _synthetic(_NON_IID, 30, 200, backdoor=True),

@@ -31,6 +31,7 @@ class Outcome(NamedTuple):
     removed: ServerState
     repaired: ServerState
     gradients: int
+    rounds: int
     ran: list[str]
 
 
@@ -66,6 +67,7 @@ class Study:
         references, state = self._references, outcome.repaired
         attack = attacks.calibrated_attack(self._confidences(state), references, len(own.labels))
         figures |= {
+            "rounds": outcome.rounds / self._goal.rounds,
             "gap_closed": metrics.gap_closed(*metrics.misfits([own, nothing, goal])[1]),
             "attack_auc": attack["auc"],
             own.task.quality: self._quality(state, self._case.test),
@@ -84,11 +86,12 @@ class Study:
         state, history = self._trained("full" if needs == "full" else "replay")
         # Cleaning the history replays the leavers. Only a method that will read it pays for that.
         reads_history = needs not in ("none", "last")
-        forget_set, gradients, ran = self._first_request, 0, []
+        forget_set, gradients, rounds, ran = self._first_request, 0, 0, []
         for following in (*self._case.requests[1:], None):
             rewrite = reads_history and following is not None
             removal = remove(forget_set, state, history, method, options, rewrite=rewrite)
             gradients += int(removal.cost["example_gradients"])
+            rounds += int(removal.cost["rounds"])
             ran.append(removal.method.name)
             if following is not None:
                 state, history = removal.federation.train(
@@ -96,7 +99,7 @@ class Study:
                 )
                 forget_set = split(removal.federation, following)
         repaired = train(removal.federation, removal.state, REPAIR_ROUNDS)
-        return Outcome(removal.federation, removal.state, repaired, gradients, ran)
+        return Outcome(removal.federation, removal.state, repaired, gradients, rounds, ran)
 
     @functools.cached_property
     def _references(self) -> np.ndarray:

@@ -6,6 +6,7 @@ stored runs depend. `select` copies no unchanged leaf, and `zeros` stays on the 
 also does not import optax, which an exported model predicts without.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -141,7 +142,7 @@ def ravel(tree: PyTree) -> np.ndarray:
     )
 
 
-def unravel(vectors: np.ndarray, like: PyTree) -> PyTree:
+def unravel(vectors: Any, like: PyTree) -> PyTree:
     """Undoes `ravel` along the last axis.
 
     Args:
@@ -149,9 +150,40 @@ def unravel(vectors: np.ndarray, like: PyTree) -> PyTree:
         like: The tree that gives the structure and the shapes.
     """
     leaves, structure = jax.tree.flatten(like)
-    parts = np.split(vectors, np.cumsum([leaf.size for leaf in leaves])[:-1], -1)
-    shapes = [vectors.shape[:-1] + leaf.shape for leaf in leaves]
-    return jax.tree.unflatten(structure, map(np.reshape, parts, shapes))
+    ends = itertools.accumulate(leaf.size for leaf in leaves)
+    return structure.unflatten(
+        vectors[..., end - leaf.size : end].reshape(vectors.shape[:-1] + leaf.shape)
+        for leaf, end in zip(leaves, ends, strict=True)
+    )
+
+
+def ravel_on_device(tree: PyTree) -> jax.Array:
+    """`ravel`, for use inside a compiled function.
+
+    Args:
+        tree: A tree of arrays.
+    """
+    return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(widen(tree))])
+
+
+def cast_like(tree: PyTree, like: PyTree) -> PyTree:
+    """Gives each leaf the type of its counterpart.
+
+    Args:
+        tree: A tree of arrays.
+        like: A tree of the same structure.
+    """
+    return jax.tree.map(lambda new, old: new.astype(old.dtype, copy=False), tree, like)
+
+
+def along_first(values: Any, leaf: Any) -> Any:
+    """Reshapes some values so that they broadcast along a leaf's first axes.
+
+    Args:
+        values: `[n]`, or more axes.
+        leaf: `[n, ...]`.
+    """
+    return values.reshape(values.shape + (1,) * (leaf.ndim - values.ndim))
 
 
 def nth(stacked: PyTree, index: Any) -> PyTree:

@@ -15,6 +15,7 @@ from fedjax_unlearn.federated.history import History
 from fedjax_unlearn.federated.model import Model, Table, freeze
 from fedjax_unlearn.federated.optimizers import proximal
 from fedjax_unlearn.federated.placement import client_mesh
+from fedjax_unlearn.federated.robust import krum, median, trimmed_mean
 from fedjax_unlearn.federated.round import Algorithm, RoundInfo, fed_avg
 from fedjax_unlearn.federated.selector import Selector
 from fedjax_unlearn.federated.state import ServerState
@@ -38,7 +39,10 @@ __all__ = [
     "cross_entropy",
     "fed_avg",
     "freeze",
+    "krum",
+    "median",
     "pack_clients",
     "proximal",
     "squared_error",
+    "trimmed_mean",
 ]

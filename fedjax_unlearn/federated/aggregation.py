@@ -1,13 +1,14 @@
 """Aggregators, which combine a cohort's updates, and the weighted sums behind the mean."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated.model import Table
 
@@ -46,27 +47,49 @@ class Updates(NamedTuple):
     num_drawn: Any = None
     key: Any = None
 
+    @property
+    def delivered(self) -> PyTree:
+        """`stacked`, with zeros in each slot whose weight is 0."""
+        is_used = self.weights > 0
+        return jax.tree.map(lambda x: jnp.where(trees.along_first(is_used, x), x, 0), self.stacked)
+
 
 class Aggregator(NamedTuple):
     """A rule that combines a cohort's updates into one. It runs inside the compiled round.
 
-    Removal methods that follow the stored rounds assume the weighted mean. Under any other rule,
-    `auto` retrains.
+    Under any rule but the weighted mean, `secant` is the only method that can follow the stored
+    rounds, and it needs a history with shares.
 
     Attributes:
         aggregate_fn: `Updates -> aggregate`, a tree like the parameters.
         is_linear: Whether the rule reads only the `totals`. A round then never holds all its
             updates at once.
+        without_each_fn: `Updates -> [slots, ...]`, the aggregate without each client, for the
+            history's shares. By default the rule is applied once for each slot.
+        fewest: The fewest clients that a cohort must have.
 
     Examples:
-        >>> updates, weights = jnp.array([[1.0], [2.0], [9.0]]), jnp.ones(3)
         >>> smallest = Aggregator(lambda cohort: cohort.stacked.min(0))
-        >>> smallest.aggregate_fn(Updates(sum_updates(updates, {}, weights), weights, updates))
-        Array([1.], dtype=float32)
+        >>> smallest.combine(jnp.array([[1.0], [2.0], [9.0]])).tolist()
+        [1.0]
     """
 
     aggregate_fn: Callable[[Updates], PyTree]
     is_linear: bool = False
+    without_each_fn: Callable[[Updates], PyTree] | None = None
+    fewest: int = 1
+
+    def combine(self, updates: PyTree, weights: Any = None) -> PyTree:
+        """Applies the rule outside a round.
+
+        Args:
+            updates: `[clients, ...]` leaves.
+            weights: `[clients]`; equal by default.
+        """
+        count = len(jax.tree.leaves(updates)[0])
+        weights = jnp.ones(count) if weights is None else jnp.asarray(weights, jnp.float32)
+        totals = sum_updates(updates, {}, weights)
+        return self.aggregate_fn(Updates(totals, weights, updates, num_drawn=count))
 
 
 def _mean(cohort: Updates) -> PyTree:
@@ -88,13 +111,58 @@ def as_aggregator(rule: Aggregator | Callable[[PyTree, Any], PyTree] | None) -> 
         return rule or MEAN
     if not callable(rule):
         raise ValueError(f"aggregator is {rule!r}; give an Aggregator or a function.")
+    return Aggregator(lambda cohort: rule(cohort.delivered, cohort.weights))
 
-    def aggregate_fn(cohort: Updates) -> PyTree:
-        is_used = cohort.weights > 0
-        stacked = jax.tree.map(lambda leaf: jnp.where(is_used, leaf.T, 0).T, cohort.stacked)
-        return rule(stacked, cohort.weights)
 
-    return Aggregator(aggregate_fn)
+def require_enough(rule: Any, cohort_size: int) -> None:
+    """Refuses cohorts that are too small for an aggregator to withstand its assumed attackers.
+
+    Args:
+        rule: The `aggregator` keyword of `fed_avg`.
+        cohort_size: The clients in a round.
+    """
+    fewest = as_aggregator(rule).fewest
+    if cohort_size < fewest:
+        raise InputError(
+            f"This `aggregator` needs {fewest} clients in a round, and there would be "
+            f"{cohort_size}. Lower `assumed_attackers`, or use more clients.",
+            ["aggregator", "assumed_attackers"],
+        )
+
+
+def as_mean(rule: Aggregator, cohort: Updates, combined: PyTree) -> tuple[Totals, PyTree]:
+    """Restates another rule's round as a weighted mean, which is what a history stores.
+
+    Args:
+        rule: The aggregator.
+        cohort: What it was given.
+        combined: What it gave.
+
+    Returns:
+        Totals whose mean is `combined`, and each client's effective update. Subtracting a client's
+        effective update from those totals leaves the rule's aggregate without that client.
+    """
+    cohort = cohort._replace(stacked=jax.tree.map(jnp.asarray, cohort.stacked))
+    weights, weight = jnp.asarray(cohort.weights), cohort.totals.weight
+
+    def without(slot: jax.Array) -> PyTree:
+        others = weights.at[slot].set(0)
+        totals = sum_updates(cohort.stacked, {}, others)
+        return rule.aggregate_fn(Updates(totals, others, cohort.stacked, (), cohort.num_drawn - 1))
+
+    def effective(mean: jax.Array, others: jax.Array) -> jax.Array:
+        ratios = trees.along_first((weight - weights) / jnp.where(weights > 0, weights, 1), others)
+        return mean[None] + jnp.where(ratios > 0, ratios * (mean[None] - others), 0)
+
+    if cohort.stacked is None:
+        each = None
+    elif rule.without_each_fn:
+        each = rule.without_each_fn(cohort)
+    else:
+        each = jax.lax.map(without, jnp.arange(len(weights)))
+    combined = jax.tree.map(lambda x: jnp.where(weight > 0, x, 0), trees.widen(combined))
+    totals = cohort.totals._replace(updates=jax.tree.map(lambda x: weight * x, combined))
+    return totals, None if each is None else jax.tree.map(effective, combined, trees.widen(each))
 
 
 def zero_totals(params: PyTree, tables: Sequence[Table]) -> Totals:
@@ -116,7 +184,7 @@ def weighted_sum(stacked: jax.Array, weights: jax.Array) -> jax.Array:
         stacked: `[clients, ...]` terms.
         weights: `[clients]`, or `[clients, rows]` for a table.
     """
-    spread = weights.reshape(weights.shape + (1,) * (stacked.ndim - weights.ndim))
+    spread = trees.along_first(weights, stacked)
     return jnp.where(spread > 0, spread.astype(stacked.dtype) * stacked, 0).sum(0)
 
 
@@ -136,23 +204,24 @@ def sum_updates(updates: PyTree, touched: dict[str, jax.Array], weights: jax.Arr
 
 
 def subtract(totals: Totals, share: Totals) -> Totals:
-    """Takes some clients out of a cohort's sums. Where no client remains, the sum is exactly 0.
+    """Takes some clients out of a cohort's sums, on the host. Where none remains, a sum is 0.
 
     Args:
         totals: The sums over a cohort.
         share: The sums over the clients to take out.
     """
-    rest = jax.tree.map(jnp.subtract, totals, share)
+    rest = jax.tree.map(np.subtract, totals, share)
 
-    def clear(path: str, total: jax.Array) -> jax.Array:
-        return jnp.where(weight_of(rest, path, total) > 0, total, 0)
+    def clear(path: str, total: jax.Array) -> np.ndarray:
+        return np.where(weight_of(rest, path, total) > 0, total, 0)
 
     return rest._replace(updates=trees.map_named(clear, rest.updates))
 
 
-@functools.partial(jax.jit, static_argnames="tables")
-def aggregate(totals: Totals, tables: tuple[Table, ...]) -> PyTree:
+def mean_of(totals: Totals, tables: tuple[Table, ...]) -> PyTree:
     """The mean update, taken row by row in tables. It is zero for an empty cohort.
+
+    Sums on the host give a mean on the host.
 
     Args:
         totals: The sums over a cohort.
@@ -163,9 +232,14 @@ def aggregate(totals: Totals, tables: tuple[Table, ...]) -> PyTree:
     def mean(path: str, total: jax.Array) -> jax.Array:
         gain, prior = rules.get(path, (1.0, 0.0))
         weight = weight_of(totals, path, total)
-        return gain * total / jnp.where(weight > 0, weight + prior, 1).astype(total.dtype)
+        xp = total.__array_namespace__()
+        return gain * total / xp.where(weight > 0, weight + prior, 1).astype(total.dtype)
 
     return trees.map_named(mean, totals.updates)
+
+
+aggregate = jax.jit(mean_of, static_argnames="tables")
+"""`mean_of`, compiled."""
 
 
 def weight_of(totals: Totals, path: str, leaf: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """What trains a cohort: the interface of a backend, and the backend that calls your function."""
 
 import abc
+import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -11,12 +12,12 @@ import optax
 from fedjax_unlearn._internal import trees
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.trees import PyTree
-from fedjax_unlearn.federated import aggregation, records, schedule
+from fedjax_unlearn.federated import aggregation, schedule
 from fedjax_unlearn.federated.clients import Clients, lay_out
 from fedjax_unlearn.federated.cohort import Slots
 from fedjax_unlearn.federated.model import Model
 from fedjax_unlearn.federated.records import RoundRecord
-from fedjax_unlearn.federated.round import Recipe, RoundInfo, server_step
+from fedjax_unlearn.federated.round import Recipe, RoundInfo, restated, server_step
 from fedjax_unlearn.federated.selector import Selector
 from fedjax_unlearn.federated.state import ServerState
 from fedjax_unlearn.federated.timeline import Timeline
@@ -111,15 +112,15 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def train_cohort(
         self, model: Model, recipe: Recipe, state: ServerState, cohort: np.ndarray, **options: Any
-    ) -> RoundRecord:
-        """Runs the clients' half of a round.
+    ) -> list[RoundInfo]:
+        """Runs the clients' half of a round, in one or more parts that may still be on a device.
 
         Args:
             model: The model.
             recipe: How the federation trains.
             state: The state to start from.
             cohort: The indices of the clients that train.
-            **options: `keep`, `work`, `updates` and `starts`, as for `Federation.train_cohort`; and
+            **options: `keep`, `work`, `updates` and `starts`, as for `Federation.start_cohort`; and
                 `sizes`, each client's number of examples in that round.
         """
 
@@ -151,6 +152,15 @@ class Backend(abc.ABC):
         places = np.arange(sizes.sum()) - np.repeat(self.clients.offsets, sizes)
         return self.where(places < np.repeat(present, sizes)) if present.any() else None
 
+    def place(self, recipe: Recipe, tree: PyTree) -> PyTree:
+        """Puts arrays where the results of `train_cohort` are, for a removal to compute there.
+
+        Args:
+            recipe: How the federation trains.
+            tree: A pytree of arrays.
+        """
+        return jax.device_put(tree)
+
     def refitted(self) -> "Backend":
         """The backend whose encoder is fitted again, to these clients' data alone."""
         return self
@@ -177,7 +187,7 @@ class Remote(Backend):
 
     Pass it to `Federation` in place of the examples. The federation samples the cohorts, aggregates
     and keeps the history. A leaver is never asked to compute. So `retrain` always works, and
-    `secant`, `drop` and `finetune` work if the history has shares or is `full`.
+    `secant`, `fedrecovery`, `drop` and `finetune` work if the history has shares or is `full`.
 
     Args:
         train_fn: `(params, ids, round) -> (updates, weights)`, one ordinary round on these clients.
@@ -215,25 +225,38 @@ class Remote(Backend):
         masks = dict(zip(self.ids, np.split(chosen, np.cumsum(self._clients.sizes)), strict=False))
         if any(own.any() != own.all() for own in masks.values()):
             raise InputError("A client that trains elsewhere joins and leaves whole.")
-        return Remote(self._train_fn, {c: self._sizes[c] for c in self.ids if masks[c].any()})
+        other = copy.copy(self)
+        Remote.__init__(
+            other, self._train_fn, {c: self._sizes[c] for c in self.ids if masks[c].any()}
+        )
+        return other
+
+    def cohort(self, recipe: Recipe, state: ServerState) -> np.ndarray:
+        """The indices of the clients that a round asks. A subclass may sample in its own way.
+
+        Args:
+            recipe: How the federation trains.
+            state: The state that the round starts from.
+        """
+        return schedule.cohort_of(self._clients, state.seed, state.round, recipe.clients_per_round)
 
     def train_cohort(
         self, model: Model, recipe: Recipe, state: ServerState, cohort: np.ndarray, **options: Any
-    ) -> RoundRecord:
-        info = self._ask(recipe, state, cohort, keep_updates=options["updates"])
-        return records.record_round(state, info, self._clients)
+    ) -> list[RoundInfo]:
+        return [self._ask(recipe, state, cohort, keep_updates=options["updates"])]
 
     def rounds(
         self, model: Model, recipe: Recipe, state: ServerState, guard_state: Any, until: int
     ) -> Iterator[Report]:
-        if recipe.clip_norm or recipe.update_transform or model.tables or model.init_stats_fn:
+        on_clients = recipe.clip_norm, recipe.update_transform, recipe.scaffold
+        if any(on_clients) or model.tables or model.init_stats_fn:
             raise InputError(
-                "Clients that train elsewhere take no clipping, noise, update transform, embedding "
-                "tables or running statistics."
+                "Clients that train elsewhere take no clipping, noise, update transform, SCAFFOLD, "
+                "embedding tables or running statistics."
             )
         aggregator = aggregation.as_aggregator(recipe.aggregator)
         for round in range(int(state.round), until):
-            cohort = schedule.cohort_of(self._clients, state.seed, round, recipe.clients_per_round)
+            cohort = self.cohort(recipe, state)
             info = self._ask(recipe, state, cohort, recipe.keep_updates or not aggregator.is_linear)
             if info.totals.weight > 0:
                 chained = state.opt_state, guard_state
@@ -241,13 +264,16 @@ class Remote(Backend):
                     info.totals, info.slots.weights, info.slots.updates, num_drawn=len(cohort)
                 )
                 aggregate = aggregator.aggregate_fn(updates)
+                if aggregator is not aggregation.MEAN:
+                    totals, slots = restated(aggregator, updates, aggregate, info.slots)
+                    info = jax.device_get(info._replace(totals=totals, slots=slots))
                 params, (opt_state, _) = server_step(
                     recipe.server_optimizer, state.params, chained, aggregate
                 )
                 state = state._replace(params=params, opt_state=opt_state)
             state = jax.device_get(state._replace(round=np.int32(round + 1)))
             if not recipe.keep_updates:
-                info = info._replace(slots=info.slots._replace(updates=None, touched=None))
+                info = info._replace(slots=info.slots.without_updates())
             yield state, info, trees.is_finite(state)
 
     def _ask(

@@ -31,6 +31,8 @@ class Slots(NamedTuple):
         touched: The rows of each table that the client trained, if updates are kept.
         num_kept: How many examples the client trained on, if that may be fewer than it has.
         judged: What a selector's `judge_fn` gave for the client's trained model.
+        effective: Under another rule than the mean, what a history keeps in place of the update.
+        gradients: Under SCAFFOLD, the mean of the client's gradients.
     """
 
     weights: jax.Array
@@ -40,6 +42,12 @@ class Slots(NamedTuple):
     touched: dict[str, jax.Array] | None = None
     num_kept: jax.Array | None = None
     judged: PyTree = None
+    effective: PyTree = None
+    gradients: PyTree = None
+
+    def without_updates(self) -> "Slots":
+        """The slots without what takes a model's size for each client."""
+        return self._replace(updates=None, touched=None, effective=None)
 
 
 class CohortResult(NamedTuple):
@@ -120,7 +128,8 @@ class CohortTrainer:
 
         def add_chunk(index: jax.Array, so_far: CohortResult) -> CohortResult:
             at = slots[index]
-            own = sent._replace(starts=trees.nth(sent.starts, at))
+            starts, corrections = trees.nth((sent.starts, sent.corrections), at)
+            own = sent._replace(starts=starts, corrections=corrections)
             new = self._train_chunk(own, clients, jnp.where(at == NOBODY, NOBODY, cohort[at]))
             at = jnp.where(at == NOBODY, len(cohort), at)
             return CohortResult(
@@ -143,7 +152,7 @@ class CohortTrainer:
         sizes = result.num_kept if self.weighting == "examples" else 1
         weights = jnp.where(finite & (result.num_kept > 0), sizes, 0).astype(jnp.float32)
 
-        slots = Slots(weights, norms, result.loss)
+        slots = Slots(weights, norms, result.loss, gradients=result.gradients)
         if clients.keep is not None:
             slots = slots._replace(num_kept=result.num_kept)
         judge_fn = self.judge_fn
@@ -191,6 +200,8 @@ class CohortTrainer:
         slot = Slots(totals.weight, totals.weight, totals.weight)
         if clients.keep is not None:
             slot = slot._replace(num_kept=clients.sizes[0])
+        if sent.corrections is not None:
+            slot = slot._replace(gradients=totals.updates)
         if self.judge_fn is not None:
             slot = slot._replace(judged=jax.eval_shape(self.judge_fn, sent))
         if self.keep_updates:

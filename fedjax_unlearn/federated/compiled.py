@@ -14,22 +14,21 @@ from jax.sharding import Mesh
 from fedjax_unlearn._internal import trees
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.trees import PyTree
-from fedjax_unlearn.federated import placement, privacy, programs, records, stepping
+from fedjax_unlearn.federated import placement, privacy, programs, stepping
 from fedjax_unlearn.federated import selector as selectors
 from fedjax_unlearn.federated.backend import Backend, Report
 from fedjax_unlearn.federated.clients import Clients, lay_out, padded_size
 from fedjax_unlearn.federated.feed import Feed, Shipment
 from fedjax_unlearn.federated.model import Model, check_batches
-from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.federated.round import FED_AVG, Recipe, RoundInfo
-from fedjax_unlearn.federated.schedule import NOBODY
+from fedjax_unlearn.federated.schedule import NOBODY, in_slots
 from fedjax_unlearn.federated.selector import Selector
 from fedjax_unlearn.federated.state import ServerState
 
 # Outside a whole round, so many clients' updates are on the devices at once.
 _SLOTS = 8
 # Up to this many numbers in a cohort's updates, fetching them beats compiling a second program.
-_FEW_NUMBERS = 2**23
+_FEW_NUMBERS = 2**21
 _SLOTS_SCORED = 1024
 # Beside its gradient's own memory, a client has its parameters, its update and two moments, and
 # each step makes new ones.
@@ -119,9 +118,9 @@ class Compiled(Backend):
         keep: np.ndarray | None,
         work: float | None,
         updates: bool,
-        starts: Sequence[PyTree] | None,
-    ) -> RoundRecord:
-        """Trains a few cohort slots in each compiled call.
+        starts: PyTree,
+    ) -> list[RoundInfo]:
+        """Trains a few cohort slots in each compiled call, and waits for none of them.
 
         Args:
             model: The model.
@@ -131,30 +130,31 @@ class Compiled(Backend):
             sizes: `[clients]`. Each client trains on only so many of its first examples.
             keep: `[rows]`, the examples that may be trained on.
             work: The share of their usual steps that the clients take.
-            updates: Whether the record holds each client's update.
-            starts: Each client's own parameters to start from.
+            updates: Whether the result holds each client's update.
+            starts: `[len(cohort), ...]`, each client's own parameters to start from.
         """
         feed = self._feed(recipe)
         recipe = self._sized(model, recipe)
         programs.make_room()
-        start = jax.device_get(state._replace(opt_state=(), selectors=None))
-        start = start._replace(round=np.int32(start.round))
+        start = state._replace(opt_state=(), selectors=None, round=np.int32(state.round))
+        start = start._replace(params=self.place(recipe, start.params))
+        width = max(_SLOTS, feed.mesh.size, padded_size(len(cohort)))
         few = len(cohort) * optax.tree.size(start.params) <= _FEW_NUMBERS
         keeps_each = updates or few or starts is not None
-        width = max(_SLOTS, feed.mesh.size) if keeps_each else max(32, padded_size(len(cohort)))
+        if not few:
+            width = max(_SLOTS, feed.mesh.size) if keeps_each else max(32, width)
         recipe = recipe._replace(server_optimizer=FED_AVG, keep_updates=keeps_each, aggregator=None)
         if recipe.chunk_size:  # An empty slot of a chunk takes as long as a client.
             recipe = recipe._replace(chunk_size=min(recipe.chunk_size, padded_size(len(cohort))))
-        parts, present = [], feed.clients._replace(sizes=sizes)
+        settle_fn = jax.block_until_ready if placement.is_lockstep(feed.mesh) else id
+        parts = []
         for first in range(0, max(len(cohort), 1), width):
             slots, shipment = _send(recipe, feed, start, cohort[first : first + width], width)
             clients = shipment.clients._replace(keep=None if keep is None else keep[shipment.rows])
             if sizes is not feed.clients.sizes:
                 clients = clients._replace(sizes=np.where(slots == NOBODY, 0, sizes[slots]))
-            stacked = None
-            if keeps_each:
-                own = [*(starts or ())[first : first + width], *[start.params] * width][:width]
-                stacked = jax.tree.map(lambda p, *x: np.stack(x, dtype=p.dtype), start.params, *own)
+            stacked = _stacked(start.params, starts, np.int32(first), width) if keeps_each else None
+            settle_fn((start.params, stacked))
             totals, _, done = _train_cohort(
                 recipe,
                 model,
@@ -164,10 +164,12 @@ class Compiled(Backend):
                 None if work is None else np.float32(work),
                 stacked,
             )
-            done = done if updates else done._replace(updates=None, touched=None)
-            info = RoundInfo(slots, done, totals, keep)  # type: ignore[arg-type]
-            parts.append(records.record_round(start, info, present))
-        return records.join(parts)
+            settle_fn(totals)
+            parts.append(RoundInfo(slots, done if updates else done.without_updates(), totals))
+        return parts
+
+    def place(self, recipe: Recipe, tree: PyTree) -> PyTree:
+        return placement.replicate(tree, self._feed(recipe).mesh)
 
     def scores(self, model: Model, recipe: Recipe, state: ServerState) -> np.ndarray:
         """`[examples]`, the probability that each example is trained on in its client's next round.
@@ -212,12 +214,12 @@ class Compiled(Backend):
     def _with_selectors(
         self, model: Model, recipe: Recipe, state: ServerState
     ) -> tuple[Recipe, ServerState]:
-        """The recipe with the selector, and the state with one of its states for each client."""
+        """The recipe with the selector, and the state with each client's own state in order."""
         recipe = self._sized(model, recipe)
-        if self.selector is None:
+        if self.selector is not None:  # Its data is an argument of the compiled program.
+            recipe = recipe._replace(selector=self.selector._replace(data=None))
+        elif not recipe.scaffold:
             return recipe, state
-        # The selector's data is an argument of the compiled program.
-        recipe = recipe._replace(selector=self.selector._replace(data=None))
         layout = self.clients._replace(inputs=self.clients.read(np.zeros(1, int))[0])
         fresh = init(recipe, model, np.uint32(state.seed), layout).selectors
         return recipe, state._replace(selectors=selectors.stack(state.selectors, fresh, layout))
@@ -239,9 +241,18 @@ def _send(
     recipe: Recipe, feed: Feed, state: ServerState, cohort: np.ndarray, size: int
 ) -> tuple[Any, Shipment]:
     """Puts a cohort's examples on the devices, in so many slots."""
-    slots = trees.grow(np.array(cohort, np.int32) + 1, [size]) - 1
+    slots = in_slots(cohort, size)
     width = placement.chunk_width(recipe.chunk_size, state.params, size, feed.mesh)
     return slots, feed.send(slots, feed.deal(slots, width), coarse=True)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _stacked(params: PyTree, starts: PyTree, first: jax.Array, width: int) -> PyTree:
+    """The `[width, ...]` parameters that some slots start from."""
+    if starts is None:
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, (width, *x.shape)), params)
+    own = jax.tree.map(lambda x: x.at[first + jnp.arange(width)].get(mode="clip"), starts)
+    return trees.cast_like(own, params)
 
 
 @functools.partial(jax.jit, static_argnums=0)

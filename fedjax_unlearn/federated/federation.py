@@ -15,14 +15,16 @@ from fedjax_unlearn._internal import trees
 from fedjax_unlearn._internal.accounting import UNBOUNDED, Spending
 from fedjax_unlearn._internal.errors import InputError, name_some, require_among
 from fedjax_unlearn._internal.trees import PyTree
-from fedjax_unlearn.federated import compiled, records, schedule
+from fedjax_unlearn.federated import aggregation, compiled, records, schedule
 from fedjax_unlearn.federated.backend import Backend, GuardSchedule
 from fedjax_unlearn.federated.clients import Clients, pack_clients
 from fedjax_unlearn.federated.history import Draft, History
 from fedjax_unlearn.federated.model import Model, check_labels
+from fedjax_unlearn.federated.pending import Pending
 from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.federated.round import FED_AVG, Recipe, RoundInfo, default_weighting
 from fedjax_unlearn.federated.selector import Selector
+from fedjax_unlearn.federated.shares import shares_in
 from fedjax_unlearn.federated.state import Lineage, ServerState, checksum
 from fedjax_unlearn.federated.timeline import Timeline
 
@@ -113,6 +115,8 @@ class Federation:
         if isinstance(examples, Backend) and not examples.holds_examples:
             # Such clients bring their own local training, so these two are never used.
             keywords = {"client_optimizer": UNGUARDED, "batch_size": 1} | keywords
+        if keywords.get("aggregator") is aggregation.MEAN:
+            del keywords["aggregator"]
         keywords["server_optimizer"] = keywords.get("server_optimizer") or FED_AVG
         if keywords.get("weighting") is None:
             keywords["weighting"] = default_weighting(keywords.get("noise_multiplier", 0))
@@ -225,6 +229,7 @@ class Federation:
             if stage is None:
                 state = state._replace(round=np.int32(stop))
                 continue
+            aggregation.require_enough(self.recipe.aggregator, _cohort_size(stage))
             state = jax.device_get(with_all_rows(stage, state))
             guard = self.guards and self.guards.during(int(state.round))
             server = _chain(self.recipe.server_optimizer, guard.tx if guard else UNGUARDED)
@@ -243,7 +248,9 @@ class Federation:
                 if into and kind != "none":
                     record = _record(step, changes)
                     if into.shares is not None:
-                        into.shares = into.shares.extended(record, segments)
+                        into.shares = into.shares.extended(
+                            record.round, shares_in(record), segments
+                        )
                     into.put(record if kind == "full" else record._replace(updates=None))
                 yield step
 
@@ -252,11 +259,8 @@ class Federation:
         state: ServerState,
         cohort: np.ndarray,
         *,
-        keep: np.ndarray | None = None,
-        work: float | None = None,
-        loss_fn: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
-        updates: bool = True,
         starts: Sequence[PyTree] | None = None,
+        **options: Any,
     ) -> RoundRecord:
         """Runs the clients' half of a round, and reads only those clients' examples.
 
@@ -265,26 +269,54 @@ class Federation:
         Args:
             state: The model to start from. Its `seed` and `round` key the batches.
             cohort: The indices of the clients that train, in the order of the record.
+            starts: Each client's own parameters to start from. A client may then appear twice.
+            **options: `keep`, `work`, `loss_fn` and `updates`, as for `start_cohort`.
+        """
+        stacked = starts and jax.tree.map(lambda *own: np.stack(own), *starts)
+        pending = self.start_cohort(jax.device_get(state), cohort, starts=stacked, **options)
+        return pending.record_fn(pending.parts)
+
+    def start_cohort(
+        self,
+        state: ServerState,
+        cohort: np.ndarray,
+        *,
+        keep: np.ndarray | None = None,
+        work: float | None = None,
+        loss_fn: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
+        updates: bool = True,
+        starts: PyTree = None,
+        aggregated: bool = False,
+    ) -> Pending:
+        """`train_cohort`, without waiting for the devices.
+
+        Args:
+            state: The model to start from. Its `seed` and `round` key the batches.
+            cohort: The indices of the clients that train, in the order of the record.
             keep: `[rows]`, the examples that the clients may train on.
             work: The share of their usual steps that the clients take.
             loss_fn: Replaces the model's loss. Each new function object compiles the round again.
             updates: Whether the record holds each client's update beside the totals.
-            starts: Each client's own parameters to start from. A client may then appear twice.
+            starts: `[len(cohort), ...]`, each client's own parameters to start from.
+            aggregated: Whether the totals are those of the federation's aggregator, and not sums.
         """
         is_ordinary = all(option is None for option in (keep, work, loss_fn, starts))
         if not (is_ordinary or self.backend.holds_examples):
             raise InputError("A client that trains elsewhere runs only ordinary rounds.")
-        return self.backend.train_cohort(
+        rule = self.recipe.aggregator if aggregated else None
+        sizes = self.timeline.sizes_at(int(state.round), self.clients.sizes)
+        parts = self.backend.train_cohort(
             self.model if loss_fn is None else self.model._replace(loss_fn=loss_fn),
             self.recipe,
             state,
             cohort,
-            sizes=self.timeline.sizes_at(int(state.round), self.clients.sizes),
+            sizes=sizes,
             keep=keep,
             work=work,
-            updates=updates,
+            updates=updates or rule is not None,
             starts=starts,
         )
+        return Pending.of(parts, state, self.clients._replace(sizes=sizes), keep, rule)
 
     def cohorts(self, seed: Any, rounds: Iterable[int]) -> Iterator[np.ndarray]:
         """Yields the indices of the clients that each round samples.
@@ -415,7 +447,7 @@ def segments_of_shares(federation: Federation, state: ServerState, draft: Draft)
     """
     obstacles = {
         "private training": federation.recipe.noise_multiplier,
-        "another aggregator than the mean": federation.recipe.aggregator is not None,
+        "SCAFFOLD": federation.recipe.scaffold,
         "embedding tables": federation.model.tables,
     }
     obstacle = next((text for text, applies in obstacles.items() if applies), None)
@@ -437,6 +469,11 @@ def _stages(
             joined = Timeline(dict.fromkeys(backend.ids, start))
             yield federation.replace(backend=backend, timeline=joined), stop
         start = stop
+
+
+def _cohort_size(federation: Federation) -> int:
+    count = np.count_nonzero(federation.clients.sizes)
+    return int(min(count, federation.recipe.clients_per_round or count))
 
 
 def _record(step: Step, changes: Collection[int]) -> RoundRecord:

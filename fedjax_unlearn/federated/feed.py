@@ -76,7 +76,7 @@ class Feed:
             width: Clients in a chunk.
         """
         sizes = np.where(cohort == NOBODY, 0, self.clients.sizes[cohort])
-        return np.asarray(_deal(sizes, width, self.mesh.size))
+        return placement.deal(sizes, width, self.mesh.size)
 
     def send(self, cohort: np.ndarray, slots: np.ndarray, coarse: bool = False) -> Shipment:
         """Sends a cohort to the devices. A host reads only the rows of its own devices.
@@ -123,9 +123,6 @@ class Feed:
         shipment = Shipment(cohort, clients, rows)
         self._last = None if coarse else shipment
         return shipment
-
-
-_deal = jax.jit(placement.deal, static_argnums=(1, 2))
 
 
 def _row_bytes(clients: Clients) -> int:

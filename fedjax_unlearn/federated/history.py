@@ -6,7 +6,7 @@ memory. A stored run has a subclass that streams from disk.
 """
 
 import dataclasses
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
@@ -95,6 +95,11 @@ class History:
             rounds: The numbers of the rounds to read. Rounds that are not stored are skipped.
         """
         return (record for record in self._parts if record.round in rounds)
+
+    @property
+    def exact_starts(self) -> Sequence[int]:
+        """The rounds, up to and with `stop`, whose starting model is stored and not interpolated."""
+        return range(self.start, self.stop + 1)
 
     @property
     def repeats(self) -> bool:
@@ -240,9 +245,11 @@ class Draft(Generic[_History]):
         """
         base, parts = self._base, self._flush()
         requests = (*base.requests, *requests)
-        return dataclasses.replace(
-            base, stop=stop, requests=requests, _parts=parts, shares=self.shares
-        )
+        shares = self.shares and self._kept(self.shares)
+        return dataclasses.replace(base, stop=stop, requests=requests, _parts=parts, shares=shares)
+
+    def _kept(self, shares: Shares) -> Shares:
+        return shares.computed()
 
     def _flush(self) -> tuple[Any, ...]:
         records = {record.round: record for record in self._base} | self._records
@@ -255,4 +262,4 @@ def size_of(tree: Any) -> int:
     Args:
         tree: Any pytree.
     """
-    return sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(tree))
+    return sum(getattr(leaf, "nbytes", 8) for leaf in jax.tree.leaves(tree))

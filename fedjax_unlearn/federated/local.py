@@ -28,6 +28,7 @@ class Broadcast(NamedTuple):
         work: The share of their usual steps that the clients take, or `None` for all.
         data: Replaces `Selector.data`. Only a selector's server-side functions read it.
         starts: `[slots, ...]` parameters, if each client starts from its own.
+        corrections: Under SCAFFOLD, the `[slots, ...]` terms that clients add to each gradient.
     """
 
     params: PyTree
@@ -38,6 +39,7 @@ class Broadcast(NamedTuple):
     work: jax.Array | None = None
     data: PyTree = None
     starts: PyTree = None
+    corrections: PyTree = None
 
     def moved_by(self, update: PyTree) -> PyTree:
         """The parameters that a client ended its training with.
@@ -61,6 +63,7 @@ class LocalResult(NamedTuple):
         num_kept: How many of its examples the client was to train on.
         copy: The update again, computed apart, for a round that reports it. One more reader of
             `update` would change how XLA fuses the cohort's sum, and with that its last bits.
+        gradients: If there were corrections, the mean of the client's gradients before them.
     """
 
     update: PyTree
@@ -69,6 +72,7 @@ class LocalResult(NamedTuple):
     loss: jax.Array
     num_kept: jax.Array
     copy: PyTree
+    gradients: PyTree
 
 
 class _Carry(NamedTuple):
@@ -77,6 +81,7 @@ class _Carry(NamedTuple):
     opt_state: list[jax.Array]
     touched: dict[str, jax.Array]
     loss_sum: jax.Array
+    grads_sum: PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,9 +122,9 @@ class LocalTrainer:
         touched = {
             table.path: jnp.zeros(shapes[table.path][0], bool) for table in self.model.tables
         }
-        start = _Carry(
-            sent.params, sent.stats, optimizers.without_bases(opt_state), touched, jnp.float32(0)
-        )
+        opt_leaves = optimizers.without_bases(opt_state)
+        no_grads = optax.tree.zeros_like(trees.nth(sent.corrections, 0))
+        start = _Carry(sent.params, sent.stats, opt_leaves, touched, jnp.float32(0), no_grads)
 
         def client_step(index: jax.Array, carry: _Carry, slot: jax.Array | int) -> _Carry:
             positions, mask = schedule.batch_positions(
@@ -134,7 +139,8 @@ class LocalTrainer:
                 active = mask.any() if active is None else mask.any() & active
                 # A masked row's gradient is zero only if it is finite, so it is not even read.
                 rows = jnp.where(mask, rows, rows[jnp.argmax(mask)])
-            return self._step(sent, opt_state, carry, clients.take(rows), mask, key, active)
+            own = sent._replace(corrections=trees.nth(sent.corrections, slot))
+            return self._step(own, opt_state, carry, clients.take(rows), mask, key, active)
 
         def chunk_step(index: jax.Array, carry: _Carry) -> _Carry:
             return jax.vmap(functools.partial(client_step, index))(carry, jnp.arange(len(chunk)))
@@ -155,7 +161,10 @@ class LocalTrainer:
             lambda new, old: new.reshape(len(chunk), *old.shape) - old[None], *apart
         )
         num_seen = jnp.maximum(self.local_epochs * num_kept, 1).astype(jnp.float32)
-        return LocalResult(update, end.stats, end.touched, end.loss_sum / num_seen, num_kept, copy)
+        steps = jnp.maximum(num_steps, 1).astype(jnp.float32)
+        grads = jax.tree.map(lambda total: total / trees.along_first(steps, total), end.grads_sum)
+        loss = end.loss_sum / num_seen
+        return LocalResult(update, end.stats, end.touched, loss, num_kept, copy, grads)
 
     def _step(
         self,
@@ -180,6 +189,13 @@ class LocalTrainer:
             return total / jnp.maximum(mask.sum(), 1).astype(jnp.float32), (stats, total)
 
         grads, (stats, loss_sum) = jax.grad(batch_loss, has_aux=True)(small_params)
+        grads_sum = None
+        if sent.corrections is not None:
+            wide = trees.widen(grads)
+            grads_sum = optax.tree.add(carry.grads_sum, wide)
+            if active is not None:
+                grads_sum = trees.select(active, grads_sum, carry.grads_sum)
+            grads = trees.cast_like(optax.tree.add(wide, sent.corrections), grads)
 
         dense = self._dense(carry.params)
         opt_state = optimizers.with_bases(fresh_opt_state, carry.opt_state, sent.bases)
@@ -207,7 +223,7 @@ class LocalTrainer:
             at = jnp.where(mask[:, None], at, len(seen))
             touched[table.path] = seen.at[at].set(True, mode="drop")
         params = trees.replace(dense, tables)
-        return _Carry(params, stats, opt_leaves, touched, carry.loss_sum + loss_sum)
+        return _Carry(params, stats, opt_leaves, touched, carry.loss_sum + loss_sum, grads_sum)
 
     def _dense(self, tree: PyTree) -> PyTree:
         """The leaves that the client optimizer trains, with `None` in place of the others."""

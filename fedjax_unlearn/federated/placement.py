@@ -43,6 +43,18 @@ def is_cpu(mesh: Mesh) -> bool:
     return mesh.local_devices[0].platform == "cpu"
 
 
+def is_lockstep(mesh: Mesh) -> bool:
+    """Whether a sum over these devices must run alone.
+
+    A CPU's devices share a few threads. With other programs in flight, one device can wait in the
+    sum for another that gets no thread, until XLA aborts the process.
+
+    Args:
+        mesh: The devices that share a cohort.
+    """
+    return mesh.size > 1 and mesh.local_devices[0].platform == "cpu"
+
+
 def agreed(tree: PyTree, mesh: Mesh) -> PyTree:
     """The first process's copy of a tree, since hosts' own results may differ in the last bits.
 
@@ -75,10 +87,14 @@ def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
     sharding = NamedSharding(mesh, PartitionSpec())
     if not mesh.is_multi_process:
         return jax.device_put(tree, sharding)
+
     # `device_put` would send every host's copy to all the others, to compare them.
-    return jax.tree.map(
-        lambda x: jax.make_array_from_process_local_data(sharding, np.asarray(x)), tree
-    )
+    def place(leaf: Any) -> jax.Array:
+        if isinstance(leaf, jax.Array) and leaf.sharding.is_equivalent_to(sharding, leaf.ndim):
+            return leaf
+        return jax.make_array_from_process_local_data(sharding, np.asarray(leaf))
+
+    return jax.tree.map(place, tree)
 
 
 def sum_over_devices(fn: Callable[..., PyTree], mesh: Mesh, slots: jax.Array, *args: Any) -> PyTree:
@@ -151,22 +167,24 @@ def chunk_width(chunk_size: int | None, params: PyTree, num_slots: int, mesh: Me
     return max(1, min(-(-num_slots // mesh.size), memory_of(device) // 2 // client_bytes))
 
 
-def deal(sizes: jax.Array, chunk_size: int, num_devices: int) -> jax.Array:
+def deal(sizes: Any, chunk_size: int, num_devices: int) -> Any:
     """Deals the slots of a cohort into chunks, largest clients first.
 
     Neighbours in size share a chunk, so that few steps are padding, and chunks go to the devices
     back and forth, so that all finish together.
 
     Args:
-        sizes: `[slots]`, zero for an empty slot.
+        sizes: `[slots]`, zero for an empty slot. A NumPy array is dealt on the host.
         chunk_size: Clients trained side by side.
         num_devices: Devices that share the work.
 
     Returns:
         `[devices, chunks, chunk_size]` slot numbers; `NOBODY` fills each device's last chunks.
     """
-    order = jnp.argsort(-sizes, stable=True)
-    order = jnp.where(sizes[order] > 0, order, NOBODY)
-    order = jnp.pad(order, (0, -len(order) % (chunk_size * num_devices)), constant_values=NOBODY)
+    xp = sizes.__array_namespace__()
+    order = xp.argsort(-sizes, stable=True)
+    order = xp.where(sizes[order] > 0, order, NOBODY)
+    order = xp.pad(order, (0, -len(order) % (chunk_size * num_devices)), constant_values=NOBODY)
     turns = order.reshape(-1, num_devices, chunk_size)
-    return turns.at[1::2].set(turns[1::2, ::-1]).swapaxes(0, 1)
+    is_back = xp.arange(len(turns))[:, None, None] % 2 == 1
+    return xp.where(is_back, turns[:, ::-1], turns).swapaxes(0, 1)

@@ -46,6 +46,8 @@ class RoundRecord(NamedTuple):
             training the cohort again gives only about the same.
         opt_state: In some rounds, the leaves of the server optimizer's state by path. They make the
             round a checkpoint that a retraining can start from.
+        interpolated: Whether the round was not kept singly, so that `params` and `totals` lie on a
+            straight line between two rounds that were.
     """
 
     round: int
@@ -61,6 +63,7 @@ class RoundRecord(NamedTuple):
     work: float | None = None
     estimated: bool = False
     opt_state: dict[str, np.ndarray] | None = None
+    interpolated: bool | None = None
 
 
 def record_round(before: ServerState, info: RoundInfo, clients: Clients) -> RoundRecord:
@@ -78,9 +81,10 @@ def record_round(before: ServerState, info: RoundInfo, clients: Clients) -> Roun
     if slots.touched is not None:
         rows = {path: np.argwhere(touched[used]) for path, touched in slots.touched.items()}
         dense = slice(None) if len(used) == len(filled) else used  # A slice copies nothing.
+        kept = slots.updates if slots.effective is None else slots.effective
         values = {
             path: leaf[used[rows[path][:, 0]], rows[path][:, 1]] if path in rows else leaf[dense]
-            for path, leaf in trees.flatten(slots.updates).items()
+            for path, leaf in trees.flatten(kept).items()
         }
         updates = ClientUpdates(values, rows)
     return RoundRecord(

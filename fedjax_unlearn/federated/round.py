@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from fedjax_unlearn._internal import trees
 from fedjax_unlearn._internal.trees import PyTree
-from fedjax_unlearn.federated import aggregation, optimizers, placement, privacy, schedule
+from fedjax_unlearn.federated import aggregation, controls, optimizers, placement, privacy, schedule
 from fedjax_unlearn.federated.aggregation import Aggregator, Totals
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.cohort import CohortResult, CohortTrainer, Slots
@@ -33,7 +33,8 @@ class RoundInfo(NamedTuple):
     Attributes:
         cohort: `[slots]`, the index of each client that trained, or -1 for an empty slot.
         slots: For each slot, its client's weight, update norm and loss.
-        totals: The sums behind the aggregate, before the server optimizer.
+        totals: The sums behind the aggregate, before the server optimizer. Under another rule than
+            the mean, they are the aggregate times the cohort's weight.
         keep: `[rows]`, whether each example of the cohort was trained on; `None` if all were.
 
     Examples:
@@ -108,6 +109,12 @@ class Recipe(NamedTuple):
     clip_norm: float | None = None
     noise_multiplier: float = 0.0
     aggregator: Any = None
+    scaffold: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a round is the weighted mean of updates that depend on the model alone."""
+        return self.aggregator is None and not self.scaffold
 
     def algorithm(self, model: Model) -> Algorithm:
         """The round that these keywords describe.
@@ -139,6 +146,7 @@ def fed_avg(
     clip_norm: float | None = None,
     noise_multiplier: float = 0.0,
     aggregator: Aggregator | Callable[[PyTree, Any], PyTree] | None = None,
+    scaffold: bool = False,
 ) -> Algorithm:
     """Federated averaging, with any optax optimizer on the clients and on the server.
 
@@ -173,6 +181,8 @@ def fed_avg(
             `info` is from before the noise, and is not private.
         aggregator: In place of the weighted mean: an `Aggregator`, or any function of the
             `[slots, ...]` updates and their `[slots]` weights. An empty slot has a weight of 0.
+        scaffold: Whether to correct the clients' drift as SCAFFOLD does. The control variates are
+            kept in `state.selectors`, so `init` needs the clients.
 
     Examples:
         >>> from fedjax_unlearn import federated
@@ -200,6 +210,12 @@ def fed_avg(
     if not (clip_norm is None or 0 < clip_norm < math.inf) or not 0 <= noise_multiplier < math.inf:
         raise ValueError("clip_norm must be above 0, noise_multiplier 0 or more, and both finite.")
     rule = aggregation.as_aggregator(aggregator)
+    if rule.without_each_fn and model.tables:
+        raise ValueError(
+            "A robust aggregator would drop every embedding row that few clients train."
+        )
+    if scaffold:
+        controls.require_possible(model, selector, noise_multiplier)
     if noise_multiplier:
         privacy.require_accountable(model, clip_norm, weighting, selector, rule is aggregation.MEAN)
         rule = privacy.private_mean(noise_multiplier * (clip_norm or 0))
@@ -232,6 +248,8 @@ def fed_avg(
             check_labels(model, params, stats, clients)
         client_bases = optimizers.only_bases(client_state)
         state = ServerState(params, stats, server.init(params), client_bases, seed, jnp.int32(0))
+        if scaffold and clients is not None:
+            return state._replace(selectors=controls.init(params, clients))
         if subsets is None or clients is None:
             return state
         return state._replace(selectors=subsets.init(_broadcast(state), _checked(clients)))
@@ -267,9 +285,14 @@ def fed_avg(
             raise ValueError("A private round needs `secret`: two random uint32, not the seed.")
         else:
             cohort = privacy.choose_cohort(clients, secret, state.round, clients_per_round)
-        if subsets is None:
+        keep = clients.keep
+        if scaffold:
+            result, own = controls.train(
+                trainer, _broadcast(state), clients, cohort, state.selectors, data
+            )
+            state = state._replace(selectors=own)
+        elif subsets is None:
             result = train_cohort(state, clients, cohort)
-            keep = clients.keep
         else:
             result, keep, selectors = subsets.train(
                 _broadcast(state, data=data), clients, cohort, state.selectors
@@ -281,12 +304,13 @@ def fed_avg(
         key = privacy.noise_key(secret, state.round) if noise_multiplier else None
         num_drawn = (cohort != schedule.NOBODY).sum()
         tables = tuple(model.tables)
-        aggregate = rule.aggregate_fn(
-            aggregation.Updates(applied, slots.weights, slots.updates, tables, num_drawn, key)
-        )
+        given = aggregation.Updates(applied, slots.weights, slots.updates, tables, num_drawn, key)
+        aggregate = rule.aggregate_fn(given)
+        if aggregator is not None and rule is not aggregation.MEAN:
+            totals, slots = restated(rule, given, aggregate, slots)
         params, opt_state = server_step(server, state.params, state.opt_state, aggregate)
         if not keep_updates:
-            slots = slots._replace(updates=None, touched=None)
+            slots = slots.without_updates()
         stats = jax.tree.map(
             lambda total, old: (total / totals.weight).astype(old.dtype), stats_sum, state.stats
         )
@@ -295,6 +319,21 @@ def fed_avg(
         return new._replace(round=state.round + 1), RoundInfo(cohort, slots, totals, keep)
 
     return Algorithm(init, step, train_cohort, scores)
+
+
+def restated(
+    rule: Aggregator, given: aggregation.Updates, aggregate: PyTree, slots: Slots
+) -> tuple[Totals, Slots]:
+    """The totals and the slots that a history keeps of a round under another rule than the mean.
+
+    Args:
+        rule: The aggregator.
+        given: What it was given.
+        aggregate: What it gave.
+        slots: What each client did.
+    """
+    totals, effective = aggregation.as_mean(rule, given, aggregate)
+    return totals, slots._replace(effective=effective)
 
 
 def default_weighting(noise_multiplier: float) -> str:

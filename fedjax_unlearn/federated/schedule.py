@@ -59,11 +59,8 @@ def choose_cohort(
     return jnp.where(present[cohort], cohort, NOBODY)
 
 
-compiled_cohort = jax.jit(choose_cohort, static_argnums=3)
-
-
 def cohort_of(clients: Clients, seed: Any, round: int, size: int | None) -> np.ndarray:
-    """`choose_cohort` on the host, without the empty slots.
+    """`choose_cohort` in NumPy, which waits for no device, and without the empty slots.
 
     Args:
         clients: The packed clients.
@@ -71,9 +68,25 @@ def cohort_of(clients: Clients, seed: Any, round: int, size: int | None) -> np.n
         round: The round's number, from 0.
         size: The size of a cohort, or `None` for everyone.
     """
-    layout = Clients(None, None, None, clients.sizes, clients.hashes)
-    cohort = np.asarray(compiled_cohort(layout, np.uint32(seed), np.int32(round), size))
-    return cohort[cohort != NOBODY]
+    present = np.flatnonzero(clients.sizes).astype(np.int32)
+    if size is None or size >= len(clients.sizes):
+        return present
+    hashes = np.asarray(clients.hashes)[present]
+    bits = [_fold_on_host(half, seed, round, hashes[:, half]) for half in (0, 1)]
+    draws = _fold_on_host(_COHORT, *bits) >> 2
+    order = (draws.astype(np.int64) << 32) + present
+    lowest = np.partition(order, size)[:size] if size < len(order) else order
+    return np.sort(lowest).astype(np.int32)  # The low bits are the index.
+
+
+def in_slots(cohort: np.ndarray, num_slots: int) -> np.ndarray:
+    """Pads a cohort with empty slots.
+
+    Args:
+        cohort: The indices of clients.
+        num_slots: The length of the result.
+    """
+    return np.pad(np.int32(cohort), (0, num_slots - len(cohort)), constant_values=NOBODY)
 
 
 def num_batches(size: Any, batch_size: int) -> Any:
@@ -166,9 +179,18 @@ def _fold(*values: Any) -> jax.Array:
     return word
 
 
-@jax.jit  # So that its many uses are traced once.
-def _mix(word: jax.Array) -> jax.Array:
+def _fold_on_host(*values: Any) -> np.ndarray:
+    word = np.zeros(1, np.uint32)
+    for value in values:
+        word = _scrambled((word + np.uint32(0x9E3779B9)) ^ np.asarray(value).astype(np.uint32))
+    return word
+
+
+def _scrambled(word: Any) -> Any:
     """Scrambles a `uint32`, one to one (the finalizer of MurmurHash3)."""
     word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
     word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
     return word ^ (word >> 16)
+
+
+_mix = jax.jit(_scrambled)  # So that its many uses are traced once.

@@ -1,15 +1,16 @@
 """Shares: what each client added to past rounds, so that a removal needs nothing of the leaver.
 
 A client's share in a round is its update minus the round's aggregate. The rounds are cut into
-segments of equal length. A segment keeps each client's share in its last round, the mark, and the
+segments. A segment keeps each client's share in its last round, the mark, and the
 mean share over its other rounds. Neighbouring segments merge as training goes on, so shares take
 clients × segments × parameters, whatever the number of rounds.
 """
 
 import bisect
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -25,6 +26,8 @@ _SHORTEST_SEGMENT = 4
 _FEWEST_SEGMENTS, _MOST_SEGMENTS = 8, 64
 # The more clients there are, the fewer segments they get, within these two limits.
 _CLIENT_SEGMENTS, _MOST_BYTES = 640, 2**30
+# So many numbers stay in a core's cache between the steps of a sum.
+_BLOCK = 2**15
 
 
 class Share(NamedTuple):
@@ -36,6 +39,32 @@ class Share(NamedTuple):
 
 ByClient = Mapping[int, Share]
 """Shares by the hash of the client's id."""
+
+
+class Deferred(ByClient):
+    """Shares that are read or computed one client at a time, for a model too large to hold them all.
+
+    Args:
+        clients: The hashes of the clients' ids.
+        share_fn: Gives one client's share.
+    """
+
+    def __init__(self, clients: Iterable[int], share_fn: Callable[[int], Share]) -> None:
+        self._clients = dict.fromkeys(clients)
+        self._share_fn = share_fn
+
+    def __getitem__(self, client: int) -> Share:
+        self._clients[client]  # Raises `KeyError` for any other client.
+        return self._share_fn(client)
+
+    def __contains__(self, client: object) -> bool:
+        return client in self._clients
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._clients)
+
+    def __len__(self) -> int:
+        return len(self._clients)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,7 +87,7 @@ class Span:
         """The shares of the clients that trained in these rounds."""
         return self.content() if callable(self.content) else self.content
 
-    def holding(self, shares: ByClient) -> "Span":
+    def holding(self, shares: ByClient | Callable[[], ByClient]) -> "Span":
         """The same rounds with other shares.
 
         Args:
@@ -108,25 +137,20 @@ class Shares:
                 return np.asarray(shares[client].mean, np.float32)
         return 0.0
 
-    def extended(self, record: RoundRecord, num_segments: int) -> "Shares":
+    def extended(self, round: int, shares: ByClient, num_segments: int) -> "Shares":
         """Adds a round, and merges segments if there are then too many.
 
         Args:
-            record: The round after the last, with each client's update.
+            round: The round after the last.
+            shares: The shares in that round.
             num_segments: The most segments to keep.
         """
-        spans = [*self.spans, Span(record.round, record.round + 1, shares_in(record))]
-        length = _SHORTEST_SEGMENT
-        while record.round // length - spans[0].start // length >= num_segments:
-            length *= 2
-
-        def place(span: Span) -> tuple[int, bool]:
-            return span.start // length, span.start % length == length - 1
-
-        if self.spans and place(spans[-2]) != place(spans[-1]):
-            spans[-2] = spans[-2].holding(_rounded(spans[-2].shares))
-        merged = (_merged(list(group)) for _, group in itertools.groupby(spans, place))
-        return Shares(tuple(merged), self.lacking)
+        spans = [*self.spans, Span(round, round + 1, shares)]
+        place = segmentation(spans[0].start, round, num_segments)
+        if self.spans and place(spans[-2].start) != place(round) and _is_wide(spans[-2].shares):
+            spans[-2] = spans[-2].holding(rounded(spans[-2].shares))
+        groups = itertools.groupby(spans, lambda span: place(span.start))
+        return Shares(tuple(_merged(list(group)) for _, group in groups), self.lacking)
 
     def until(self, round: int) -> "Shares":
         """The shares of the spans that end by a round.
@@ -144,18 +168,18 @@ class Shares:
             trimmed: The clients that lose some examples, and stay.
         """
 
-        def remaining(span: Span) -> Span:
+        def remaining(span: Span) -> ByClient:
             shares = span.shares
             staying = {c: own for c, own in shares.items() if c not in {*leavers, *trimmed}}
             if len(staying) == len(shares):
-                return span
+                return shares
             weight = sum(own.weight for c, own in shares.items() if c not in leavers)
             gone = [own for c, own in shares.items() if c in leavers]
             shift = sum(own.weight * _wide(own.mean) for own in gone) / (weight or 1)
-            return span.holding({c: _shifted(own, shift) for c, own in staying.items()})
+            return {c: _shifted(own, shift) for c, own in staying.items()}
 
         lacking = self.lacking.union(trimmed).difference(leavers)
-        return Shares(tuple(map(remaining, self.spans)), lacking)
+        return Shares(self._converted(remaining).spans, lacking)
 
     def joined_by(self, round: int, newcomers: ByClient) -> "Shares":
         """Adds the shares of clients that took a leaver's slot in a round's cohort.
@@ -167,7 +191,7 @@ class Shares:
         spans = list(self.spans)
         at = self._index(round)
         if spans and spans[at].start <= round < spans[at].stop:
-            spans[at] = _merged([spans[at], spans[at].holding(_rounded(newcomers))])
+            spans[at] = _merged([spans[at], spans[at].holding(rounded(newcomers))])
         return Shares(tuple(spans), self.lacking)
 
     def remeasured(self, measured: Mapping[int, ByClient]) -> "Shares":
@@ -185,16 +209,14 @@ class Shares:
                 change = _wide(shares[client].mean) - _wide(old[client].mean)
                 changes.setdefault(client, {})[round] = change.astype(jnp.bfloat16)
 
-        def corrected(span: Span) -> Span:
+        def corrected(span: Span) -> ByClient:
             middle = (span.start + span.stop - 1) / 2
-            return span.holding(
-                {
-                    client: _shifted(own, _interpolated(changes.get(client, {}), middle))
-                    for client, own in span.shares.items()
-                }
-            )
+            return {
+                client: _shifted(own, _interpolated(changes.get(client, {}), middle))
+                for client, own in span.shares.items()
+            }
 
-        return Shares(tuple(map(corrected, self.spans)), self.lacking) if changes else self
+        return self._converted(corrected) if changes else self
 
     def mapped(self, update_fn: Callable[[np.ndarray], np.ndarray]) -> "Shares":
         """Converts every share.
@@ -206,10 +228,16 @@ class Shares:
         def converted(own: Share) -> Share:
             return Share(own.weight, update_fn(_wide(own.mean)).astype(own.mean.dtype))
 
-        spans = (
-            span.holding({client: converted(own) for client, own in span.shares.items()})
-            for span in self.spans
-        )
+        return self._converted(lambda span: {c: converted(own) for c, own in span.shares.items()})
+
+    def computed(self) -> "Shares":
+        """The same shares as arrays, which hold on to nothing that they were converted from."""
+        spans = (one.holding(one.shares) if callable(one.content) else one for one in self.spans)
+        return Shares(tuple(spans), self.lacking)
+
+    def _converted(self, convert_fn: Callable[[Span], ByClient]) -> "Shares":
+        """Each span is converted when it is read, so a store can write one span at a time."""
+        spans = (span.holding(functools.partial(convert_fn, span)) for span in self.spans)
         return Shares(tuple(spans), self.lacking)
 
     def _index(self, round: int) -> int:
@@ -242,6 +270,37 @@ def num_segments(num_clients: int, size: int, is_demanded: bool) -> int:
     return max(_FEWEST_SEGMENTS, min(_MOST_SEGMENTS, _CLIENT_SEGMENTS // num_clients, fitting))
 
 
+def segmentation(first: int, last: int, count: int) -> Callable[[int], tuple[int, bool]]:
+    """Cuts rounds into at most so many segments, of which the early ones may be half as long.
+
+    A later cut only merges the segments of an earlier cut, and never more than one pair a round.
+
+    Args:
+        first: The first round.
+        last: The last round.
+        count: The most segments.
+
+    Returns:
+        `round -> (start, is_mark)`: the first round of its segment, and whether it is the last.
+
+    Examples:
+        >>> place = segmentation(0, 19, count=4)
+        >>> [round for round in range(20) if place(round)[1]]
+        [3, 7, 15]
+    """
+    length = _SHORTEST_SEGMENT
+    while last // length - first // length >= count:
+        length *= 2
+    spare = count - (last // length - first // length + 1)
+    finer_until = (first // length + spare) * length if length > _SHORTEST_SEGMENT else 0
+
+    def place(round: int) -> tuple[int, bool]:
+        own = length // 2 if round < finer_until else length
+        return round - round % own, round % own == own - 1
+
+    return place
+
+
 def most_bytes(num_clients: int, size: int, segments: int, rounds: int) -> int:
     """About the most that the shares take during a training.
 
@@ -263,8 +322,31 @@ def _wide(vector: np.ndarray) -> np.ndarray:
     return np.asarray(vector, np.float32)
 
 
-def _rounded(shares: ByClient) -> ByClient:
-    return {c: Share(own.weight, own.mean.astype(jnp.bfloat16)) for c, own in shares.items()}
+def rounded(shares: ByClient) -> ByClient:
+    """Some shares in bfloat16.
+
+    Args:
+        shares: The shares of one span.
+    """
+
+    def narrowed(client: int) -> Share:
+        weight, mean = shares[client]
+        return Share(weight, mean.astype(jnp.bfloat16))
+
+    return _like([shares], shares, narrowed)
+
+
+def _is_wide(shares: ByClient) -> bool:
+    return any(shares[client].mean.dtype != jnp.bfloat16 for client in itertools.islice(shares, 1))
+
+
+def _like(
+    sources: Iterable[ByClient], clients: Iterable[int], share_fn: Callable[[int], Share]
+) -> ByClient:
+    """Some clients' shares, which are deferred if any that they are made from are."""
+    if any(isinstance(one, Deferred) for one in sources):
+        return Deferred(clients, share_fn)
+    return {client: share_fn(client) for client in clients}
 
 
 def _shifted(own: Share, shift: np.ndarray | float) -> Share:
@@ -275,16 +357,23 @@ def _merged(spans: Sequence[Span]) -> Span:
     """Joins neighbouring spans, at the precision of the first."""
     if len(spans) == 1:
         return spans[0]
-    shares = dict(spans[0].shares)
-    later: Iterable[tuple[int, Share]] = (pair for one in spans[1:] for pair in one.shares.items())
-    for client, new in later:
-        if client in shares:
-            old = shares[client]
-            weight = old.weight + new.weight
-            step = new.weight / weight * (_wide(new.mean) - _wide(old.mean))
-            new = _shifted(Share(weight, old.mean), step)
-        shares[client] = new
-    return Span(spans[0].start, spans[-1].stop, shares)
+    parts = [span.shares for span in spans]
+
+    def mean_of(client: int) -> Share:
+        return functools.reduce(_combined, (own[client] for own in parts if client in own))
+
+    clients = dict.fromkeys(itertools.chain(*parts))
+    return Span(spans[0].start, spans[-1].stop, _like(parts, clients, mean_of))
+
+
+def _combined(old: Share, new: Share) -> Share:
+    weight = old.weight + new.weight
+    mean = np.empty_like(old.mean)
+    for start in range(0, len(mean), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        before = _wide(old.mean[block])
+        mean[block] = before + new.weight / weight * (_wide(new.mean[block]) - before)
+    return Share(weight, mean)
 
 
 def _interpolated(by_round: Mapping[int, np.ndarray], round: float) -> np.ndarray | float:

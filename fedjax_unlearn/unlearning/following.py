@@ -1,55 +1,97 @@
-"""Follows runs that never had the leavers beside the stored run, for `coupled` and `secant`."""
+"""Follows runs that never had the leavers beside the stored run, for `coupled` and `secant`.
+
+The runs stay on the device, and the new history is written a block of rounds behind them. So the
+host waits for the device only once a block.
+"""
 
 import functools
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
-import jax.flatten_util
+import jax.numpy as jnp
 import numpy as np
 import optax
 
-from fedjax_unlearn._internal import tasks, trees
+from fedjax_unlearn._internal import trees
 from fedjax_unlearn._internal.trees import PyTree
-from fedjax_unlearn.federated import ServerState, aggregation, optimizers, records
-from fedjax_unlearn.federated.model import evaluate
+from fedjax_unlearn.federated import ServerState, Table, aggregation, optimizers, records
+from fedjax_unlearn.federated.aggregation import Totals
+from fedjax_unlearn.federated.backlog import Backlog, fetch
+from fedjax_unlearn.federated.history import size_of
+from fedjax_unlearn.federated.pending import Pending
 from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.federated.round import server_step
-from fedjax_unlearn.federated.shares import shares_in
-from fedjax_unlearn.unlearning import sampling
+from fedjax_unlearn.federated.shares import ByClient, rounded, shares_in
 from fedjax_unlearn.unlearning.request import Request
 
-# Beside a loss that is all but zero, any change would look large.
-_EXAMPLES_CHECKED, _LEAST_LOSS = 64, 0.1
-# Without the leavers' examples, two models are compared on so many retained examples.
-_EXAMPLES_COMPARED = 512
+
+class Runs(NamedTuple):
+    """Where some runs are. The last is the answer, and the others serve to estimate its error.
+
+    Attributes:
+        distances: `[runs, parameters]`, each run's `d = w − ŵ` from the stored model.
+        opt_states: The server optimizer's states of the stored run, and then of each run.
+    """
+
+    distances: jax.Array
+    opt_states: PyTree
+
+
+class Round(NamedTuple):
+    """What stands for a stored round in the runs without the leavers.
+
+    A run's push is added to each update of `rest` or, if that is `None`, of `trained`.
+
+    Attributes:
+        stored: The stored round.
+        rest: That round without the leavers, if its updates are used.
+        trained: The clients that trained again, from the last run's model.
+    """
+
+    stored: RoundRecord
+    rest: RoundRecord | None = None
+    trained: Pending | None = None
 
 
 class Follower:
-    """Some runs' distances `d = w − ŵ` from the stored run, on the host.
+    """Moves some runs through the stored rounds, and logs the last run in the new history.
 
     The server's optimizer runs on the stored aggregates and on each run's. A distance grows by the
     difference of the moves, so whatever else moved the stored model, such as an earlier correction,
-    is carried over. A shallow copy of a follower goes on independently.
+    is carried over.
 
     Args:
         state: The trained state.
         request: The request.
-        num_runs: How many runs to follow. The last is the answer.
+        num_runs: How many runs to follow.
 
     Attributes:
-        distances: `[runs, parameters]`.
+        runs: The runs, after the rounds that have been followed.
+        like: The trained parameters, on the device.
     """
 
     def __init__(self, state: ServerState, request: Request, num_runs: int) -> None:
-        self._state = jax.device_get(state)
+        self._state = fetch(state)
         self._request = request
-        self._retained = request.retained
-        self._like = self._state.params
-        self._server = self._retained.federation.recipe.server_optimizer
+        self._federation = federation = request.retained.federation
         self._keep: np.ndarray | None = None
-        self._fresh = _stacked(self._server, self._like, self._state.opt_state, num_runs + 1)
-        self._opt_states = self._fresh
-        self.distances = np.zeros((num_runs, optax.tree.size(self._like)), np.float32)
+        self._backlog = Backlog[Round]()
+        self._measured: dict[int, ByClient] = {}
+        params = self._state.params
+        zeros = np.zeros((num_runs, optax.tree.size(params)), trees.ravel(params).dtype)
+        fresh = _stacked(federation.recipe.server_optimizer, self._state, num_runs + 1)
+        self._nobody = fetch(_zero_totals(params, federation.model.tables))
+        self.like, self._fresh, self._idle = self.place((params, Runs(zeros, fresh), self._nobody))
+        self.runs = self._fresh
+
+    def place(self, tree: PyTree) -> PyTree:
+        """Puts arrays on the devices that the runs are on.
+
+        Args:
+            tree: A pytree of arrays.
+        """
+        return self._federation.backend.place(self._federation.recipe, tree)
 
     def pass_over(self, stored: RoundRecord) -> None:
         """Takes note of a round before the leavers' first, which is the same in every run.
@@ -58,9 +100,8 @@ class Follower:
             stored: The stored round.
         """
         self.note_subsets(stored)
-        if jax.tree.leaves(self._fresh):
-            aggregates = [self.aggregate(stored)] * len(self.distances)
-            self.advance(stored, aggregates, stored.totals.weight > 0)
+        if jax.tree.leaves(self.runs.opt_states):
+            self.runs = self.advanced(self.runs, Round(stored, stored), self._fresh.distances)[0]
 
     def note_subsets(self, rest: RoundRecord) -> None:
         """Notes the examples that selectors picked, on which `train` then trains.
@@ -70,205 +111,189 @@ class Follower:
         """
         if rest.keep is not None:
             # A client that takes a leaver's slot trains on the subset that it last drew.
-            clients = self._retained.clients
-            self._keep = np.ones(len(clients.labels), bool) if self._keep is None else self._keep
-            self._keep[clients.rows_of(records.find(rest, clients), rest.sizes)] = rest.keep
-
-    def cohorts(self, stored: RoundRecord, rest: RoundRecord) -> tuple[np.ndarray, np.ndarray]:
-        """The indices of a round's retained clients, and of those that take the leavers' slots.
-
-        Args:
-            stored: The stored round.
-            rest: That round without the leavers.
-        """
-        cohort = records.find(rest, self._retained.clients)
-        free = len(stored.cohort) - len(rest.cohort)
-        if not free or self._request.training.clients_per_round is None:
-            return cohort, cohort[:0]
-        (sampled,) = self._retained.federation.cohorts(self._state.seed, [stored.round])
-        return cohort, sampled[~np.isin(sampled, cohort)][-free:]
+            clients = self._federation.clients
+            keep = np.ones(len(clients.labels), bool) if self._keep is None else self._keep.copy()
+            keep[clients.rows_of(records.find(rest, clients), rest.sizes)] = rest.keep
+            self._keep = keep
 
     def train(
-        self,
-        stored: RoundRecord,
-        distance: np.ndarray | int,
-        cohort: np.ndarray,
-        starts: Sequence[PyTree] | None = None,
-    ) -> RoundRecord:
-        """Has clients train on a stored round's batches, from another model.
+        self, stored: RoundRecord, runs: Runs, cohort: np.ndarray, starts: PyTree = None
+    ) -> Pending:
+        """Has clients train on a stored round's batches, from the model of the last run.
 
         Args:
             stored: The stored round.
-            distance: How far from that round's model they start.
-            cohort: Their indices among the retained clients.
-            starts: Each client's own parameters to start from.
+            runs: The runs at the start of that round.
+            cohort: The clients' indices among the retained clients.
+            starts: `[len(cohort), ...]`, each client's own parameters to start from instead.
         """
-        params = self.model_at(stored, distance)
+        params = stored.params
+        if starts is None:
+            params = _model_at(self.like, trees.ravel(params), runs.distances)
         state = self._state._replace(params=params, stats=stored.stats, round=stored.round)
         is_needed = any(x is not None for x in (stored.updates, starts, self._request.shares))
-        return self._retained.train(
-            state, cohort, keep=self._keep, starts=starts, updates=is_needed
+        return self._request.retained.start(
+            state, cohort, keep=self._keep, starts=starts, updates=is_needed, aggregated=True
         )
 
-    def log(self, stored: RoundRecord, new: RoundRecord, theirs: RoundRecord | None) -> None:
-        """Puts a round of the last run in the new history. Call it before `advance`.
+    def advanced(self, runs: Runs, round: Round, pushes: jax.Array) -> tuple[Runs, jax.Array]:
+        """Takes the server's step in the stored run and in each run. Nothing is logged.
 
         Args:
-            stored: The stored round.
-            new: The round as it would have been without the leavers.
-            theirs: A round with the updates of any clients that took the leavers' slots.
-        """
-        request = self._request
-        if theirs is not None and request.shares is not None:
-            found = shares_in(theirs._replace(totals=new.totals))
-            added = {c: own for c, own in found.items() if c not in stored.cohort.tolist()}
-            request.shares = request.shares.joined_by(stored.round, added)
-        params = self.model_at(stored, self.distances[-1])
-        updates = None if stored.updates is None else new.updates
-        request.log_fn(new._replace(params=params, updates=updates, estimated=True))
+            runs: The runs at the start of the round.
+            round: The round.
+            pushes: `[runs, parameters]`, what each run adds to every update.
 
-    def advance(
-        self, stored: RoundRecord, aggregates: Sequence[np.ndarray], has_trained: bool
-    ) -> None:
-        """Takes the server's step in the stored run, and in each run that is followed.
-
-        Args:
-            stored: The stored round.
-            aggregates: Each run's `[parameters]` aggregate.
-            has_trained: Whether those runs' cohort had any client.
+        Returns:
+            The runs after the round, and the last run's distance before it, with its push.
         """
+        stored, rest, trained = round
         if stored.round in self._request.history.optimizer_resets:
-            self._opt_states = optimizers.reset(self._opt_states, self._fresh)
-        aggregate = self.aggregate(stored)
-        moves, self._opt_states = _server_moves(
-            self._server,
-            self._like,
-            trees.ravel(stored.params) - np.stack([0 * aggregate, *self.distances]),
-            self._opt_states,
-            np.stack([aggregate, *aggregates]),
-            np.array([stored.totals.weight > 0, *[has_trained] * len(aggregates)]),
+            states = optimizers.reset(runs.opt_states, self._fresh.opt_states)
+            runs = runs._replace(opt_states=states)
+        sums = stored.totals, self._nobody if rest is None else rest.totals
+        return _advanced(
+            self._federation.recipe.server_optimizer,
+            self._federation.model.tables,
+            self.like,
+            runs,
+            np.stack([trees.ravel(one) for one in (stored.params, *(x.updates for x in sums))]),
+            [own._replace(updates=None, weight=np.float32(own.weight)) for own in sums],
+            trained.totals if trained else [self._idle],
+            np.bool_(rest is None),
+            pushes,
         )
-        moves = np.asarray(moves)
-        self.distances = self.distances + (moves[0] - moves[1:])
 
-    def result(self) -> ServerState:
-        """The state that the last run ends in."""
-        params = self.tree(trees.ravel(self._like) - self.distances[-1])
-        opt_state = trees.nth(jax.device_get(self._opt_states), -1)
-        return jax.device_put(self._state._replace(params=params, opt_state=opt_state))
+    def follow(self, round: Round, pushes: jax.Array) -> None:
+        """Advances `runs` by a round, and logs that round.
 
-    def spread(self) -> float:
-        """The difference between the first two runs, over the change that the last run makes.
-
-        Both are measured in the outputs on the leavers' examples, or else on retained examples.
+        Args:
+            round: The round.
+            pushes: `[runs, parameters]`, what each run adds to every update.
         """
-        moves = [*self.distances[:2], self.distances[-1], 0 * self.distances[0]]
+        self.runs, last = self.advanced(self.runs, round, pushes)
+        if not self._request.rewrite:
+            self._request.log_fn(round.stored)
+            return
+        arrays = last, round.trained and round.trained.parts
+        self._log(self._backlog.put(arrays, round, size_of(round[:2])))
+
+    def finish(self) -> tuple[ServerState, list[PyTree]]:
+        """Completes the new history. Gives the last run's state, and each run's parameters."""
+        self._log(self._backlog.drain())
+        if self._request.shares is not None:
+            self._request.shares = self._request.shares.remeasured(self._measured)
+        distances, opt_states = fetch(self.runs)
+        models = [self._moved(self._state.params, distance) for distance in distances]
+        state = self._state._replace(params=models[-1], opt_state=trees.nth(opt_states, -1))
+        return jax.device_put(state), models
+
+    def _log(self, due: Sequence[tuple[Any, Round]]) -> None:
         request = self._request
-        if self._retained.federation.backend.holds_examples:
-            if request.leavers is None:
-                clients = self._retained.clients
-                inputs, labels = sampling.sample_examples(clients, _EXAMPLES_COMPARED, request.key)
+        for ((distance, push), parts), (stored, rest, trained) in due:
+            fresh = trained and trained.record_fn(parts)
+            if rest is None:
+                new = _pushed(fresh, push)
             else:
-                clients = request.leavers.clients
-                inputs, labels = clients.read(clients.rows_of(request.leavers.indices))
-            models = [self.tree(trees.ravel(self._like) - d) for d in moves]
-            moves = [
-                evaluate(request.model, x, self._state.stats, inputs, labels)[0] for x in models
-            ]
-            # A model with a loss of its own may have any outputs, which then count as they are.
-            task = tasks.task_of(labels)
-            has_logits = moves[0].ndim > labels.ndim and moves[0].shape[-1] > 1
-            if task is not tasks.REGRESSION and has_logits:
-                moves = [task.prediction_fn(logits, labels) for logits in moves]
-        difference = np.linalg.norm(moves[0] - moves[1])
-        change = float(np.linalg.norm(moves[2] - moves[3]))
-        return float(np.nan_to_num(difference / max(change, 1e-30), nan=2.0).clip(max=1e3))
+                new = _pushed(rest, push)
+                new = new if fresh is None else records.join([new, fresh])
+            if fresh is not None and request.shares is not None:
+                found = shares_in(fresh if rest is None else fresh._replace(totals=new.totals))
+                added = {c: own for c, own in found.items() if c not in stored.cohort.tolist()}
+                if added:
+                    request.shares = request.shares.joined_by(stored.round, added)
+                if rest is None and stored.round in request.shares.marks:
+                    self._measured[stored.round] = rounded(found)
+            params = self._moved(stored.params, distance)
+            updates = None if stored.updates is None else new.updates
+            request.log_fn(new._replace(params=params, updates=updates, estimated=True))
 
-    def harm(self) -> dict[str, float]:
-        """On text, the share by which the last run has raised the loss on retained examples.
-
-        What one client has memorised shows in no other client's updates, so `spread` can miss it.
-        """
-        model = self._request.model
-        if model.loss_fn is not tasks.next_token_loss:
-            return {}
-        clients = self._retained.clients
-        examples = sampling.sample_examples(clients, _EXAMPLES_CHECKED, self._request.key)
-        old, new = (
-            evaluate(model, one.params, one.stats, *examples)[1].mean()
-            for one in (self._state, self.result())
-        )
-        harm = np.nan_to_num((new - old) / max(old, _LEAST_LOSS), nan=1.0).clip(max=1e3)
-        return {"harm": float(harm)}
-
-    def aggregate(self, record: RoundRecord) -> np.ndarray:
-        """A round's mean update, as `[parameters]`.
-
-        Args:
-            record: The round.
-        """
-        tables = self._request.model.tables
-        if tables:
-            return trees.ravel(aggregation.aggregate(record.totals, tables))
-        return trees.ravel(record.totals.updates) / (record.totals.weight or np.float32(1))
-
-    def model_at(self, stored: RoundRecord, distance: np.ndarray | int) -> PyTree:
-        """The parameters at some distance from a stored round's.
-
-        Args:
-            stored: The stored round.
-            distance: `[parameters]`.
-        """
-        return self.tree(trees.ravel(stored.params) - distance)
-
-    def tree(self, vector: np.ndarray) -> PyTree:
-        """Turns a vector into parameters, in the model's own types.
-
-        Args:
-            vector: `[parameters]`.
-        """
-        leaves = trees.unravel(vector, self._like)
-        return jax.tree.map(lambda new, old: new.astype(old.dtype, copy=False), leaves, self._like)
+    def _moved(self, params: PyTree, distance: np.ndarray) -> PyTree:
+        like = self._state.params
+        return trees.cast_like(trees.unravel(trees.ravel(params) - distance, like), like)
 
 
-def pushed(record: RoundRecord, push: np.ndarray) -> RoundRecord:
-    """Adds a vector to every client's update in a round.
+def flat_aggregate(parts: Sequence[Totals], tables: tuple[Table, ...]) -> jax.Array:
+    """A cohort's mean update as `[parameters]`, inside a compiled function.
 
     Args:
-        record: The round.
-        push: `[parameters]`.
+        parts: The totals of each part of the cohort.
+        tables: The model's embedding leaves.
     """
+    totals = functools.reduce(optax.tree.add, parts)
+    return trees.ravel_on_device(aggregation.aggregate(totals, tables))
+
+
+def _pushed(record: Any, push: np.ndarray) -> RoundRecord:
+    """Adds a vector to every client's update in a round."""
+    if not push.any():
+        return record
+    totals = _with_push(record.totals, push)
     if record.updates is not None:
-        return records.with_matrix(record, records.as_matrix(record) + push)
-    totals = record.totals
+        record = records.with_matrix(record, records.as_matrix(record) + push)
+    return record._replace(totals=totals)
+
+
+def _with_push(totals: Totals, push: Any) -> Totals:
     updates = trees.map_named(
         lambda path, total, each: total + aggregation.weight_of(totals, path, total) * each,
         totals.updates,
         trees.unravel(push, totals.updates),
     )
-    return record._replace(totals=totals._replace(updates=updates))
+    return totals._replace(updates=updates)
 
 
-def _stacked(server: optax.GradientTransformation, like: PyTree, now: PyTree, count: int) -> PyTree:
+def _stacked(server: optax.GradientTransformation, state: ServerState, count: int) -> PyTree:
     """The server optimizer's state before round 0, with today's OGD bases, once for each run."""
-    fresh = server.init(like)
+    fresh = server.init(state.params)
     fresh = optimizers.with_bases(
-        fresh, optimizers.without_bases(fresh), optimizers.only_bases(now)
+        fresh, optimizers.without_bases(fresh), optimizers.only_bases(state.opt_state)
     )
     return jax.tree.map(lambda x: np.stack([x] * count), fresh)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _server_moves(
-    server: optax.GradientTransformation, like: PyTree, *stacked: PyTree
-) -> tuple[jax.Array, PyTree]:
-    """The server's `[runs, parameters]` moves, from flat models, states, aggregates and a mask."""
-    _, unravel = jax.flatten_util.ravel_pytree(trees.widen(like))
+_zero_totals = jax.jit(aggregation.zero_totals, static_argnums=1)
 
-    def move(model: jax.Array, state: PyTree, aggregate: jax.Array, trained: jax.Array) -> PyTree:
-        params = jax.tree.map(lambda new, old: new.astype(old.dtype), unravel(model), like)
-        moved, new_state = server_step(server, params, state, unravel(aggregate))
-        step = jax.flatten_util.ravel_pytree(trees.minus(moved, params))[0]
-        return trees.select(trained, (step, new_state), (0 * step, state))
 
-    return jax.vmap(move)(*stacked)
+@jax.jit
+def _model_at(like: PyTree, model: jax.Array, distances: jax.Array) -> PyTree:
+    return trees.cast_like(trees.unravel(model - distances[-1], like), like)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _advanced(
+    server: optax.GradientTransformation,
+    tables: tuple[Table, ...],
+    like: PyTree,
+    runs: Runs,
+    vectors: jax.Array,
+    weights: Sequence[Totals],
+    parts: Sequence[Totals],
+    is_real: jax.Array,
+    pushes: jax.Array,
+) -> tuple[Runs, jax.Array]:
+    """`vectors` are the stored model and the sums that belong to `weights`, in one transfer."""
+    stored, rest = (
+        own._replace(updates=trees.unravel(sums, like))
+        for own, sums in zip(weights, vectors[1:], strict=True)
+    )
+    trained = functools.reduce(optax.tree.add, parts)
+
+    def totals_of(push: jax.Array) -> Totals:
+        moved, kept = trees.select(is_real, (trained, rest), (rest, trained))
+        return optax.tree.add(_with_push(moved, push), kept)
+
+    def step(distance: jax.Array, state: PyTree, totals: Totals) -> PyTree:
+        params = trees.cast_like(trees.unravel(vectors[0] - distance, like), like)
+        moved, new_state = server_step(server, params, state, aggregation.aggregate(totals, tables))
+        move = trees.ravel_on_device(trees.minus(moved, params))
+        return trees.select(totals.weight > 0, (move, new_state), (jnp.zeros_like(move), state))
+
+    everyone = jax.tree.map(
+        lambda first, others: jnp.concatenate([first[None], others]),
+        (jnp.zeros_like(vectors[0]), stored),
+        (runs.distances, jax.vmap(totals_of)(pushes)),
+    )
+    moves, opt_states = jax.vmap(step)(everyone[0], runs.opt_states, everyone[1])
+    last = jnp.stack([runs.distances[-1], pushes[-1]])
+    return Runs(runs.distances + (moves[:1] - moves[1:]), opt_states), last

@@ -16,6 +16,7 @@ from fedjax_unlearn._internal.errors import (
     require_positions,
 )
 from fedjax_unlearn.federated import Clients, Federation, ServerState, schedule
+from fedjax_unlearn.federated.pending import Pending
 from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.federated.state import Lineage
 
@@ -153,9 +154,23 @@ class Participants:
             cohort: The indices of the clients that train.
             **keywords: Those of `Federation.train_cohort`.
         """
-        sizes = self.federation.timeline.sizes_at(int(state.round), self.federation.clients.sizes)
-        self.count(sizes[cohort], keywords.get("work"))
+        self._count_cohort(state, cohort, keywords.get("work"))
         return self.federation.train_cohort(state, cohort, **keywords)
+
+    def start(self, state: ServerState, cohort: np.ndarray, **keywords: Any) -> Pending:
+        """`Federation.start_cohort`, with its cost counted.
+
+        Args:
+            state: The model to start from.
+            cohort: The indices of the clients that train.
+            **keywords: Those of `Federation.start_cohort`.
+        """
+        self._count_cohort(state, cohort, keywords.get("work"))
+        return self.federation.start_cohort(state, cohort, **keywords)
+
+    def _count_cohort(self, state: ServerState, cohort: np.ndarray, work: float | None) -> None:
+        sizes = self.federation.timeline.sizes_at(int(state.round), self.federation.clients.sizes)
+        self.count(sizes[cohort], work)
 
     def count(self, sizes: np.ndarray, work: float | None = None) -> None:
         """Adds one round to the cost.

@@ -52,7 +52,9 @@ class Method(NamedTuple):
         is_noise: Whether it is the control that only adds noise. `evaluation.compare` makes that
             noise as large as the other methods' corrections, and gives the other controls none.
         is_ordinary: Whether it asks only ordinary rounds of the retained clients, so that it can
-            follow the stored rounds of clients that train elsewhere.
+            follow the stored rounds of clients that train elsewhere, and under any aggregator. It
+            trains again each round in which another client takes a leaver's slot.
+        asks_nobody: Whether it reads only the history, and neither trains a client nor reads one.
         name: The method's name in the ledger.
         settings: The method's settings in the ledger, by flag.
 
@@ -74,6 +76,7 @@ class Method(NamedTuple):
     is_control: bool = False
     is_noise: bool = False
     is_ordinary: bool = False
+    asks_nobody: bool = False
     name: str = "custom"
     settings: Mapping[str, Any] = {}
 
@@ -188,7 +191,7 @@ def obstacle(method: Method, request: Request) -> str | None:
         return "needs one prediction for each example, and this is text"
     if method.rebuilds and federation.recipe.noise_multiplier:
         return "would train the model again without the noise of private training"
-    is_plain = federation.recipe.aggregator is None and federation.backend.holds_examples
+    is_plain = federation.recipe.is_plain and federation.backend.holds_examples
     if (request.options.guard or method.guard) == "fedosd" and not is_plain:
         return "with `guard=fedosd` needs the weighted mean of clients that train here"
     return _history_obstacle(method, request) or _examples_obstacle(method, request)
@@ -200,9 +203,14 @@ def _history_obstacle(method: Method, request: Request) -> str | None:
         return None
     forget_set = request.forget_set
     history = request.history
-    if forget_set.retained.recipe.aggregator is not None:
+    recipe = forget_set.retained.recipe
+    if recipe.scaffold:
+        return "would need the past control variates of SCAFFOLD, which no history keeps"
+    if recipe.aggregator is not None and not method.is_ordinary:
         return "follows the stored rounds under the weighted mean, and this is another aggregator"
-    if not (forget_set.retained.backend.holds_examples or method.is_ordinary):
+    if recipe.aggregator is not None and not (request.replay.shares or request.fills_slots):
+        return "needs the leavers' shares under this aggregator, and the history lacks them"
+    if not (forget_set.retained.backend.holds_examples or method.is_ordinary or method.asks_nobody):
         return "needs more than ordinary rounds of the clients, which train elsewhere"
     if history.kind == "none" or (method.history == "full" and history.kind != "full"):
         needed = "`history=full`" if method.history == "full" else "history"
@@ -224,16 +232,20 @@ def _history_obstacle(method: Method, request: Request) -> str | None:
 def _examples_obstacle(method: Method, request: Request) -> str | None:
     """Why the leavers' examples, which the method or its guard needs, are not at hand."""
     forget_set = request.forget_set
+    federation = forget_set.retained
     guard = request.options.guard or method.guard
     needs_rows = method.needs_leavers or guard in ("ogd", "penalty")
     # Shares are means over rounds, which do not give the exact residuals that other methods need.
+    # Clients that train elsewhere have nothing better.
     takes_shares = method.leaves == "rewritten" or method.history == "none"
+    takes_shares |= not federation.backend.holds_examples
     is_replayed = request.history.kind == "replay" and not (takes_shares and request.replay.shares)
+    is_replayed &= federation.recipe.is_plain and not (method.is_ordinary and request.fills_slots)
     replays = is_replayed and method.history != "none" and not method.rebuilds
     if forget_set.trained is None and (needs_rows or replays or forget_set.sources is not None):
         whose = name_some(forget_set.ids)
         return f"{_NEEDS_ROWS}, and those of {whose} are missing or have changed"
-    if not forget_set.retained.backend.holds_examples:
+    if not federation.backend.holds_examples:
         if needs_rows:
             return "needs the leavers' examples, and the clients train elsewhere"
         if replays or (is_replayed and request.rewrite and method.leaves in CLEANED_FOR_METHOD):

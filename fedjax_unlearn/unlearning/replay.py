@@ -1,7 +1,8 @@
 """Recovers the leavers' part in stored rounds, from their updates or shares, or by replay."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,12 +13,16 @@ from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import History, ServerState, Table, aggregation, records
 from fedjax_unlearn.federated.aggregation import Totals
+from fedjax_unlearn.federated.backlog import MOST_ROUNDS, Backlog, fetch
+from fedjax_unlearn.federated.history import size_of
+from fedjax_unlearn.federated.pending import Pending
 from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.unlearning.forget_set import ForgetSet, Participants
 
 # How far a replayed update's norm may be from the stored one. Local steps magnify rounding, of
 # which other hardware or a compact history has more; another model is farther off.
 NORM_TOLERANCE, _WIDE_TOLERANCE = 0.02, 0.25
+_EXAMPLES, _SHARES, _NOTHING = "examples", "shares", "nothing"
 
 
 class Residual(NamedTuple):
@@ -65,7 +70,7 @@ class Replay:
 
     def __init__(self, forget_set: ForgetSet, state: ServerState, history: History) -> None:
         self._forget_set = forget_set
-        self._state = state
+        self._state = fetch(state)
         self._tolerance = NORM_TOLERANCE if history.repeats else _WIDE_TOLERANCE
         self._hashes = np.array([hashing.hash_of(name) for name in forget_set.ids], np.uint64)
         self._squares = np.zeros(2)  # Of the errors in the replayed norms, and of the stored norms.
@@ -100,7 +105,7 @@ class Replay:
             gain: How far the server optimizer has moved the model per unit of that round's
                 aggregate.
         """
-        rest, compared = self._split(record, paired=True)
+        rest, compared = self._split(record, self._source(prefers_shares=False), paired=True)
         tables = self._forget_set.retained.model.tables
         effect, norm = _difference(record.totals, compared, gain, tables)
         return Residual(rest, None if rest is record else effect, float(norm), gain)
@@ -113,20 +118,54 @@ class Replay:
         """
         return np.isin(record.cohort, self._hashes)
 
-    def without_leavers(self, record: RoundRecord, prefers_shares: bool = False) -> RoundRecord:
+    def without_leavers(self, record: RoundRecord) -> RoundRecord:
         """A round as the retained clients alone would have left it.
 
         Args:
             record: The stored round. If no leaver was in its cohort, this same object is returned.
-            prefers_shares: Whether to use shares even if the leavers' examples are at hand.
         """
-        by_shares = self.shares is not None and (prefers_shares or not self.has_examples)
-        return self._split(record, paired=False, by_shares=by_shares)[0]
+        return self._split(record, self._source(prefers_shares=False))[0]
+
+    def stream(
+        self, stored: Iterable[RoundRecord], prefers_shares: bool = False, sums: bool = True
+    ) -> Iterator[tuple[RoundRecord, RoundRecord]]:
+        """Yields each stored round beside `without_leavers` of it. Any replay runs a block ahead.
+
+        Args:
+            stored: The stored rounds.
+            prefers_shares: Whether to use shares even if the leavers' examples are at hand.
+            sums: Whether the totals are wanted. If not, the leavers are only taken off the cohort.
+        """
+        source = self._source(prefers_shares) if sums else _NOTHING
+
+        def started() -> Iterator[tuple[Any, Any, int]]:
+            for record in stored:
+                pending = self._start_all(record) if source == _EXAMPLES else []
+                yield [one.parts for one in pending], (record, pending), size_of(record)
+
+        backlog = Backlog[Any](MOST_ROUNDS if source == _EXAMPLES else 1)
+        for parts, (record, pending) in backlog.through(started()):
+            trained = [one.record_fn(own) for one, own in zip(pending, parts, strict=True)]
+            yield record, self._split(record, source, trained)[0]
+
+    def _source(self, prefers_shares: bool) -> str:
+        """What the leavers' part of a round comes from."""
+        is_mean = self._forget_set.retained.recipe.is_plain
+        if self.shares is not None and (prefers_shares or not (self.has_examples and is_mean)):
+            return _SHARES
+        return _EXAMPLES if is_mean else _NOTHING
 
     def _split(
-        self, record: RoundRecord, paired: bool, by_shares: bool = False
+        self,
+        record: RoundRecord,
+        source: str,
+        trained: Sequence[RoundRecord] | None = None,
+        paired: bool = False,
     ) -> tuple[RoundRecord, Totals]:
-        """The round without the leavers, and the totals to compare the stored ones with."""
+        """The round without the leavers, and the totals to compare the stored ones with.
+
+        `trained` are the records of `_start_all`, if that has been called.
+        """
         leaving = self.leaving(record)
         strangers = records.find(record, self._forget_set.retained.clients)[~leaving] < 0
         if strangers.any():
@@ -136,28 +175,49 @@ class Replay:
             )
         if not leaving.any():
             return record, record.totals
-        if by_shares:
+        if source == _NOTHING:
+            return records.select(record, ~leaving, record.totals), record.totals
+        theirs = records.select(record, leaving, record.totals)
+        if source == _SHARES:
             share = self._from_shares(record, leaving)
             record = record._replace(estimated=True)
-        elif record.updates is None:
-            share = self._replay(records.select(record, leaving, record.totals))
         else:
-            share = records.select(record, leaving)
-        totals = jax.device_get(_subtract(record.totals, share.totals))
+            if trained is None:
+                trained = [one.record_fn(one.parts) for one in self._start_all(record)]
+            trained = [_as_stored(one, theirs) for one in trained]
+            if record.updates is None:
+                share = self._checked(trained[0], theirs)
+            else:
+                share = records.select(record, leaving)
+        totals = aggregation.subtract(record.totals, share.totals)
         rest = records.select(record, ~leaving, totals)
         if self._forget_set.sources is None:
             return rest, totals
 
         # With the forgotten examples masked out of the old batches, a difference holds none of the
         # noise of a new shuffle. But only the new shuffle can be replayed once they are erased.
-        sources = self._staying.padded(self._forget_set.sources)
-        bits = records.subsets(share, self._trained.clients)
         if paired:
-            stays = np.isin(np.arange(len(self._trained.clients.labels)), sources)
-            masked = self._train(self._trained, share, stays if bits is None else stays & bits)
-            totals = jax.tree.map(np.add, totals, masked.totals)
-        fresh = self._train(self._staying, share, None if bits is None else bits[sources])
-        return records.join([rest, fresh]), totals
+            bits = records.subsets(theirs, self._trained.clients)
+            stays = np.isin(np.arange(len(self._trained.clients.labels)), self._forget_set.sources)
+            masked = self._start(self._trained, theirs, stays if bits is None else stays & bits)
+            own = _as_stored(masked.record_fn(masked.parts), theirs)
+            totals = jax.tree.map(np.add, totals, own.totals)
+        assert trained
+        return records.join([rest, trained[-1]]), totals
+
+    def _start_all(self, record: RoundRecord) -> list[Pending]:
+        """Starts the leavers' replay if their updates are not stored, and then any who stay."""
+        leaving = self.leaving(record)
+        sources = self._forget_set.sources
+        if not leaving.any() or (record.updates is not None and sources is None):
+            return []
+        theirs = records.select(record, leaving, record.totals)
+        bits = records.subsets(theirs, self._trained.clients)
+        pending = [self._start(self._trained, theirs, bits)] if record.updates is None else []
+        if sources is not None:
+            kept = None if bits is None else bits[self._staying.padded(sources)]
+            pending.append(self._start(self._staying, theirs, kept))
+        return pending
 
     def _from_shares(self, record: RoundRecord, leaving: np.ndarray) -> RoundRecord:
         """The leavers' part of a round, in which each update is the aggregate plus a share."""
@@ -190,10 +250,9 @@ class Replay:
         )
         return self.participants[-1]
 
-    def _replay(self, stored: RoundRecord) -> RoundRecord:
-        """Recomputes the leavers' updates, and checks each against its stored norm."""
+    def _checked(self, found: RoundRecord, stored: RoundRecord) -> RoundRecord:
+        """The leavers' replayed round, once each update is checked against its stored norm."""
         group = self._trained
-        found = self._train(group, stored, records.subsets(stored, group.clients))
         norms = dict(zip(found.cohort.tolist(), found.norms, strict=True))
         cohort = records.find(stored, group.clients)
         for at, word, expected in zip(cohort, stored.cohort.tolist(), stored.norms, strict=True):
@@ -210,22 +269,21 @@ class Replay:
                 )
         return found
 
-    def _train(
-        self, group: Participants, stored: RoundRecord, keep: np.ndarray | None
-    ) -> RoundRecord:
+    def _start(self, group: Participants, stored: RoundRecord, keep: np.ndarray | None) -> Pending:
         """Has the group's clients that are in a stored round train again as they did then."""
         then = self._state._replace(params=stored.params, stats=stored.stats, round=stored.round)
         cohort = records.find(stored, group.clients)
         separately = stored.updates is not None or stored.work is not None
-        found = group.train(
+        return group.start(
             then, cohort[cohort >= 0], keep=keep, work=stored.work, updates=separately
         )
-        if stored.work is not None:
-            found = records.rescaled(found, stored.norms[np.isin(stored.cohort, found.cohort)])
-        return found._replace(updates=stored.updates and found.updates, work=stored.work)
 
 
-_subtract = jax.jit(aggregation.subtract)
+def _as_stored(found: RoundRecord, stored: RoundRecord) -> RoundRecord:
+    """Gives a replayed round the form of the stored one, which FedEraser may have rescaled."""
+    if stored.work is not None:
+        found = records.rescaled(found, stored.norms[np.isin(stored.cohort, found.cohort)])
+    return found._replace(updates=stored.updates and found.updates, work=stored.work)
 
 
 @functools.partial(jax.jit, static_argnames="tables")

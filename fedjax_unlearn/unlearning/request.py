@@ -4,12 +4,13 @@ import functools
 from collections.abc import Callable, Iterator
 
 import jax
+import numpy as np
 
 from fedjax_unlearn._internal import hashing
 from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn._internal.options import RemovalConfig
 from fedjax_unlearn._internal.progress import Progress, silent
-from fedjax_unlearn.federated import Clients, History, ServerState
+from fedjax_unlearn.federated import Clients, History, ServerState, records
 from fedjax_unlearn.federated.federation import Step
 from fedjax_unlearn.federated.history import Draft
 from fedjax_unlearn.federated.records import RoundRecord
@@ -81,6 +82,7 @@ class Request:
         _require_trained_by(forget_set, self.lineage)
         self.forget_set = forget_set
         self.state = jax.device_put(state)
+        self._seed = int(state.seed)
         self.history = history
         self.options = options or RemovalConfig()
         self.rewrite = rewrite
@@ -102,6 +104,30 @@ class Request:
         self.first_changed = 0 if leaves in REBUILDING else history.stop
         self.first_unread = 0
         self.rounds_read: set[int] = set()
+
+    @functools.cached_property
+    def fills_slots(self) -> bool:
+        """Whether another client takes a leaver's slot in every cohort that had one."""
+        size, first = self.training.clients_per_round, self.forget_set.joined
+        if size is None or self.forget_set.sources is not None:
+            return False
+        retained = self.forget_set.retained
+        return np.count_nonzero(retained.timeline.present(first, retained.clients.sizes)) >= size
+
+    def cohorts(self, stored: RoundRecord) -> tuple[np.ndarray, np.ndarray]:
+        """The indices of a round's retained clients, and of those that take the leavers' slots.
+
+        Args:
+            stored: The stored round.
+        """
+        federation = self.retained.federation
+        cohort = records.find(stored, federation.clients)
+        cohort = cohort[cohort >= 0]
+        free = len(stored.cohort) - len(cohort)
+        if not free or self.training.clients_per_round is None:
+            return cohort, cohort[:0]
+        (sampled,) = federation.cohorts(self._seed, [stored.round])
+        return cohort, sampled[~np.isin(sampled, cohort)][-free:]
 
     def leaving_examples(self) -> Clients:
         """The leavers' examples, for a method that `needs_leavers`."""

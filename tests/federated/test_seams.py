@@ -45,7 +45,9 @@ def test_an_aggregator_of_the_users_own_trains_and_is_retrained(is_remote):
             expected += np.median([local_update(expected, name) for name in names], 0)
         # Entries are of order one, through three rounds in float32.
         np.testing.assert_allclose(state.params, expected, atol=1e-5)
-    assert removal.method.exact and "another aggregator" in removal.why
+    assert removal.method.exact
+    with pytest.raises(InputError, match="another aggregator"):
+        unlearning.forget(*trained, ["a"], "coupled")
 
 
 def test_private_training_takes_only_the_mean():

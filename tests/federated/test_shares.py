@@ -20,7 +20,7 @@ def test_a_span_holds_each_clients_weighted_mean_share(keywords, monkeypatch):
     _, same, full = samples.trained(federation, 70, "full")
     np.testing.assert_array_equal(state.params, same.params)
     assert full.shares is None and all(record.updates is None for record in history)
-    assert history.shares.marks == [15, 31, 47, 63]
+    assert history.shares.marks == [7, 15, 23, 31, 39, 47, 63]
     for span in history.shares.spans:
         sums = {}
         for record in full.read(range(span.start, span.stop)):

@@ -50,13 +50,14 @@ def test_a_receipt_says_exact_only_where_bits_repeat(run, monkeypatch, capsys):
 def test_replay_on_other_hardware_states_its_error_and_goes_on_if_that_is_small(run, monkeypatch):
     def forget(gain):
         def coarse(*args, **keywords):
-            record = usual(*args, **keywords)
-            return record._replace(norms=gain * record.norms)
+            found = usual(*args, **keywords)
+            parts = [(sums, own._replace(norms=gain * own.norms)) for sums, own in found.parts]
+            return found._replace(parts=parts)
 
-        monkeypatch.setattr(Federation, "train_cohort", coarse)
+        monkeypatch.setattr(Federation, "start_cohort", coarse)
         return run.forget(["a"], "fedrecovery", guard="none", dry_run=True)["info"]
 
-    usual = Federation.train_cohort
+    usual = Federation.start_cohort
     with pytest.raises(InputError, match="Replay gives"):
         forget(1.05)
     pretend(monkeypatch, GPU)
@@ -98,7 +99,7 @@ FAULTS = {
     "retraining_is_exact": (Federation, "without", lambda usual: lambda self, ids: self),
     "replay_matches": (
         Federation,
-        "train_cohort",
+        "start_cohort",
         lambda usual: (
             lambda self, state, *a, **k: usual(self, state._replace(seed=state.seed + 1), *a, **k)
         ),

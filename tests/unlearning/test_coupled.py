@@ -109,23 +109,37 @@ def long_run():
 def test_auto_approximates_within_its_budget_and_retrains_beyond_it(long_run):
     removal = unlearning.forget(*long_run, "c0")
     exact = unlearning.forget(*long_run, "c0", unlearning.auto(budget=0.1))
-    assert (removal.method.name, exact.method.name) == ("coupled", "retrain")
+    assert (removal.method.name, exact.method.name) == ("secant", "retrain")
     share = removal.cost["example_gradients"] / exact.cost["example_gradients"]
     assert share == pytest.approx(int(removal.why.split("%")[0].split()[-1]) / 100, abs=0.02)
     assert removal.guard == {"kind": "none"} and "over the budget of 10%" in exact.why
 
 
 def test_auto_spends_more_on_a_poor_estimate_and_counts_every_try(long_run):
+    def after_coupled(tolerance):
+        def choose(request, tried):
+            policy = unlearning.auto(budget=1.0, tolerance=tolerance)
+            return policy.choose_fn(request, tried) if tried else (unlearning.coupled(1), "")
+
+        return unlearning.forget(*long_run, "c0", unlearning.Policy(choose))
+
     tries = [unlearning.coupled(1), unlearning.coupled(3), "retrain"]
-    costs = [unlearning.forget(*long_run, "c0", one).cost["example_gradients"] for one in tries]
-    removal = unlearning.forget(*long_run, "c0", unlearning.auto(budget=0.6, tolerance=0))
-    assert removal.method.exact and "estimated error" in removal.why
-    assert removal.cost["example_gradients"] == sum(costs)
+    first, second, exact = (unlearning.forget(*long_run, "c0", one) for one in tries)
+    for tolerance, last in ((0.99 * first.estimated_error, second), (0, exact)):
+        removal = after_coupled(tolerance)
+        assert removal.method.settings == last.method.settings and "estimated error" in removal.why
+        spent = (one.cost["example_gradients"] for one in (first, last))
+        assert removal.cost["example_gradients"] == sum(spent)
+
+
+def test_auto_takes_coupled_only_where_that_saves_over_half_of_secants_gradients():
+    many = samples.trained(samples.line_federation([f"m{n}" for n in range(48)]), 30)
+    assert unlearning.forget(*many, "m0").method.name == "coupled"
 
 
 def test_auto_keeps_to_approximations_if_noise_is_asked_for(long_run):
     removal = unlearning.forget(*long_run, "c0", unlearning.auto(budget=0), noise_scale=0.1)
-    assert removal.method.name == "coupled" and removal.noise["scale"] == 0.1
+    assert removal.method.name == "secant" and removal.noise["scale"] == 0.1
 
 
 @pytest.mark.slow
@@ -155,13 +169,14 @@ def test_the_probe_narrows_where_updates_are_long(monkeypatch, local_epochs, upd
     now = samples.trained(
         samples.line_federation(rows, batch_size=16, local_epochs=local_epochs), 2
     )
-    train, starts = federated.Federation.train_cohort, []
+    train, starts = federated.Federation.start_cohort, []
 
     def spy(*args, **keywords):
-        starts.extend(keywords.get("starts", ()))
+        if keywords.get("starts") is not None:
+            starts.extend(np.asarray(keywords["starts"]))
         return train(*args, **keywords)
 
-    monkeypatch.setattr(federated.Federation, "train_cohort", spy)
+    monkeypatch.setattr(federated.Federation, "start_cohort", spy)
     _, last = unlearning.forget(*now, "c0", unlearning.coupled(last_rounds=0)).history
     width = np.linalg.norm(starts[0] - starts[1])
     assert width == pytest.approx(updates * np.median(last.norms), rel=1e-4)

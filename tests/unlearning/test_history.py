@@ -56,9 +56,9 @@ def test_fedrecovery_follows_its_formula(reference):
 
 
 def test_a_replay_that_misses_the_stored_norm_is_refused(reference, monkeypatch):
-    run, train = reference.run(), Federation.train_cohort
+    run, train = reference.run(), Federation.start_cohort
     monkeypatch.setattr(
-        Federation, "train_cohort", lambda *a, **kw: train(*a, **kw | {"work": 0.0})
+        Federation, "start_cohort", lambda *a, **kw: train(*a, **kw | {"work": 0.0})
     )
     with pytest.raises(InputError, match=r"client 'a'.*round 1.*retrain"):
         run.forget("a", SUBTRACT)

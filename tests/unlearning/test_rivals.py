@@ -141,7 +141,7 @@ def test_fedosd_steps_orthogonally_and_later_rounds_do_not_lead_back(reference):
     others = np.array([reference.gradient(w, name) for name in "bcde"]).T
     step = wanted - others @ np.linalg.lstsq(others, wanted)[0]
     step *= np.linalg.norm(wanted) / np.linalg.norm(step)
-    run.forget("a", unlearning.fedosd(rounds=1))
+    run.forget("a", unlearning.fedosd(rounds=1, recovery_rounds=0))
     np.testing.assert_allclose(run.model, w + step, atol=ROUNDING)
 
     run.train(1)

@@ -1,5 +1,6 @@
 """Secant replay against the paired retraining, with the leavers' examples gone."""
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -9,7 +10,7 @@ from fedjax_unlearn import evaluation, federated, models, unlearning
 from fedjax_unlearn._internal import hashing, trees
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.federated.shares import shares_in
-from fedjax_unlearn.unlearning.methods.secant import fit_response
+from fedjax_unlearn.unlearning.curvature import Curvature
 from tests import samples
 from tests.unlearning.test_coupled import ADAM, CLIENTS, MOMENTUM, ROUNDING, retrained, unlike
 
@@ -139,6 +140,23 @@ def test_coupled_takes_shares_too_but_a_method_that_needs_exact_residuals_does_n
     assert samples.distance_ratio(removal.state, now[1], retrained(removal.federation, 40)) < 0.2
     with pytest.raises(InputError, match="needs the leavers' rows"):
         forget_gone(now, ["c3"], "fedrecovery")
+
+
+def fit_response(pairs):
+    curvature = Curvature.flat(20)
+    for pair in pairs:
+        curvature = jax.jit(Curvature.with_pair)(curvature, *pair)
+    return curvature.times
+
+
+def test_noisy_pairs_never_make_a_distance_explode():
+    rng = np.random.default_rng(0)
+    steps = np.eye(20)[0] + 0.05 * rng.normal(size=(4, 20))
+    steps = np.float32(steps / np.linalg.norm(steps, axis=1, keepdims=True))
+    response = fit_response([(step, np.float32(rng.normal(size=20))) for step in steps])
+    vectors = np.float32(rng.normal(size=(50, 20)))
+    growth = np.linalg.norm(vectors - response(vectors), axis=1) / np.linalg.norm(vectors, axis=1)
+    assert growth.max() == pytest.approx(1.03, abs=1e-4)
 
 
 def test_the_response_is_the_curvature_within_the_span_of_its_pairs_and_never_steeper_than_one():

@@ -17,6 +17,7 @@ from fedjax_unlearn.federated import History, ServerState
 from fedjax_unlearn.federated.aggregation import Totals
 from fedjax_unlearn.federated.history import Draft, PastRequest, size_of
 from fedjax_unlearn.federated.records import ClientUpdates, RoundRecord
+from fedjax_unlearn.federated.shares import Shares
 from fedjax_unlearn.runs.storage import compact
 from fedjax_unlearn.runs.storage.manifest import Chunk, Manifest
 from fedjax_unlearn.runs.storage.shares import ShareFiles
@@ -157,6 +158,9 @@ class _StoredDraft(Draft[StoredHistory]):
         is_full = self._num_bytes >= _CHUNK_BYTES or len(self._records) >= _CHUNK_ROUNDS
         if is_full and not self._open_until:
             self._write()
+
+    def _kept(self, shares: Shares) -> Shares:
+        return self._base.share_files.computed(shares)
 
     def _flush(self) -> tuple[Chunk, ...]:
         self._write()

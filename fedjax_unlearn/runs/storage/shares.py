@@ -1,4 +1,4 @@
-"""Shares on disk: one `.npz` file for each span, which is read when it is first needed."""
+"""Shares on disk: one `.npz` file for each span, which is read when it is needed."""
 
 import functools
 import io
@@ -22,6 +22,7 @@ class ShareFiles:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._stored = weakref.WeakKeyDictionary[Span, Chunk]()
+        self._read_fn = functools.lru_cache(maxsize=2)(self._read)
 
     def opened(self, manifest: Manifest) -> Shares | None:
         """The shares that a manifest names.
@@ -29,12 +30,22 @@ class ShareFiles:
         Args:
             manifest: The run as it is stored.
         """
-        spans = []
-        for chunk in manifest.shares:
-            read_fn = functools.cache(functools.partial(self._read, chunk))
-            spans.append(Span(chunk.start, chunk.stop, read_fn))
-            self._stored[spans[-1]] = chunk
-        return Shares(tuple(spans), frozenset(manifest.lacking_shares)) if spans else None
+        spans = tuple(map(self._span, manifest.shares))
+        return Shares(spans, frozenset(manifest.lacking_shares)) if spans else None
+
+    def computed(self, shares: Shares) -> Shares:
+        """Writes the spans that a removal has converted, one at a time.
+
+        Args:
+            shares: The shares of a new history.
+        """
+        spans = (
+            self._span(self._write(span))
+            if callable(span.content) and span not in self._stored
+            else span
+            for span in shares.spans
+        )
+        return Shares(tuple(spans), shares.lacking)
 
     def named_in(self, manifest: Manifest, shares: Shares | None) -> Manifest:
         """Writes any new spans, and gives a manifest that names these shares in place of its own.
@@ -49,6 +60,11 @@ class ShareFiles:
                 self._stored[span] = self._write(span)
         chunks = tuple(self._stored[span] for span in shares.spans)
         return manifest.replace(shares=chunks, lacking_shares=sorted(shares.lacking))
+
+    def _span(self, chunk: Chunk) -> Span:
+        span = Span(chunk.start, chunk.stop, functools.partial(self._read_fn, chunk))
+        self._stored[span] = chunk
+        return span
 
     def _write(self, span: Span) -> Chunk:
         shares = span.shares

@@ -16,6 +16,8 @@ from fedjax_unlearn.federated import Clients, Model, ServerState, aggregation, r
 from fedjax_unlearn.ogd.gradients import as_partial
 from fedjax_unlearn.unlearning import sampling
 from fedjax_unlearn.unlearning.forget_set import examples_in
+from fedjax_unlearn.unlearning.guards import Anchor, Guards
+from fedjax_unlearn.unlearning.methods import recovering
 from fedjax_unlearn.unlearning.protocol import Method, factory
 from fedjax_unlearn.unlearning.replay import Residual
 from fedjax_unlearn.unlearning.request import Request
@@ -179,7 +181,7 @@ def _loss(
 
 
 @factory
-def fedosd(rounds: int = 10, lr: float = 1.0) -> Method:
+def fedosd(rounds: int = 10, lr: float = 1.0, recovery_rounds: int = 10) -> Method:
     """The leavers descend `−log(1 − p/2)`, in a direction orthogonal to the others' updates.
 
     Pan et al., "Federated Unlearning with Gradient Descent and Conflict Mitigation":
@@ -187,20 +189,23 @@ def fedosd(rounds: int = 10, lr: float = 1.0) -> Method:
     the span of the retained clients' updates.
 
     We take `p` as `exp(−loss)`: the probability of the true class, and a likelihood for regression.
-    Their post-training is ordinary rounds under the `fedosd` guard. They unlearn for 100 rounds,
-    and cut singular values at an absolute 1e-6, where our cut is relative.
+    Their post-training is ordinary rounds under the `fedosd` guard, which stays for later rounds.
+    They unlearn and post-train for 100 rounds each, and cut singular values at an absolute 1e-6,
+    where our cut is relative.
 
     Args:
         rounds: Rounds of unlearning, in each of which a cohort of retained clients trains too.
         lr: Scales each round's step.
+        recovery_rounds: Rounds of post-training.
 
     Examples:
         >>> from fedjax_unlearn.unlearning import samples
-        >>> samples.report(samples.forget_c1(fedosd(rounds=3)))
+        >>> samples.report(samples.forget_c1(fedosd(3, recovery_rounds=0)))
         C1's loss: 1.11 -> 1.44 (retrained: 2.06)
     """
     if rounds < 1 or not 0 < lr < float("inf"):
         raise InputError("rounds must be at least 1, and lr above 0.")
+    recovering.require_rounds(recovery_rounds)
 
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
         leavers, retained = request.leavers, request.retained
@@ -219,6 +224,10 @@ def fedosd(rounds: int = 10, lr: float = 1.0) -> Method:
             state = state._replace(
                 params=trees.add_scaled(state.params, lr, trees.unravel(step, state.params))
             )
+        anchor = {0: (Anchor(request.state.params), None)}
+        is_plain = retained.federation.recipe.is_plain
+        guards = Guards(request.model, state.params, anchor) if is_plain else None
+        state = recovering.recover(state, request, recovery_rounds, guards)
         return state, {"rounds": request.retained.rounds}
 
     return Method(remove, guard="fedosd", needs_leavers=True)

@@ -17,31 +17,37 @@ _MOST_HARM = 0.05
 _MORE_WITNESSES, _MORE_ROUNDS = 3, 2
 _BUDGET, _BUDGETS = 1 / 3, {"secant": 1 / 2}
 _MOST_REFIT_ERROR = 0.01
+# More work seldom cuts an error by more than this factor.
+_HOPELESS = 2
+# `coupled` ends farther from retraining than `secant`, so it must save this factor in gradients.
+_SAVING = 2
 
 
 @factory
-def auto(budget: float | None = None, tolerance: float = 0.3) -> Policy:
+def auto(budget: float | None = None, tolerance: float = 0.5) -> Policy:
     """Approximates retraining where that saves enough and looks right, and otherwise retrains.
 
     The policy is our own. It counts rounds and gradients and never reads the clock, so every
     machine chooses alike:
 
-    1. Among many clients a few witnesses are cheapest. So the first choice is `coupled`, or
-       `residual` for a model with embedding tables, if that takes at most a third of retraining's
-       gradients. `coupled` gets 1 witness, or 2 or 3 if the server's optimizer has a state.
-    2. The second choice is `secant`, if that takes at most half of retraining's rounds and
-       gradients. It is not chosen for text or for embedding tables.
-    3. If `estimated_error` is over `tolerance`, the policy tries three times the witnesses or twice
-       the rounds, as long as those are within the budget, and then retrains.
-    4. It also retrains after private training, whose ε covers no approximation; where the model
-       cannot be converted to the retained clients' classes, categories and scales; and on text, if
-       the retained clients' loss has risen by over 5%.
+    1. The first choice is `secant`, which comes nearest and saves rounds, if it takes at most half
+       of retraining's rounds and gradients. On text it needs a server optimizer without a state.
+    2. Among so many clients that `coupled` needs under half of `secant`'s gradients, it goes first,
+       if it takes at most a third of retraining's. It gets 1 witness, or 2 or 3 if the server's
+       optimizer has a state. A model with embedding tables gets `residual` within that third.
+    3. If `estimated_error` is over `tolerance`, the policy tries twice the rounds or three times
+       the witnesses, as long as those are within the budget, and then retrains. It retrains at
+       once if the estimate is over twice the tolerance.
+    4. It also retrains after private training, whose ε covers no approximation; under SCAFFOLD;
+       where the model cannot be converted to the retained clients' classes, categories and scales;
+       and on text, if the retained clients' loss has risen by over 5%.
 
     Retraining takes no noise or guard, so a request for either gets an approximation.
 
     Args:
         budget: The largest share of retraining's work for one approximation, in place of those two.
-        tolerance: The largest `estimated_error` that it accepts.
+        tolerance: The largest `estimated_error` that it accepts. An estimate of 0.5 stands for a
+            distance ratio of about 0.25.
 
     Examples:
         >>> from fedjax_unlearn.unlearning import samples
@@ -65,6 +71,8 @@ def auto(budget: float | None = None, tolerance: float = 0.3) -> Policy:
             setting, larger = _larger(last, info)
             candidates = [larger]
             reasons.append(f"With {setting}, the estimated error was {error:.2f}.")
+            if may_retrain and error > _HOPELESS * tolerance:
+                return retrain(), reasons[0]
         elif may_retrain and request.retained.federation.recipe.noise_multiplier:
             return retrain(), "An approximation would read data that ε does not cover."
         else:
@@ -100,17 +108,21 @@ def _approximations(request: Request, budget: float, tolerance: float) -> list[M
     if request.model.tables:  # A witness says little of the embedding rows that it does not touch.
         return [residual()]
     rounds = usual_rounds(request)
-    while least_error(request, rounds) > tolerance / 2 and rounds < request.history.stop:
+    while least_error(request, rounds) > tolerance / 4 and rounds < request.history.stop:
         rounds += 1
-    if not request.retained.federation.backend.holds_examples:
+    federation = request.retained.federation
+    if not (federation.backend.holds_examples and federation.recipe.is_plain):
         return [secant(rounds)]
     witnesses = 1
     if request.training.server_remembers:
         witnesses = 3 if _cost(coupled(3), request)[0] <= budget else 2
-    is_text = request.model.loss_fn is tasks.next_token_loss
-    if is_text or obstacle(secant(), request):  # `coupled` then has the same obstacle.
-        return [coupled(witnesses)]
-    return [coupled(witnesses), secant(rounds)]
+    if obstacle(secant(), request):  # `coupled` then has the same obstacle.
+        return [secant(rounds)]
+    if request.model.loss_fn is tasks.next_token_loss and request.training.server_remembers:
+        return [coupled(witnesses)]  # Adam magnifies what `J` misses of each memorised text.
+    methods = [secant(rounds), coupled(witnesses)]
+    first, second = (_cost(method, request)[0] for method in methods)
+    return methods[::-1] if _SAVING * second < first else methods
 
 
 def _larger(method: Method, info: Any) -> tuple[str, Method]:
@@ -155,18 +167,16 @@ def _cost(method: Method, request: Request) -> tuple[float, str]:
         return 1.0, "gradients"
     if method.name == "secant":
         spent = min(rounds, method.settings["secant_rounds"])
-        if sampled < 1:  # A client that takes a leaver's slot trains, in a round of its own.
+        if sampled < 1 and forget_set.sources is None:  # The leavers' own rounds are real.
             spent += (rounds - spent) * (1 - (1 - sampled) ** len(forget_set.ids))
-        gradients = min(rounds, method.settings["secant_rounds"]) * whole
-        gradients += 0 if request.replay.shares else rounds * replay
-        costs = (spent, "rounds"), (gradients / whole, "gradients")
-        most, unit = max(costs, key=lambda cost: cost[0])
-        return most / (now - skipped), unit
+        if request.replay.shares or request.fills_slots:
+            return spent / (now - skipped), "rounds"
+        return (spent + rounds * replay / whole) / (now - skipped), "gradients"
     witness = np.average(sizes, weights=sizes if recipe.weighting == "examples" else None)
     last = min(rounds, method.settings[f"{method.name}_last_rounds"])
     if method.name == "residual":  # One more round measures how embedding rows decay.
         cost = rounds * (replay + witness) + (last + 1) * whole
     else:
         each = min(2 * REPLICATES * method.settings["coupled_witnesses"] * witness, whole)
-        cost = rounds * replay + (rounds - last) * each + last * REPLICATES * whole
+        cost = rounds * replay + (rounds - last) * each + last * whole
     return cost / (whole * (now - skipped)), "gradients"

@@ -63,12 +63,13 @@ def untouched_rounds(request: Request) -> int:
     """
     history = request.history
     retained = request.forget_set.retained
-    # A history has no selector's states, and what is fitted anew changes every round.
+    # A history has no client's own state, and what is fitted anew changes every round.
     if (
         history.kind == "none"
         or history.start
         or not history.repeats
         or retained.backend.selector
+        or retained.recipe.scaffold
         or retained.recipe.noise_multiplier
         or retained.backend.refitted() is not retained.backend
     ):

@@ -1,16 +1,20 @@
 """Coupled replay: follows the run that never had the leavers, beside the stored one."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fedjax_unlearn._internal import trees
 from fedjax_unlearn._internal.errors import InputError
-from fedjax_unlearn.federated import ServerState, records
+from fedjax_unlearn._internal.trees import PyTree
+from fedjax_unlearn.federated import ServerState, aggregation
+from fedjax_unlearn.federated.cohort import Slots
 from fedjax_unlearn.federated.records import RoundRecord
-from fedjax_unlearn.unlearning import sampling
-from fedjax_unlearn.unlearning.following import Follower, pushed
+from fedjax_unlearn.unlearning import checks, sampling
+from fedjax_unlearn.unlearning.following import Follower, Round, Runs
 from fedjax_unlearn.unlearning.protocol import Method, factory
 from fedjax_unlearn.unlearning.request import Request
 
@@ -22,6 +26,8 @@ _PROBE = 8
 _SHORT_UPDATE = 20
 # A push may be this share of the distance in any direction, and more only along the distance.
 _FREE_PUSH = 0.4
+# Calibrated on the tuning seeds. Small spreads hide a bias, and the last round damps large ones.
+_PER_ROOT_OF_SPREAD = 0.7
 
 
 @factory
@@ -36,9 +42,9 @@ def coupled(witnesses: int = 1, last_rounds: int = 1) -> Method:
 
     A client that takes a leaver's cohort slot trains from `ŵ`, and the federation's own server
     optimizer takes the result. So any loss and any optax chains work. Two replicates have different
-    witnesses: their mean is the answer, and half their difference gives `estimated_error`, which
-    sees noise but not bias. The new history holds `ŵ`, so the next request starts from a run
-    without these leavers.
+    witnesses: their mean is the answer, and `estimated_error` grows with the square root of their
+    difference. The new history holds `ŵ`, so the next request starts from a run without these
+    leavers.
 
     Bae et al., "Training Data Attribution via Approximate Unrolled Differentiation", also follow a
     training trajectory, by derivatives where we use finite differences.
@@ -56,112 +62,106 @@ def coupled(witnesses: int = 1, last_rounds: int = 1) -> Method:
         raise InputError("witnesses must be 1 or more, and last_rounds 0 or more.")
 
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
-        coupling = _Coupling(state, request, witnesses)
+        follower = Follower(state, request, REPLICATES + 1)
+        probe = _Probe(follower, request, witnesses)
         num_rounds = 0
-        for stored in request.records_fn():
-            rest = request.replay.without_leavers(stored)
-            if num_rounds or rest is not stored:
-                # Witnesses train twice in each replicate, so a small cohort is cheaper whole.
-                is_small = len(rest.cohort) <= 2 * REPLICATES * witnesses
-                is_last = stored.round >= request.history.stop - last_rounds
-                coupling.follow(stored, rest, exactly=is_small or is_last)
-                num_rounds += 1
+        for stored, rest in request.replay.stream(request.records_fn()):
+            probe.see(stored)
+            if rest is stored and not num_rounds:
+                follower.pass_over(stored)
+                continue
+            follower.note_subsets(rest)
+            cohort, newcomers = request.cohorts(stored)
+            # Witnesses train twice in each replicate, so a small cohort is cheaper whole.
+            is_small = len(cohort) <= 2 * REPLICATES * witnesses
+            if is_small or stored.round >= request.history.stop - last_rounds:
+                everyone = follower.train(stored, follower.runs, np.append(cohort, newcomers))
+                follower.follow(Round(stored, None, everyone), probe.no_pushes)
             else:
-                coupling.pass_over(stored)
+                pushes = probe.pushes(rest) if num_rounds else probe.no_pushes
+                theirs = None
+                if len(newcomers):
+                    theirs = follower.train(stored, follower.runs, newcomers)
+                follower.follow(Round(stored, rest, theirs), pushes)
+            follower.runs = _averaged(follower.runs)
+            num_rounds += 1
         if not num_rounds:
             return state, {"rounds": 0, "estimated_error": 0.0}
-        follower = coupling.follower
-        info = {"rounds": num_rounds, "estimated_error": follower.spread() / 2}
-        return follower.result(), info | follower.harm()
+        state, models = follower.finish()
+        error = _PER_ROOT_OF_SPREAD * max(checks.spreads(request, models)) ** 0.5
+        return state, {"rounds": num_rounds, "estimated_error": error} | checks.harm(request, state)
 
     return Method(remove, history="joined", leaves="rewritten", resets_rows=True)
 
 
-class _Coupling:
-    """Follows each replicate, and their mean."""
+class _Probe:
+    """Measures the replicates' pushes on witnesses."""
 
-    def __init__(self, state: ServerState, request: Request, witnesses: int) -> None:
-        self.follower = Follower(state, request, REPLICATES + 1)
+    def __init__(self, follower: Follower, request: Request, witnesses: int) -> None:
+        self._follower = follower
         self._witnesses = witnesses
         self._recipe = request.retained.federation.recipe
         self._sampler = sampling.RoundRobin(request.retained.clients, request.key)
-        self._squares = np.zeros_like(self.follower.distances[0])
+        self.no_pushes = follower.runs.distances
+        self._squares = np.zeros(self.no_pushes.shape[1], np.float32)
+        self._tables = request.model.tables
         self._num_seen = 0
 
-    def pass_over(self, stored: RoundRecord) -> None:
-        """Takes note of a round before the leavers' first, which is the same in both runs."""
-        self._see(stored)
-        self.follower.pass_over(stored)
-
-    def follow(self, stored: RoundRecord, rest: RoundRecord, exactly: bool) -> None:
-        """Advances the replicates by a round, and logs that round of the new history."""
-        follower = self.follower
-        self._see(stored)
-        follower.note_subsets(rest)
-        cohort, newcomers = follower.cohorts(stored, rest)
-        distances = follower.distances[:REPLICATES]
-        theirs = None
-        if exactly:
-            everyone = np.concatenate([cohort, newcomers])
-            # The replicates are equal until the first round that witnesses estimate.
-            distinct = distances if np.ptp(distances, axis=0).any() else distances[:1]
-            rounds = [follower.train(stored, d, everyone) for d in distinct]
-            rounds = [*rounds * (REPLICATES // len(rounds)), _mean(rounds)]
-            theirs = rounds[-1] if len(newcomers) else None
-        else:
-            pushes = self._pushes(rest)
-            rounds = [pushed(rest, push) for push in (*pushes, pushes.mean(0))]
-            if len(newcomers):
-                theirs = follower.train(stored, follower.distances[-1], newcomers)
-                rounds = [records.join([one, theirs]) for one in rounds]
-        follower.log(stored, rounds[-1], theirs)
-        aggregates = [follower.aggregate(one) for one in rounds]
-        follower.advance(stored, aggregates, rounds[-1].totals.weight > 0)
-        follower.distances[-1] = follower.distances[:REPLICATES].mean(0)
-
-    def _see(self, stored: RoundRecord) -> None:
-        self._squares += self.follower.aggregate(stored) ** 2
+    def see(self, stored: RoundRecord) -> None:
+        """Notes how large a stored aggregate is in each coordinate."""
+        self._squares += trees.ravel(aggregation.mean_of(stored.totals, self._tables)) ** 2
         self._num_seen += 1
 
-    def _pushes(self, rest: RoundRecord) -> np.ndarray:
-        """`[replicates, parameters]`, what the cohort's mean update gains at each replicate."""
-        distances = self.follower.distances[:REPLICATES]
-        count = self._witnesses
-        lengths = np.linalg.norm(distances, axis=1, keepdims=True)
-        if not lengths.all():
-            return np.zeros_like(distances)
-        recipe = self._recipe
-        steps = (
-            recipe.local_epochs * np.average(rest.sizes, weights=rest.weights) / recipe.batch_size
-        )
-        width = _PROBE * np.median(rest.norms) * min(1, _SHORT_UPDATE / float(steps))
-        spans = np.maximum(1, width / lengths)
-        middles = trees.ravel(rest.params) - distances / 2
-        ends = np.stack([middles - spans * distances / 2, middles + spans * distances / 2], 1)
-        starts = [self.follower.tree(end) for own in ends for _ in range(count) for end in own]
+    def pushes(self, rest: RoundRecord) -> jax.Array:
+        """`[runs, parameters]`, what the cohort's mean update gains at each run."""
+        follower, recipe, count = self._follower, self._recipe, self._witnesses
+        examples = recipe.local_epochs * np.average(rest.sizes, weights=rest.weights)
+        narrowing = min(1, _SHORT_UPDATE * recipe.batch_size / float(examples))
+        width = np.float32(_PROBE * np.median(rest.norms) * narrowing)
+        distances = follower.runs.distances
+        starts, spans = _ends(follower.like, trees.ravel(rest.params), distances, width, count)
         cohort = np.repeat(self._sampler.take(rest, REPLICATES * count), 2)
-        found = self.follower.train(rest, 0, cohort, starts)
-        if len(found.cohort) < len(cohort):  # A probe diverged.
-            return np.zeros_like(distances)
-        updates = records.as_matrix(found).reshape(REPLICATES, count, 2, -1).mean(1)
-        pushes = (updates[:, 0] - updates[:, 1]) / spans
-
-        # A witness is far less stable than its cohort's mean. Unclipped, its noise in dead units
-        # is blown up by an adaptive server; unscaled, one unstable round spoils every later one.
+        found = follower.train(rest, follower.runs, cohort, starts)
         limit = np.sqrt(self._squares / self._num_seen)
-        pushes = pushes.clip(-limit, limit)
-        sizes = np.maximum(np.linalg.norm(pushes, axis=1, keepdims=True), 1e-15)
-        along = np.sum(pushes * distances, 1, keepdims=True) / sizes
-        return pushes * np.minimum(1, np.maximum(_FREE_PUSH * lengths, along) / sizes)
+        return _pushes([slots for _, slots in found.parts], distances, spans, limit, count)
 
 
-def _mean(rounds: Sequence[RoundRecord]) -> RoundRecord:
-    """Averages one round over several starts. If the cohorts differ, it gives the first."""
-    if len({one.cohort.tobytes() for one in rounds}) > 1:
-        return rounds[0]
-    parts = [(one.totals, one.updates and one.updates.values) for one in rounds]
-    totals, values = jax.tree.map(lambda *leaves: sum(leaves) / len(leaves), *parts)
-    first = rounds[0]
-    return first._replace(
-        totals=totals, updates=first.updates and first.updates._replace(values=values)
-    )
+@functools.partial(jax.jit, static_argnums=4)
+def _ends(
+    like: PyTree, model: jax.Array, distances: jax.Array, width: jax.Array, count: int
+) -> tuple[PyTree, jax.Array]:
+    """Both ends of each witness's probe, and each replicate's `s`."""
+    distances = distances[:REPLICATES]
+    lengths = jnp.linalg.norm(distances, axis=1, keepdims=True)
+    spans = jnp.where(lengths > 0, jnp.maximum(1, width / lengths), 1)
+    middles = model[None] - distances / 2
+    ends = jnp.stack([middles - spans * distances / 2, middles + spans * distances / 2], 1)
+    return trees.unravel(jnp.repeat(ends, count, 0).reshape(-1, len(model)), like), spans
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _pushes(
+    parts: Sequence[Slots], distances: jax.Array, spans: jax.Array, limit: jax.Array, count: int
+) -> jax.Array:
+    used = 2 * REPLICATES * count
+    slots = jax.tree.map(lambda *own: jnp.concatenate(own)[:used], *parts)
+    updates = jax.vmap(trees.ravel_on_device)(slots.updates)
+    updates = updates.reshape(REPLICATES, count, 2, -1).mean(1)
+    has_diverged = (slots.weights == 0).any()
+    pushes = jnp.where(has_diverged, 0, (updates[:, 0] - updates[:, 1]) / spans)
+
+    # A witness is far less stable than its cohort's mean. Unclipped, its noise in dead units is
+    # blown up by an adaptive server; unscaled, one unstable round spoils every later one.
+    distances = distances[:REPLICATES]
+    pushes = pushes.clip(-limit[None], limit[None])
+    lengths = jnp.linalg.norm(distances, axis=1, keepdims=True)
+    sizes = jnp.maximum(jnp.linalg.norm(pushes, axis=1, keepdims=True), 1e-15)
+    along = jnp.sum(pushes * distances, 1, keepdims=True) / sizes
+    pushes *= jnp.minimum(1, jnp.maximum(_FREE_PUSH * lengths, along) / sizes)
+    return jnp.concatenate([pushes, pushes.mean(0, keepdims=True)])
+
+
+@jax.jit
+def _averaged(runs: Runs) -> Runs:
+    """Puts the last run at the mean of the replicates, from which a server like Adam moves it."""
+    return runs._replace(distances=runs.distances.at[-1].set(runs.distances[:REPLICATES].mean(0)))

@@ -54,7 +54,7 @@ def fedrecovery(scale: float = 1.0, project: bool = False) -> Method:
         params = trees.add_scaled(params, 1.0, updates)
         return state._replace(params=params), {"example_gradients": num_spared}
 
-    return Method(remove, guard="ogd", history="all")
+    return Method(remove, guard="ogd", history="all", asks_nobody=not project)
 
 
 def fedrecovery_residual(

@@ -26,7 +26,8 @@ def federaser(interval: int = 1, work: float = 0.5) -> Method:
     Liu et al., "FedEraser: Enabling Efficient Client-Level Data Removal from Federated Learning
     Models": `Δ_k ← ‖Δ_k,stored‖ · Δ_k,new / ‖Δ_k,new‖`. We rescale each client's whole update,
     which needs only the norms that every history keeps. Their code rescales the mean update tensor
-    by tensor, and reuses the first round as stored.
+    by tensor, and reuses the first round as stored. A client that takes a leaver's cohort slot has
+    no stored norm, and is stretched as much as the others are.
 
     Δt is 1, as in their code. The paper has 2, but the rounds between are not made up for, so a run
     that has not converged then ends as if it had trained half as long.
@@ -46,11 +47,13 @@ def federaser(interval: int = 1, work: float = 0.5) -> Method:
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
         group = request.retained
 
-        def calibrate(state: ServerState, old: RoundRecord) -> RoundRecord:
-            cohort = records.find(old, group.clients)
-            keep = records.subsets(old, group.clients)
-            new = group.train(state, cohort, keep=keep, work=work)
-            norms = old.norms[np.isin(old.cohort, new.cohort)]
+        def calibrate(state: ServerState, old: RoundRecord, newcomers: np.ndarray) -> RoundRecord:
+            cohort = np.append(records.find(old, group.clients), newcomers)
+            new = group.train(state, cohort, keep=_subsets(request, old, newcomers), work=work)
+            stored = old.norms[np.isin(old.cohort, new.cohort)]
+            calibrated, others = np.split(new.norms, [len(stored)])
+            stretch = stored.sum() / calibrated.sum() if calibrated.any() else 1 / work
+            norms = np.append(stored, stretch * others).astype(np.float32)
             return records.rescaled(new, norms)._replace(work=work)
 
         stored = (record for record in request.records_fn() if record.round % interval == 0)
@@ -70,7 +73,8 @@ def fedrecover(
     and skip a pair without positive curvature.
 
     A client computes its update exactly now and then, whenever the estimate has a coordinate
-    above τ, and whenever the server has no usable curvature pair of it yet.
+    above τ, whenever the server has no usable curvature pair of it yet, and whenever it takes a
+    leaver's cohort slot.
 
     Args:
         warmup: The first rounds, which are exact.
@@ -101,7 +105,7 @@ def fedrecover(
             lambda: collections.deque(maxlen=memory)
         )
 
-        def recover(state: ServerState, old: RoundRecord) -> RoundRecord:
+        def recover(state: ServerState, old: RoundRecord, newcomers: np.ndarray) -> RoundRecord:
             shift = trees.ravel(state.params) - trees.ravel(old.params)
             stored = records.as_matrix(old)
             cohort = records.find(old, group.clients)
@@ -116,14 +120,16 @@ def fedrecover(
                 exact[slot] = not np.abs(updates[slot]).max() <= threshold
             counts.update(exact_updates=int(exact.sum()), estimated_updates=int((~exact).sum()))
 
-            new = group.train(state, cohort[exact], keep=records.subsets(old, group.clients))
+            keep = _subsets(request, old, newcomers)
+            new = group.train(state, np.append(cohort[exact], newcomers), keep=keep)
+            is_old = np.isin(new.cohort, old.cohort)
             slots = np.flatnonzero(np.isin(old.cohort, new.cohort))
-            updates[slots] = records.as_matrix(new)
+            updates[slots] = records.as_matrix(new)[is_old]
             for slot in slots:
                 change = stored[slot] - updates[slot]
                 if shift @ change > 0:
                     pairs[cohort[slot]].append((shift, change))
-            return records.with_matrix(old, updates)
+            return records.join([records.with_matrix(old, updates), records.select(new, ~is_old)])
 
         params = _rebuild(request, request.records_fn(), recover, last)
         return state._replace(params=params), dict(counts)
@@ -157,6 +163,15 @@ def hessian_product(pairs: Sequence[Pair], vector: np.ndarray) -> np.ndarray:
     return product(vector)
 
 
+def _subsets(request: Request, old: RoundRecord, newcomers: np.ndarray) -> np.ndarray | None:
+    """The examples that selectors picked in a round, and all those of any newcomers."""
+    clients = request.retained.clients
+    keep = records.subsets(old, clients)
+    if keep is not None:
+        keep[clients.rows_of(newcomers)] = True
+    return keep
+
+
 def _quantile(record: RoundRecord, request: Request, tolerance: float) -> float:
     """The 1 − tolerance quantile of the retained clients' absolute coordinates in a round."""
     own = records.select(record, records.find(record, request.retained.clients) >= 0, record.totals)
@@ -170,7 +185,7 @@ def _quantile(record: RoundRecord, request: Request, tolerance: float) -> float:
 def _rebuild(
     request: Request,
     stored: Iterable[RoundRecord],
-    round_fn: Callable[[ServerState, RoundRecord], RoundRecord],
+    round_fn: Callable[[ServerState, RoundRecord, np.ndarray], RoundRecord],
     num_rounds: int,
 ) -> PyTree:
     """Returns the parameters after one new round for each stored one, and logs the new rounds.
@@ -178,7 +193,8 @@ def _rebuild(
     Args:
         request: The removal.
         stored: The rounds to do again. In the others, the server gets a zero aggregate.
-        round_fn: `(state, old) -> new`, where `old` is a stored round's retained clients.
+        round_fn: `(state, old, newcomers) -> new`, where `old` is a stored round's retained
+            clients, and `newcomers` are the indices of those that take the leavers' slots.
         num_rounds: The rounds of the run.
     """
     federation = request.retained.federation
@@ -198,7 +214,8 @@ def _rebuild(
             state = advance(nothing)
             continue
         retained = records.find(record, federation.clients) >= 0
-        new = round_fn(state, records.select(record, retained, record.totals))
+        old = records.select(record, retained, record.totals)
+        new = round_fn(state, old, request.cohorts(record)[1])
         # Training does not read running statistics, and they are estimated again at the end.
         request.log_fn(
             new._replace(

@@ -17,6 +17,7 @@ from fedjax_unlearn._internal import tasks, trees
 from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Model, ServerState, aggregation, optimizers, schedule, selector
+from fedjax_unlearn.federated.backend import GuardSchedule
 from fedjax_unlearn.unlearning import sampling
 from fedjax_unlearn.unlearning.protocol import Method, factory
 from fedjax_unlearn.unlearning.request import Request
@@ -238,7 +239,9 @@ def require_rounds(rounds: int) -> None:
         raise InputError(f"recovery_rounds is {rounds}; it must be 0 or more.")
 
 
-def recover(state: ServerState, request: Request, rounds: int) -> ServerState:
+def recover(
+    state: ServerState, request: Request, rounds: int, guards: GuardSchedule | None = None
+) -> ServerState:
     """Trains ordinary rounds of the retained clients, and gives the state their parameters.
 
     The rounds are part of the request. They count towards its cost, draw cohorts and batches of
@@ -249,6 +252,7 @@ def recover(state: ServerState, request: Request, rounds: int) -> ServerState:
         state: The state after the method's own step.
         request: The request.
         rounds: The number of recovery rounds.
+        guards: Guards for these rounds, in place of the federation's.
     """
     if not rounds:
         return state
@@ -258,6 +262,7 @@ def recover(state: ServerState, request: Request, rounds: int) -> ServerState:
         opt_state=optimizers.reset(state.opt_state, request.training.initial.opt_state),
         selectors=selector.without(request.state.selectors, request.forget_set.ids),
     )
-    for step in retained.federation.rounds(start, int(state.round) + rounds):
+    federation = retained.federation.replace(guards=guards) if guards else retained.federation
+    for step in federation.rounds(start, int(state.round) + rounds):
         retained.count(step.sizes)
     return state._replace(params=step.after.params)

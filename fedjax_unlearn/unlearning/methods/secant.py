@@ -1,18 +1,24 @@
 """Secant replay: follows the run that never had the leavers, with a few ordinary rounds."""
 
 import bisect
-import copy
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from fedjax_unlearn._internal import hashing, trees
 from fedjax_unlearn._internal.errors import InputError
-from fedjax_unlearn.federated import ServerState, records
+from fedjax_unlearn.federated import ServerState, Table, aggregation
+from fedjax_unlearn.federated.aggregation import Totals
+from fedjax_unlearn.federated.backlog import fetch
 from fedjax_unlearn.federated.records import RoundRecord
-from fedjax_unlearn.federated.shares import ByClient, shares_in
-from fedjax_unlearn.unlearning.following import Follower, pushed
+from fedjax_unlearn.unlearning import checks
+from fedjax_unlearn.unlearning.curvature import Curvature
+from fedjax_unlearn.unlearning.following import Follower, Round, Runs, flat_aggregate
 from fedjax_unlearn.unlearning.protocol import Method, factory
 from fedjax_unlearn.unlearning.request import Request
 
@@ -21,14 +27,10 @@ _FEWEST_ROUNDS = 10
 _ADAPTIVE_GAIN = 10
 # Above 1, marks are closer at the start, where the curvature changes fastest.
 _SPACING = 1.25
-# The curvature rests on so many pairs, and repeats the last few almost exactly.
-_MEMORY, _RECENT = 32, 4
-_RIDGE_PER_AGE, _RECENT_RIDGE = 3e-4, 1e-2
-# The error that is left at the usual budget, which no run of our own sees.
-_UNSEEN_ERROR = 0.06
-
-Response = Callable[[np.ndarray], np.ndarray]
-"""`J`: from `[..., parameters]` distances to the changes that they make in the aggregate."""
+# The weights of the three parts of `estimated_error`, as calibrated on the tuning seeds. The check
+# runs lack the curvature that would damp them, so a large spread counts only by its square root.
+_PER_SPREAD, _PER_ROOT_OF_SPREAD, _PER_SQUARED_MISS, _PER_SQUARED_SPACING = 1.2, 0.5, 0.12, 0.06
+_NUM_CHECK_RUNS = 3
 
 
 class _Budget(NamedTuple):
@@ -52,11 +54,12 @@ def secant(rounds: int | None = None) -> Method:
     the leavers' share in it. `J` is a low-rank model of how the retained clients answer a change of
     the model. At a mark, they train one ordinary round from `ŵ`, which gives a pair `(d, J·d)` to
     fit `J` to, and the rounds since the last mark are followed again. The last rounds are real, and
-    so are the first if the server has momentum.
+    so are the first if the server has momentum. So is each round in which another client takes a
+    leaver's slot, beyond the budget; such a round needs nothing of the leaver.
 
-    `estimated_error` has two parts. One is the distance to a second run, which learns of each pair
-    a segment late. The other is for the directions that no pair has seen, and grows with the square
-    of the distance between marks.
+    `estimated_error` rests on the misses, what the old `J` got wrong at each mark. It adds the
+    distance to three check runs that are pushed off by the misses, the misses' own size, and a term
+    that grows with the square of the distance between marks.
 
     The leavers' share comes from the history, so their examples may be gone. Where the history has
     no shares, it is replayed from their examples. The new history holds `ŵ` and the retained
@@ -80,27 +83,25 @@ def secant(rounds: int | None = None) -> Method:
         run = _Run(state, request)
         budget = rounds or usual_rounds(request)
         plan = None
-        for stored in request.records_fn():
-            rest = request.replay.without_leavers(stored, prefers_shares=True)
+        stream = request.replay.stream(request.records_fn(), True, not request.fills_slots)
+        for stored, rest in stream:
             if plan is None and rest is stored:
                 run.follower.pass_over(stored)
                 continue
             plan = plan or _plan(request, stored.round, budget)
-            run.follower.note_subsets(rest)
-            is_known = rest is stored or stored.round in plan.known
-            if stored.round in plan.modelled:
-                is_due = bisect.bisect_right(plan.marks, stored.round) > run.num_marks
-                run.defer(stored, rest, is_mark=is_due and is_known)
-            else:
-                run.train(stored, rest, is_known)
+            run.add(stored, rest, plan)
         if plan is None:
             return state, {"budget": budget, "estimated_error": 0.0}
-        run.finish()
-        # The late run repeats one miss through a whole segment, which momentum then magnifies.
-        error = run.follower.spread() / _gain(request)
-        error += _unseen_error(request, plan, run.num_marks)
-        info = {"budget": budget, "estimated_error": error} | run.follower.harm()
-        return run.follower.result(), info
+        state, models, tally = run.finish()
+        # A check run repeats one miss through a whole segment, which momentum then magnifies.
+        spread = np.mean(checks.spreads(request, models)) / _gain(request)
+        change = np.sum((trees.ravel(state.params) - trees.ravel(request.state.params)) ** 2)
+        error = (
+            min(_PER_SPREAD * spread, _PER_ROOT_OF_SPREAD * np.sqrt(spread))
+            + min(_PER_SQUARED_MISS * tally.squared_misses / max(change, 1e-30), checks.MOST_ERROR)
+            + _unseen_error(request, plan, int(tally.num_pairs))
+        )
+        return state, {"budget": budget, "estimated_error": error} | checks.harm(request, state)
 
     return Method(remove, history="joined", leaves="rewritten", resets_rows=True, is_ordinary=True)
 
@@ -140,7 +141,7 @@ def _unseen_error(request: Request, plan: "_Plan", num_marks: int) -> float:
     usual_marks = (1 - first - last) * usual_rounds(request)
     usual_spacing = (request.history.stop - request.forget_set.joined) / usual_marks
     spacing = len(plan.modelled) / max(num_marks, 0.5)
-    return _UNSEEN_ERROR * (spacing / usual_spacing) ** 2 if spacing else 0.0
+    return _PER_SQUARED_SPACING * max((spacing / usual_spacing) ** 2 - 0.75, 0)
 
 
 class _Plan(NamedTuple):
@@ -159,20 +160,23 @@ def _plan(request: Request, start: int, budget: int) -> _Plan:
     known = known[known > start]
     if budget >= stop - start:
         return _Plan(range(0), [], set(known.tolist()))
-    # A sampled cohort often has no leaver, so a mark can wait for the next such round.
-    is_sampled = (request.training.clients_per_round or math.inf) <= len(
-        request.retained.indices
-    ) / 2
-    possible = np.arange(start + 1, stop) if is_sampled else known
+    # In a round without a leaver, the stored aggregate is that of the retained clients.
+    possible = np.arange(start + 1, stop) if request.fills_slots else known
     first, last = (round(part * budget) for part in _BUDGETS[request.training.server_remembers][1:])
-    while True:
-        modelled = range(start + first, stop - last)
-        places = possible[(possible >= modelled.start) & (possible < modelled.stop)]
-        count = budget - first - last
-        if count <= len(places):
+    exact = sorted({start, *(at for at in request.history.exact_starts if at > start)})
+    modelled, places, count = range(0), possible, 0
+    while count > len(places) or not modelled:
+        # Real rounds can give way to modelled ones, and follow them, only where `w` is known.
+        low = exact[bisect.bisect_right(exact, start + first) - 1]
+        high = exact[bisect.bisect_left(exact, stop - last)]
+        left = budget - (low - start) - (stop - high)
+        if left < 0:
             break
+        modelled, count = range(low, high), left
+        places = possible[(possible >= low) & (possible < high)]
         # With too few marks to spend the budget on, more rounds at both ends are real.
         first, last = (first + 1, last) if first < last else (first, last + 1)
+    count = min(count, len(places))
     chosen = [-1]
     for number in range(1, count + 1):
         wanted = modelled.start + len(modelled) * (number / count) ** _SPACING - 1
@@ -181,127 +185,142 @@ def _plan(request: Request, start: int, budget: int) -> _Plan:
     return _Plan(modelled, places[chosen[1:]].tolist(), set(known.tolist()))
 
 
-class _Run:
-    """The run without the leavers, and beside it a run that learns of each pair a segment late.
+class _Visit(NamedTuple):
+    """A round, and the distance at which its updates were measured."""
 
-    The late run's extra error is what the last pair corrected in each segment, carried to the end.
-    So its distance from the answer measures how much `J` still had to learn.
+    round: Round
+    anchor: jax.Array
+
+
+class _Tally(NamedTuple):
+    """The marks that gave a pair, and the sum over modelled rounds of their mark's squared miss."""
+
+    num_pairs: Any = np.int32(0)
+    squared_misses: Any = np.float32(0)
+
+
+class _Run:
+    """The run without the leavers, and beside it the check runs, which `J`'s misses push off.
+
+    A scout goes ahead with the old `J`, to find the model at which the clients train next. Once a
+    mark has given a new `J`, the rounds since the last mark are followed again, and logged. The
+    first check run gets a growing part of that mark's miss, and the others all of it with a random
+    sign, since noisy misses would otherwise cancel.
     """
 
     def __init__(self, state: ServerState, request: Request) -> None:
         self._request = request
-        self.follower = Follower(state, request, num_runs=2)
-        self._pairs: list[tuple[np.ndarray, np.ndarray]] = []
-        self._response: Response = np.zeros_like
-        self._deferred: list[tuple[RoundRecord, RoundRecord]] = []
-        self._measured: dict[int, ByClient] = {}
-        self.num_marks = 0
+        self.follower = Follower(state, request, _NUM_CHECK_RUNS + 1)
+        size = self.follower.runs.distances.shape[1]
+        start = Curvature.flat(size), np.zeros(size, np.float32), _Tally()
+        self._curvature, self._zero, self._tally = self.follower.place(start)
+        self._deferred: list[_Visit] = []
+        self._scout: Runs | None = None
+        self._num_marks = 0
 
-    def defer(self, stored: RoundRecord, rest: RoundRecord, is_mark: bool) -> None:
-        """Puts a round off until the next mark. At a mark, measures, and follows the segment."""
-        self._deferred.append((stored, rest))
-        if not is_mark:
+    def add(self, stored: RoundRecord, rest: RoundRecord, plan: _Plan) -> None:
+        """Takes the next round, and has the clients train it again if the plan says so."""
+        follower = self.follower
+        follower.note_subsets(rest)
+        runs = self._scout or follower.runs
+        cohort, newcomers = self._request.cohorts(stored)
+        is_modelled = stored.round in plan.modelled
+        is_known = (rest is stored or stored.round in plan.known) and not stored.interpolated
+        is_refilled = len(newcomers) > 0 or (rest is not stored and self._request.fills_slots)
+        has_pair = is_known and len(cohort) > 0 and not is_refilled
+        is_mark = has_pair and bisect.bisect_right(plan.marks, stored.round) > self._num_marks
+        if is_modelled and not (is_mark or is_refilled):
+            self._scout_ahead(runs, _Visit(Round(stored, rest), self._zero))
             return
-        self.num_marks += 1
-        scout = copy.copy(self.follower)
-        for earlier, its_rest in self._deferred[:-1]:
-            aggregate = scout.aggregate(its_rest) + self._response(scout.distances[-1])
-            scout.advance(earlier, [aggregate] * 2, its_rest.totals.weight > 0)
-        cohort, _ = scout.cohorts(stored, rest)
-        outdated = self._response
-        if len(cohort):
-            self._learn(scout.distances[-1], rest, scout.train(stored, scout.distances[-1], cohort))
-        self._catch_up(outdated)
+        trained = follower.train(stored, runs, np.append(cohort, newcomers))
+        visit = _Visit(Round(stored, None, trained), _last(runs.distances))
+        if has_pair:
+            tables = self._request.model.tables
+            self._num_marks += is_modelled
+            self._curvature, miss, self._tally = _learn(
+                self._curvature,
+                self._tally,
+                visit.anchor,
+                trees.ravel(aggregation.mean_of(rest.totals, tables)),
+                np.float32(rest.totals.weight),
+                trained.totals,
+                np.bool_(is_modelled),
+                np.float32(sum(one.round.rest is not None for one in self._deferred)),
+                tables,
+            )
+            self._deferred.append(visit)
+            self._catch_up(miss)
+        elif self._deferred:
+            self._scout_ahead(runs, visit)
+        else:
+            follower.follow(visit.round, self._pushes(runs, visit))
 
-    def train(self, stored: RoundRecord, rest: RoundRecord, is_known: bool) -> None:
-        """Trains a round for real."""
-        self._catch_up(self._response)
-        follower = self.follower
-        cohort, newcomers = follower.cohorts(stored, rest)
-        distance = follower.distances[-1]
-        new = follower.train(stored, distance, np.concatenate([cohort, newcomers]))
-        if is_known:
-            self._learn(distance, rest, new)
-        self._advance(stored, new, new if len(newcomers) else None, 0.0)
+    def finish(self) -> tuple[ServerState, list[Any], _Tally]:
+        """The result, each run's parameters, and the tally of the marks."""
+        self._catch_up(self._zero)
+        return *self.follower.finish(), fetch(self._tally)
 
-    def finish(self) -> None:
-        """Follows any rounds that are left, and corrects the retained clients' shares."""
-        self._catch_up(self._response)
-        if self._request.shares is not None:
-            self._request.shares = self._request.shares.remeasured(self._measured)
+    def _scout_ahead(self, runs: Runs, visit: _Visit) -> None:
+        self._deferred.append(visit)
+        self._scout = self.follower.advanced(runs, visit.round, self._pushes(runs, visit))[0]
 
-    def _catch_up(self, outdated: Response) -> None:
-        """Follows the deferred rounds. The late run still goes by the outdated `J`."""
-        follower = self.follower
-        for stored, rest in self._deferred:
-            distance = follower.distances[-1]
-            push = self._response(distance)
-            new, theirs = pushed(rest, push), None
-            _, newcomers = follower.cohorts(stored, rest)
-            if len(newcomers):
-                theirs = follower.train(stored, distance, newcomers)
-                new = records.join([new, theirs])
-            self._advance(stored, new, theirs, outdated(distance) - push)
-        self._deferred.clear()
+    def _catch_up(self, miss: jax.Array) -> None:
+        signs = 1 - 2.0 * (hashing.random_words(_NUM_CHECK_RUNS - 1, "secant", self._num_marks) % 2)
+        for number, visit in enumerate(self._deferred, 1):
+            lags = np.float32([number / len(self._deferred), *signs, 0])
+            lags *= visit.round.rest is not None
+            self.follower.follow(visit.round, self._pushes(self.follower.runs, visit, miss, lags))
+        self._deferred, self._scout = [], None
 
-    def _advance(
-        self,
-        stored: RoundRecord,
-        new: RoundRecord,
-        theirs: RoundRecord | None,
-        lag: np.ndarray | float,
-    ) -> None:
-        follower = self.follower
-        follower.log(stored, new, theirs)
-        aggregate = follower.aggregate(new)
-        late = aggregate + self._response(follower.distances[0] - follower.distances[1]) + lag
-        follower.advance(stored, [late, aggregate], new.totals.weight > 0)
-
-    def _learn(self, distance: np.ndarray, rest: RoundRecord, moved: RoundRecord) -> None:
-        """Fits `J` again, with a round that was trained both at the stored model and beside it."""
-        length = np.linalg.norm(distance)
-        if not (0 < length < np.inf and np.array_equal(rest.cohort, moved.cohort)):
-            return
-        change = self.follower.aggregate(moved) - self.follower.aggregate(rest)
-        self._pairs = [*self._pairs, (distance / length, change / length)][-_MEMORY:]
-        self._response = fit_response(self._pairs)
-        shares = self._request.shares
-        if shares is not None and moved.round in shares.marks:
-            self._measured[moved.round] = shares_in(moved)
+    def _pushes(
+        self, runs: Runs, visit: _Visit, miss: jax.Array | None = None, lags: Any = None
+    ) -> jax.Array:
+        if miss is None:
+            miss, lags = self._zero, np.zeros(len(runs.distances), np.float32)
+        return _pushes(self._curvature, runs.distances, visit.anchor, miss, lags)
 
 
-def fit_response(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Response:
-    """Fits `J` to pairs of a unit step `s` and the change `z` that it made in the aggregate.
+_last = jax.jit(lambda distances: distances[-1])
 
-    The main part is Nyström's `Z (SᵀZ)⁻¹ Zᵀ`, with `SᵀZ` made positive definite, older pairs
-    trusted less, and eigenvalues clipped to [0, 1], as they are for stable local steps. A
-    multi-secant correction then makes `J·s = z` nearly hold for the last few pairs.
 
-    Args:
-        pairs: `(s, z)`, both `[parameters]`, oldest first.
+@jax.jit
+def _pushes(
+    curvature: Curvature, distances: jax.Array, anchor: jax.Array, miss: jax.Array, lags: jax.Array
+) -> jax.Array:
+    return curvature.times(distances - anchor[None]) + jnp.outer(lags, miss)
 
-    Examples:
-        >>> steps = np.eye(2, dtype=np.float32)
-        >>> response = fit_response([(steps[0], 0.5 * steps[0]), (steps[1], 0.25 * steps[1])])
-        >>> response(np.float32([2, 4])).round(2).tolist()
-        [1.0, 1.0]
+
+@functools.partial(jax.jit, static_argnames="tables")
+def _learn(
+    curvature: Curvature,
+    tally: _Tally,
+    distance: jax.Array,
+    stored: jax.Array,
+    weight: jax.Array,
+    moved: Sequence[Totals],
+    is_mark: jax.Array,
+    num_modelled: jax.Array,
+    tables: tuple[Table, ...],
+) -> tuple[Curvature, jax.Array, _Tally]:
+    """Fits `J` to a round that was trained both at the stored model and at a distance from it.
+
+    Returns:
+        The new `J`, what the old `J` missed, and the new tally. A round in which a client
+        diverged gives no pair.
     """
-    steps, changes = map(np.stack, zip(*pairs, strict=True))
-    products = (steps @ changes.T).astype(np.float64)
-    values, vectors = np.linalg.eigh((products + products.T) / 2)
-    ages = np.arange(len(pairs), 0, -1)
-    ridge = _RIDGE_PER_AGE * abs(products.diagonal()).mean() * ages
-    values, vectors = np.linalg.eigh(vectors * abs(values) @ vectors.T + np.diag(ridge))
-    whitening = (vectors / np.sqrt(values.clip(1e-9))).T
-
-    # `J = Zᵀ Wᵀ W Z`. Its eigenvalues are those of the small matrix `W Z Zᵀ Wᵀ`.
-    gram = (changes @ changes.T).astype(np.float64)
-    values, vectors = np.linalg.eigh(whitening @ gram @ whitening.T)
-    mixing = vectors.T @ whitening
-    core = (mixing.T / np.maximum(values, 1) @ mixing).astype(np.float32)
-
-    recent = steps[-_RECENT:]
-    misses = changes[-_RECENT:] - recent @ changes.T @ core @ changes
-    overlaps = recent @ recent.T + _RECENT_RIDGE * np.eye(len(recent))
-    duals = np.linalg.inv(overlaps).astype(np.float32) @ recent
-    return lambda d: d @ changes.T @ core @ changes + d @ duals.T @ misses
+    length = jnp.linalg.norm(distance)
+    change = flat_aggregate(moved, tables) - stored
+    is_whole = jnp.isclose(sum(part.weight for part in moved), weight, rtol=1e-4)
+    is_pair = is_whole & (length > 0) & jnp.isfinite(length + jnp.linalg.norm(change))
+    miss = jnp.where(is_pair, curvature.times(distance) - change, 0)
+    curvature = jax.lax.cond(
+        is_pair, lambda: curvature.with_pair(distance / length, change / length), lambda: curvature
+    )
+    num_pairs = tally.num_pairs + (is_pair & is_mark).astype(jnp.int32)
+    return (
+        curvature,
+        miss,
+        _Tally(
+            num_pairs, tally.squared_misses + num_modelled * jnp.sum(miss**2, dtype=jnp.float32)
+        ),
+    )
