@@ -17,6 +17,8 @@ from fedjax_unlearn.audit.result import Judgement
 _NEEDED = ("labels", "model", "nothing", "retrained")
 # The log of a probability that has rounded to zero.
 _LEAST_LOGIT = -100.0
+# How far from 1 the sum of probabilities may be, in float32 and in a type or a text of few digits.
+_FINE, _COARSE = 1e-5, 0.1
 
 
 def judge(
@@ -164,7 +166,12 @@ def _numbers(name: str, array: ArrayLike) -> np.ndarray:
 def _logits(name: str, values: np.ndarray, labels: np.ndarray) -> Outputs:
     if values.shape[1] == 1:
         values = np.column_stack([np.zeros_like(values), values])
-    elif (values >= 0).all() and np.allclose(values.sum(1), 1, atol=1e-3):
+    elif (values >= 0).all() and np.allclose(values.sum(1), 1, rtol=0, atol=_COARSE):
+        if not np.allclose(values.sum(1), 1, rtol=0, atol=_FINE):
+            # Here a zero is a small chance that was rounded away, unless its whole column is zero.
+            least = values[values > 0].min() / 2
+            values = np.where(values.any(0), values.clip(least), values)
+            values = values / values.sum(1, keepdims=True)
         values = np.log(values.clip(np.exp(_LEAST_LOGIT)))
     wrong = labels[~np.isin(labels, np.arange(values.shape[1]))]
     if len(wrong):

@@ -102,7 +102,7 @@ def fit(values: flags.FlagValues) -> Result:
     examples = tabular.fit_table(
         forest, table, roles, values.ignore_columns, values.category_columns
     )
-    if test is None:
+    if test is None or roles["label_column"] not in test:
         scores = tabular.held_out_scores(forest, examples, values.test_fraction)
     else:
         held_out = tabular.examples_for(forest, test, {"label_column": roles["label_column"]})
@@ -176,7 +176,9 @@ def _show_predictions(result: Result) -> None:
 @command(
     [
         *_FOREST,
-        Flag("input", str, None, "A table, whose columns are matched by name, or an .npz with x."),
+        Flag(
+            "input", str, None, "A table, matched by its columns' names, or an .npy or .npz file."
+        ),
         Flag("output", str, None, "The .npy or .csv file to write."),
     ],
     _show_predictions,
@@ -186,14 +188,14 @@ def predict(values: flags.FlagValues) -> Result:
     from fedjax_unlearn._internal import outputs
     from fedjax_unlearn.data import arrays
     from fedjax_unlearn.forest import tabular
-    from fedjax_unlearn.tables import read_table
+    from fedjax_unlearn.tables import folders
 
     source = options.path(values, "input")
     output = options.required(values, "output")
     output = outputs.apart_from(output, source, options.path(values, "forest"))
     outputs.require_suffix(output, ".npy", ".csv")
     forest = _load(values)
-    if source.suffix.lower() == ".npz":
+    if source.suffix.lower() in (".npz", ".npy"):
         x = arrays.read_npz_inputs(source)
         if hasattr(forest, "feature_names_in_") or x.shape[1:] != (forest.n_features_in_,):
             raise InputError(
@@ -201,7 +203,7 @@ def predict(values: flags.FlagValues) -> Result:
                 "columns. If it was fitted to a table, give it a table, with the same names."
             )
     else:
-        x = tabular.features_for(forest, read_table(source, reading=tabular.reading_of(forest)))
+        x = tabular.features_for(forest, folders.read_inputs(source, tabular.reading_of(forest)))
     probabilities = forest.predict_proba(x)
     outputs.write_predictions(output, probabilities, forest.classes_.tolist())
     return _summary(values, forest) | {"output": values.output, "shape": probabilities.shape}
@@ -289,7 +291,11 @@ def _read_dataset(
         roles.setdefault("label_column", label_column)
     else:
         path = Path(dataset).expanduser()
-        table = folders.read_folder(path) if path.is_dir() else read_table(path, reading=reading)
+        if path.is_dir():
+            splits = folders.read_splits(path, reading)
+            table, test = splits["train"], splits.get("test")
+        else:
+            table = read_table(path, reading=reading)
         if values.data_dir is not None:
             log.warning("--data_dir has no effect unless --dataset is a named data set.")
     roles |= {flag.name: str(values[flag.name].value) for flag in _ROLES if values[flag.name].value}

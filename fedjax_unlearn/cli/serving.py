@@ -51,7 +51,8 @@ def _show_predictions(result: Result) -> None:
             "input",
             str,
             None,
-            "A table, or an .npz file with x. A recommender needs user and item instead.",
+            "A table, an .npy file, an .npz file with x, or images. A recommender needs user and "
+            "item instead.",
         ),
         Flag("output", str, None, "The .npy or .csv file to write."),
         _AT,

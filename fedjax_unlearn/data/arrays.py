@@ -1,9 +1,8 @@
-"""Reads a user's own arrays: `.npz` files, mappings in memory, and the LEAF benchmark's JSON.
+"""Reads a user's own arrays: `.npz` and `.npy` files, folders of `.npz` files, and mappings.
 
-Nothing is unpickled. In LEAF's layout (Caldas et al.), the users are the clients.
+No pickle's code is run; see `pickled` for PFLlib's files.
 """
 
-import json
 import logging
 import mmap
 import zipfile
@@ -17,9 +16,10 @@ import numpy as np
 from fedjax_unlearn._internal import limits
 from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn._internal.files import npz_view
+from fedjax_unlearn.data import pickled
 from fedjax_unlearn.data.dataset import Dataset, Examples, group_rows
-from fedjax_unlearn.tables import files, folders
-from fedjax_unlearn.tables.table import FIRST_READING, READING
+from fedjax_unlearn.tables import layout
+from fedjax_unlearn.tables.table import FIRST_READING, READING, SECOND_READING
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +27,7 @@ MAP_FROM_BYTES = 1 << 28
 
 # An array is in memory as it was read, and as float32.
 _COPIES = 2
-# A number in a list takes Python several times the bytes that it has in the file.
-_JSON_COPIES = 8
+_SUFFIXES = {"train": "", "test": "_test", "validation": "_val"}
 _SPLITS = {"": ("train",), "_val": ("val", "valid", "validation"), "_test": ("test",)}
 _PARTS = {"x": ("x", "images", "features", "data", "inputs"), "y": ("y", "labels", "targets")}
 
@@ -57,21 +56,45 @@ def read_npz(path: Path, reading: int = READING) -> Dataset:
     return _as_dataset(path, _load(path, lambda names: _keys(path, names, reading)))
 
 
-def read_npz_folder(paths: Sequence[Path], ids: Sequence[str]) -> Dataset:
-    """Reads one file for each client. A client's test and validation rows leave with the client.
+def read_npz_folder(folder: Path, reading: int = READING) -> Dataset:
+    """Reads a file for each client or each split. A client's held-out rows leave with the client.
 
     Args:
-        paths: The `.npz` files.
-        ids: The id of each file's client.
+        folder: Holds the `.npz` files, perhaps in subfolders such as PFLlib's `train` and `test`.
+        reading: The number of the rules to read by. A run keeps the rules that it started with.
     """
-    datasets = [read_npz(path) for path in paths]
-    found: dict[str, np.ndarray] = {}
-    for suffix, use in (("", "train"), ("_test", "test"), ("_val", "validation")):
-        own = zip(ids, (getattr(one, use) for one in datasets), strict=True)
-        parts = [(name, one.inputs, one.labels) for name, one in own if one]
-        if parts:
-            found |= {key + suffix: array for key, array in _stacked(parts).items()}
-    return _as_dataset(paths[0].parent, found)
+    list_fn = layout.entries if reading > SECOND_READING else layout.flat_entries
+    parts: dict[str, list[tuple[str, Any, Any]]] = {use: [] for use in layout.USES}
+    for use, entries in layout.by_use(folder, list_fn(folder, {".npz"})).items():
+        ids = layout.client_ids(entries) or [""] * len(entries)
+        for name, entry in zip(ids, entries, strict=True):
+            dataset = read_npz(entry.path)
+            if name and len(dataset.owners or ()) > 1:
+                log.warning(f"All of {entry.path} is client '{name}'; its own ids are not used.")
+            for own_use in filter(lambda one: getattr(dataset, one), layout.USES):
+                examples = getattr(dataset, own_use)
+                owners = {"train": dataset.owners, **dataset.held_out_owners}.get(own_use)
+                groups = owners if owners and not name else {name: slice(None)}
+                found = [(client, *examples.take(rows)) for client, rows in groups.items()]
+                parts[use if own_use == "train" else own_use] += found
+    splits = {use: stacked(own) for use, own in parts.items() if own}
+    unowned = splits["train"]["client"] == ""
+    if unowned.any() and not unowned.all():
+        raise InputError(f"Some files in {folder} name their clients and some do not. Name all.")
+    if unowned.all():
+        del splits["train"]["client"]
+    return from_splits(folder, splits)
+
+
+def from_splits(path: Path, splits: Mapping[str, Mapping[str, np.ndarray]]) -> Dataset:
+    """Checks arrays that were read from several files.
+
+    Args:
+        path: Their folder, for messages.
+        splits: For `train`, and perhaps `test` and `validation`: `x`, `y`, and perhaps `client`.
+    """
+    found = {key + _SUFFIXES[use]: x for use, own in splits.items() for key, x in own.items()}
+    return _as_dataset(path, found)
 
 
 def from_mapping(given: Mapping[Any, Any], reading: int = READING) -> Dataset:
@@ -82,13 +105,17 @@ def from_mapping(given: Mapping[Any, Any], reading: int = READING) -> Dataset:
         reading: The number of the rules to read by. A run keeps the rules that it started with.
     """
     if given and all(isinstance(one, tuple) and len(one) == 2 for one in given.values()):
-        given = _stacked([(name, *own) for name, own in given.items()])
+        given = stacked([(name, *own) for name, own in given.items()])
     keys = _keys("The data set", list(given), reading)
     return _as_dataset("The data set", {key: np.asarray(given[name]) for key, name in keys.items()})
 
 
-def _stacked(clients: Sequence[tuple[Any, Any, Any]]) -> dict[str, np.ndarray]:
-    """`x`, `y` and `client`, from each client's id, inputs and labels."""
+def stacked(clients: Sequence[tuple[Any, Any, Any]]) -> dict[str, np.ndarray]:
+    """Joins clients' rows into the arrays `x`, `y` and `client`.
+
+    Args:
+        clients: Each one's id, inputs and labels.
+    """
     ids, x, y = zip(*clients, strict=True)
     for name, own, labels in clients:
         fits = np.ndim(own) and np.shape(labels)[:1] == np.shape(own)[:1]
@@ -99,6 +126,8 @@ def _stacked(clients: Sequence[tuple[Any, Any, Any]]) -> dict[str, np.ndarray]:
                 f"Client '{name}' has x of shape {np.shape(own)} and y of {np.shape(labels)}. "
                 f"Give one label for each row, and rows of shape {np.shape(x[0])[1:]}."
             )
+    if len({np.asarray(own).dtype.kind == "U" for own in y}) > 1:
+        raise InputError("Some clients' labels are text and others' are numbers. Use one kind.")
     client = np.repeat([str(name) for name in ids], [len(own) for own in y])
     return {"x": np.concatenate(x), "y": np.concatenate(y), "client": client}
 
@@ -128,8 +157,10 @@ def read_npz_inputs(path: Path) -> np.ndarray:
     """Reads the inputs to predict for: `x` or, if the file has only splits, the test split.
 
     Args:
-        path: The `.npz` file.
+        path: The `.npz` file, or an `.npy` file with just the inputs.
     """
+    if path.suffix.lower() == ".npy":
+        return _numbers(path, {"x": _read_npy(path)}, "x")
 
     def keys(names: Sequence[str]) -> dict[str, str]:
         found = _find(names)
@@ -176,6 +207,10 @@ def _load(path: Path, keys_fn: Callable[[Sequence[str]], dict[str, str]]) -> dic
         raise InputError(f"There is no file {path}.")
     try:
         with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as archive:
+            if archive.files == ["data"] and _is_dictionary(archive):
+                _require_room(path, archive.zip, archive.files)
+                found = _read_dictionary(path, archive)
+                return {key: found[name] for key, name in keys_fn(list(found)).items()}
             keys = keys_fn(archive.files)
             _require_room(path, archive.zip, keys.values())
             return {key: _read_array(path, archive, name, key == "x") for key, name in keys.items()}
@@ -186,6 +221,34 @@ def _load(path: Path, keys_fn: Callable[[Sequence[str]], dict[str, str]]) -> dic
         *(zipfile.BadZipFile, zlib.error),
     ) as error:
         raise InputError(f"{path} cannot be read ({error}). Save it with numpy.savez.") from error
+
+
+def _is_dictionary(archive: Any) -> bool:
+    """Whether the array `data` is one Python object, as PFLlib saves a client's `x` and `y`."""
+    with archive.zip.open(archive.zip.namelist()[0]) as stream:
+        return b"'descr': '|O', 'fortran_order': False, 'shape': ()" in stream.read(128)
+
+
+def _read_dictionary(path: Path, archive: Any) -> dict[str, np.ndarray]:
+    try:
+        with archive.zip.open(archive.zip.namelist()[0]) as stream:
+            return pickled.read_dictionary(stream)
+    except ValueError as error:
+        raise InputError(
+            f"{path}: 'data' is no dictionary of arrays of numbers ({error}), and other Python "
+            "objects are never unpickled. Save x and y with numpy.savez."
+        ) from error
+
+
+def _read_npy(path: Path) -> np.ndarray:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    try:
+        return np.asarray(np.lib.format.open_memmap(path, mode="r"))
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(
+            f"{path} cannot be read ({error}). Save an array of numbers with numpy.save."
+        ) from error
 
 
 def _require_room(path: Path, archive: Any, names: Collection[str]) -> None:
@@ -236,9 +299,12 @@ def _examples(path: Path | str, arrays: dict[str, np.ndarray], suffix: str) -> E
     labels = _column(path, labels, y_key, len(inputs))
     if labels.dtype.kind in "biu":
         return Examples(inputs, labels.astype(np.int64))
+    if labels.dtype.kind == "U":
+        return Examples(inputs, labels)
     if labels.dtype.kind != "f":
         raise InputError(
-            f"{path}: {y_key} is {labels.dtype}; use integers for classes or floats for regression."
+            f"{path}: {y_key} is {labels.dtype}; use integers or text for classes, or floats for "
+            "regression."
         )
     return Examples(inputs, _numbers(path, arrays, y_key).ravel())
 
@@ -287,68 +353,11 @@ def _owners(
     key = f"client{suffix}"
     client = _column(path, arrays[key], key, size)
     client = client.astype(str) if client.dtype.kind == "O" else client
+    # A float is an id only while it is small enough to tell one whole number from the next.
+    if client.dtype.kind == "f" and ((client % 1 == 0) & (np.spacing(abs(client)) <= 1)).all():
+        client = client.astype(np.int64)
     if client.dtype.kind not in "iuUS":
         raise InputError(f"{path}: {key} is {client.dtype}; ids must be integers or strings.")
     ids, codes = np.unique(client, return_inverse=True)
     ids = np.strings.decode(ids, errors="backslashreplace") if ids.dtype.kind == "S" else ids
     return group_rows(codes, ids.astype(str).tolist())
-
-
-def leaf_files(path: Path) -> tuple[list[Path], list[Path]]:
-    """Finds the JSON files to train on and those to test on. Either list may be empty.
-
-    Args:
-        path: A file, or a folder with the files in it or in its `train` and `test`.
-    """
-    if not path.is_dir():
-        return [path] * path.name.lower().endswith((".json", ".json.gz")), []
-    own, train, test = (
-        folders.files_in(folder, {".json"}) if folder.is_dir() else []
-        for folder in (path, path / "train", path / "test")
-    )
-    return (train, test) if train else (own, [])
-
-
-def read_leaf(path: Path) -> Dataset:
-    """Reads LEAF's layout. A user's rows in the test files leave when the user does.
-
-    Args:
-        path: As for `leaf_files`.
-    """
-    train, test = leaf_files(path)
-    found = _leaf_arrays(train)
-    if test:
-        found |= {f"{key}_test": one for key, one in _leaf_arrays(test).items()}
-    return _as_dataset(path, found)
-
-
-def _leaf_arrays(paths: Sequence[Path]) -> dict[str, np.ndarray]:
-    parts: list[tuple[str, np.ndarray, np.ndarray]] = []
-    for path in paths:
-        source, content = files.read_bytes(path)
-        limits.require_memory(_JSON_COPIES * len(content), source, "Split it into several files.")
-        try:
-            users = [
-                (name, own["x"], own["y"]) for name, own in json.loads(content)["user_data"].items()
-            ]
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise InputError(
-                f"{source} is not in LEAF's layout, with x and y for each user under user_data"
-                f"{f' ({error})' if isinstance(error, ValueError) else ''}. Save other JSON as CSV."
-            ) from error
-        for name, x, y in users:
-            try:
-                parts += (
-                    [(name, np.array(x, np.float32), np.array(y, np.float64))] if x or y else []
-                )
-            except (ValueError, TypeError) as error:
-                raise InputError(
-                    f"{source}: x and y of user '{name}' must be rows of numbers, all of one "
-                    "length. Text and the names of image files cannot be trained on."
-                ) from error
-    if not parts:
-        raise InputError(f"{paths[0]} has no user with examples.")
-    found = _stacked(sorted(parts, key=lambda part: part[0]))
-    # JSON has one kind of number, and LEAF writes some classes as 3.0.
-    is_whole = (found["y"] % 1 == 0).all()
-    return found | {"y": found["y"].astype(np.int64)} if is_whole else found

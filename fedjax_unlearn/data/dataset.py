@@ -23,6 +23,7 @@ class Columns(NamedTuple):
     task: str | None = None
     text_column: str | None = None
     prompt_column: str | None = None
+    item_columns: tuple[str, ...] | None = None
 
 
 class Rows:
@@ -40,8 +41,9 @@ class Rows:
         self._array = array
         self._rows = rows
         self._convert_fn = convert_fn
-        self.shape = (len(rows), *array.shape[1:])
-        self.dtype = self[:0].dtype
+        empty = self[:0]
+        self.shape = (len(rows), *empty.shape[1:])
+        self.dtype = empty.dtype
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -119,6 +121,16 @@ class Dataset:
     def draw_hashes(self) -> np.ndarray:
         """`[n]` hashes that key random choices of rows. Different rows may share a hash."""
         return self.row_hashes
+
+    def with_held_out(self, use: str, other: "Dataset") -> "Dataset":
+        """Gives the data with a test or validation set that was read from files of its own.
+
+        Args:
+            use: `test` or `validation`.
+            other: Those files, read as though they were for training.
+        """
+        owners = {**self.held_out_owners, use: other.owners or {}}
+        return dataclasses.replace(self, held_out_owners=owners, **{use: other.train})  # type: ignore[arg-type]
 
     def class_names(self, examples: Examples) -> np.ndarray:
         """Gives `[n]` labels as a request names them.

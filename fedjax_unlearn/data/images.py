@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import os
 import tarfile
 import zlib
 from pathlib import Path
@@ -34,7 +35,7 @@ def read_digits() -> Dataset:
     return Dataset(Examples((digits.images[..., None] / 16).astype(np.float32), digits.target))
 
 
-def read_mnist(folder: Path) -> Dataset:
+def read_mnist(folder: str | os.PathLike[str]) -> Dataset:
     """Reads MNIST or Fashion-MNIST, as `[n, height, width, 1]` in 0 to 1.
 
     Args:
@@ -48,10 +49,11 @@ def read_mnist(folder: Path) -> Dataset:
         ...         _ = Path(folder, f"{split}-images-idx3-ubyte").write_bytes(image)
         ...         label = bytes([0, 0, 8, 1, 0, 0, 0, 1, 7])
         ...         _ = Path(folder, f"{split}-labels-idx1-ubyte").write_bytes(label)
-        ...     x, y = read_mnist(Path(folder)).train
+        ...     x, y = read_mnist(folder).train
         >>> x.tolist(), y.tolist()
         ([[[[1.0]]]], [7])
     """
+    folder = Path(folder).expanduser()
 
     def read_split(split: str) -> Examples:
         images = _read_idx(folder, f"{split}-images-idx3-ubyte", ndim=3)

@@ -14,7 +14,7 @@ import numpy as np
 from fedjax_unlearn._internal import hashing
 from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn.data.dataset import Columns, Dataset, Examples, group_rows, hash_values
-from fedjax_unlearn.tables import TextTable, files, read_table
+from fedjax_unlearn.tables import TextTable, files, people, read_table
 from fedjax_unlearn.tables.table import READING
 
 log = logging.getLogger(__name__)
@@ -31,9 +31,14 @@ _USUAL_NAMES = {
         ),
         *("isbn", "asin", "animeid"),
     ),
-    "label_column": ("rating", "bookrating", "stars"),
+    "label_column": ("rating", "bookrating", "stars", "overall"),
 }
 _NOT_FEATURES = ("time", "timestamp", "date", "zip")
+_ITEM_COLUMNS = ("title", "genres")
+# RecBole writes each column's type after its name.
+_TYPE = re.compile(r":(token|float)(_seq)?$")
+# Among this many users or more, a column that differs for nearly all of them identifies them.
+_ENOUGH_USERS = 10
 _ITEM_FILES = ("movies.csv", "items.csv", "books.csv", "products.csv")
 _RATING = ("user", "item", "rating", "time")
 _FEATURES = ("gender", "age", "job")
@@ -78,6 +83,24 @@ class Ratings(Dataset):
             hashes = hashing.mix(hashes + entries[self.train.inputs[field]])
         return hashes
 
+    def with_held_out(self, use: str, other: Dataset) -> Dataset:
+        assert isinstance(other, Ratings)
+        inputs = {}
+        for side in ("user", "item"):
+            ours, theirs = (getattr(one.catalogue, f"{side}s") for one in (self, other))
+            index = {name: at for at, name in enumerate(ours)}
+            moved = np.array([index.get(name, -1) for name in theirs], np.int32)
+            inputs[side] = moved[other.train.inputs[side]]
+        is_known = (inputs["user"] >= 0) & (inputs["item"] >= 0)
+        if not is_known.all():
+            log.info(
+                f"{np.sum(~is_known):,} ratings of the {use} set are not scored: their user or "
+                "item is not in the training data."
+            )
+        examples = Examples(inputs, other.train.labels).take(is_known)
+        owners = group_rows(examples.inputs["user"], list(self.catalogue.users))
+        return super().with_held_out(use, Dataset(examples, owners))
+
 
 def ratings_file(path: Path) -> str | None:
     """Names the file of ratings, or gives `None` if there is none.
@@ -102,7 +125,7 @@ def read_movielens(path: Path, columns: Columns | None = None, reading: int = RE
         columns: What the table's columns mean.
         reading: The number of the rules to read by. A run keeps the rules that it started with.
     """
-    layout = ratings_file(path)
+    main = ratings_file(path)
     present = _names_in(path)
     used = set()
 
@@ -125,13 +148,13 @@ def read_movielens(path: Path, columns: Columns | None = None, reading: int = RE
     columns = columns or Columns()
     users = None
     items = None
-    if layout is None:
+    if main is None:
         raise InputError(
             f"{path} has no ratings.dat, u.data or ratings.csv. Point at a folder or zip of "
             "MovieLens, or at one file."
         )
-    if layout == "u.data":
-        ratings = read(layout, _RATING, "\t")
+    if main == "u.data":
+        ratings = read(main, _RATING, "\t")
         genres = _GENRES_100K.split()
         users = _users(
             read("u.user", ("user", "age", "gender", "job", "zip"), "|"), "user", _FEATURES
@@ -141,10 +164,10 @@ def read_movielens(path: Path, columns: Columns | None = None, reading: int = RE
         listed = [tuple(np.array(genres)[row].tolist()) for row in marks]
         items = dict(zip(films.text("item"), map(Item, films.text("title"), listed), strict=True))
     else:
-        ratings = read_dat(layout, _RATING, _RATING[:3]) or read(layout)
-        people = read_dat("users.dat", ("user", *_FEATURES, "zip"))
-        if people:
-            users = _users(people, "user", _FEATURES)
+        ratings = read_dat(main, _RATING, _RATING[:3]) or read(main)
+        listed_users = read_dat("users.dat", ("user", *_FEATURES, "zip"))
+        if listed_users:
+            users = _users(listed_users, "user", _FEATURES)
         name = next((one for one in _ITEM_FILES if one in present), None)
         movies = read_dat("movies.dat", ("item", "title", "genres"), ("item", "title"))
         if movies:
@@ -155,9 +178,12 @@ def read_movielens(path: Path, columns: Columns | None = None, reading: int = RE
         find_column(ratings, flag, getattr(columns, flag)) for flag in [*_USUAL_NAMES][:2]
     )
     unused = sorted(filter(_is_table, present - used))
-    if layout != "u.data" and unused:
+    if main != "u.data" and unused:
         log.info(f"{path}: {name_some(unused)} is not used.")
-    catalogue = Catalogue(users or _users(ratings, user, ()), items or _items(ratings, item))
+    if not items:
+        texts = [one for one in _ITEM_COLUMNS if one in ratings]
+        items = _items(ratings, item, [one for one in texts if _is_about(ratings, one, item)])
+    catalogue = Catalogue(users or _users(ratings, user, ()), items)
     return _dataset(ratings, catalogue, columns)
 
 
@@ -178,7 +204,8 @@ def holds_ratings(table: TextTable, columns: Columns) -> bool:
 def from_table(table: TextTable, columns: Columns) -> Dataset:
     """Reads user, item and rating, and `title`, `genres` and users' features if they are there.
 
-    Unless `user_columns` names them, the features are the columns with one value for each user.
+    Unless `user_columns` names them, the features are the columns with one value for each user,
+    apart from those that identify the user.
 
     Args:
         table: The table as it was read.
@@ -188,21 +215,31 @@ def from_table(table: TextTable, columns: Columns) -> Dataset:
     user = names["client_column"]
     item = names["item_column"]
     ignored = [table.find(name, "ignore_columns") for name in columns.ignore_columns]
-    texts = [table.find(name) for name in ("title", "genres") if name in table]
+    texts = [table.find(name) for name in _ITEM_COLUMNS if name in table]
+    described = columns.item_columns
+    if described is None:
+        described = tuple(
+            one for one in texts if one not in ignored and _is_about(table, one, item)
+        )
+    described = tuple(table.find(name, "item_columns") for name in described)
+    if not set(described) <= set(texts):
+        raise InputError("--item_columns takes only the columns title and genres.")
     others = table.names_without(*names.values(), *texts, *ignored)
     features = columns.user_columns
     if features is None:
         owners = table.ids(user)[1]
-        candidates = [name for name in others if name.lower() not in _NOT_FEATURES]
-        features = tuple(name for name in candidates if _follows(table, name, owners))
-        unused = [name for name in others if name not in features]
+        candidates = [name for name in others if _plain(name) not in _NOT_FEATURES]
+        features = tuple(name for name in candidates if _is_a_feature(table, name, owners))
+        unused = [name for name in (*others, *texts) if name not in (*features, *described)]
         log.info(
             f"Users' features: {name_some(features) or 'none'}. Unused columns: "
             f"{name_some(unused) or 'none'}. --user_columns chooses otherwise."
         )
     features = tuple(table.find(name, "user_columns") for name in features)
-    catalogue = Catalogue(_users(table, user, features), _items(table, item, ignored))
-    return _dataset(table, catalogue, columns, names | {"user_columns": features})
+    catalogue = Catalogue(_users(table, user, features), _items(table, item, described))
+    return _dataset(
+        table, catalogue, columns, names | {"user_columns": features, "item_columns": described}
+    )
 
 
 def find_column(table: TextTable, flag: str, given: str | None = None) -> str:
@@ -226,8 +263,12 @@ def find_column(table: TextTable, flag: str, given: str | None = None) -> str:
 
 
 def _usual_column(table: TextTable, flag: str) -> str | None:
-    plain = {re.sub(r"[\W_]", "", name.lower()): name for name in reversed(table.names)}
+    plain = {_plain(name): name for name in reversed(table.names)}
     return next((plain[name] for name in _USUAL_NAMES[flag] if name in plain), None)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", _TYPE.sub("", name.lower()))
 
 
 def _names_in(path: Path) -> set[str]:
@@ -282,12 +323,28 @@ def _look_up(table: TextTable, column: str, known: list[str]) -> np.ndarray:
     return positions
 
 
-def _follows(table: TextTable, column: str, owners: np.ndarray) -> bool:
-    """Whether a column has one value for each owner."""
+def _agrees(table: TextTable, column: str, owners: np.ndarray) -> np.ndarray:
+    """For each owner, whether all its rows have one value in a column."""
     codes = table.categories(column)[1]
     one_each = np.zeros(owners.max() + 1, np.int64)
     one_each[owners] = codes
-    return bool((one_each[owners] == codes).all())
+    return np.bincount(owners, one_each[owners] != codes) == 0
+
+
+def _is_a_feature(table: TextTable, column: str, users: np.ndarray) -> bool:
+    """Whether a column has one value for each user, and is not the user's name or number."""
+    num_users = users.max() + 1
+    if not _agrees(table, column, users).all() or people.identifies(table, column):
+        return False
+    is_age = people.words_of(column) == "age"
+    return is_age or num_users < _ENOUGH_USERS or len(table.categories(column)[0]) < 0.9 * num_users
+
+
+def _is_about(table: TextTable, column: str, item: str) -> bool:
+    """Whether a column describes the items. A review's own title differs from row to row."""
+    items = table.ids(item)[1]
+    agrees = _agrees(table, column, items)[np.bincount(items) > 1]
+    return 2 * agrees.sum() >= len(agrees) and (len(agrees) > 0 or "text" not in table)
 
 
 def _by_id(table: TextTable, key: str, columns: Sequence[str]) -> dict[str, dict[str, str]]:
@@ -304,9 +361,11 @@ def _by_id(table: TextTable, key: str, columns: Sequence[str]) -> dict[str, dict
                 f"{table.place(row)}: {key} '{ids[owners[row]]}' has another {column} than on "
                 f"line {table.lines[first[owners[row]]]}. Make them agree."
             )
-        for name, code in zip(ids, codes[first].tolist(), strict=True):
+        written = table.text(column)[first]
+        for name, code, cell in zip(ids, codes[first].tolist(), written, strict=True):
             if code >= 0:
-                found[name][column.lower()] = values[code]
+                is_title = column.lower() == "title"  # A film may be called `2.0`.
+                found[name][column.lower()] = cell if is_title else values[code]
     return found
 
 
@@ -314,10 +373,8 @@ def _users(table: TextTable, key: str, features: Sequence[str]) -> dict[str, dic
     return _by_id(table, key, sorted(features, key=str.lower))
 
 
-def _items(table: TextTable, key: str, ignored: Sequence[str] = ()) -> dict[str, Item]:
-    columns = [
-        one for one in ("title", "genres") if one in table and table.find(one) not in ignored
-    ]
+def _items(table: TextTable, key: str, described: Sequence[str] = _ITEM_COLUMNS) -> dict[str, Item]:
+    columns = [one.lower() for one in described if one in table]
     return {
         name: Item(own.get("title", ""), tuple(filter(None, own.get("genres", "").split("|"))))
         for name, own in _by_id(table, key, columns).items()

@@ -1,25 +1,28 @@
 """Finds the data that `--dataset` names: the named sets with their checksums, and users' files."""
 
+import copy
 import functools
 import logging
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from rich import filesize
 
 from fedjax_unlearn._internal import files
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.imports import is_a
-from fedjax_unlearn.data import arrays, images, ratings, tabular, text
+from fedjax_unlearn.data import arrays, image_files, images, leaf, ratings, tabular, text
 from fedjax_unlearn.data.dataset import Columns, Dataset
-from fedjax_unlearn.tables import TextTable, folders, named, read_table
-from fedjax_unlearn.tables.table import FIRST_READING, READING
+from fedjax_unlearn.tables import TextTable, folders, layout, named, read_table
+from fedjax_unlearn.tables.table import FIRST_READING, READING, SECOND_READING
 
 log = logging.getLogger(__name__)
 
+_NPZ = {".npz"}
 _RETRIES = 2
 _SECONDS_BETWEEN_LINES = 10
 
@@ -117,8 +120,9 @@ class Source:
         self.data_dir = data_dir
         self.columns = columns or Columns()
         self.model = model
-        is_path = isinstance(dataset, str | Path) and str(dataset) not in NAMES
-        self.path = Path(dataset) if is_path else None
+        is_path = isinstance(dataset, str | os.PathLike) and str(dataset) not in NAMES
+        self.path = Path(dataset).expanduser() if is_path else None
+        self._held_out: dict[str, TextTable] = {}
         # These have neither equal rows nor small clients, and so keep their published splits.
         keeps_splits = SOURCES.keys() - {*named.SOURCES, "shakespeare"}
         is_published = isinstance(dataset, str) and dataset in keeps_splits
@@ -131,7 +135,11 @@ class Source:
     def content(self) -> Any:
         """A `TextTable`, a named table's `TrainTest`, or a `Dataset`. It is read once."""
         if self.path:
-            return _read_file(self.path, self.reading)
+            found = _read_file(self.path, self.reading)
+            if isinstance(found, dict):
+                self._held_out = found
+                return found.pop("train")
+            return found
         if isinstance(self.dataset, str | Path):
             return _read_named(str(self.dataset), self.data_dir)
         if is_a(self.dataset, "pandas", "DataFrame"):
@@ -143,6 +151,30 @@ class Source:
             "{id: (x, y)}, or arrays under the keys x, y and client."
         )
 
+    def held_out(self, settled: Mapping[str, Any]) -> Iterator[tuple[str, "Source"]]:
+        """Yields a folder's `test` and `validation` tables, each as a source of its own.
+
+        Args:
+            settled: The options that the training rows have decided, once `content` was read.
+        """
+        for use, table in self._held_out.items():
+            columns = Columns(*(settled.get(*one) for one in self.columns._asdict().items()))
+            target = columns.label_column or columns.text_column
+            if target and (target not in table or not any(table.text(target))):
+                log.warning(f"The {use} set has nothing in the column '{target}', and is not used.")
+                continue
+            has_clients = columns.client_column and columns.client_column in table
+            part = copy.copy(self)
+            part.path = None
+            part.content = table
+            part.columns = columns._replace(
+                client_column=columns.client_column if has_clients else None,
+                ignore_columns=(),
+                user_columns=(),
+                item_columns=(),
+            )
+            yield use, part
+
 
 def read_inputs(inputs: Any, reading: int) -> Any:
     """Reads a file or a DataFrame as an array or a `TextTable`, and passes anything else on.
@@ -152,20 +184,41 @@ def read_inputs(inputs: Any, reading: int) -> Any:
         reading: The number of the rules to read by. A run keeps the rules that it started with.
     """
     if is_a(inputs, "pandas", "DataFrame"):
-        return tabular.as_table(inputs, reading)
+        return _with_warnings(tabular.as_table(inputs, reading, every_row=True))
     if not isinstance(inputs, str | os.PathLike):
         return inputs
-    path = Path(inputs)
-    if path.suffix.lower() == ".npz":
+    path = Path(inputs).expanduser()
+    endings = _format_of(path) if path.is_dir() else {layout.ending(path.name)}
+    if path.suffix.lower() in (".npz", ".npy"):
         return arrays.read_npz_inputs(path)
-    if path.is_file() and reading > FIRST_READING and arrays.leaf_files(path)[0]:
-        return arrays.read_leaf(path).train.inputs
-    return folders.read_folder(path) if path.is_dir() else read_table(path, reading=reading)
+    if set(endings) <= layout.IMAGE_ENDINGS:
+        return image_files.read_inputs(path)
+    if path.is_file() and reading > FIRST_READING and leaf.is_leaf(path):
+        return leaf.read_leaf(path).train.inputs
+    return _with_warnings(folders.read_inputs(path, reading))
+
+
+def _with_warnings(table: TextTable) -> TextTable:
+    """Says which lines of a table get no prediction, and which get one from nothing."""
+    for note in table.notes:
+        if note.startswith(("a row of", "a repeated")):
+            log.warning(f"{table.source}: {note}, so it has no prediction.")
+    is_empty = np.ones(len(table), bool)
+    for name in table.names:
+        is_empty &= table.text(name) == ""
+    if is_empty.any():
+        log.warning(
+            f"{is_empty.sum():,} of {len(table):,} rows are empty, and get a prediction too. The "
+            f"first is {table.place(int(is_empty.argmax()))}."
+        )
+    return table
 
 
 def _read_named(name: str, data_dir: str | None) -> Dataset | named.TrainTest:
     source = SOURCES[name]
-    folder = Path(data_dir) if data_dir else fetch(name, source.base_url, source.checksums)
+    folder = (
+        Path(data_dir).expanduser() if data_dir else fetch(name, source.base_url, source.checksums)
+    )
     if folder is None:
         return source.read_fn(None)
     if not folder.exists():
@@ -174,7 +227,8 @@ def _read_named(name: str, data_dir: str | None) -> Dataset | named.TrainTest:
     return source.read_fn(next(filter(Path.is_file, archives), folder))
 
 
-def _read_file(path: Path, reading: int) -> Dataset | TextTable:
+def _read_file(path: Path, reading: int) -> Dataset | TextTable | dict[str, TextTable]:
+    """Reads arrays, a table, or a folder's table for each use."""
     if not path.exists():
         raise InputError(
             f"There is no file {path}. Give --dataset the path of your data, or one of: "
@@ -182,14 +236,31 @@ def _read_file(path: Path, reading: int) -> Dataset | TextTable:
         )
     if path.suffix.lower() == ".npz":
         return arrays.read_npz(path, reading)
-    if path.is_dir() and folders.tables_in(path) and not arrays.leaf_files(path / "train")[0]:
-        return folders.read_folder(path)
-    paths = folders.files_in(path, {".npz"}) if path.is_dir() else []
-    if paths:
-        return arrays.read_npz_folder(paths, folders.client_ids(paths))
-    if reading > FIRST_READING and arrays.leaf_files(path)[0]:
-        return arrays.read_leaf(path)
-    return folders.read_folder(path) if path.is_dir() else read_table(path, reading=reading)
+    if path.suffix.lower() == ".npy":
+        raise InputError(f"{path} holds one array. Save x, y and client together with numpy.savez.")
+    if not path.is_dir():
+        is_leaf = reading > FIRST_READING and leaf.is_leaf(path)
+        return leaf.read_leaf(path) if is_leaf else read_table(path, reading=reading)
+    if (path / "train").is_dir() and leaf.is_leaf(path / "train"):
+        return leaf.read_leaf(path, reading)
+    if reading > SECOND_READING:
+        endings = _format_of(path)
+    elif folders.tables_in(path, reading):
+        return folders.read_splits(path, reading)
+    else:
+        endings = _NPZ if layout.files_in(path, _NPZ) else {".json"}
+    if endings == _NPZ:
+        return arrays.read_npz_folder(path, reading)
+    if endings == layout.IMAGE_ENDINGS:
+        return arrays.from_splits(path, image_files.read_folder(path))
+    if endings == {".json"} and leaf.is_leaf(path):
+        return leaf.read_leaf(path, reading)
+    return folders.read_splits(path, reading)
+
+
+def _format_of(folder: Path) -> Collection[str]:
+    tables, *others = folders.FORMATS
+    return folders.format_of(folder, [tables, _NPZ, layout.IMAGE_ENDINGS, *others])
 
 
 def fetch(name: str, base_url: str, checksums: Mapping[str, str]) -> Path | None:

@@ -5,22 +5,27 @@ The cells stay text until an encoder is fitted to the retained rows.
 
 import functools
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from fedjax_unlearn._internal import hashing, limits
 from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn.data.dataset import Columns, Dataset, Examples, group_rows, hash_values
-from fedjax_unlearn.tables import TextTable, folders, headers, spelling
-from fedjax_unlearn.tables.reading import without_units_and_totals
+from fedjax_unlearn.tables import TextTable, folders, headers, labels, layout, spelling
+from fedjax_unlearn.tables.reading import only_data
 from fedjax_unlearn.tables.spelling import Collector, Vocabulary
-from fedjax_unlearn.tables.table import FIRST_READING, READING
+from fedjax_unlearn.tables.table import FIRST_READING, READING, SECOND_READING
 
 # Whole numbers with more values than this are quantities, unless `--task` says otherwise.
 MAX_NUMBERED_CLASSES = 30
+# Labels that use this share of the whole numbers up to their largest may be numbered classes.
+_NUMBERED = 0.9
+_CLASS_COLUMNS = re.compile(r"(^|[^a-z])(class|category|id|code)$")
+_SPLIT_COLUMNS = {"split", "set", "subset", "partition", "usage", "data_split", "dataset"}
 _PLAIN = re.compile(r"[+-]?[0-9][0-9.,]*")
+_SpellFn: TypeAlias = Callable[[str], str]
 
 
 class Cells(NamedTuple):
@@ -54,9 +59,9 @@ class TableDataset(Dataset):
 
     @functools.cached_property
     def row_hashes(self) -> np.ndarray:
-        cells, labels = self.train
+        cells, first_labels = self.train
         if self.reading == FIRST_READING:
-            return _sum_of_columns(cells, _hash_column_as_first_read, hash_values(labels))
+            return _sum_of_columns(cells, _hash_column_as_first_read, hash_values(first_labels))
         return _sum_of_columns(cells, _hash_column)
 
     @functools.cached_property
@@ -75,7 +80,7 @@ class TableDataset(Dataset):
 def from_table(table: TextTable, columns: Columns, test: TextTable | None = None) -> Dataset:
     """Takes the label column as labels, the client column as owners, and the rest as features.
 
-    In a folder of tables with no client column, each file is a client.
+    In a folder of tables with no client column, each file or subfolder is a client.
 
     Args:
         table: The table as it was read.
@@ -92,6 +97,8 @@ def from_table(table: TextTable, columns: Columns, test: TextTable | None = None
     client = columns.client_column and table.find(columns.client_column, "client_column")
     if label == client:
         raise InputError(f"'{label}' cannot be both the --label_column and the --client_column.")
+    partition = folders.partition_column(table)
+    client = client or (partition if partition != label else None)
     ignored = [table.find(name, "ignore_columns") for name in columns.ignore_columns]
     names = tuple(table.names_without(label, client, *ignored))
     is_first = table.reading == FIRST_READING
@@ -102,7 +109,8 @@ def from_table(table: TextTable, columns: Columns, test: TextTable | None = None
         return Examples(cells, (_labels_as_first_read if is_first else _labels)(rows, label, task))
 
     held_out = None if test is None else examples(test)
-    return TableDataset(examples(table), owners_of(table, client), held_out, settled={"task": task})
+    owners = None if partition and not client else owners_of(table, client)
+    return TableDataset(examples(table), owners, held_out, settled={"task": task})
 
 
 def owners_of(table: TextTable, client: str | None) -> dict[str, np.ndarray] | None:
@@ -110,22 +118,19 @@ def owners_of(table: TextTable, client: str | None) -> dict[str, np.ndarray] | N
 
     Args:
         table: The table as it was read.
-        client: The column of ids. Without it, each file in a folder of tables is a client.
+        client: The column of ids. Without it, the names in a folder of tables give the clients.
     """
-    if client:
-        ids, codes = table.ids(client)
-        return group_rows(codes, ids)
-    if table.origins is not None:
-        return group_rows(table.origins, folders.client_ids(table.files))
-    return None
+    found = table.ids(client) if client else folders.clients_of(table)
+    return None if found is None else group_rows(found[1], found[0])
 
 
-def as_table(frame: Any, reading: int = READING) -> TextTable:
+def as_table(frame: Any, reading: int = READING, every_row: bool = False) -> TextTable:
     """Converts a DataFrame's cells to text, so that it is read as its CSV file would be.
 
     Args:
         frame: A pandas DataFrame.
         reading: The number of the rules to read by. A run keeps the rules that it started with.
+        every_row: Whether final rows stay, even if they look like totals.
     """
     if frame.empty:
         raise InputError("The DataFrame is empty.")
@@ -137,7 +142,7 @@ def as_table(frame: Any, reading: int = READING) -> TextTable:
         columns[name] = collector.finish()
     lines = np.arange(len(frame))
     table = TextTable("the DataFrame", lines, ("in memory",), columns, "", "row", reading=reading)
-    return table if reading == FIRST_READING else without_units_and_totals(table)
+    return only_data(table, every_row)
 
 
 def _labels(table: TextTable, label: str, task: str) -> np.ndarray:
@@ -167,6 +172,57 @@ def guess_task(table: TextTable, name: str) -> str:
         return "classification"
     has_codes = any(map(spelling.is_padded, table.categories(name)[0]))
     return "classification" if has_codes else "regression"
+
+
+def require_plain_meaning(cells: Cells, task: str | None, held_out: Sequence[TextTable]) -> None:
+    """Refuses a new run's table if its labels or its rows may mean something else.
+
+    Args:
+        cells: The clients' rows.
+        task: The value of `--task`, if it was given.
+        held_out: The data's own test and validation rows.
+    """
+    table, label = cells.table, str(cells.label)
+    as_written = {table.find(name) for name in cells.category_columns}
+    for name in set(cells.names) - as_written:
+        if headers.key(name) in _SPLIT_COLUMNS:
+            marks = [layout.use_of(value) for value in table.categories(name)[0]]
+            if len(set(marks)) > 1 and all(use and not rest for use, rest in marks):
+                raise InputError(
+                    f"{table.source}: column '{name}' marks some rows as held out. Save those as "
+                    "test.csv beside train.csv, and give their folder as --dataset. To train on "
+                    "all rows, name the column in --ignore_columns."
+                )
+    if label in as_written or task == "regression":
+        return
+    where = f"{table.source}: column '{label}'"
+    if (task or guess_task(table, label)) == "classification":
+        names = {x for one in (table, *held_out) for x in np.unique(class_names(one, label))}
+        remedy = "To take each label as it is written, name the column in --category_columns."
+        labels.require_classes(sorted(names), where, remedy)
+        return
+    cells_used = set(table.categories(label)[0])
+    pairs = [one.split(",") for one in cells_used if "," in one]
+    # Half stars may be written `3,5`, and are no pairs.
+    if (
+        table.delimiter != ";"
+        and {x[-1] for x in pairs} - {"5"}
+        and all(map(cells_used.issuperset, pairs))
+    ):
+        raise InputError(
+            f"{where} has cells such as {','.join(min(pairs))!r}, which may be lists of labels. "
+            "Keep one label for each row or, if they are numbers, give --task=regression."
+        )
+    distinct = np.unique(label_values(table, label))
+    labels.require_values(distinct, where, "If it is a value, give --task=regression.")
+    is_counted = distinct[0] in (0, 1) and len(distinct) >= _NUMBERED * (distinct[-1] + 1)
+    is_named = _CLASS_COLUMNS.search(headers.key(label))
+    if not (distinct % 1).any() and (is_counted or is_named):
+        raise InputError(
+            f"{where} has {len(distinct):,} whole numbers from {distinct[0]:g} to "
+            f"{distinct[-1]:g}, which may be classes or a quantity. Give --task=classification or "
+            "--task=regression."
+        )
 
 
 def label_values(table: TextTable, name: str, convention: str | None = None) -> np.ndarray:
@@ -210,24 +266,26 @@ def _class_name(text: str, number: float) -> str:
 
 
 def _sum_of_columns(
-    cells: Cells, hash_fn: Callable[[TextTable, str], np.ndarray], start: Any = 0
+    cells: Cells, hash_fn: Callable[[TextTable, str, _SpellFn], np.ndarray], start: Any = 0
 ) -> np.ndarray:
-    names = filter(None, (*cells.names, cells.label))
-    return hashing.mix(sum((hash_fn(cells.table, name) for name in names), start))
+    """A label counts as it is written, since that is the name of its class."""
+    spell_fn = spelling.plain_category if cells.table.reading > SECOND_READING else str
+    columns = [(name, spell_fn) for name in cells.names] + [(cells.label, str)]
+    return hashing.mix(sum((hash_fn(cells.table, name, fn) for name, fn in columns if name), start))
 
 
-def _hash_column_as_first_read(table: TextTable, name: str) -> np.ndarray:
+def _hash_column_as_first_read(table: TextTable, name: str, spell_fn: _SpellFn) -> np.ndarray:
     """Numbers count by their float32 value, under the decimal mark of the whole file."""
     numbers, is_text = table.parse(name)
     vocabulary, codes = table.cells(name)
     with np.errstate(over="ignore"):
         hashes = hash_values(np.where(np.isnan(numbers), np.nan, numbers).astype(np.float32) + 0)
     used, positions = np.unique(codes[is_text], return_inverse=True)
-    hashes[is_text] = _hash_texts(vocabulary.texts[used])[positions]
+    hashes[is_text] = _hash_texts(vocabulary.texts[used], spell_fn)[positions]
     return _named(hashes, name)
 
 
-def _hash_column(table: TextTable, name: str) -> np.ndarray:
+def _hash_column(table: TextTable, name: str, spell_fn: _SpellFn) -> np.ndarray:
     """Each cell counts by itself, so that no other row, which may be erased, bears on its hash.
 
     Numbers count by value, so a table that is saved again keeps its hashes. `0150` is text.
@@ -235,10 +293,10 @@ def _hash_column(table: TextTable, name: str) -> np.ndarray:
     vocabulary, codes = table.cells(name)
     numbers = _numbers(vocabulary, commas_group=table.delimiter == ",")
     numbers[[spelling.is_padded(text) for text in vocabulary.texts]] = np.nan
-    return _named(_hash_cells(vocabulary, numbers)[codes], name)
+    return _named(_hash_cells(vocabulary, numbers, spell_fn)[codes], name)
 
 
-def _hash_column_loosely(table: TextTable, name: str) -> np.ndarray:
+def _hash_column_loosely(table: TextTable, name: str, spell_fn: _SpellFn) -> np.ndarray:
     """Hashes that ignore how a cell is written: `1,250`, `1.250` and `1250` share a hash.
 
     So do a date's spellings. They serve for random draws, where equal hashes do no harm.
@@ -253,7 +311,7 @@ def _hash_column_loosely(table: TextTable, name: str) -> np.ndarray:
     is_date = ~np.isnan(days)
     if is_date.any():
         numbers[is_date] = _either_order(days[is_date])
-    return _named(_hash_cells(vocabulary, numbers)[codes], name)
+    return _named(_hash_cells(vocabulary, numbers, spell_fn)[codes], name)
 
 
 def _either_order(days: np.ndarray) -> np.ndarray:
@@ -276,18 +334,18 @@ def _numbers(vocabulary: Vocabulary, commas_group: bool) -> np.ndarray:
     return np.where(np.isnan(point) | prefers_comma, comma, point)
 
 
-def _hash_cells(vocabulary: Vocabulary, numbers: np.ndarray) -> np.ndarray:
+def _hash_cells(vocabulary: Vocabulary, numbers: np.ndarray, spell_fn: _SpellFn) -> np.ndarray:
     """Fractions count by their float32 value, which is all that some formats keep."""
     with np.errstate(over="ignore", invalid="ignore"):
         rounded = np.where(numbers % 1 == 0, numbers, numbers.astype(np.float32))
     hashes = hash_values(np.where(np.isnan(rounded), np.nan, rounded + 0))
     is_text = np.isnan(numbers) & ~vocabulary.missing
-    hashes[is_text] = _hash_texts(vocabulary.texts[is_text])
+    hashes[is_text] = _hash_texts(vocabulary.texts[is_text], spell_fn)
     return hashes
 
 
-def _hash_texts(texts: np.ndarray) -> np.ndarray:
-    return np.array([hashing.hash_of(text) for text in texts], np.uint64)
+def _hash_texts(texts: np.ndarray, spell_fn: _SpellFn) -> np.ndarray:
+    return np.array([hashing.hash_of(spell_fn(text)) for text in texts], np.uint64)
 
 
 def _named(hashes: np.ndarray, name: str) -> np.ndarray:

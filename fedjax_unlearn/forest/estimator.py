@@ -261,7 +261,7 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
         Args:
             path: The file. It will hold the training rows, so guard it as you do the data.
         """
-        path = Path(path).resolve()
+        path = Path(path).expanduser().resolve()
         # A save that was killed leaves a copy, which would outlive the rows deleted since.
         for stale in path.parent.glob(f".{glob.escape(path.name)}.????????.partial"):
             stale.unlink(missing_ok=True)
@@ -285,7 +285,7 @@ class DareForestClassifier(ClassifierMixin, BaseEstimator):
             ['b']
         """
         forest = cls(n_jobs=n_jobs)
-        saved = files.read(Path(path), forest._num_threads())
+        saved = files.read(Path(path).expanduser(), forest._num_threads())
         forest._fitted, names, forest._roles, forest._layout = saved
         forest._unclear_ids = frozenset()
         forest.n_features_in_ = len(forest._fitted.store.rows.kinds)

@@ -7,7 +7,7 @@ in their modules. The stored values are never filled in, since they enter a fore
 from collections.abc import Mapping
 from typing import Any
 
-from fedjax_unlearn.tables.table import FIRST_READING, READING
+from fedjax_unlearn.tables.table import FIRST_READING, SECOND_READING
 
 
 def upgrade_pickle(state: dict[str, Any]) -> dict[str, Any]:
@@ -36,4 +36,4 @@ def table_layout(layout: Mapping[str, Any], roles: Mapping[str, str]) -> dict[st
             fitted to one before there were several versions of the rules for reading.
         roles: As stored. They are empty unless the forest was fitted to a table.
     """
-    return {"reading": FIRST_READING if roles else READING, "dates": {}, **layout}
+    return {"reading": FIRST_READING if roles else SECOND_READING, "dates": {}, **layout}

@@ -12,8 +12,7 @@ from fedjax_unlearn._internal import hashing
 from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn.forest import migrations
 from fedjax_unlearn.forest.estimator import DareForestClassifier
-from fedjax_unlearn.tables import Schema, TextTable, headers
-from fedjax_unlearn.tables.folders import client_ids
+from fedjax_unlearn.tables import Schema, TextTable, folders, headers, labels
 
 _LOG = logging.getLogger(__name__)
 
@@ -54,11 +53,20 @@ def fit_table(
     """
     ignored = [table.find(name, "ignore_columns") for name in ignore_columns]
     found = {role: table.find(name, role) for role, name in roles.items()}
+    partition = folders.partition_column(table)
+    if partition and partition not in found.values():
+        found.setdefault("client_column", partition)
     schema = Schema.fit(table, table.names_without(*found.values(), *ignored), category_columns)
+    # An empty column may be filled later. One that has cells and no width identifies people.
+    used = [one for one in schema.columns if one.width or not table.categories(one.name)[0]]
     dates = {column.name: column.convention for column in schema.columns if column.calendar}
-    x = _frame(table, {one.name: one.categories is not None for one in schema.columns}, dates)
+    x = _frame(table, {one.name: one.categories is not None for one in used}, dates)
     as_text = found["label_column"] in map(table.find, category_columns)
     examples = _examples(table, x, found, as_text)
+    if not as_text:
+        remedy = "To take each label as it is written, name the column in --category_columns."
+        where = f"{table.source}: column '{found['label_column']}'"
+        labels.require_classes(np.unique(examples.y).tolist(), where, remedy)
     num_clients = None if examples.clients is None else len(set(examples.clients))
     _LOG.info(schema.describe(table, num_clients))
     for warning in schema.warnings(table):
@@ -224,8 +232,9 @@ def _examples(table: TextTable, x: Any, roles: Mapping[str, str], as_text: bool)
             )
     if "client_column" in roles:
         clients = _ids(table, roles["client_column"])
-    elif table.origins is not None:
-        clients = np.array(client_ids(table.files), object)[table.origins]
+    elif not folders.partition_column(table):
+        owners = folders.clients_of(table)
+        clients = None if owners is None else np.array(owners[0], object)[owners[1]]
     return LabelledRows(x, y, row_ids, clients)
 
 

@@ -53,8 +53,14 @@ def load(*args: Any, **kwargs: Any) -> Dataset:
         **kwargs: Likewise.
     """
     source = Source(*args, **kwargs)
-    readings = (kind.read(source) for kind in reversed(_KINDS.values()))
-    return dataclasses.replace(next(filter(None, readings)), reading=source.reading)
+    readings = ((kind, kind.read(source)) for kind in reversed(_KINDS.values()))
+    kind, dataset = next((kind, found) for kind, found in readings if found)
+    for use, part in source.held_out(dataset.settled):
+        other = kind.read(part)
+        if other is None:
+            raise InputError(f"The {use} set in {source} is not laid out like the training data.")
+        dataset = dataset.with_held_out(use, other)
+    return dataclasses.replace(dataset, reading=source.reading)
 
 
 def named(name: str) -> type[Encoder]:

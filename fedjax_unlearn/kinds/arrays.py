@@ -18,12 +18,13 @@ from fedjax_unlearn.data import sources
 from fedjax_unlearn.data.dataset import Dataset, Examples, Rows
 from fedjax_unlearn.data.population import Population
 from fedjax_unlearn.federated import Model
-from fedjax_unlearn.kinds import exporting
+from fedjax_unlearn.kinds import exporting, pixels
 from fedjax_unlearn.kinds.encoder import Encoder, Fitting, ModelOptions, Served
 from fedjax_unlearn.models import ModelSpec, registry
 from fedjax_unlearn.models.refitting import Affine
 from fedjax_unlearn.tables import TextTable
-from fedjax_unlearn.tables.table import FIRST_READING
+from fedjax_unlearn.tables import labels as checks
+from fedjax_unlearn.tables.table import FIRST_READING, SECOND_READING
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,12 @@ _SMALL_LABELS = 1 / 64
 # A row this many times the median one is damaged, and must not shrink the others to nothing.
 _WILD = 1e6
 _BLOCK_VALUES = 2**20
+_CONVOLUTIONAL = ("cnn", "resnet18")
+# So many images show the scale of the pixels: of all clients, and of one.
+_IMAGES_SAMPLED = 1024
+_IMAGES_COMPARED = 64
+# Floats that are no more than this many whole numbers may be meant as classes.
+_FEW_VALUES = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +55,9 @@ class ArrayEncoder(Encoder):
         dtype: The type of the model's inputs.
         shift: Inputs become `(x - shift) / divisor`, unless these are empty.
         divisor: One number, or one for each feature.
+        pixel_range: The usual range that training's pixels lie in, if they are images. It only
+            checks later inputs, so encoders that differ in it alone are equal.
+        channels_first: Whether the first axis of an example is moved to the end for the model.
     """
 
     kind: ClassVar[str] = "arrays"
@@ -58,6 +68,8 @@ class ArrayEncoder(Encoder):
     dtype: str = "float32"
     shift: tuple[float, ...] = ()
     divisor: tuple[float, ...] = ()
+    pixel_range: str = dataclasses.field(default="", compare=False)
+    channels_first: bool = False
 
     @classmethod
     def read(cls, source: sources.Source) -> Dataset | None:
@@ -72,10 +84,18 @@ class ArrayEncoder(Encoder):
         inputs, labels = dataset.train
         classes = None
         if task_of(labels).has_classes:
-            classes = tuple(np.unique(labels[rows_with_classes(rows, fitting)]).tolist())
-        encoder = cls(inputs.shape[1:], classes)
+            classes = in_class_order(labels[rows_with_classes(rows, fitting)])
+        some = inputs[rows[:: -(-len(rows) // _IMAGES_SAMPLED)]]
+        encoder = cls(inputs.shape[1:], classes, pixel_range=pixels.range_of(some))
         if dataset.reading == FIRST_READING:
             return encoder
+        if dataset.reading > SECOND_READING:
+            if fitting.is_strict and classes:
+                remedy = "If it is a class of its own, give it another name or number."
+                checks.require_classes(classes, "The data", remedy)
+            if fitting.options.model in _CONVOLUTIONAL:
+                is_first = pixels.has_channels_first(encoder.input_shape)
+                encoder = dataclasses.replace(encoder, channels_first=is_first)
         if not isinstance(fitting.options.model, str):  # A user's model gets arrays as they are.
             fits = inputs.dtype.kind in "iu" and np.abs(inputs[rows], dtype=float).max() < 2**31
             return dataclasses.replace(encoder, dtype="int32") if fits else encoder
@@ -113,7 +133,9 @@ class ArrayEncoder(Encoder):
         return {"schema": None, "convention": ""} | super().to_json()
 
     def network(self, options: ModelOptions) -> Model:
-        spec = ModelSpec(self.input_shape, self.num_outputs, self.task)
+        shape = self.input_shape
+        shape = (*shape[1:], shape[0]) if self.channels_first else shape
+        spec = ModelSpec(shape, self.num_outputs, self.task)
         return registry.build_model(options.model, spec, options.hidden, self.dtype)
 
     def example_size(self, dataset: Dataset) -> int:
@@ -123,6 +145,29 @@ class ArrayEncoder(Encoder):
         if self.divisor:
             scaling = "divided by 255" if self.divisor == (255,) else "standardised"
             log.info(f"The inputs are large, and are {scaling}.")
+        if self.channels_first:
+            log.info(f"Images of shape {self.input_shape} are read with their channels first.")
+        dataset = population.dataset
+        self.review(dataset, population.rows_of(clients, "all"))
+        for use in ("test", "validation"):
+            examples = getattr(dataset, use)
+            if examples:
+                some = examples.inputs[:_IMAGES_COMPARED]
+                pixels.require_range(self.pixel_range, some, f"The {use} set")
+        distinct = np.unique(dataset.train.labels)
+        if self.classes is None and len(distinct) <= _FEW_VALUES and not (distinct % 1).any():
+            return [
+                f"The labels are {len(distinct)} whole numbers stored as floats, so the task is "
+                "regression. If they are classes, save them as integers."
+            ]
+        return self._about_classes(dataset)
+
+    def review(self, dataset: Dataset, rows: np.ndarray) -> list[str]:
+        is_new = np.zeros(len(dataset.train.labels), bool)
+        is_new[rows] = True
+        for name, own in (dataset.owners or {}).items() if self.pixel_range else ():
+            some = dataset.train.inputs[own[is_new[own]][:_IMAGES_COMPARED]]
+            pixels.require_range(self.pixel_range, some, f"Client '{name}'")
         return []
 
     def changes_from(self, before: Self) -> list[str]:
@@ -149,6 +194,7 @@ class ArrayEncoder(Encoder):
 
     def export(self, served: Served, folder: Path) -> None:
         def scaled(inputs: jax.Array) -> jax.Array:
+            inputs = jnp.moveaxis(inputs, 0, -1) if self.channels_first else inputs
             if not self.divisor:
                 return inputs
             # As a constant, it would become a product with its reciprocal, which rounds otherwise.
@@ -163,8 +209,9 @@ class ArrayEncoder(Encoder):
     def predict_exported(
         cls, about: Mapping[str, Any], call_fn: Callable[[Any], np.ndarray], inputs: Any
     ) -> np.ndarray:
-        # The exported program does the scaling.
-        unscaled = dataclasses.replace(cls.from_json(about["encoder"]), shift=(), divisor=())
+        # The exported program does the scaling, and moves the channels.
+        stored = cls.from_json(about["encoder"])
+        unscaled = dataclasses.replace(stored, shift=(), divisor=(), channels_first=False)
         return call_fn(unscaled.encode_inputs(inputs, about["reading"]))
 
     def _given_inputs(self, inputs: Any) -> np.ndarray:
@@ -173,19 +220,35 @@ class ArrayEncoder(Encoder):
             # float32 would round a large integer.
             dtype = np.float64 if self.dtype == "int32" else np.float32
             inputs = np.atleast_1d(np.asarray(inputs, dtype))
+            inputs = pixels.shaped_like(inputs, self.input_shape)
+            if inputs.shape[1:] == self.input_shape:
+                pixels.require_range(self.pixel_range, inputs, "The input")
         return self._inputs(inputs)
+
+    def _about_classes(self, dataset: Dataset) -> list[str]:
+        """Warnings on a class that may be none, and on test labels that the model lacks."""
+        found = checks.doubts(self.classes or ())
+        if self.classes and dataset.test:
+            names = dataset.class_names(dataset.test)
+            unseen = names[~np.isin(names, np.array(self.classes).astype(str))]
+            if len(unseen):
+                found.append(
+                    f"{len(unseen):,} of {len(names):,} test rows have a label that training "
+                    f"lacks, and count as wrong: {name_some(np.unique(unseen), 3)}."
+                )
+        return found
 
     def _inputs(self, inputs: Any) -> Any:
         """`[n, *input_shape]` of the `dtype`. Lazy `Rows` stay lazy."""
         if not isinstance(inputs, np.ndarray | Rows):
-            raise InputError("This model was trained on arrays. Give it an .npz file with x.")
+            raise InputError("This model was trained on arrays. Give it an .npy or .npz file.")
         if inputs.shape[1:] != self.input_shape:
             raise InputError(
                 f"Rows of x have shape {inputs.shape[1:]}, and the model was trained on "
                 f"{self.input_shape}."
             )
         if isinstance(inputs, Rows):
-            is_ready = inputs.dtype == self.dtype and not self.divisor
+            is_ready = inputs.dtype == self.dtype and not self.divisor and not self.channels_first
             return inputs if is_ready else Rows(inputs, np.arange(len(inputs)), self._convert)
         return self._convert(inputs)
 
@@ -195,6 +258,7 @@ class ArrayEncoder(Encoder):
             raise InputError(
                 "This model was trained on whole numbers of 32 bits, and x has others."
             )
+        converted = np.moveaxis(converted, 1, -1) if self.channels_first else converted
         if not self.divisor:
             return converted
         return (converted - np.array(self.shift, np.float32)) / np.array(self.divisor, np.float32)
@@ -218,6 +282,18 @@ def rows_with_classes(rows: np.ndarray, fitting: Fitting) -> np.ndarray:
     if fitting.later_rows is None:
         return rows
     return np.flatnonzero(np.bincount(np.concatenate([rows, fitting.later_rows])))
+
+
+def in_class_order(labels: np.ndarray) -> tuple[Any, ...]:
+    """Gives the distinct labels in sorted order, in which text that is all numbers counts as such.
+
+    Args:
+        labels: `[n]` integers or texts.
+    """
+    classes = np.unique(labels).tolist()
+    if all(str(one).removeprefix("-").isdecimal() for one in classes):
+        classes.sort(key=int)
+    return tuple(classes)
 
 
 def moments(labels: np.ndarray) -> tuple[float, float]:

@@ -30,7 +30,8 @@ from fedjax_unlearn.kinds.arrays import moments
 from fedjax_unlearn.kinds.encoder import Encoder, Fitting, ModelOptions, Served
 from fedjax_unlearn.models import recommender
 from fedjax_unlearn.models.refitting import Picks, Shapes, positions
-from fedjax_unlearn.tables import TextTable
+from fedjax_unlearn.tables import TextTable, labels, spelling
+from fedjax_unlearn.tables.table import SECOND_READING
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ class RatingsEncoder(Encoder):
         num_genres: The length of an item's padded list of genres.
         mean: The mean rating, from which the model starts.
         scale: The power of two nearest to the ratings' spread; 1 for five stars.
+        limits: The lowest and the highest rating, which predictions stay within, or else empty.
     """
 
     kind: ClassVar[str] = "ratings"
@@ -56,13 +58,14 @@ class RatingsEncoder(Encoder):
         "table_lr": 0.15,
         "weighting": "uniform",
     }
-    own_options: ClassVar[tuple[str, ...]] = ("user_columns",)
+    own_options: ClassVar[tuple[str, ...]] = ("user_columns", "item_columns")
     has_rate_loss: ClassVar[bool] = True
     refits_exactly: ClassVar[bool] = True
     vocabularies: tuple[tuple[str, tuple[Any, ...]], ...]
     num_genres: int
     mean: float
     scale: float
+    limits: tuple[float, ...] = ()
 
     @classmethod
     def read(cls, source: sources.Source) -> Dataset | None:
@@ -89,6 +92,9 @@ class RatingsEncoder(Encoder):
 
     @classmethod
     def fit(cls, dataset: Dataset, rows: np.ndarray, fitting: Fitting) -> "RatingsEncoder":
+        if fitting.is_strict and dataset.reading > SECOND_READING:
+            remedy = "If it is a rating, add the same number to every rating."
+            labels.require_values(dataset.train.labels[rows], "The column of ratings", remedy)
         mean, spread = moments(dataset.train.labels[rows])
         return cls((), 1, mean, 2.0 ** round(math.log2(spread))).extended(dataset, rows)
 
@@ -113,7 +119,12 @@ class RatingsEncoder(Encoder):
                     known[field] = (*old, *sorted(new))
                 if field == "genres":
                     num_genres = max([num_genres, *(len(entries[at]) for at in used)])
-        return RatingsEncoder(tuple(sorted(known.items())), num_genres, self.mean, self.scale)
+        limits = self.limits
+        if dataset.reading > SECOND_READING:
+            seen = np.concatenate([limits, dataset.train.labels[rows]])
+            limits = (float(seen.min()), float(seen.max())) if len(seen) else ()
+        vocabularies = tuple(sorted(known.items()))
+        return RatingsEncoder(vocabularies, num_genres, self.mean, self.scale, limits)
 
     def encode(self, examples: Examples, dataset: Any = None) -> Examples:
         return Examples(self._joined(examples.inputs, _catalogue(dataset)), examples.labels)
@@ -165,7 +176,8 @@ class RatingsEncoder(Encoder):
 
     def predict(self, served: Served, inputs: Any) -> np.ndarray:
         inputs = sources.read_inputs(inputs, served.reading)
-        return self._ratings(served, *_pairs(inputs, _column_names(served.columns)))
+        pairs = _pairs(inputs, _column_names(served.columns), served.reading)
+        return _within(self._ratings(served, *pairs), self.limits)
 
     def recommend(self, served: Served, user: str, count: int) -> list[dict[str, Any]]:
         population = served.population_fn()
@@ -178,7 +190,7 @@ class RatingsEncoder(Encoder):
         rated = set(np.array(list(catalogue.items))[own].tolist())
         unrated = [item for item in self.items if item not in rated]
         titles = {item: catalogue.items.get(item, Item()).title for item in unrated}
-        return _best(user, titles, count, lambda *pairs: self._ratings(served, *pairs))
+        return _best(user, titles, count, self.limits, lambda *ids: self._ratings(served, *ids))
 
     def export(self, served: Served, folder: Path) -> None:
         # The export takes no user or item that is in the data only for someone who does not train.
@@ -203,6 +215,7 @@ class RatingsEncoder(Encoder):
         about = {
             "columns": _column_names(served.columns),
             "classes": None,
+            "limits": self.limits,
             "users": list(users),
             "items": list(items),
             "titles": [items[name].title for name in trained],
@@ -215,7 +228,8 @@ class RatingsEncoder(Encoder):
         cls, about: Mapping[str, Any], call_fn: Callable[[Any], np.ndarray], inputs: Any
     ) -> np.ndarray:
         inputs = sources.read_inputs(inputs, about["reading"])
-        return call_fn(_exported_positions(about, *_pairs(inputs, about["columns"])))
+        pairs = _pairs(inputs, about["columns"], about["reading"])
+        return _within(call_fn(_exported_positions(about, *pairs)), about.get("limits", ()))
 
     @classmethod
     def recommend_exported(
@@ -229,7 +243,10 @@ class RatingsEncoder(Encoder):
         # Only the items that the model has trained on have a title, and those come first.
         pairs = zip(about["items"], about["titles"], strict=False)
         titles = {item: title for item, title in pairs if item not in seen}
-        return _best(user, titles, count, lambda *ids: call_fn(_exported_positions(about, *ids)))
+        limits = about.get("limits", ())
+        return _best(
+            user, titles, count, limits, lambda *ids: call_fn(_exported_positions(about, *ids))
+        )
 
     def _joined(self, pairs: Mapping[str, np.ndarray], catalogue: Catalogue) -> PyTree:
         """Every field's ids, for `[n]` positions of users and of items in a catalogue."""
@@ -275,16 +292,25 @@ def _column_names(columns: Columns) -> dict[str, str | None]:
     return {"user": columns.client_column, "item": columns.item_column}
 
 
+def _within(predicted: np.ndarray, limits: Sequence[float]) -> np.ndarray:
+    return np.clip(predicted, limits[0], limits[1]) if limits else predicted
+
+
 def _best(
-    user: str, titles: Mapping[str, str], count: int, ratings_fn: Callable[..., np.ndarray]
+    user: str,
+    titles: Mapping[str, str],
+    count: int,
+    limits: Sequence[float],
+    ratings_fn: Callable[..., np.ndarray],
 ) -> list[dict[str, Any]]:
     """The `count` items among the keys of `titles` that have the highest predicted ratings."""
     if count < 1:
         raise InputError(f"--top is {count}; it must be 1 or more.")
     items = list(titles)
     predicted = ratings_fn([user] * len(items), items) if items else np.empty(0)
+    shown = _within(predicted, limits)  # Items beyond a limit keep their order.
     return [
-        {"item": items[at], "title": titles[items[at]], "rating": float(predicted[at])}
+        {"item": items[at], "title": titles[items[at]], "rating": float(shown[at])}
         for at in np.argsort(-predicted, kind="stable")[:count]
     ]
 
@@ -302,7 +328,7 @@ def _exported_positions(
     return found
 
 
-def _pairs(inputs: Any, columns: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+def _pairs(inputs: Any, columns: Mapping[str, Any], reading: int) -> tuple[list[str], list[str]]:
     """The users and items to predict for. A table may use the run's own column names."""
     if isinstance(inputs, TextTable):
         table = inputs
@@ -313,7 +339,8 @@ def _pairs(inputs: Any, columns: Mapping[str, Any]) -> tuple[list[str], list[str
             inputs[side] = np.array(ids)[codes]
     if isinstance(inputs, np.ndarray) or not {"user", "item"} <= set(inputs):
         raise InputError("A recommender predicts for a table with the columns user and item.")
-    users, items = ([str(one) for one in inputs[side]] for side in ("user", "item"))
+    spell_fn = spelling.plain_id if reading > SECOND_READING else str
+    users, items = ([spell_fn(str(one)) for one in inputs[side]] for side in ("user", "item"))
     if not users or len(users) != len(items):
         raise InputError(
             f"There are {len(users)} users and {len(items)} items; give pairs of them."

@@ -19,12 +19,12 @@ from fedjax_unlearn.data.dataset import Dataset, Examples
 from fedjax_unlearn.data.population import Population
 from fedjax_unlearn.data.sources import Source
 from fedjax_unlearn.data.tabular import Cells
-from fedjax_unlearn.kinds.arrays import ArrayEncoder, moments, rows_with_classes
+from fedjax_unlearn.kinds.arrays import ArrayEncoder, in_class_order, moments, rows_with_classes
 from fedjax_unlearn.kinds.encoder import Fitting
 from fedjax_unlearn.models.refitting import Affine, positions
 from fedjax_unlearn.tables import Schema, TextTable, named
 from fedjax_unlearn.tables.features import Feature
-from fedjax_unlearn.tables.table import FIRST_READING
+from fedjax_unlearn.tables.table import FIRST_READING, SECOND_READING
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +65,10 @@ class TableEncoder(ArrayEncoder):
         table, names, category_columns, label = examples.inputs
         has_typing_rows = dataset.reading > FIRST_READING and fitting.typing_rows is not None
         typing = table.take(fitting.typing_rows if has_typing_rows else rows)
+        if fitting.is_strict and dataset.reading > SECOND_READING:
+            held_out = [one.inputs.table for one in (dataset.test, dataset.validation) if one]
+            cells = examples.inputs._replace(table=typing)
+            tabular.require_plain_meaning(cells, fitting.task, held_out)
         schema = Schema.fit(table.take(rows), names, category_columns, typing)
         encoder = cls((schema.width,), (), schema=schema)
         if label is None:
@@ -75,10 +79,7 @@ class TableEncoder(ArrayEncoder):
             encoder = dataclasses.replace(encoder, convention=typing.convention(label))
         if has_classes:
             labels = encoder._labels(examples.take(rows_with_classes(rows, fitting)))
-            classes = np.unique(labels).tolist()
-            if all(one.removeprefix("-").isdecimal() for one in classes):
-                classes.sort(key=int)
-            return dataclasses.replace(encoder, classes=tuple(classes))
+            return dataclasses.replace(encoder, classes=in_class_order(labels))
 
         encoder = dataclasses.replace(encoder, classes=None)
         values = encoder._labels(examples.take(rows))
@@ -109,11 +110,15 @@ class TableEncoder(ArrayEncoder):
 
     def describe(self, population: Population, clients: Sequence[str]) -> list[str]:
         table = population.dataset.train.inputs.table
-        target = "a number"
+        target = "a number (see --task)"
         if self.classes is not None:
             target = f"{len(self.classes):,} classes: {name_some(self.classes)}"
         log.info(f"{self.schema.describe(table, len(population.owners))}\n  Label: {target}")
-        return self.schema.warnings(table.take(np.sort(population.rows_of(clients, "train"))))
+        found = self.schema.warnings(table.take(np.sort(population.rows_of(clients, "train"))))
+        dataset = population.dataset
+        for examples in filter(None, (dataset.test, dataset.validation)):
+            self._inputs(examples.inputs)  # A missing column or a typo is refused now, not later.
+        return found + self._about_classes(dataset)
 
     def review(self, dataset: Dataset, rows: np.ndarray) -> list[str]:
         self.schema.require_room(dataset.train.inputs.table)

@@ -69,7 +69,7 @@ class DataConfig(Options):
     dataset: str = option(
         "digits",
         f"{', '.join(NAMED_DATA_SETS)}; or the path of an .npz file, a table, LEAF's JSON, a "
-        "folder with one such file for each client, or a folder or zip of ratings.",
+        "folder with such a file or with images for each client, or a folder or zip of ratings.",
         changeable=True,
     )
     data_dir: str | None = option(
@@ -87,6 +87,9 @@ class DataConfig(Options):
     item_column: str | None = option(None, "In a table of ratings, the column of items' ids.")
     user_columns: tuple[str, ...] | None = option(
         None, "In a table of ratings, users' features; by default those that are constant."
+    )
+    item_columns: tuple[str, ...] | None = option(
+        None, "In a table of ratings, which of title and genres describe the item, not the review."
     )
     ignore_columns: tuple[str, ...] = option((), "Columns to leave out.")
     category_columns: tuple[str, ...] = option((), "Columns that only look like numbers.")
@@ -386,6 +389,7 @@ class Config(NamedTuple):
                 "user_columns" in own_options,
                 "on a table that is not one of ratings",
             ),
+            "item_columns": ("item_columns" in own_options, "on data that is not ratings"),
             "category_columns": ("category_columns" in own_options, "on ratings or text"),
             "task": ("task" in own_options, "on ratings or text"),
         }

@@ -23,6 +23,8 @@ from fedjax_unlearn.runs.clients.members import Members
 from fedjax_unlearn.runs.config import as_named
 from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage.manifest import Erasure, Manifest, Membership
+from fedjax_unlearn.tables import spelling
+from fedjax_unlearn.tables.table import SECOND_READING
 from fedjax_unlearn.unlearning.forget_set import ForgetSet
 
 log = logging.getLogger(__name__)
@@ -138,7 +140,9 @@ def _target(
 
 def _checked_clients(manifest: Manifest, clients: Sequence[object]) -> list[str]:
     known = {*manifest.membership.members, *manifest.membership.unknown, *manifest.forgotten}
-    ids = in_order({str(name) for name in as_named(clients, known)})
+    written = map(str, as_named(clients, known))
+    spell_fn = spelling.plain_id if manifest.reading > SECOND_READING else str
+    ids = in_order({name if name in known else spell_fn(name) for name in written})
     again = [name for name in ids if name in manifest.forgotten]
     if again:
         raise InputError(

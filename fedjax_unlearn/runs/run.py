@@ -355,8 +355,8 @@ class Run:
         """Class probabilities `[n, classes]`, with the classes in sorted order, or values `[n]`.
 
         Args:
-            inputs: An array, a DataFrame, an `.npz` file with `x`, or the file of a table. For a
-                recommender, a table or a mapping with `user` and `item`.
+            inputs: An array, a DataFrame, a table's file, an `.npy` or `.npz` file, or images.
+                For a recommender, a table or a mapping with `user` and `item`.
             output: An `.npy` or `.csv` file to write as well.
             at: As for `export`.
             **moved: `dataset` or `data_dir`; a recommender reads titles and features from there.

@@ -1,18 +1,22 @@
 """One fitted column: how its type and scale are found, and how it becomes a model's inputs."""
 
 import math
+import re
 from typing import NamedTuple
 
 import numpy as np
 
 from fedjax_unlearn._internal.errors import InputError
-from fedjax_unlearn.tables import headers, spelling
-from fedjax_unlearn.tables.table import FIRST_READING, TextTable
+from fedjax_unlearn.tables import headers, people, spelling
+from fedjax_unlearn.tables.table import FIRST_READING, SECOND_READING, TextTable
 
 MAX_CATEGORIES = 10_000
 # A column has heavy tails if a value lies this many typical deviations from its median. A normal
 # sample of a billion reaches 9.
 _HEAVY = 15
+_NESTED = re.compile(r"\[.*\]|\{.*\}")
+# So few different lists may well be categories, such as the intervals `[10, 20]`.
+_FEW_LISTS = 20
 _DAYS_IN_A_YEAR = 365.2425
 
 
@@ -75,6 +79,8 @@ class Feature(NamedTuple):
         unseen = set(values) - known.keys()
         if unseen and table.reading > FIRST_READING:
             known |= _respelt(unseen, known)
+        if unseen and table.reading > SECOND_READING:
+            known |= _recased(set(values) - known.keys(), self.categories or ())
         return np.array([*(known.get(value, -1) for value in values), -1])[codes], codes < 0
 
     def encode(self, table: TextTable, inputs: np.ndarray) -> None:
@@ -111,8 +117,12 @@ def fit_feature(table: TextTable, name: str, is_category: bool, typed_by: TextTa
     """
     key = headers.key(name)
     is_first = table.reading == FIRST_READING
-    if not is_first and not (table.categories(name)[1] >= 0).any():
+    vocabulary, cells = table.cells(name)
+    if not is_first and vocabulary.missing[cells].all():
         return Feature(key, (), False)  # A model can learn nothing of it, whatever comes later.
+    is_guessed = table.reading > SECOND_READING and not is_category
+    if is_guessed and people.identifies(table, name):
+        return Feature(key, (), False)  # Its values would be stored and exported with the model.
     order = None if is_category or is_first else typed_by.date_order(name)
     if order is not None:
         days = table.lenient().days(name, order)
@@ -126,6 +136,13 @@ def fit_feature(table: TextTable, name: str, is_category: bool, typed_by: TextTa
                 f"{table.source}: column '{name}' has {len(values):,} different values, and the "
                 f"limit for categories is {MAX_CATEGORIES:,}. If it is a name, an id or free "
                 "text, leave it out with --ignore_columns."
+            )
+        are_nested = len(values) > _FEW_LISTS and all(map(_NESTED.fullmatch, values))
+        if is_guessed and are_nested and table.is_strict:
+            raise InputError(
+                f"{table.source}: column '{name}' holds lists or records, such as "
+                f"{values[0][:40]!r}. Give each of their parts a column, or leave it out with "
+                "--ignore_columns. --category_columns takes each whole cell as a category."
             )
         return Feature(key, tuple(values), bool((codes < 0).any()))
     convention = typed_by.convention(name)
@@ -184,3 +201,17 @@ def _respelt(unseen: set[str], known: dict[str, int]) -> dict[str, int]:
     for category, at in known.items() if numbers else ():
         by_number.setdefault(spelling.to_number(category, "."), []).append(at)
     return {one: by_number[x][0] for one, x in numbers.items() if len(by_number.get(x, [])) == 1}
+
+
+def _recased(unseen: set[str], categories: tuple[str, ...]) -> dict[str, int]:
+    """Matches each unseen category to the only known one that it resembles, as `WEB` or `1`."""
+
+    def key(category: str) -> str:
+        return spelling.folded({"0": "False", "1": "True"}.get(category, category))
+
+    alike: dict[str, list[int]] = {}
+    for at, category in enumerate(categories):
+        alike.setdefault(key(category), []).append(at)
+    # One letter may be a code in which case matters.
+    words = (one for one in unseen if len(key(one)) > 1)
+    return {one: alike[key(one)][0] for one in words if len(alike.get(key(one), ())) == 1}

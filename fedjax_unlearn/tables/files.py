@@ -15,6 +15,8 @@ from fedjax_unlearn._internal.errors import InputError, name_some
 
 MAX_BYTES = 2**31
 TABLE_ENDINGS = {".csv", ".tsv", ".tab", ".dat", ".data", ".jsonl", ".parquet", ".xlsx"}
+# The endings that count in a folder from the third reading on.
+ALL_TABLE_ENDINGS = TABLE_ENDINGS | {".psv", ".ndjson", ".inter", ".pq"}
 # What Windows calls Latin-1 has letters where the standard has control codes.
 _ENCODINGS = {"utf_8": "UTF-8", "utf_16": "UTF-16", "cp1252": "Latin-1", "latin_1": "Latin-1"}
 _BLOCK = 2**24

@@ -1,117 +1,141 @@
-"""A folder of tables with the same columns, as one table."""
+"""A folder of tables with the same columns, as one table for each split."""
 
-import collections
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from fedjax_unlearn._internal.errors import InputError, name_some
-from fedjax_unlearn.tables import files, headers
+from fedjax_unlearn.tables import files, headers, layout
+from fedjax_unlearn.tables.layout import Entry
 from fedjax_unlearn.tables.reading import NoRowsError, read_table
 from fedjax_unlearn.tables.spelling import Collector
-from fedjax_unlearn.tables.table import TextTable
+from fedjax_unlearn.tables.table import READING, SECOND_READING, TextTable
 
-_ABOUT = ("readme", "license", "licence", "citation", "changelog")
-
-
-def files_in(folder: Path, endings: Collection[str]) -> list[Path]:
-    """Lists a folder's data files in order, without hidden files, lock files and read-me files.
-
-    Args:
-        folder: Its subfolders are not searched.
-        endings: Such as ".csv". A gzipped file counts by the ending before ".gz".
-    """
-    return [
-        path
-        for path in sorted(folder.iterdir())
-        if path.is_file()
-        and not path.name.lower().startswith((".", "~$", *_ABOUT))
-        and Path(path.name.lower().removesuffix(".gz")).suffix in endings
-    ]
+FORMATS = (files.ALL_TABLE_ENDINGS, {".json"}, {".txt"})
+"""The endings of tables. The later ones count only in a folder that has no other table."""
 
 
-def tables_in(folder: Path) -> list[Path]:
+def tables_in(folder: Path, reading: int = READING) -> list[Entry]:
     """Lists the files of a folder that are tables.
 
     Args:
-        folder: A `.txt` file in it counts only if it holds no other table.
+        folder: The folder of data.
+        reading: The version of the rules to read by.
     """
-    return files_in(folder, files.TABLE_ENDINGS) or files_in(folder, {".txt"})
+    if reading <= SECOND_READING:
+        found = layout.flat_entries(folder, files.TABLE_ENDINGS)
+        return found or layout.flat_entries(folder, {".txt"})
+    return layout.entries(folder, format_of(folder, FORMATS))
 
 
-def stem(path: Path | str) -> str:
-    """A file's name without its ending.
+def format_of(folder: Path, formats: Sequence[Collection[str]]) -> Collection[str]:
+    """Gives the endings of a folder's data: of tables at its top, or else of most of its files.
 
     Args:
-        path: A file, which may be gzipped.
-
-    Examples:
-        >>> stem("sites/st. mary.csv.gz")
-        'st. mary'
+        folder: The folder of data.
+        formats: The endings of each format that may be meant.
     """
-    return Path(Path(path).name.removesuffix(".gz")).stem
+    if layout.files_in(folder, files.ALL_TABLE_ENDINGS):
+        return files.ALL_TABLE_ENDINGS
+    return layout.commonest(folder, formats)
 
 
-def client_ids(paths: Sequence[Path | str]) -> list[str]:
-    """Returns the ids of clients that have one file each: the files' names, without endings.
+def read_splits(folder: Path, reading: int = READING) -> dict[str, TextTable]:
+    """Reads a folder's `train` table and, if its names mark any, its `test` and `validation`.
 
     Args:
-        paths: The files of one folder. Names such as `train.csv` are refused, being no clients.
+        folder: The folder of data.
+        reading: The version of the rules to read by.
     """
-    ids = [stem(path) for path in paths]
-    twice = [name for name, count in collections.Counter(ids).items() if count > 1]
-    if twice:
-        raise InputError(
-            f"{Path(paths[0]).parent} has several files for client {name_some(twice)}. Keep one."
-        )
-    splits = [name for name in ids if name.lower() in ("train", "test", "val", "validation")]
-    if splits:
-        raise InputError(
-            f"Each file in {Path(paths[0]).parent} would be a client, and {name_some(splits)} "
-            "looks like a split of the data. Name one file as --dataset."
-        )
-    return ids
+    found = tables_in(folder, reading)
+    # A file is in use if it is read, and a subfolder if a file in it is.
+    used = {one.path.relative_to(folder).parts[0] for one in found}
+    others = [one.name for one in sorted(folder.glob("[!._]*")) if one.name not in used]
+    groups = layout.by_use(folder, found)
+    return {use: _read(folder, own, reading, others) for use, own in groups.items()}
 
 
-def read_folder(folder: Path) -> TextTable:
-    """Joins the rows of a folder's tables, in the order of the files' names.
+def read_inputs(path: Path, reading: int) -> TextTable:
+    """Reads the rows to predict for, with those whose cells are all empty.
 
     Args:
-        folder: Its tables must have the same columns, in any order.
+        path: A table, or a folder of tables.
+        reading: The version of the rules to read by.
     """
-    tables = []
-    paths = tables_in(folder)
-    others = [one for one in sorted(folder.glob("[!.]*")) if one not in paths]
-    for path in paths:
+    if not path.is_dir():
+        return read_table(path, reading=reading, every_row=True)
+    found = tables_in(path, reading)
+    if len({one.use for one in found}) > 1:
+        raise InputError(f"{path} holds several splits of the data. Name one of them as --input.")
+    return _read(path, found, reading, [], every_row=True)
+
+
+def partition_column(table: TextTable) -> str | None:
+    """Names the column by which a table is partitioned into subfolders, if there is just one.
+
+    Args:
+        table: The table as it was read.
+    """
+    keys = list(table.entries[0].partition) if table.entries else []
+    return table.find(keys[0]) if len(keys) == 1 else None
+
+
+def clients_of(table: TextTable) -> tuple[list[str], np.ndarray] | None:
+    """Gives the ids that a folder's names give, and `[rows]` positions among them, or `None`.
+
+    Args:
+        table: The table as it was read.
+    """
+    column = partition_column(table)
+    if column:
+        return table.ids(column)
+    owners = layout.client_ids(table.entries) if table.entries else None
+    if owners is None:
+        return None
+    index = {name: at for at, name in enumerate(dict.fromkeys(owners))}
+    return list(index), np.array([index[name] for name in owners])[table.origins]
+
+
+def _read(
+    folder: Path, found: Sequence[Entry], reading: int, others: list[str], every_row: bool = False
+) -> TextTable:
+    """Joins the rows of some tables, which must have the same columns in any order."""
+    reading = max(reading, SECOND_READING)  # The first reading had no folders.
+    tables = {}
+    for entry in found:
         try:
-            tables.append(read_table(path).lenient())
+            table = read_table(entry.path, reading=reading, every_row=every_row).lenient()
         except NoRowsError:
-            others.append(path)
+            others = [*others, entry.path.name]
+        else:
+            tables[entry] = table.with_constants(entry.partition)
     if not tables:
         raise InputError(
             f"{folder} holds no table with rows. Give it one file for each client, or name a file."
         )
-    first = tables[0]
-    for table in tables[1:]:
+    parts = list(tables.values())
+    first = parts[0]
+    for table in parts[1:]:
         odd = set(map(headers.key, table.names)) ^ set(map(headers.key, first.names))
         if odd:
             raise InputError(
                 f"{table.source} and {first.source} differ in the column {name_some(sorted(odd))}. "
                 "The tables of a folder need the same columns; move any other table out of it."
             )
-    notes = [f"{len(tables):,} files", *dict.fromkeys(x for one in tables for x in one.notes)][:8]
+    notes = [f"{len(parts):,} files", *dict.fromkeys(x for one in parts for x in one.notes)][:8]
     if others:
-        notes.append(f"{name_some((one.name for one in others), 3)} passed over")
+        notes.append(f"{name_some(others, 3)} passed over")
     return TextTable(
         str(folder),
-        np.concatenate([table.lines for table in tables]),
+        np.concatenate([table.lines for table in parts]),
         tuple(notes),
-        {name: _joined(tables, name).finish() for name in first.names},
+        {name: _joined(parts, name).finish() for name in first.names},
         # Every decimal mark is a point by now.
         ",",
-        files=tuple(table.source for table in tables),
-        origins=np.repeat(np.arange(len(tables)), [len(table) for table in tables]),
+        reading=reading,
+        entries=tuple(tables),
+        origins=np.repeat(np.arange(len(parts)), [len(table) for table in parts]),
     )
 
 

@@ -1,4 +1,4 @@
-"""Splits delimited text, JSON Lines, xlsx and Parquet into records, each with its line."""
+"""Splits delimited text, xlsx and Parquet into records, each with its line."""
 
 import collections
 import contextlib
@@ -7,20 +7,18 @@ import datetime
 import importlib
 import io
 import itertools
-import json
 import re
 import warnings
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from fedjax_unlearn._internal import imports, limits
 from fedjax_unlearn._internal.errors import InputError
-from fedjax_unlearn.tables import files, spelling
-
-# The line on which a record starts, and its fields.
-Record: TypeAlias = tuple[int, list[str]]
+from fedjax_unlearn.tables import files, objects, spelling
+from fedjax_unlearn.tables.spelling import Record
+from fedjax_unlearn.tables.table import SECOND_READING
 
 # In order of preference: a comma may be a decimal mark, and a bar often joins a list in one cell.
 DELIMITERS = {"\t": "tabs", "::": "'::'", ";": "semicolons", ",": "commas", "|": "bars"}
@@ -117,46 +115,6 @@ def read_records(
         ) from error
 
 
-def holds_objects(source: str, content: bytes) -> bool:
-    """Whether a file is JSON Lines: it is named so, or starts as an object with a key.
-
-    Args:
-        source: The file's name.
-        content: The file's text, in UTF-8.
-    """
-    is_named = re.search(r"\.(jsonl|ndjson)(\.gz)?$", source.lower())
-    return bool(is_named or re.match(rb'\s*\{\s*"[^\n]*"\s*:', content))
-
-
-def read_objects(source: str, content: bytes) -> tuple[list[str], list[Record]]:
-    """Reads JSON Lines, into the keys of all lines and a record for each line.
-
-    Args:
-        source: The file's name, for messages.
-        content: One object on each line, in UTF-8. A number stays as it is written.
-    """
-    objects = []
-    for number, line in enumerate(content.splitlines(), 1):
-        try:
-            found = json.loads(line, parse_int=str, parse_float=str) if line.strip() else {}
-            # An escape may spell half of a character, which no text can hold.
-            json.dumps(found, ensure_ascii=False).encode()
-        except (ValueError, RecursionError) as error:
-            found = error
-        if not isinstance(found, dict):
-            cause = f" ({getattr(found, 'msg', found)})" * isinstance(found, Exception)
-            raise InputError(f"{source}, line {number} is not one JSON object{cause}.")
-        objects.append((number, found))
-    names = list(dict.fromkeys(key for _, one in objects for key in one))
-    return names, [(number, [_cell(one.get(key)) for key in names]) for number, one in objects]
-
-
-def _cell(value: object) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    return json.dumps(value, ensure_ascii=False)
-
-
 def read_workbook(source: str, content: bytes) -> tuple[str, Iterator[Record]]:
     """Returns the name and the rows of the first visible sheet that holds a table.
 
@@ -193,12 +151,13 @@ def read_workbook(source: str, content: bytes) -> tuple[str, Iterator[Record]]:
     )
 
 
-def read_parquet(source: str, content: bytes) -> tuple[list[str], Iterator[Record]]:
+def read_parquet(source: str, content: bytes, reading: int) -> tuple[list[str], Iterator[Record]]:
     """Returns the names of a Parquet file's columns, and its rows, counted from 1.
 
     Args:
         source: The file's name, for messages.
         content: The file's bytes.
+        reading: The version of the rules to read by.
     """
     parquet = imports.optional(
         "pyarrow.parquet", "parquet", f"Reading {source}", "Or save it as CSV."
@@ -206,16 +165,20 @@ def read_parquet(source: str, content: bytes) -> tuple[list[str], Iterator[Recor
     arrow = importlib.import_module("pyarrow")
 
     @contextlib.contextmanager
-    def reading() -> Iterator[None]:
+    def parsing() -> Iterator[None]:
         try:
             yield
         except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
-            raise InputError(
-                f"{source} is not a sound Parquet file of plain columns ({error})."
-            ) from error
+            raise InputError(f"{source} is not a sound Parquet file ({error}).") from error
 
     def cells(column: Any) -> list[str]:
         """A column as text. A string that is stored once for many rows is not copied."""
+        is_boolean = arrow.types.is_boolean(column.type) and reading > SECOND_READING
+        is_other = arrow.types.is_nested(column.type) or hasattr(column.type, "storage_type")
+        if is_boolean or is_other:
+            return [objects.as_cell(value, reading) for value in column.to_pylist()]
+        if "binary" in str(column.type) and not arrow.types.is_dictionary(column.type):
+            return [(one or b"").decode(errors="backslashreplace") for one in column.to_pylist()]
         if not arrow.types.is_dictionary(column.type):
             return column.cast(arrow.string()).fill_null("").to_pylist()
         used, codes = np.unique(column.indices.fill_null(-1).to_numpy(), return_inverse=True)
@@ -224,7 +187,7 @@ def read_parquet(source: str, content: bytes) -> tuple[list[str], Iterator[Recor
 
     def rows() -> Iterator[list[str]]:
         size = 0
-        with reading():
+        with parsing():
             for batch in file.iter_batches(_BATCH_ROWS, columns=names):
                 size += sum(
                     x.nbytes for x in batch.columns if not arrow.types.is_dictionary(x.type)
@@ -232,7 +195,7 @@ def read_parquet(source: str, content: bytes) -> tuple[list[str], Iterator[Recor
                 limits.require_modest_expansion(source, len(content), size)
                 yield from map(list, zip(*map(cells, batch.columns), strict=True))
 
-    with reading():
+    with parsing():
         about = parquet.read_metadata(arrow.BufferReader(content))
         groups = [about.row_group(at) for at in range(about.num_row_groups)]
         num_cells = about.num_rows * about.num_columns

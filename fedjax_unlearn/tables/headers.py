@@ -9,7 +9,7 @@ from pathlib import PurePath
 
 from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.tables import spelling
-from fedjax_unlearn.tables.formats import Record
+from fedjax_unlearn.tables.spelling import Record
 
 ADULT = (
     *("age", "workclass", "fnlwgt", "education", "education-num", "marital-status", "occupation"),

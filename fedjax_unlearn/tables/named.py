@@ -1,6 +1,7 @@
 """The tables that have a name: Adult (Becker and Kohavi) and Iris (Fisher), from the UCI files."""
 
 import dataclasses
+import os
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -31,13 +32,14 @@ class NamedTable(NamedTuple):
     checksums: Mapping[str, str]
 
 
-def read_adult(folder: Path) -> TrainTest:
+def read_adult(folder: str | os.PathLike[str]) -> TrainTest:
     """Reads the Adult census data, with its test rows if they are there.
 
     Args:
         folder: A folder or a zip that holds `adult.data` and `adult.test`. A folder may lack the
             second.
     """
+    folder = Path(folder).expanduser()
     train = read_table(folder, member="adult.data")
     if folder.is_dir() and not (folder / "adult.test").exists():
         return TrainTest(train, None, "income")
@@ -46,7 +48,7 @@ def read_adult(folder: Path) -> TrainTest:
     return TrainTest(train, test.rewrite("income", lambda label: label.removesuffix(".")), "income")
 
 
-def read_iris(folder: Path | None) -> TrainTest:
+def read_iris(folder: str | os.PathLike[str] | None) -> TrainTest:
     """Reads Fisher's Iris data.
 
     Args:
@@ -63,7 +65,7 @@ def read_iris(folder: Path | None) -> TrainTest:
     ]
     with tempfile.TemporaryDirectory() as name:
         (Path(name) / "iris.data").write_text("".join(lines))
-        split = read_iris(Path(name))
+        split = read_iris(name)
     return split._replace(train=dataclasses.replace(split.train, source="iris"))
 
 

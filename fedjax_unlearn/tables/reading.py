@@ -9,10 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from fedjax_unlearn._internal.errors import InputError
-from fedjax_unlearn.tables import files, formats, headers, spelling
-from fedjax_unlearn.tables.formats import Record
-from fedjax_unlearn.tables.spelling import Collector
-from fedjax_unlearn.tables.table import FIRST_READING, READING, TextTable
+from fedjax_unlearn.tables import files, formats, headers, objects, spelling
+from fedjax_unlearn.tables.spelling import Collector, Record
+from fedjax_unlearn.tables.table import FIRST_READING, READING, SECOND_READING, TextTable
 
 MAX_COLUMNS = 20_000
 _SAMPLE_RECORDS = 100
@@ -40,8 +39,9 @@ def read_table(
     names: Sequence[str] | None = None,
     delimiter: str | None = None,
     reading: int = READING,
+    every_row: bool = False,
 ) -> TextTable:
-    """Reads delimited text, JSON Lines, xlsx or Parquet, plain or packed. Content decides which.
+    """Reads delimited text, JSON, xlsx or Parquet, plain or packed. Content decides which.
 
     Empty rows, titles above the header, units under it and totals at the foot are passed over, and
     `TextTable.notes` says so. Any other line that does not fit the header is an error. Without a
@@ -52,7 +52,9 @@ def read_table(
         member: The name of the file to read in that folder or, at any depth, in that zip.
         names: The columns of a file that is known to have neither a header nor a title.
         delimiter: The delimiter, if it is known: one character, or `::`.
-        reading: The version of the rules to read by. Stored runs and forests may need version 1.
+        reading: The version of the rules to read by. Stored runs and forests keep their own.
+        every_row: Whether rows of empty cells and rows of totals are kept, so that predictions
+            line up with the file's rows.
 
     Returns:
         `[rows, columns]` cells of text, with each row's line.
@@ -71,25 +73,25 @@ def read_table(
     source, content = files.read_bytes(Path(path).expanduser(), member)
     records: Iterable[Record]
     if content.startswith(b"PAR1") and (content.endswith(b"PAR1") or b"\0" in content):
-        names, records = formats.read_parquet(source, content)
+        names, records = formats.read_parquet(source, content, reading)
         form, delimiter, line_word = "Parquet", "", "row"
     elif files.is_workbook(source, content):
         sheet, records = formats.read_workbook(source, content)
         form, delimiter, line_word = f"sheet '{sheet}'", "", "row"
     else:
         encoding, content = files.to_utf8(source, content)
-        if reading > FIRST_READING and formats.holds_objects(source, content):
-            names, records = formats.read_objects(source, content)
-            form, delimiter = "JSON Lines", ""
+        line_word = "line"
+        if reading > FIRST_READING and objects.holds_objects(source, content):
+            names, records, line_word = objects.read_objects(source, content, reading)
+            form, delimiter = "JSON Lines" if line_word == "line" else "JSON", ""
         else:
             delimiter = delimiter or formats.find_delimiter(content, reading > FIRST_READING)
             records = formats.read_records(source, content, delimiter)
             form = f"{encoding}, {formats.NAMES.get(delimiter, delimiter)}"
-        line_word = "line"
 
     notes = [form]
     where = f"{source}, {line_word}"
-    empty: list[int] = []
+    empty: list[tuple[int, int]] = []
     rows = _filled(records, empty)
     sample = list(itertools.islice(rows, _SAMPLE_RECORDS))
     if not sample:
@@ -97,16 +99,28 @@ def read_table(
     width = max(len(fields) for _, fields in sample)
     if width > MAX_COLUMNS:
         raise InputError(f"{source} has {width:,} columns, and the limit is {MAX_COLUMNS:,}.")
-    first_line = sample[0][0]
+    first_line, header_line = sample[0][0], 0
     if names is None:
         first_line, names, sample = _split_header(source, sample, notes, line_word)
+        header_line = 0 if sample and sample[0][0] == first_line else first_line
     tidy = headers.name_columns(f"{where} {first_line}", names)
     lines, collectors = _collect(itertools.chain(sample, rows), len(names), where)
     if not len(lines):
         raise NoRowsError(f"{source} has a header and no rows.")
-    gaps = sum(lines[0] < line < lines[-1] for line in empty)
-    if gaps:
-        notes.append(f"{gaps:,} empty {'row' if gaps == 1 else 'rows'} passed over")
+    gaps = [line for line, _ in empty if lines[0] < line < lines[-1]]
+    if every_row:
+        # In a sheet or a single column, a row of empty cells has no delimiter to show for it.
+        is_bare = form.startswith("sheet") or (delimiter and len(names) == 1)
+        blanks = [
+            line
+            for line, count in empty
+            if line > header_line and (count >= len(names) or (is_bare and line < lines[-1]))
+        ]
+        lines = np.concatenate([lines, np.array(blanks, np.int64)])
+        for collector in collectors:
+            collector.extend([""] * len(blanks))
+    elif gaps:
+        notes.append(f"{len(gaps):,} empty {'row' if len(gaps) == 1 else 'rows'} passed over")
 
     columns = {}
     for name, written, collector in zip(tidy, names, collectors, strict=True):
@@ -115,17 +129,17 @@ def read_table(
         if written.strip() or any(vocabulary.texts):
             columns[name] = vocabulary, codes
     table = TextTable(source, lines, tuple(notes), columns, delimiter, line_word, reading=reading)
-    return table if reading == FIRST_READING else without_units_and_totals(table)
+    return only_data(table.take(np.argsort(lines)) if every_row else table, every_row)
 
 
-def _filled(records: Iterable[Record], empty: list[int]) -> Iterator[Record]:
-    """Yields the records that hold something, and notes the lines of the others."""
+def _filled(records: Iterable[Record], empty: list[tuple[int, int]]) -> Iterator[Record]:
+    """Yields the records that hold something, and notes the others' lines and widths."""
     for record in records:
         fields = record[1]
         if fields and (fields[0].strip() or any(map(str.strip, fields))):
             yield record
         else:
-            empty.append(record[0])
+            empty.append((record[0], len(fields)))
 
 
 def _split_header(
@@ -167,20 +181,40 @@ def _fit(fields: list[str], width: int, place: str) -> list[str]:
     return fields[:width]
 
 
-def without_units_and_totals(table: TextTable) -> TextTable:
-    """Drops a row of units under the header and rows of totals at the foot, with a note on each.
+def only_data(table: TextTable, keep_totals: bool = False) -> TextTable:
+    """Drops repeated headers, a row of units and final rows of totals, with a note on each.
 
     Args:
         table: All the rows of a file, in order.
+        keep_totals: Whether final rows stay, even if they look like totals.
     """
+    if table.reading == FIRST_READING:
+        return table
+    if table.reading > SECOND_READING:
+        table = _without_repeated_headers(table)
     start, stop, notes = 0, len(table), []
-    while stop > max(1, len(table) - _MOST_SUMS) and _is_sums(table, stop - 1):
+    least = stop if keep_totals else max(1, stop - _MOST_SUMS)
+    while stop > least and _is_sums(table, stop - 1):
         stop -= 1
         notes.append(f"a row of totals on {table.line(stop)} passed over")
     if stop > 2 and _is_units(table.take(slice(min(stop, _ROWS_COMPARED)))):
         start = 1
         notes.append(f"a row of units on {table.line(0)} passed over")
     return table.take(slice(start, stop)).noting(*reversed(notes)) if notes else table
+
+
+def _without_repeated_headers(table: TextTable) -> TextTable:
+    """Files that were joined end to end leave their headers among the rows."""
+    rows = np.arange(len(table))
+    for name in table.names:
+        vocabulary, codes = table.cells(name)
+        rows = rows[(vocabulary.texts == name)[codes[rows]]]
+        if not len(rows):
+            return table
+    if len(table.names) == 1 or len(rows) == len(table):
+        return table
+    note = f"a repeated header on {table.line(rows[0])} passed over"
+    return table.take(np.delete(np.arange(len(table)), rows)).noting(note)
 
 
 def _is_sums(table: TextTable, row: int) -> bool:

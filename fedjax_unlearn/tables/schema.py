@@ -9,7 +9,7 @@ import numpy as np
 
 from fedjax_unlearn._internal import limits
 from fedjax_unlearn._internal.errors import InputError, name_some
-from fedjax_unlearn.tables import headers, spelling
+from fedjax_unlearn.tables import headers, people, spelling
 from fedjax_unlearn.tables.features import Feature, fit_feature
 from fedjax_unlearn.tables.reading import SUMS
 from fedjax_unlearn.tables.table import TextTable
@@ -20,7 +20,9 @@ _ENOUGH_ROWS = 20
 # A column that is named like an id and has no more values than this is a list of kinds.
 _FEW_CODES = 50
 _KEYS = re.compile(r"(^|[^a-z])(id|uuid|guid|key|nbr|nr|no|number|code)\.?$")
-_PERSONAL = re.compile(r"(^|[^a-z])((first|last|sur|user)?name|e-?mail|phone|ssn|iban)$")
+_DATED = re.compile(r"(^|[^a-z])(date|datum|dob|born|birthday)([^a-z]|$)|ed[ _](at|on)$")
+# A spreadsheet's numbers for the days from 1927 to 2039, and for those from 1995 to 2034.
+_ANY_DAYS, _RECENT_DAYS = (10_000, 51_136), (34_700, 49_310)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -212,7 +214,7 @@ def _about_rows(table: TextTable) -> list[str]:
 def _about_column(table: TextTable, column: Feature) -> str | None:
     """The one warning that a column most deserves, for the rows that it was fitted to."""
     name = table.find(column.name)
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    words = people.words_of(name)
     if column.calendar:
         odd = np.isnan(column.values(table.lenient())) & (table.categories(name)[1] >= 0)
         if odd.any():
@@ -223,6 +225,11 @@ def _about_column(table: TextTable, column: Feature) -> str | None:
         return None
     if column.categories is None:
         return _about_numbers(table, name, words, column.values(table))
+    if not column.categories and people.identifies(table, name):
+        return (
+            f"Column '{name}' identifies people, so the model neither uses nor stores it. "
+            f"--ignore_columns={name!r} says the same, and --category_columns takes it in."
+        )
     if not column.categories:
         return f"Column '{name}' is empty, so the model does not use it."
     if table.has_unclear_dates(name):
@@ -232,9 +239,9 @@ def _about_column(table: TextTable, column: Feature) -> str | None:
             "Write them as 2024-12-31."
         )
     count = len(column.categories)
-    is_named = _KEYS.search(words) or _PERSONAL.search(words)
+    is_named = _KEYS.search(words) or people.DETAILS.search(words)
     mostly_differ = 2 * count > len(table) and (is_named or len(table) >= _ENOUGH_ROWS)
-    if mostly_differ or (count > _FEW_CODES and _PERSONAL.search(words)):
+    if mostly_differ or (count > _FEW_CODES and people.DETAILS.search(words)):
         return _is_an_id(name)
     mixed = _mixed(column.categories)
     if mixed:
@@ -242,7 +249,7 @@ def _about_column(table: TextTable, column: Feature) -> str | None:
             f"Column '{name}' holds numbers and also {name_some(mixed, 3)}, so all its values are "
             "read as categories."
         )
-    alike = _alike(column.categories)
+    alike = spelling.alike(column.categories)
     if alike:
         return (
             f"Column '{name}' has {name_some(alike, 3)}, which differ only in letter case, width "
@@ -254,6 +261,12 @@ def _about_column(table: TextTable, column: Feature) -> str | None:
 def _about_numbers(table: TextTable, name: str, words: str, numbers: np.ndarray) -> str | None:
     numbers = numbers[~np.isnan(numbers)]
     distinct = np.unique(numbers)
+    first, last = _ANY_DAYS if _DATED.search(words) else _RECENT_DAYS
+    if len(distinct) >= _ENOUGH_ROWS and first <= distinct[0] and distinct[-1] <= last:
+        return (
+            f"Column '{name}' is read as quantities, and may hold dates that a spreadsheet has "
+            "left as numbers. If so, write them as 2024-12-31, for their weekday and season."
+        )
     if len(distinct) < 3 or (distinct % 1).any():
         return None
     is_key = bool(_KEYS.search(words)) and not words.endswith("code")
@@ -264,9 +277,11 @@ def _about_numbers(table: TextTable, name: str, words: str, numbers: np.ndarray)
     is_long = distinct[0] >= 1000
     if is_key and (len(distinct) == len(numbers) or (len(distinct) > _FEW_CODES and is_long)):
         return _is_an_id(name)
-    if _PERSONAL.search(words) and distinct[0] >= 10**5:
+    if people.DETAILS.search(words) and distinct[0] >= 10**5:
         return _is_an_id(name)
-    is_padded = any(spelling.is_padded(one) and len(one) > 2 for one in table.categories(name)[0])
+    vocabulary, codes = table.cells(name)
+    cells = vocabulary.texts[np.unique(codes)]
+    is_padded = any(spelling.is_padded(one) and len(one) > 2 for one in cells)
     if is_padded or re.search(r"(^|[^a-z])(id|code|zip|postcode)$", words):
         return (
             f"Column '{name}' is read as quantities. If it holds codes, name it in "
@@ -286,11 +301,3 @@ def _mixed(categories: Sequence[str]) -> list[str]:
     """The text values among categories of which at least half are numbers."""
     texts = [one for one in categories if not spelling.is_number(one)]
     return texts if 2 * len(texts) <= len(categories) else []
-
-
-def _alike(categories: Sequence[str]) -> list[str]:
-    """The spellings of one category that is written in several ways, if there is one."""
-    spellings: dict[str, list[str]] = {}
-    for one in categories:
-        spellings.setdefault(spelling.folded(one), []).append(one)
-    return next((own for own in spellings.values() if len(own) > 1), [])

@@ -6,14 +6,19 @@ distinct cell once, so that each is parsed only once.
 
 import collections
 import contextlib
+import decimal
 import functools
 import itertools
 import math
 import re
 import unicodedata
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
+
+# The line on which a record of a file starts, and its fields.
+Record: TypeAlias = tuple[int, list[str]]
 
 MISSING = frozenset(
     {"", "?", ".", "-", "--", "–", "—", "na", "n/a", "n.a.", "#n/a", "#na", "<na>"}
@@ -22,6 +27,16 @@ MISSING = frozenset(
 _NOT_PLAIN = re.compile(r"[^0-9.eE+-]")
 _CODE = re.compile(r"[A-Za-z]{1,3}[-.]?[0-9]+([.-][0-9]+)?[A-Z]?|[0-9]{2,}[A-Z]{1,2}")
 _SPACES = " \u00a0\u202f\u2009"
+# Soft hyphens, spaces without width, marks of direction and byte order marks.
+_INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u202a\u202c\u2060\ufeff"))
+# Three zeros are left out, because `1.000` may be a thousand.
+_WHOLE_FLOAT = re.compile(r"(0|-?[1-9][0-9]*)[.,](00?|0{4,})")
+SCIENTIFIC = re.compile(r"-?[0-9]([.,][0-9]+)?[eE]\+[0-9]{2}")
+_WHOLE_SECOND = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(?:\.0+)?")
+_BOOLEANS = {"true": "True", "false": "False"}
+# Spreadsheets count days from the end of 1899. These numbers are the years 1927 to 2119.
+_SERIAL_DAYS = (10_000, 80_000)
+_SERIAL_1970 = 25_569
 DATE_ORDERS = ("day first", "month first")
 _MONTH = r"[A-Za-z]{3,9}\.?"
 _DATE = re.compile(
@@ -134,6 +149,67 @@ def folded(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
 
 
+def alike(values: Sequence[str]) -> list[str]:
+    """Finds the spellings of one value that is written in several ways, if there is one.
+
+    Args:
+        values: Distinct cells, which are compared once they are `folded`.
+    """
+    spellings: dict[str, list[str]] = {}
+    for one in values:
+        spellings.setdefault(folded(one), []).append(one)
+    return next((own for own in spellings.values() if len(own) > 1), [])
+
+
+def tidied(text: str) -> str:
+    r"""Drops invisible characters from a cell, and makes each run of spaces one ordinary space.
+
+    Args:
+        text: A cell, as it is written.
+
+    Examples:
+        >>> tidied("New\u00a0 York\u200b")
+        'New York'
+    """
+    return " ".join(text.translate(_INVISIBLE).split())
+
+
+def plain_id(text: str) -> str:
+    """Restores an id that has been through a column of floats.
+
+    Args:
+        text: A cell. If an exponent stands in place of some of its digits, it is left as it is.
+
+    Examples:
+        >>> [plain_id(one) for one in ("7.0", "1.20e+01", "007", "7.10", "1.2E+11")]
+        ['7', '12', '007', '7.10', '1.2E+11']
+    """
+    match = _WHOLE_FLOAT.fullmatch(text)
+    if match:
+        return match[1]
+    if SCIENTIFIC.fullmatch(text):
+        number = decimal.Decimal(text.replace(",", "."))
+        if int(number.as_tuple().exponent) <= 0 and number == int(number):
+            return str(int(number))
+    return text
+
+
+def plain_category(text: str) -> str:
+    """Gives one spelling to a value that CSV, JSON, Parquet and spreadsheets write differently.
+
+    Args:
+        text: A cell.
+
+    Examples:
+        >>> [plain_category(one) for one in ("TRUE", "2.0", "2024-12-31T00:00:00.000", "Web")]
+        ['True', '2', '2024-12-31', 'Web']
+    """
+    match = _WHOLE_SECOND.fullmatch(text)
+    if match:
+        return f"{match[1]} {match[2]}".removesuffix(" 00:00:00")
+    return _BOOLEANS.get(text.lower()) or plain_id(text)
+
+
 def to_days(texts: Sequence[str]) -> np.ndarray:
     """Parses dates under each of the `DATE_ORDERS`, into `[2, n]` days or NaN.
 
@@ -186,6 +262,14 @@ class Vocabulary:
         self._numbers: dict[str, np.ndarray] = {}
 
     @functools.cached_property
+    def tidy(self) -> "Vocabulary":
+        """The same cells, each `tidied`. Some of them may then be equal."""
+        joined = "|".join(self.texts)
+        if joined.isprintable() and "  " not in joined:
+            return self
+        return Vocabulary([tidied(text) for text in self.texts])
+
+    @functools.cached_property
     def missing(self) -> np.ndarray:
         """Which cells spell a missing value."""
         return np.array([text.lower() in MISSING for text in self.texts], bool)
@@ -207,6 +291,15 @@ class Vocabulary:
         is_text = np.isnan(self.numbers("."))
         days[:, is_text] = to_days(self.texts[is_text])
         return days
+
+    @property
+    def serial_days(self) -> np.ndarray:
+        """`[cells]`, each as a date that a spreadsheet has left as its day's number, or NaN."""
+        numbers = self.numbers(".")
+        if self.has_commas:
+            numbers = np.where(np.isnan(numbers), self.numbers(","), numbers)
+        is_day = (_SERIAL_DAYS[0] <= numbers) & (numbers < _SERIAL_DAYS[1])
+        return np.where(is_day, numbers - _SERIAL_1970, np.nan)
 
     @property
     def ambiguous(self) -> np.ndarray:

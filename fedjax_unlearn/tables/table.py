@@ -8,9 +8,10 @@ import numpy as np
 
 from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn.tables import headers, spelling
+from fedjax_unlearn.tables.layout import Entry
 from fedjax_unlearn.tables.spelling import Collector, Vocabulary
 
-FIRST_READING, READING = 1, 2
+FIRST_READING, SECOND_READING, READING = 1, 2, 3
 """Versions of the rules for reading data. A stored run or forest keeps its first version."""
 
 # A column is one of dates if this share of its filled cells are.
@@ -30,8 +31,9 @@ class TextTable:
         lines: `[rows]`, the line of the file on which each row starts, counting from 1.
         notes: How the file was read: its format, and any lines that were not rows.
         reading: The version of the rules by which it is read.
-        files: For a folder, the files that it was joined from.
-        origins: For a folder, `[rows]`, the position of each row's file in `files`.
+        entries: For a folder, the files that it was joined from.
+        origins: For a folder, `[rows]`, the position of each row's file in `entries`.
+        is_strict: Whether a cell that cannot be read is an error.
 
     Examples:
         >>> from fedjax_unlearn.tables.named import read_iris
@@ -52,9 +54,9 @@ class TextTable:
     _line_word: str = "line"
     _: dataclasses.KW_ONLY
     reading: int = READING
-    files: tuple[str, ...] = ()
+    entries: tuple[Entry, ...] = ()
     origins: np.ndarray | None = None
-    _is_strict: bool = True
+    is_strict: bool = True
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -104,7 +106,7 @@ class TextTable:
         Args:
             row: Its position in this table.
         """
-        source = self.source if self.origins is None else self.files[self.origins[row]]
+        source = self.source if self.origins is None else self.entries[self.origins[row]].path
         return f"{source}, {self.line(row)}"
 
     def line(self, row: int) -> str:
@@ -135,7 +137,7 @@ class TextTable:
 
     def lenient(self) -> "TextTable":
         """The table in which a cell that cannot be read is missing, and is no error."""
-        return dataclasses.replace(self, _is_strict=False)
+        return dataclasses.replace(self, is_strict=False)
 
     def cells(self, name: str) -> tuple[Vocabulary, np.ndarray]:
         """Returns the distinct cells of the whole file, and `[rows]` positions among them.
@@ -143,7 +145,8 @@ class TextTable:
         Args:
             name: The column.
         """
-        return self._columns[self.find(name)]
+        vocabulary, codes = self._columns[self.find(name)]
+        return vocabulary.tidy if self.reading > SECOND_READING else vocabulary, codes
 
     def rewrite(self, name: str, rewrite_fn: Callable[[str], str]) -> "TextTable":
         """Returns the table with one column's cells changed.
@@ -157,26 +160,43 @@ class TextTable:
         columns = {**self._columns, self.find(name): collector.finish()}
         return dataclasses.replace(self, _columns=columns)
 
+    def with_constants(self, cells: Mapping[str, str]) -> "TextTable":
+        """Returns the table with more columns, each of which has the same cell in every row.
+
+        Args:
+            cells: By the column's name. A column that the table has stays as it is.
+        """
+        codes = np.zeros(len(self), np.int32)
+        new = {name: (Vocabulary([one]), codes) for name, one in cells.items() if name not in self}
+        return dataclasses.replace(self, _columns={**self._columns, **new})
+
     def text(self, name: str) -> np.ndarray:
         """`[rows]` of `str`: a column as it is written, without stray spaces.
 
         Args:
             name: The column.
         """
-        vocabulary, codes = self.cells(name)
+        vocabulary, codes = self._columns[self.find(name)]
         return vocabulary.texts[codes]
 
     def ids(self, name: str) -> tuple[list[str], np.ndarray]:
         """A column's distinct ids in sorted order, and `[rows]` positions among them.
 
-        Ids stay text: `007` is not `7`, and `NA` is an id. Only an empty cell is an error.
+        Ids stay text: `007` is not `7`, and `NA` is an id. But `7.0` is `7`.
 
         Args:
             name: The column.
         """
         vocabulary, codes = self.cells(name)
         self._refuse((vocabulary.texts == "")[codes], name, "is no id. Fill it in.")
-        return _sorted(vocabulary.texts, codes, np.ones(len(vocabulary.texts), bool))
+        everything = np.ones(len(vocabulary.texts), bool)
+        if self.reading <= SECOND_READING:
+            return _sorted(vocabulary.texts, codes, everything)
+        ids, positions = _sorted(vocabulary.texts, codes, everything, spelling.plain_id)
+        is_rounded = np.array([bool(spelling.SCIENTIFIC.fullmatch(one)) for one in ids], bool)
+        why = "is an id that may have lost its last digits. Save the column as text."
+        self._refuse(is_rounded[positions], name, why)
+        return ids, positions
 
     def categories(self, name: str) -> tuple[list[str], np.ndarray]:
         """A column's distinct values in sorted order, and `[rows]` positions; -1 is missing.
@@ -185,7 +205,8 @@ class TextTable:
             name: The column.
         """
         vocabulary, codes = self.cells(name)
-        return _sorted(vocabulary.texts, codes, ~vocabulary.missing)
+        spell_fn = spelling.plain_category if self.reading > SECOND_READING else str
+        return _sorted(vocabulary.texts, codes, ~vocabulary.missing, spell_fn)
 
     def numbers(
         self,
@@ -228,6 +249,8 @@ class TextTable:
             why = "may have the day or the month first. Write dates as 2024-12-31."
             self._refuse((np.abs(np.subtract(*vocabulary.days)) > 0)[codes], name, why)
         days = vocabulary.days[int(order == spelling.DATE_ORDERS[1])][codes]
+        if self.reading > SECOND_READING:
+            days = np.fmin(days, vocabulary.serial_days[codes])
         if np.isnan(days).all():
             self._refuse(~vocabulary.missing[codes], name, "is not a date. Write it as 2024-12-31.")
         return days
@@ -347,7 +370,7 @@ class TextTable:
         absent[absent] = [text.lower() not in _CLASS_NAMES for text in vocabulary.texts[absent]]
         self._refuse(absent[codes], name, "is no label. Fill it in, or delete the row.")
         if as_text or vocabulary.missing[codes].all() or self.share_of_numbers(name) < 1:
-            return self.text(name)
+            return vocabulary.texts[codes]
         numbers = self.numbers(name)
         self._refuse(np.isnan(numbers), name, "is no label. Fill it in, or delete the row.")
         whole = (numbers == np.round(numbers)) & (np.abs(numbers) < 2**53)
@@ -374,6 +397,8 @@ class TextTable:
     def _holds_dates(self, name: str) -> bool:
         vocabulary, codes = self.cells(name)
         count = np.sum(~np.isnan(vocabulary.days).all(0)[codes])
+        if count and self.reading > SECOND_READING:
+            count += np.sum(~np.isnan(vocabulary.serial_days[codes]))
         return bool(count > 0 and count >= _MOSTLY_DATES * np.sum(~vocabulary.missing[codes]))
 
     def _order_shown(self, name: str, codes: np.ndarray | slice) -> str:
@@ -385,7 +410,7 @@ class TextTable:
 
     def _refuse(self, wrong: np.ndarray, name: str, why: str) -> None:
         """Points at the first of these rows, if there is one."""
-        if self._is_strict and wrong.any():
+        if self.is_strict and wrong.any():
             row, others = int(wrong.argmax()), int(wrong.sum()) - 1
             cell = self.text(name)[row]
             shown = repr(cell[:60]) if cell else "an empty cell"
@@ -399,10 +424,13 @@ def _are_codes(cells: np.ndarray) -> bool:
     return (len(cells) > 2 or len(distinct) > 1) and all(map(spelling.is_code, distinct))
 
 
-def _sorted(texts: np.ndarray, codes: np.ndarray, kept: np.ndarray) -> tuple[list[str], np.ndarray]:
+def _sorted(
+    texts: np.ndarray, codes: np.ndarray, kept: np.ndarray, spell_fn: Callable[[str], str] = str
+) -> tuple[list[str], np.ndarray]:
     """Renumbers the kept values that these rows use, in sorted order. The others become -1."""
     used = np.flatnonzero(kept & (np.bincount(codes, minlength=len(texts)) > 0))
-    used = used[np.argsort(texts[used])]
+    spelt = list(map(spell_fn, texts[used]))
+    index = {value: at for at, value in enumerate(sorted(set(spelt)))}
     positions = np.full(len(texts), -1, np.int32)
-    positions[used] = np.arange(len(used))
-    return texts[used].tolist(), positions[codes]
+    positions[used] = [index[value] for value in spelt]
+    return list(index), positions[codes]

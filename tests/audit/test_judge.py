@@ -2,6 +2,7 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 from scipy import special
@@ -150,3 +151,24 @@ def test_probabilities_one_logit_and_lists_read_as_logits_do():
 def test_bad_arrays_are_refused_by_name(changes, cause):
     with pytest.raises(InputError, match=cause):
         audit.judge(**group(RETRAINED, *PAIR.values()) | changes)
+
+
+@pytest.mark.parametrize("rounding", ["bfloat16", "float16", "two decimals"])
+def test_rounded_probabilities_are_not_taken_for_logits(rounding):
+    rng = np.random.default_rng(0)
+    labels = rng.integers(0, 4, 200)
+    retrained, effect = rng.normal(size=(200, 4)), 2 * np.eye(4)[labels]
+    logits = {"model": retrained + 0.1 * effect, "nothing": retrained + effect}
+    logits["retrained"] = retrained
+    chances = special.softmax(logits["model"], axis=1)
+    types = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
+    rounded = chances.astype(types[rounding]) if rounding in types else chances.round(2)
+
+    wanted, found = (
+        audit.judge(labels, **logits),
+        audit.judge(labels, **logits | {"model": rounded}),
+    )
+
+    assert found.verdict == wanted.verdict == "forgotten"
+    # Two decimals move a typical probability by a few percent.
+    assert found.distance_ratio == pytest.approx(wanted.distance_ratio, abs=0.02)

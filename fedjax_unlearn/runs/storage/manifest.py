@@ -192,7 +192,7 @@ class Manifest:
     def format(self) -> int:
         """The oldest format that holds this run, so that older releases open all that they can."""
         is_masked = any(entry.get("masked") for entry in self.ledger)
-        if self.shares or self.encoder_is_public or is_masked:
+        if self.shares or self.encoder_is_public or is_masked or self.reading > 2:
             return 3
         return 2 if self.reading > 1 or self.membership.growth else 1
 
