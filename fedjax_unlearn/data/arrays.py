@@ -64,7 +64,7 @@ def read_npz_folder(folder: Path, reading: int = READING) -> Dataset:
         reading: The number of the rules to read by. A run keeps the rules that it started with.
     """
     list_fn = layout.entries if reading > SECOND_READING else layout.flat_entries
-    parts: dict[str, list[tuple[str, Any, Any]]] = {use: [] for use in layout.USES}
+    parts: dict[str, list[Any]] = {use: [] for use in layout.USES}
     for use, entries in layout.by_use(folder, list_fn(folder, {".npz"})).items():
         ids = layout.client_ids(entries) or [""] * len(entries)
         for name, entry in zip(ids, entries, strict=True):

@@ -112,7 +112,7 @@ def _read_image(path: Path) -> np.ndarray:
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
-        return np.atleast_3d(image.convert("L" if is_grey else "RGB"))
+        return np.atleast_3d(np.asarray(image.convert("L" if is_grey else "RGB")))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(
             f"{path} cannot be read as an image ({error}). Save it as PNG or JPEG, or move it out."

@@ -15,8 +15,9 @@ MAX_CATEGORIES = 10_000
 # sample of a billion reaches 9.
 _HEAVY = 15
 _NESTED = re.compile(r"\[.*\]|\{.*\}")
-# So few different lists may well be categories, such as the intervals `[10, 20]`.
-_FEW_LISTS = 20
+_MEASURE = re.compile(r"[+-]?\d+([.,]\d+)* ?[^\d\s]{1,6}")
+# So few different values may well be categories, such as the intervals `[10, 20]`, or `5+`.
+_FEW_VALUES = 20
 _DAYS_IN_A_YEAR = 365.2425
 
 
@@ -137,13 +138,8 @@ def fit_feature(table: TextTable, name: str, is_category: bool, typed_by: TextTa
                 f"limit for categories is {MAX_CATEGORIES:,}. If it is a name, an id or free "
                 "text, leave it out with --ignore_columns."
             )
-        are_nested = len(values) > _FEW_LISTS and all(map(_NESTED.fullmatch, values))
-        if is_guessed and are_nested and table.is_strict:
-            raise InputError(
-                f"{table.source}: column '{name}' holds lists or records, such as "
-                f"{values[0][:40]!r}. Give each of their parts a column, or leave it out with "
-                "--ignore_columns. --category_columns takes each whole cell as a category."
-            )
+        if is_guessed and table.is_strict and len(values) > _FEW_VALUES:
+            _require_categories(table.source, name, values)
         return Feature(key, tuple(values), bool((codes < 0).any()))
     convention = typed_by.convention(name)
     numbers = table.numbers(name, convention=convention)
@@ -151,6 +147,22 @@ def fit_feature(table: TextTable, name: str, is_category: bool, typed_by: TextTa
     tails = (0.0, 0.0) if is_first else _tails(found)
     scaling = moments(_compressed(found, *tails))
     return Feature(key, None, len(found) < len(numbers), *scaling, *tails, "", convention)
+
+
+def _require_categories(source: str, name: str, values: list[str]) -> None:
+    """Refuses many values that are lists, or that are numbers with something after them."""
+    measures = [one for one in values if _MEASURE.fullmatch(one) and not spelling.is_code(one)]
+    odd = [one for one in measures if not spelling.is_number(one)]
+    if all(map(_NESTED.fullmatch, values)):
+        cause = f"lists or records, such as {values[0][:40]!r}. Give each of their parts a column"
+    elif odd and len(odd) + sum(map(spelling.is_number, values)) >= 0.9 * len(values):
+        cause = f"numbers with a unit or a sign after them, such as {odd[0]!r}. Write plain numbers"
+    else:
+        return
+    raise InputError(
+        f"{source}: column '{name}' holds {cause}, or leave it out with --ignore_columns. "
+        "--category_columns takes each whole cell as a category."
+    )
 
 
 def moments(values: np.ndarray) -> tuple[float, float]:

@@ -27,8 +27,8 @@ MISSING = frozenset(
 _NOT_PLAIN = re.compile(r"[^0-9.eE+-]")
 _CODE = re.compile(r"[A-Za-z]{1,3}[-.]?[0-9]+([.-][0-9]+)?[A-Z]?|[0-9]{2,}[A-Z]{1,2}")
 _SPACES = " \u00a0\u202f\u2009"
-# Soft hyphens, spaces without width, marks of direction and byte order marks.
-_INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u202a\u202c\u2060\ufeff"))
+# NUL, soft hyphens, spaces without width, marks of direction and byte order marks.
+_INVISIBLE = dict.fromkeys(map(ord, "\0\u00ad\u200b\u200e\u200f\u202a\u202c\u2060\ufeff"))
 # Three zeros are left out, because `1.000` may be a thousand.
 _WHOLE_FLOAT = re.compile(r"(0|-?[1-9][0-9]*)[.,](00?|0{4,})")
 SCIENTIFIC = re.compile(r"-?[0-9]([.,][0-9]+)?[eE]\+[0-9]{2}")

@@ -98,6 +98,13 @@ def test_day_numbers_alone_get_a_warning(read):
     assert "may hold dates" in Schema.fit(table, ["a"]).warnings(table)[0]
 
 
+@pytest.mark.parametrize("end", ["-", " kg"])
+def test_numbers_with_something_after_them_are_no_categories(read, end):
+    table = read(column_of("1.5", *(f"{at}.5{end}" for at in range(30))))
+    with pytest.raises(InputError, match=r"a unit or a sign after them.*--category_columns"):
+        Schema.fit(table, ["a"])
+
+
 def test_a_later_table_may_spell_a_category_in_another_case(read):
     fitted = Schema.fit(read("a,b,c\nWeb,true,k\nApp,false,m\n"), "abc")
     later = read("a,b,c\nWEB,1,K\n")
