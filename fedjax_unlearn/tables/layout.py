@@ -173,7 +173,7 @@ def by_use(folder: Path, found: Sequence[Entry]) -> dict[str, list[Entry]]:
         )
     for use in USES[1:]:
         if groups[use]:
-            names = name_some((one.path.relative_to(folder) for one in groups[use]), 3)
+            names = name_some((one.path.relative_to(folder) for one in groups[use]), 1)
             log.info(f"The {use} set is {names}, which is not trained on.")
     return {use: own for use, own in groups.items() if own or use == "train"}
 

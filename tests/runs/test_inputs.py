@@ -12,6 +12,7 @@ from fedjax_unlearn.data.dataset import Columns
 from fedjax_unlearn.kinds import pixels
 from fedjax_unlearn.kinds.encoder import Fitting, ModelOptions
 from fedjax_unlearn.runs import InputError, Run
+from fedjax_unlearn.runs.clients import enrolment
 from fedjax_unlearn.serving import Exported
 from tests import samples
 
@@ -124,3 +125,14 @@ def test_ratings_are_predicted_within_the_scale_of_the_retained_users(tmp_path):
 def test_a_folder_may_be_given_as_text(tmp_path):
     with pytest.raises(InputError, match="has no train-images"):
         read_mnist(str(tmp_path))
+
+
+@pytest.mark.parametrize(("reading", "clients"), [(2, {"7", "7.0"}), (3, {"7"})])
+def test_a_run_keeps_its_reading_and_has_the_format_of_it(tmp_path, monkeypatch, reading, clients):
+    data = tmp_path / "t.csv"
+    data.write_text("who,size,y\n7,1,u\n7.0,2,v\n")
+    with monkeypatch.context() as earlier:
+        earlier.setattr(enrolment, "READING", reading)
+        Run.create(tmp_path / "run", dataset=data, label_column="y", client_column="who")
+    run = Run.open(tmp_path / "run")
+    assert set(run.update()["clients"]) == clients and run.status()["format"] == reading

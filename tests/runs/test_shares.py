@@ -5,6 +5,7 @@ import pytest
 
 from fedjax_unlearn._internal import hashing
 from fedjax_unlearn.runs import InputError, Run
+from fedjax_unlearn.runs.clients import enrolment
 from tests import samples
 
 CLIENTS = "abcdefgh"
@@ -65,7 +66,8 @@ def test_a_retraining_that_is_adopted_from_an_audit_brings_its_shares(tmp_path):
     assert run.forget(["b"])["method"] == "secant"
 
 
-def test_a_damaged_share_is_named_and_can_be_given_up(tmp_path):
+def test_a_damaged_share_is_named_and_can_be_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(enrolment, "READING", 2)  # A later reading needs format 3 by itself.
     run = samples.train(tmp_path / "run", save(tmp_path, "abcd"), 6)
     for path in (run.workdir / "shares").iterdir():
         path.write_bytes(b"")
