@@ -1,18 +1,23 @@
 """One fitted column: how its type and scale are found, and how it becomes a model's inputs."""
 
 import math
+import re
 from typing import NamedTuple
 
 import numpy as np
 
 from fedjax_unlearn._internal.errors import InputError
-from fedjax_unlearn.tables import headers, spelling
-from fedjax_unlearn.tables.table import FIRST_READING, TextTable
+from fedjax_unlearn.tables import headers, people, spelling
+from fedjax_unlearn.tables.table import FIRST_READING, SECOND_READING, TextTable
 
 MAX_CATEGORIES = 10_000
 # A column has heavy tails if a value lies this many typical deviations from its median. A normal
 # sample of a billion reaches 9.
 _HEAVY = 15
+_NESTED = re.compile(r"\[.*\]|\{.*\}")
+_MEASURE = re.compile(r"[+-]?\d+([.,]\d+)* ?[^\d\s]{1,6}")
+# So few different values may well be categories, such as the intervals `[10, 20]`, or `5+`.
+_FEW_VALUES = 20
 _DAYS_IN_A_YEAR = 365.2425
 
 
@@ -75,6 +80,8 @@ class Feature(NamedTuple):
         unseen = set(values) - known.keys()
         if unseen and table.reading > FIRST_READING:
             known |= _respelt(unseen, known)
+        if unseen and table.reading > SECOND_READING:
+            known |= _recased(set(values) - known.keys(), self.categories or ())
         return np.array([*(known.get(value, -1) for value in values), -1])[codes], codes < 0
 
     def encode(self, table: TextTable, inputs: np.ndarray) -> None:
@@ -111,8 +118,12 @@ def fit_feature(table: TextTable, name: str, is_category: bool, typed_by: TextTa
     """
     key = headers.key(name)
     is_first = table.reading == FIRST_READING
-    if not is_first and not (table.categories(name)[1] >= 0).any():
+    vocabulary, cells = table.cells(name)
+    if not is_first and vocabulary.missing[cells].all():
         return Feature(key, (), False)  # A model can learn nothing of it, whatever comes later.
+    is_guessed = table.reading > SECOND_READING and not is_category
+    if is_guessed and people.identifies(table, name):
+        return Feature(key, (), False)  # Its values would be stored and exported with the model.
     order = None if is_category or is_first else typed_by.date_order(name)
     if order is not None:
         days = table.lenient().days(name, order)
@@ -127,6 +138,8 @@ def fit_feature(table: TextTable, name: str, is_category: bool, typed_by: TextTa
                 f"limit for categories is {MAX_CATEGORIES:,}. If it is a name, an id or free "
                 "text, leave it out with --ignore_columns."
             )
+        if is_guessed and table.is_strict and len(values) > _FEW_VALUES:
+            _require_categories(table.source, name, values)
         return Feature(key, tuple(values), bool((codes < 0).any()))
     convention = typed_by.convention(name)
     numbers = table.numbers(name, convention=convention)
@@ -134,6 +147,22 @@ def fit_feature(table: TextTable, name: str, is_category: bool, typed_by: TextTa
     tails = (0.0, 0.0) if is_first else _tails(found)
     scaling = moments(_compressed(found, *tails))
     return Feature(key, None, len(found) < len(numbers), *scaling, *tails, "", convention)
+
+
+def _require_categories(source: str, name: str, values: list[str]) -> None:
+    """Refuses many values that are lists, or that are numbers with something after them."""
+    measures = [one for one in values if _MEASURE.fullmatch(one) and not spelling.is_code(one)]
+    odd = [one for one in measures if not spelling.is_number(one)]
+    if all(map(_NESTED.fullmatch, values)):
+        cause = f"lists or records, such as {values[0][:40]!r}. Give each of their parts a column"
+    elif odd and len(odd) + sum(map(spelling.is_number, values)) >= 0.9 * len(values):
+        cause = f"numbers with a unit or a sign after them, such as {odd[0]!r}. Write plain numbers"
+    else:
+        return
+    raise InputError(
+        f"{source}: column '{name}' holds {cause}, or leave it out with --ignore_columns. "
+        "--category_columns takes each whole cell as a category."
+    )
 
 
 def moments(values: np.ndarray) -> tuple[float, float]:
@@ -184,3 +213,17 @@ def _respelt(unseen: set[str], known: dict[str, int]) -> dict[str, int]:
     for category, at in known.items() if numbers else ():
         by_number.setdefault(spelling.to_number(category, "."), []).append(at)
     return {one: by_number[x][0] for one, x in numbers.items() if len(by_number.get(x, [])) == 1}
+
+
+def _recased(unseen: set[str], categories: tuple[str, ...]) -> dict[str, int]:
+    """Matches each unseen category to the only known one that it resembles, as `WEB` or `1`."""
+
+    def key(category: str) -> str:
+        return spelling.folded({"0": "False", "1": "True"}.get(category, category))
+
+    alike: dict[str, list[int]] = {}
+    for at, category in enumerate(categories):
+        alike.setdefault(key(category), []).append(at)
+    # One letter may be a code in which case matters.
+    words = (one for one in unseen if len(key(one)) > 1)
+    return {one: alike[key(one)][0] for one in words if len(alike.get(key(one), ())) == 1}
