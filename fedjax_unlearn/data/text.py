@@ -140,8 +140,11 @@ class Tokenizer:
             size: The model's number of tokens.
         """
         assert self.source is not None
-        vocabulary = _tokenizer(self.source).get_vocab()
-        tokens = [*vocabulary.values(), *self.tokens_of([""])[0], *self.stops]
+        tokenizer = _tokenizer(self.source)
+        # No text gives a special token. Gemma 3's text models lack their tokenizer's image token.
+        added = tokenizer.get_added_tokens_decoder()
+        plain = set(tokenizer.get_vocab().values()) - {x for x in added if added[x].special}
+        tokens = [*plain, *self.tokens_of([""])[0], *self.stops]
         if max(tokens) >= size:
             raise InputError(
                 f"The tokenizer of {self.source.name} has tokens that its model lacks: up to "

@@ -23,7 +23,7 @@ from fedjax_unlearn.federated import Model, ServerState, client_mesh
 from fedjax_unlearn.kinds import exporting
 from fedjax_unlearn.kinds.encoder import Encoder, Fitting, ModelOptions, Served, takes_text
 from fedjax_unlearn.models import adapters
-from fedjax_unlearn.models.language import checkpoints, next_token
+from fedjax_unlearn.models.language import checkpoints, configs, next_token
 from fedjax_unlearn.models.language.transformers import Decoder
 from fedjax_unlearn.models.pretrained import Start
 from fedjax_unlearn.models.refitting import Picks, Shapes
@@ -103,7 +103,7 @@ class TextEncoder(texts.Tokenizer, Encoder):
             source = stored.source if stored else hub.pin(source.name, source.revision)
         encoder = cls(source, options.max_tokens or 0)
         if source:
-            encoder.require_tokens_under(checkpoints.configured(source).vocabulary)
+            encoder.require_tokens_under(configs.configured(source).vocabulary)
         if encoder.length > encoder.context:
             raise InputError(
                 f"--max_tokens is {encoder.length}, and the model takes {encoder.context}."

@@ -1,1 +1,1 @@
-"""Language models: GPT-2 and Llama in Flax, their pretrained weights, and LoRA on top of those."""
+"""Language models: GPT-2, Llama, Qwen and Gemma in Flax, their weights, and LoRA on top."""

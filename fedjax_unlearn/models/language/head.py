@@ -53,7 +53,7 @@ def _scores(states: jax.Array, head: jax.Array, targets: jax.Array) -> tuple[jax
     total = odds.sum(-1, keepdims=True)
     lead = jnp.take_along_axis(logits, targets.clip(0)[..., None], -1) - top
     found = jnp.concatenate([lead - jnp.log(total), jax.lax.stop_gradient(lead)], -1)
-    return found * counts, (head[targets] - odds.astype(head.dtype) @ head / total) * counts
+    return found * counts, (head[targets] - odds.astype(states.dtype) @ head / total) * counts
 
 
 @functools.cache
