@@ -1,6 +1,6 @@
 """Finds a pretrained model's files, on the Hugging Face hub or in a folder. This loads no JAX.
 
-Only JSON and safetensors are fetched or read: no pickle, and no code.
+Only JSON, safetensors and the chat template are fetched or read: no pickle, and no Python.
 """
 
 import contextlib
@@ -26,6 +26,9 @@ drops the stored head of a tied model, and tokenises a prompt apart from its tex
 
 _CONFIG = "config.json"
 _TOKENIZER = "tokenizer.json"
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_SPECIAL_TOKENS = "special_tokens_map.json"
+_TEMPLATE = "chat_template.jinja"
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _ANY_WEIGHTS = "model*.safetensors"
@@ -55,6 +58,18 @@ class Pretrained(NamedTuple):
         """The path of `tokenizer.json`."""
         self._require_unchanged()
         return self._find(_TOKENIZER)[0]
+
+    def chat_settings(self) -> dict[str, Any]:
+        """The tokenizer's settings, with any `chat_template`. A folder's revision omits these."""
+        settings: dict[str, Any] = {}
+        for path in self._present(_TOKENIZER_CONFIG):
+            settings |= self._json(path)
+        # Only tokenizers that were saved in the older layout go by this file.
+        for path in [] if "added_tokens_decoder" in settings else self._present(_SPECIAL_TOKENS):
+            settings |= self._json(path)
+        for path in self._present(_TEMPLATE):
+            settings["chat_template"] = path.read_text("utf-8-sig", "replace")
+        return settings
 
     def weight_files(self) -> dict[Path, set[str] | None]:
         """The files of weights. Each has the names of its tensors, or `None` without an index."""
@@ -89,12 +104,16 @@ class Pretrained(NamedTuple):
             )
         return glob.escape(str(path))
 
-    def _find(self, *patterns: str) -> list[Path]:
-        """The files that match, in the order of the patterns. Raises if there are none."""
+    def _present(self, *patterns: str) -> list[Path]:
+        """The files that match, in the order of the patterns."""
         folder = Path(self.name)
         if not folder.is_absolute():
             folder = _snapshot(self.name, self.revision, patterns)
-        found = _matches(folder, patterns)
+        return _matches(folder, patterns)
+
+    def _find(self, *patterns: str) -> list[Path]:
+        """As `_present`, but raises if there are none."""
+        found = self._present(*patterns)
         if not found:
             wanted = " or ".join(patterns).replace("*", "")
             why = " Pickled weights are never loaded." * (_WEIGHTS in wanted)

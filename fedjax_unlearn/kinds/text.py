@@ -1,4 +1,4 @@
-"""Text: a language model learns each row's `text`, which may follow a `prompt`.
+"""Text: a language model learns each row's `text`, which may follow a `prompt` or be a chat.
 
 The model is a small transformer on bytes, or adapters on a pretrained model with its tokenizer.
 """
@@ -15,10 +15,12 @@ import numpy as np
 
 from fedjax_unlearn._internal import hosts, hub, outputs
 from fedjax_unlearn._internal.errors import InputError
+from fedjax_unlearn.data import chats, templates
 from fedjax_unlearn.data import text as texts
 from fedjax_unlearn.data.dataset import Columns, Dataset, Examples
 from fedjax_unlearn.data.population import Forgotten, Population
 from fedjax_unlearn.data.sources import Source
+from fedjax_unlearn.data.tokens import Tokenized, Tokenizer
 from fedjax_unlearn.federated import Model, ServerState, client_mesh
 from fedjax_unlearn.kinds import exporting
 from fedjax_unlearn.kinds.encoder import Encoder, Fitting, ModelOptions, Served, takes_text
@@ -32,6 +34,7 @@ from fedjax_unlearn.tables import TextTable
 log = logging.getLogger(__name__)
 
 _LONGEST_BY_DEFAULT = 256
+_LONGEST_CHAT_BY_DEFAULT = 1024
 # Clients train side by side until a step has about this many tokens. They share the base's weights,
 # so the products with those get wider, and each token has a row of logits.
 _TOKENS_ON_A_CPU = 512
@@ -42,12 +45,13 @@ _TOKENS_SHOWN = 64
 
 
 @dataclasses.dataclass(frozen=True)
-class TextEncoder(texts.Tokenizer, Encoder):
+class TextEncoder(Tokenizer, Encoder):
     """Turns text into the inputs and labels of `tasks.NEXT_TOKEN`.
 
     Attributes:
         length: The positions of an example. A longer text is cut, and a shorter text is padded.
         has_prompts: Whether a text follows a prompt, after a space.
+        template: Lays out the chats, if the data holds chats.
     """
 
     kind: ClassVar[str] = "text"
@@ -63,6 +67,7 @@ class TextEncoder(texts.Tokenizer, Encoder):
     refits_exactly: ClassVar[bool] = True
     length: int = 0
     has_prompts: bool = False
+    template: templates.Template | None = None
 
     @property
     def task(self) -> str:
@@ -73,7 +78,8 @@ class TextEncoder(texts.Tokenizer, Encoder):
         if not isinstance(source.content, TextTable):
             return None
         if source.columns.text_column:
-            return texts.from_table(source.content, source.columns)
+            origin = source.path or source.dataset
+            return texts.from_table(source.content, source.columns, origin, source.reading)
         if source.columns.prompt_column:
             raise InputError("--prompt_column needs --text_column, for what follows the prompt.")
         return None
@@ -101,7 +107,7 @@ class TextEncoder(texts.Tokenizer, Encoder):
         source = options.pretrained
         if source:
             source = stored.source if stored else hub.pin(source.name, source.revision)
-        encoder = cls(source, options.max_tokens or 0)
+        encoder = cls(source, options.max_tokens or 0, template=stored.template if stored else None)
         if source:
             encoder.require_tokens_under(configs.configured(source).vocabulary)
         if encoder.length > encoder.context:
@@ -123,26 +129,44 @@ class TextEncoder(texts.Tokenizer, Encoder):
         return dataclasses.replace(encoder, length=length, has_prompts=bool(columns.prompt_column))
 
     def fitted(self, examples: Examples) -> "TextEncoder":
-        """Notes whether there are prompts and, without a length, takes the longest, up to 256.
+        """Notes whether there are prompts or chats and, without a length, takes the longest.
 
         Args:
             examples: Some of the data's examples, as they were read.
         """
-        encoder = dataclasses.replace(self, has_prompts=any(examples.inputs["prompt"]))
+        encoder = self._laying_out(examples)
+        encoder = dataclasses.replace(encoder, has_prompts=any(examples.inputs["prompt"]))
         if self.length:
             return encoder
-        longest = max(len(prompt) + len(text) - 1 for prompt, text in encoder.pairs(examples))
-        length = min(-(-longest // 8) * 8, _LONGEST_BY_DEFAULT, self.context)
-        return dataclasses.replace(encoder, length=length)
+        longest = max(len(one.tokens) - 1 for one in encoder.tokenized(examples))
+        limit = _LONGEST_CHAT_BY_DEFAULT if encoder.template else _LONGEST_BY_DEFAULT
+        return dataclasses.replace(encoder, length=min(-(-longest // 8) * 8, limit, self.context))
+
+    def extended(self, dataset: Dataset, rows: np.ndarray) -> "TextEncoder":
+        return self._laying_out(dataset.train)
+
+    def require_fit(self, dataset: Dataset, rows: np.ndarray, remedy: str = "") -> None:
+        self._require_layout(dataset.train)
+
+    def tokenized(self, examples: Examples) -> list[Tokenized]:
+        self._require_layout(examples)
+        if self.template is None:
+            return super().tokenized(examples)
+        found = []
+        for chat in examples.inputs["text"]:
+            try:
+                found.append(self.chat_tokens(self.template, chat.turns))
+            except InputError as error:
+                raise InputError(f"{chat.place}: {error}") from error
+        return found
 
     def encode(self, examples: Examples, dataset: Any = None) -> Examples:
-        # Neither a prompt nor padding carries a loss.
+        # Padding carries no loss.
         tokens = np.zeros((len(examples.labels), self.length + 1), np.int32)
         counts = np.zeros(tokens.shape, bool)
-        for row, (prompt, text) in enumerate(self.pairs(examples)):
-            whole = [*prompt, *text][: self.length + 1]
-            tokens[row, : len(whole)] = whole
-            counts[row, len(prompt) : len(whole)] = True
+        for row, one in enumerate(self.tokenized(examples)):
+            tokens[row, : len(one.tokens)] = one.tokens[: self.length + 1]
+            counts[row, : len(one.tokens)] = one.counts[: self.length + 1]
         mask = counts[:, 1:]
         inputs = {"tokens": tokens, "mask": mask}
         return Examples(inputs, np.where(mask, tokens[:, 1:], -1).astype(np.int32))
@@ -160,6 +184,8 @@ class TextEncoder(texts.Tokenizer, Encoder):
 
     def to_json(self) -> dict[str, Any]:
         stored = super().to_json()
+        if self.template is None:
+            del stored["template"]
         if self.source is None:
             return stored
         name, revision, reading = self.source
@@ -172,7 +198,11 @@ class TextEncoder(texts.Tokenizer, Encoder):
         if stored["source"]:
             name, revision = stored["source"]
             source = hub.Pretrained(name, revision, stored.get("reading", hub.FIRST_READING))
-        return cls(source, stored["length"], stored["has_prompts"])
+        template = None
+        if "template" in stored:
+            jinja, tokens = stored["template"]
+            template = templates.Template(jinja, tuple(map(tuple, tokens)))
+        return cls(source, stored["length"], stored["has_prompts"], template)
 
     def network(self, options: ModelOptions) -> Model:
         return next_token.as_model(self._decoder(options))
@@ -195,7 +225,12 @@ class TextEncoder(texts.Tokenizer, Encoder):
 
     def describe(self, population: Population, clients: Sequence[str]) -> list[str]:
         examples = population.dataset.train
-        log.info(f"Read {len(examples.labels):,} texts of {len(population.owners):,} clients.")
+        # A held-out chat that cannot be laid out is refused before any training.
+        for some in (examples, population.dataset.test, population.dataset.validation):
+            if some is not None and (self.template or texts.holds_chats(some)):
+                self.tokenized(some)
+        what = "chats" if self.template else "texts"
+        log.info(f"Read {len(examples.labels):,} {what} of {len(population.owners):,} clients.")
         return self.warnings(examples.take(population.rows_of(clients, "train")))
 
     def review(self, dataset: Dataset, rows: np.ndarray) -> list[str]:
@@ -217,10 +252,18 @@ class TextEncoder(texts.Tokenizer, Encoder):
     def generate(self, served: Served, prompt: str, count: int) -> str:
         if count < 1:
             raise InputError(f"--max_new_tokens is {count}; it must be 1 or more.")
-        # Training saw prompts without stray spaces, and a space before each text.
-        (tokens,) = self.tokens_of([prompt.strip() if self.has_prompts else prompt])
-        added = self._continued(served.options, served.model, served.state, tokens, count)
-        return added.removeprefix(" " * self.has_prompts)
+        continued = functools.partial(self._continued, served.options, served.model, served.state)
+        if self.template:
+            return continued(self.request_tokens(self.template, _turns_of(prompt)), count)
+        if not self.has_prompts:
+            return continued(self.tokens_of([prompt])[0], count)
+        # Training saw a prompt's last spaces, or else one space, as the start of its text.
+        is_verbatim = served.reading >= texts.VERBATIM_READING
+        kept = prompt.rstrip(" ") if is_verbatim else prompt.strip()
+        added = continued(self.tokens_of([kept])[0], count)
+        is_indented = is_verbatim and (kept[-1:].isspace() or added[1:2].isspace())
+        spaces = prompt[len(kept) :] if is_indented else " "
+        return added.removeprefix(spaces)
 
     def export(self, served: Served, folder: Path) -> None:
         if self.source is None:
@@ -261,9 +304,11 @@ class TextEncoder(texts.Tokenizer, Encoder):
         for row in rows[:_COMPLETIONS_SHOWN]:
             counted = 1 + np.flatnonzero(labels[row] >= 0)
             # A text with no prompt is prompted by its first half.
-            start = counted[0] if self.has_prompts else counted[len(counted) // 2]
+            start = counted[0] if self.has_prompts or self.template else counted[len(counted) // 2]
+            # Of a chat, only the first answer is shown.
+            stop = start + np.append(labels[row, start - 1 :], -1).argmin()
             prompt = inputs["tokens"][row, :start].tolist()
-            text = inputs["tokens"][row, start : counted[-1] + 1].tolist()
+            text = inputs["tokens"][row, start:stop].tolist()
             count = min(len(text), _TOKENS_SHOWN)
             client = sample.clients[sample.owners[row]]
             shown = {"client": client, "prompt": self.text_of(prompt), "text": self.text_of(text)}
@@ -278,9 +323,24 @@ class TextEncoder(texts.Tokenizer, Encoder):
     ) -> str:
         """The text that a model adds to some tokens."""
         params = model.whole(state.params)
-        added = next_token.generate(self._decoder(options), params, tokens, count, self.stops)
+        stops = self.chat_stops(self.template) if self.template else self.stops
+        added = next_token.generate(self._decoder(options), params, tokens, count, stops)
         # Some tokenizers drop the space at the start of what they decode.
         return self.text_of([*tokens, *added])[len(self.text_of(tokens)) :]
+
+    def _laying_out(self, examples: Examples) -> "TextEncoder":
+        """This encoder with its model's template, if the examples are chats."""
+        if self.template or not texts.holds_chats(examples):
+            return self
+        template = templates.of_model(self.source) if self.source else templates.PLAIN
+        return dataclasses.replace(self, template=template)
+
+    def _require_layout(self, examples: Examples) -> None:
+        if len(examples.labels) and texts.holds_chats(examples) != bool(self.template):
+            now, then = ("plain text", "chats") if self.template else ("chats", "plain text")
+            raise InputError(
+                f"The data holds {now}, and this run trains on {then}. Lay both out alike."
+            )
 
     def _decoder(self, options: ModelOptions) -> Decoder:
         if self.source is None:
@@ -288,16 +348,26 @@ class TextEncoder(texts.Tokenizer, Encoder):
         return Decoder(checkpoints.architecture(self.source), options.lora_rank)
 
     def _sizes(self, examples: Examples) -> np.ndarray:
-        """`[n, 2]`, the number of tokens in each prompt and in each text."""
-        return np.array([list(map(len, pair)) for pair in self.pairs(examples)])
+        """`[n, 2]`, the number of tokens before each example's first loss, and in all."""
+        found = self.tokenized(examples)
+        return np.array([([*counts, True].index(True), len(counts)) for _, counts in found])
 
     def _cuts(self, sizes: np.ndarray, what: str) -> list[str]:
         """A warning, if any examples of these `_sizes` are cut."""
         # An example that loses only the token that ends it has lost nothing of its text.
-        cut = np.sum(sizes.sum(1) - bool(self.stops) > self.length + 1)
+        cut = np.sum(sizes[:, 1] - bool(self.stops) > self.length + 1)
         idle = np.sum(sizes[:, 0] > self.length)
         text = f"{cut:,} of {len(sizes):,} {what} are cut at --max_tokens={self.length}"
         return [f"{text}{f', {idle:,} of them within the prompt' * bool(idle)}."] * bool(cut)
+
+
+def _turns_of(prompt: str) -> Sequence[chats.Turn]:
+    """A prompt is the user's turn, unless it spells a whole chat."""
+    try:
+        found = chats.parse(prompt)
+    except InputError as error:
+        raise InputError(f"--prompt {error}") from error
+    return found.turns if isinstance(found, chats.Chat) else [chats.Turn(chats.USER, found)]
 
 
 # The cache is small, since each entry keeps a pretrained model's weights in memory.

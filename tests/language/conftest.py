@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 WORDS = [
     "<end>",
@@ -33,6 +33,10 @@ CONFIGS = {
     | {"num_hidden_layers": 1, "intermediate_size": 12, "rope_theta": 50, "rms_norm_eps": 1e-5}
     | {"max_position_embeddings": 16},
 }
+CHAT_ML = (
+    "{% for m in messages %}<open>{{ m.role }}\n{{ m.content }}<shut>{{ '\n' }}{% endfor %}"
+    "{{ '<open>assistant\n' if add_generation_prompt }}"
+)
 _GPT2 = {"attn.c_attn": (8, 24), "attn.c_proj": (8, 8), "mlp.c_fc": (8, 32), "mlp.c_proj": (32, 8)}
 _GPT2 = {f"h.0.{name}": shape for name, shape in (_GPT2 | {"ln_1": (8,), "ln_2": (8,)}).items()}
 _LLAMA = {f"self_attn.{x}_proj": (n, 8) for x, n in zip("qkvo", (8, 4, 4, 8), strict=True)}
@@ -66,3 +70,27 @@ def tiny(tmp_path_factory):
         return folder, weights
 
     return tiny
+
+
+@pytest.fixture(scope="session")
+def chatty(tiny):
+    """Makes the folder of a model whose tokens are ASCII characters and three special ones."""
+
+    def chatty(template=CHAT_ML):
+        folder, weights = tiny("llama", vocab_size=131, max_position_embeddings=128)
+        rng = np.random.default_rng(0)
+        for key in ("model.embed_tokens.weight", "lm_head.weight"):
+            # Rows of one length, so that each token is the likeliest in some direction.
+            rows = rng.normal(size=(131, 8))
+            weights[key] = np.float32(3 * rows / np.linalg.norm(rows, axis=1, keepdims=True))
+        save_file(weights, folder / "model.safetensors")
+        pieces = {"<eos>": 0} | {chr(code): code for code in range(1, 129)}
+        tokenizer = Tokenizer(models.BPE(pieces, []))
+        tokenizer.decoder = decoders.Fuse()
+        tokenizer.add_special_tokens(["<eos>", "<open>", "<shut>"])
+        tokenizer.save(str(folder / "tokenizer.json"))
+        settings = {"chat_template": template, "eos_token": {"content": "<eos>"}}
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        return folder
+
+    return chatty

@@ -98,9 +98,8 @@ def test_bfloat16_weights_stay_so_on_an_accelerator_and_give_the_same_gradients(
 
     expected = grads(wide)
     np.testing.assert_allclose(grads(narrow), expected, atol=1e-5)
-    # bfloat16 has 8 bits, and the errors of two layers add up.
-    rounded = grads(adapters.computing_in("bfloat16", narrow))
-    assert 0 < np.linalg.norm(rounded - expected) < 0.1 * np.linalg.norm(expected)
+    rounded = [grads(adapters.computing_in("bfloat16", one)) for one in (narrow, wide)]
+    np.testing.assert_array_equal(*rounded)
 
 
 @pytest.mark.parametrize(

@@ -48,8 +48,11 @@ def test_a_bad_line_is_named(tmp_path, line, cause):
         kinds.load(tmp_path / "t.jsonl", None, COLUMNS)
 
 
-def test_a_file_named_as_json_lines_is_read_as_nothing_else(tmp_path):
+def test_a_file_named_as_json_lines_is_read_as_json_or_not_at_all(tmp_path):
     (tmp_path / "t.jsonl").write_text(json.dumps(ROWS, indent=1))
+    texts = kinds.load(tmp_path / "t.jsonl", None, COLUMNS).train.inputs["text"]
+    assert texts.tolist() == [row["a"] for row in ROWS]
+    (tmp_path / "t.jsonl").write_text("who,q,a\n7,Tea?,Yes.\n")
     with pytest.raises(InputError, match="line 1 is not one JSON"):
         kinds.load(tmp_path / "t.jsonl", None, COLUMNS)
 

@@ -190,7 +190,9 @@ def public_encoder(
         )
 
     fitting = Fitting(setup.options, setup.task)
-    return kinds.named(dataset.kind).fit_public(public_rows, fitting, columns_of(config))
+    encoder = kinds.named(dataset.kind).fit_public(public_rows, fitting, columns_of(config))
+    # Given no rows, an encoder learns only how the data is laid out, such as in chats.
+    return encoder and encoder.extended(dataset, np.arange(0))
 
 
 def _load_public(config: Config, given: Any, reading: int) -> Dataset:
