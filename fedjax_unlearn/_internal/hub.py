@@ -167,8 +167,9 @@ def _snapshot(name: str, revision: str | None, patterns: tuple[str, ...]) -> Pat
     """The cache's folder for this revision, with whichever of these files the model has."""
     hub = imports.optional("huggingface_hub", "text", "A pretrained model")
     errors = imports.optional("huggingface_hub.errors", "text", "A pretrained model")
+    # The client warns if nothing matches, and every model has a configuration.
     download = functools.partial(
-        hub.snapshot_download, name, revision=revision, allow_patterns=list(patterns)
+        hub.snapshot_download, name, revision=revision, allow_patterns=[*patterns, _CONFIG]
     )
     # A pinned model that is in the cache needs no network, and no progress bar.
     with contextlib.suppress(OSError, ValueError):

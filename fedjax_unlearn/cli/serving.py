@@ -79,7 +79,7 @@ def _show_text(result: Result) -> None:
 @command(
     [
         WORKDIR,
-        Flag("prompt", str, None, "The text to continue."),
+        Flag("prompt", str, None, "The text to continue; after chats, the user's turn."),
         Flag("max_new_tokens", int, 64, "The most tokens to add."),
         _AT,
     ],

@@ -8,7 +8,7 @@ import datetime
 import functools
 import itertools
 import json
-import os
+import operator
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -85,7 +85,8 @@ class Template(NamedTuple):
                 # The answer starts where the text departs from a request for that answer.
                 request = self._render(marked[:at], True).rpartition(mark)[2]
                 before = ends[str(at - 1)]
-                start = before + len(os.path.commonprefix([request, text[before:stop]]))
+                same = map(operator.eq, request, text[before:stop])
+                start = before + len(list(itertools.takewhile(bool, same)))
             else:
                 start = text.rfind(turns[0].content.strip(), 0, stop)
             if not 0 <= start < stop:
@@ -135,7 +136,8 @@ def of_model(source: Pretrained) -> Template:
         for name, value in sorted(settings.items())
         if name.endswith("_token")
     }
-    return Template(found, tuple(one for one in spellings.items() if isinstance(one[1], str)))
+    tokens = tuple((name, one) for name, one in spellings.items() if isinstance(one, str))
+    return Template(found, tokens)
 
 
 def _marked(turn: Turn, number: int, mark: str, specials: re.Pattern[str] | None) -> Turn:

@@ -223,7 +223,7 @@ class Tokenizer:
 def _separated(prompt: str, text: str) -> tuple[str, str]:
     """Puts a space between a prompt and its text, unless there is white space already.
 
-    Spaces at the end of the prompt pass to the text, since tokenizers join a space to the next word.
+    Spaces that end the prompt pass to the text, since tokenizers join a space to the next word.
     """
     is_spaced = not prompt or prompt[-1].isspace() or text[:1].isspace()
     kept = prompt.rstrip(" ")

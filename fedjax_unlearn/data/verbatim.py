@@ -78,7 +78,7 @@ def _decoded(cell: str) -> Any:
 
 
 def _delimited(source: str, content: bytes, name: str) -> dict[int, str]:
-    """Spaces around a cell belong to it, unless the header shows that they pad the columns."""
+    """Spaces around a cell belong to it, unless they pad the column's name too."""
     delimiter = formats.find_delimiter(content)
     _, found = _under_header(list(formats.read_records(source, content, delimiter)), name)
     if delimiter in (formats.SPACES, "::"):
@@ -91,10 +91,14 @@ def _delimited(source: str, content: bytes, name: str) -> dict[int, str]:
         records.append((line, fields))
         line = reader.line_num + 1
     header, spaced = _under_header(records, name)
-    if header and 2 * sum(field != field.strip() for field in header) >= len(header):
-        return {line: cell.rstrip(" ") for line, cell in found.items()}
     # Spaces before a quote make the two readers split a record differently.
-    return found | {at: cell for at, cell in spaced.items() if cell.lstrip(" ") == found.get(at)}
+    spaced = {at: cell for at, cell in spaced.items() if cell.lstrip(" ") == found.get(at)}
+    title = next((one for one in header if headers.key(one) == headers.key(name)), "")
+    # A cell that had to be quoted shows nothing of the padding.
+    bare = {at: cell for at, cell in spaced.items() if cell and not {delimiter, *'"\n'} & set(cell)}
+    indent = min(len(cell) - len(cell.lstrip(" ")) for cell in (title, *bare.values()))
+    found |= spaced | {at: cell[indent:] for at, cell in bare.items()}
+    return {at: cell.rstrip(" ") for at, cell in found.items()} if title.endswith(" ") else found
 
 
 def _under_header(records: Sequence[Record], name: str) -> tuple[list[str], dict[int, str]]:

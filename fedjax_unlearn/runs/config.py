@@ -82,7 +82,7 @@ class DataConfig(Options):
     )
     label_column: str | None = option(None, "In a table, the column to predict.")
     client_column: str | None = option(None, "In a table, the column of clients' ids.")
-    text_column: str | None = option(None, "In a table or JSON Lines, the text to learn.")
+    text_column: str | None = option(None, "In a table or JSON Lines, the text or chat to learn.")
     prompt_column: str | None = option(None, "Comes before that text, and carries no loss.")
     item_column: str | None = option(None, "In a table of ratings, the column of items' ids.")
     user_columns: tuple[str, ...] | None = option(

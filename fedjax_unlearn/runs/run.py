@@ -395,7 +395,7 @@ class Run:
         """Continues a prompt with a language model's likeliest tokens.
 
         Args:
-            prompt: The start of a text.
+            prompt: The start of a text. For a run on chats, the user's turn, or messages as JSON.
             max_new_tokens: The most tokens to add.
             at: As for `export`.
         """

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import types
 
 import pandas as pd
 import pytest
@@ -90,6 +91,8 @@ def test_every_format_gives_the_texts_and_chats_as_written(tmp_path, name, cells
     "content",
     [
         'who, text, more\nAnn, a, 1\nBob, "  b", 2\n',
+        "who, text, more\nAnn, a, 1\nBob,   b, 2\n",
+        " who , text , more \nAnn,a,1\nBob,  b,2\n",
         'who  ,text  ,more\nAnn  ,a     ,1\nBob  ,"  b",2\n',
         'Title\n\nwho,text,more\r\nAnn,a,1\r\n\r\n"Bob",  b,2\r\nwho,text,more\r\n',
     ],
@@ -97,6 +100,11 @@ def test_every_format_gives_the_texts_and_chats_as_written(tmp_path, name, cells
 def test_spaces_that_pad_the_columns_are_no_part_of_a_text(tmp_path, content):
     (tmp_path / "t.csv").write_text(content)
     assert read(tmp_path / "t.csv").train.inputs["text"].tolist() == ["a", "  b"]
+
+
+def test_a_quoted_cell_without_padding_leaves_the_others_padded(tmp_path):
+    (tmp_path / "t.csv").write_text('who, text\nAnn," a, b"\nBob, c\n')
+    assert read(tmp_path / "t.csv").train.inputs["text"].tolist() == [" a, b", "c"]
 
 
 @pytest.mark.parametrize(
@@ -167,6 +175,30 @@ def test_a_space_is_added_only_where_none_parts_prompt_and_text(lines, prompt, t
     ((tokens, counts),) = TextEncoder(None).tokenized(examples)
     start = counts.index(True)
     assert (bytes(tokens[1:start]).decode(), bytes(tokens[start:-1]).decode()) == expected
+
+
+@pytest.mark.parametrize(
+    ("reading", "prompt", "added", "expected"),
+    [
+        (3, "Q: ", " a", ("Q:", "a")),
+        (3, "def f():", "    pass", ("def f():", "    pass")),
+        (3, "  if x:\n", " pass", ("  if x:\n", " pass")),
+        (2, "  if x:\n", " pass", ("if x:", "pass")),
+    ],
+)
+def test_generate_parts_prompt_and_text_as_training_did(
+    monkeypatch, reading, prompt, added, expected
+):
+    asked = []
+
+    def continued(self, options, model, state, tokens, count):
+        asked.append(self.text_of(tokens))
+        return added
+
+    monkeypatch.setattr(TextEncoder, "_continued", continued)
+    served = types.SimpleNamespace(options=None, model=None, state=None, reading=reading)
+    text = TextEncoder(None, 16, has_prompts=True).generate(served, prompt, 8)
+    assert (*asked, text) == expected
 
 
 def test_a_folders_test_file_is_read_as_written_too(tmp_path):
