@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run docs test test-all lint test-oldest test-newest test-floors check-wheel test-slurm
+.PHONY: install run flower docs test test-all lint test-oldest test-newest test-floors check-wheel test-slurm
 
 install: $(VENV)/.installed
 
@@ -16,6 +16,15 @@ $(VENV)/.installed: requirements.txt pyproject.toml
 
 run: install
 	$(BIN)/fedjax-unlearn run $(FLAGS)
+
+# A real SuperLink and ten SuperNodes with PyTorch clients, in an environment of their own.
+flower: .venv-flower/.installed
+	.venv-flower/bin/python -m examples.flower.demo
+
+.venv-flower/.installed: requirements.txt pyproject.toml
+	"$(PYTHON)" -m venv .venv-flower
+	.venv-flower/bin/python -m pip install --quiet -c requirements.txt -e ".[flower]" torch==2.13.0
+	touch $@
 
 # The manual, as a site in build/docs. Any warning, such as a broken link, is an error.
 docs: install

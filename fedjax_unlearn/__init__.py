@@ -19,7 +19,7 @@ __all__ = ["Federation", "Run", "forget"]
 
 _PACKAGE_OF = {"Federation": "federated", "Run": "runs", "forget": "unlearning"}
 _PACKAGES = (
-    *("audit", "cli", "data", "evaluation", "federated", "forest", "kinds", "models"),
+    *("audit", "bridge", "cli", "data", "evaluation", "federated", "forest", "kinds", "models"),
     *("ogd", "runs", "selection", "serving", "tables", "unlearning"),
 )
 

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 # The guard makes mypy check the packages in the order of their own imports.
 if TYPE_CHECKING:
     from fedjax_unlearn import audit as audit
+    from fedjax_unlearn import bridge as bridge
     from fedjax_unlearn import cli as cli
     from fedjax_unlearn import data as data
     from fedjax_unlearn import evaluation as evaluation

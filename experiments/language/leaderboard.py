@@ -1,9 +1,9 @@
-"""`coupled` beside GradDiff, NPO and SimNPO, on TOFU's authors and distilgpt2.
+"""The default and `coupled` beside GradDiff, NPO and SimNPO, on TOFU's authors and distilgpt2.
 
     python -m experiments.language.leaderboard --tofu=full.jsonl
 
 The training settings were chosen on other authors. Each rival's rate is chosen on the first
-request, which is not reported, and `coupled` keeps the settings that `auto` would give it.
+request, which is not reported. `auto` was tuned on other authors, and `coupled` is untuned.
 """
 
 import json
@@ -85,6 +85,7 @@ def report(trained: Trained, rates: dict[str, float]) -> dict[str, Any]:
     exact = unlearning.forget(*trained, REPORTED, "retrain")
     request = Request(trained, REPORTED, exact)
     removals = {"drop": request.remove("drop"), "retrain": exact}
+    removals["auto"] = request.remove("auto")
     removals["coupled"] = request.remove(unlearning.coupled(witnesses=2))
     removals |= {name: request.remove(getattr(unlearning, name)(lr=x)) for name, x in rates.items()}
     return {

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
+from fedjax_unlearn._internal.errors import printable
 from fedjax_unlearn.audit.columns import MODELS
 from fedjax_unlearn.audit.result import Audit
 
@@ -33,6 +34,8 @@ _COLOURS = {
 }
 _MODEL_COLOURS = {"nothing": "#555555", "model": "#0072B2", "retrained": "#009E73"}
 _OTHER_COLOURS = ("#999999", "#E69F00", "#CC79A7", "#56B4E9", "#000000")
+_SUSPECT_COLOURS = ("#D55E00", "#0072B2", "#E69F00", "#CC79A7", "#009E73")
+_MOST_BLAMED = 12
 
 
 def three_stages(results: Sequence[Result], *other_seeds: Sequence[Result]) -> Figure:
@@ -154,6 +157,33 @@ def quality_against_cost(audit: Audit) -> Figure:
         axes.margins(0.1)
         _label(axes, measure)
     return _with_legend(figure)
+
+
+def blame(ranking: Result) -> Figure:
+    """Plots the highest scores of a trace, and how each built up over the rounds.
+
+    Args:
+        ranking: The JSON of the `trace` command.
+    """
+    shown = ranking["clients"][: max(_MOST_BLAMED, len(ranking["suspects"]))]
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    by_client, over_time = figure.subplots(1, 2)
+    colours = itertools.cycle(_SUSPECT_COLOURS)
+    rounds = [ranking["periods"][0][0] - 1, *(last for _, last in ranking["periods"])]
+    for place, one in enumerate(shown):
+        colour = next(colours) if one["suspect"] else "#999999"
+        by_client.barh(place, one["score"], color=colour)
+        so_far = [0, *itertools.accumulate(one["over_time"])]
+        over_time.plot(rounds, so_far, color=colour, linewidth=1 + one["suspect"])
+    labels = [printable(one["client"])[:24] for one in shown]
+    by_client.set_yticks(range(len(shown)), labels, parse_math=False)
+    by_client.invert_yaxis()
+    by_client.set(xlabel="Score", ylabel="Client")
+    title = "Suspects are in colour" if ranking["suspects"] else "No client stands out"
+    by_client.set_title(title, loc="left")
+    over_time.set(xlabel="Round", ylabel="Score so far")
+    over_time.set_title("The same clients over time", loc="left")
+    return _tidy(figure)
 
 
 def _measures(metrics: Result) -> list[str]:

@@ -1,11 +1,13 @@
-"""TODO."""
+"""One person's receipt: its facts from a ledger, its wording and its page. It loads no JAX."""
 
 import datetime
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fedjax_unlearn import __version__
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn.audit import columns
 from fedjax_unlearn.audit.result import MEASURED_ON, VERDICTS
 
@@ -21,6 +23,79 @@ _MEANINGS = {
     "damaged": "the removal has hurt the model",
     "inconclusive": "the measurements could not tell",
 }
+
+
+def now() -> str:
+    """The time for a ledger's entry."""
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+
+
+def repeats(entry: Mapping[str, Any]) -> bool:
+    """Whether a request ran where the same work gives the same bits. Older entries do not say.
+
+    Args:
+        entry: A request's entry in the ledger.
+    """
+    return entry.get("machine", {}).get("repeats", True)
+
+
+def personal(
+    everyone: Sequence[Mapping[str, Any]], client: str, members: Container[str], round: int
+) -> dict[str, Any]:
+    """Gives what a ledger says of one client, and names no other client.
+
+    Args:
+        everyone: The `requests` of a receipt.
+        client: A client's id.
+        members: The clients that are in training.
+        round: The number of rounds done.
+    """
+    requests = [one for one in everyone if client in (*one["clients"], *one["trimmed"])]
+    if not requests:
+        cause = "is still in training" if client in members else "is in no request"
+        raise InputError(f'Client {client!r} {cause}. "receipt" alone lists the requests.')
+    last = requests[-1]
+    exact_by = last["request"] if last["exact"] else last["made_exact_by"]
+    retraining = exact_by and everyone[exact_by - 1]
+    audit = last["audits"].get(client)
+    if audit is not None:
+        audit = dict(audit)
+        is_latest = (audit.pop("requests"), audit["round"]) == (len(everyone), round)
+        audit["is_current"] = audit.get("is_current", is_latest)
+    # A later request's list of a kind holds an earlier one's.
+    left = {item["kind"]: item for one in requests for item in one["remains"]}
+    times = [one["cleared"] for one in requests]
+    keys = ("request", "time", "round", "method", "exact", "hash_before", "hash_after")
+    return {
+        "client": client,
+        "time": now(),
+        "version": __version__,
+        "requests": [
+            {key: one[key] for key in keys} | {"whole": client in one["clients"]}
+            for one in requests
+        ],
+        "model_hash": (retraining or last)["hash_after"],
+        "exact_since": retraining and retraining["time"],
+        "repeats": bool(retraining) and repeats(retraining),
+        "verdict": audit["verdict"] if audit else "not audited",
+        "audit": audit,
+        "remains": [{key: item[key] for key in ("kind", "what")} for item in left.values()],
+        "cleared": max(times) if all(times) else None,
+    }
+
+
+def write_page(receipt: Mapping[str, Any], path: Path) -> None:
+    """Writes a receipt as one HTML file.
+
+    Args:
+        receipt: One client's receipt.
+        path: The file.
+    """
+    from fedjax_unlearn._internal import outputs  # It loads NumPy.
+
+    outputs.require_suffix(path, ".html", ".htm")
+    with outputs.replacing(path) as stream:
+        stream.write(page(receipt).encode())
 
 
 def lines(receipt: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -8,12 +8,22 @@ from typing import Any
 from absl import flags
 
 from fedjax_unlearn._internal import hosts
-from fedjax_unlearn.cli import dispatch, forest, forgetting, process, serving, study, training
+from fedjax_unlearn.cli import (
+    dispatch,
+    forest,
+    forgetting,
+    process,
+    serving,
+    study,
+    tracing,
+    training,
+)
 from fedjax_unlearn.cli.dispatch import Command, Group
 
 COMMANDS: dict[str, Command | Group] = {
     "run": study.run,
     "train": training.train,
+    "trace": tracing.trace,
     "forget": forgetting.forget,
     "audit": forgetting.audit,
     "verify": forgetting.verify,

@@ -13,7 +13,6 @@ from fedjax_unlearn.cli import console, methods, options
 from fedjax_unlearn.cli.commands import Result, command
 from fedjax_unlearn.cli.options import MOVED_DATA, WORKDIR, Flag
 from fedjax_unlearn.runs import Run, config
-from fedjax_unlearn.runs.storage import ledger
 
 _MAX_CLIENTS_SHOWN = 20
 
@@ -169,9 +168,15 @@ def _show_receipt(result: Result) -> None:
 def receipt(values: flags.FlagValues) -> Result:
     """Shows the record of each request.
 
-    The record lists the files that still derive from the request's clients.
+    The record lists the files that still derive from the request's clients. --workdir may be a run
+    or a recorder's folder.
     """
-    return Run.open(options.path(values)).receipt(**options.given(values))
+    folder = _recorded(values)
+    if folder is None:
+        return Run.open(options.path(values)).receipt(**options.given(values))
+    from fedjax_unlearn.bridge import receipts as recorded
+
+    return recorded.receipt(folder, **options.given(values))
 
 
 def _show_purge(result: Result) -> None:
@@ -198,9 +203,23 @@ def _show_purge(result: Result) -> None:
 def purge(values: flags.FlagValues) -> Result:
     """Deletes the files that still derive from forgotten clients.
 
-    The model and the record of the requests are kept.
+    The model and the record of the requests are kept. --workdir may be a recorder's folder.
     """
-    return Run.open(options.path(values)).purge(**options.given(values))
+    folder = _recorded(values)
+    if folder is None:
+        return Run.open(options.path(values)).purge(**options.given(values))
+    from fedjax_unlearn.bridge import receipts as recorded
+
+    return recorded.purge(folder, **options.given(values, [flag.name for flag in MOVED_DATA]))
+
+
+def _recorded(values: flags.FlagValues) -> Any:
+    """The recorder's folder that --workdir names, or `None` if it names none."""
+    if not any(options.path(values).glob("recorder*.json")):
+        return None
+    from fedjax_unlearn.bridge.folder import Folder
+
+    return Folder(options.path(values))
 
 
 def _describe_request(entry: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -242,7 +261,7 @@ def _describe_request(entry: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def _describe_exactness(entry: Mapping[str, Any]) -> str:
-    if entry["exact"] and not ledger.repeats(entry):
+    if entry["exact"] and not receipts.repeats(entry):
         return f"a retraining without any client forgotten so far, {receipts.UNREPEATABLE}"
     if entry["exact"]:
         return "exact: the model is that of a run without any client forgotten so far"

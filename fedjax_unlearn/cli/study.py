@@ -37,6 +37,9 @@ _NOTES = {
 
 
 def _show_study(study: Result) -> None:
+    if study.get("story"):
+        console.table(None, _story(study))
+        print()
     print(_heading(study), end="\n\n")
     titles = {
         "trained": "Trained",
@@ -96,7 +99,8 @@ def run(values: flags.FlagValues) -> Result:
     """Runs the whole study: trains, forgets, trains on, and compares with retraining.
 
     Training goes on both with and without each method's guard. No flag is required. A named data
-    set brings its own defaults, which replace the defaults shown here.
+    set brings its own defaults, which replace the defaults shown here. On the digits it also traces
+    the backdoor to its client, forgets that client and audits the result.
     """
     from fedjax_unlearn._internal import outputs
     from fedjax_unlearn.audit import plots
@@ -137,6 +141,29 @@ def compare(values: flags.FlagValues) -> Result:
     """Tries removal methods side by side, and leaves the run as it was."""
     with console.progress() as progress:
         return Run.open(options.path(values), progress=progress).compare(**options.given(values))
+
+
+def _story(study: Result) -> list[tuple[str, str]]:
+    """What became of the backdoor, step by step."""
+    story = study["story"]
+    inputs = f"The model calls {story['inputs']} images with a trigger a {story['label']}."
+    planted = f"Client {name_some(story['planters'])} planted it."
+    named = (
+        f"It names client {name_some(story['suspects'])}."
+        if story["suspects"]
+        else "It names nobody."
+    )
+    rows = [("The mistake", inputs), ("trace", f"{named} {planted}")]
+    if not story["suspects"]:
+        return rows
+    success = story["backdoor_success"]
+    removal = (
+        f"{story['method']} takes {story['rounds']} rounds, where training took {study['rounds']}."
+    )
+    fall = f"The backdoor's success goes from {success['before']:.1%} to {success['after']:.1%}."
+    later = f"After {study['continue_rounds']} more rounds, its success is {success['later']:.1%}."
+    verdict = f"The verdict is {story['verdict']}."
+    return [*rows, ("forget", f"{removal} {fall}"), ("audit", verdict), ("train", later)]
 
 
 def _heading(study: Result) -> str:

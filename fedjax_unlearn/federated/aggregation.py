@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_unlearn._internal import trees
-from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated.model import Table
 
@@ -112,22 +111,6 @@ def as_aggregator(rule: Aggregator | Callable[[PyTree, Any], PyTree] | None) -> 
     if not callable(rule):
         raise ValueError(f"aggregator is {rule!r}; give an Aggregator or a function.")
     return Aggregator(lambda cohort: rule(cohort.delivered, cohort.weights))
-
-
-def require_enough(rule: Any, cohort_size: int) -> None:
-    """Refuses cohorts that are too small for an aggregator to withstand its assumed attackers.
-
-    Args:
-        rule: The `aggregator` keyword of `fed_avg`.
-        cohort_size: The clients in a round.
-    """
-    fewest = as_aggregator(rule).fewest
-    if cohort_size < fewest:
-        raise InputError(
-            f"This `aggregator` needs {fewest} clients in a round, and there would be "
-            f"{cohort_size}. Lower `assumed_attackers`, or use more clients.",
-            ["aggregator", "assumed_attackers"],
-        )
 
 
 def as_mean(rule: Aggregator, cohort: Updates, combined: PyTree) -> tuple[Totals, PyTree]:

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.cohort import CohortResult, CohortTrainer
@@ -30,12 +31,16 @@ def require_possible(model: Model, selector: Any, noise_multiplier: float) -> No
         noise_multiplier: Above 0 in private training.
     """
     if noise_multiplier:
-        raise ValueError(
-            "SCAFFOLD does not go with private training: its control variates would carry the "
-            "clients' gradients without noise, so ε would be false."
+        raise InputError(
+            "`scaffold` does not go with private training: its control variates would carry the "
+            "clients' gradients without noise, so ε would be false.",
+            ["scaffold"],
         )
     if selector is not None or model.tables:
-        raise ValueError("SCAFFOLD does not go with a selector, or with embedding tables.")
+        raise InputError(
+            "`scaffold` does not go with a `selection`, or with embedding tables.",
+            ["scaffold", "selection"],
+        )
 
 
 def init(params: PyTree, clients: Clients) -> PyTree:

@@ -187,6 +187,7 @@ class Federation:
         lineage.require_retained(self.timeline, self.clients.sizes)
         if first == 0:
             history = dataclasses.replace(history, initial=state)
+            require_enough_clients(self)
         draft = history.draft()
         left_out: set[str] = set()
         for step in self.rounds(state, until, into=draft):
@@ -229,7 +230,6 @@ class Federation:
             if stage is None:
                 state = state._replace(round=np.int32(stop))
                 continue
-            aggregation.require_enough(self.recipe.aggregator, _cohort_size(stage))
             state = jax.device_get(with_all_rows(stage, state))
             guard = self.guards and self.guards.during(int(state.round))
             server = _chain(self.recipe.server_optimizer, guard.tx if guard else UNGUARDED)
@@ -374,6 +374,25 @@ class Federation:
         return other
 
 
+def require_enough_clients(federation: Federation) -> None:
+    """Refuses to start with cohorts that are too small for the aggregator's assumed attackers.
+
+    Cohorts that shrink through removals go on, since no request may be refused for that.
+
+    Args:
+        federation: The clients, and how they train.
+    """
+    recipe, count = federation.recipe, len(federation.ids)
+    size = min(count, recipe.clients_per_round or count)
+    fewest = aggregation.as_aggregator(recipe.aggregator).fewest
+    if size < fewest and not federation.lineage.removed:
+        raise InputError(
+            f"This `aggregator` needs {fewest} clients in a round, and there would be {size}. "
+            "Lower `assumed_attackers`, or use more clients.",
+            ["aggregator", "assumed_attackers"],
+        )
+
+
 def first_state(federation: Federation, seed: int) -> ServerState:
     """The state before round 0, with embedding rows only for the first clients to train.
 
@@ -469,11 +488,6 @@ def _stages(
             joined = Timeline(dict.fromkeys(backend.ids, start))
             yield federation.replace(backend=backend, timeline=joined), stop
         start = stop
-
-
-def _cohort_size(federation: Federation) -> int:
-    count = np.count_nonzero(federation.clients.sizes)
-    return int(min(count, federation.recipe.clients_per_round or count))
 
 
 def _record(step: Step, changes: Collection[int]) -> RoundRecord:

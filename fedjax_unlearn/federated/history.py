@@ -98,7 +98,7 @@ class History:
 
     @property
     def exact_starts(self) -> Sequence[int]:
-        """The rounds, up to and with `stop`, whose starting model is stored and not interpolated."""
+        """The rounds, up to and with `stop`, whose starting model is known exactly."""
         return range(self.start, self.stop + 1)
 
     @property

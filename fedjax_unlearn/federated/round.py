@@ -11,6 +11,7 @@ import optax
 from jax.sharding import Mesh
 
 from fedjax_unlearn._internal import trees
+from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import aggregation, controls, optimizers, placement, privacy, schedule
 from fedjax_unlearn.federated.aggregation import Aggregator, Totals
@@ -211,8 +212,9 @@ def fed_avg(
         raise ValueError("clip_norm must be above 0, noise_multiplier 0 or more, and both finite.")
     rule = aggregation.as_aggregator(aggregator)
     if rule.without_each_fn and model.tables:
-        raise ValueError(
-            "A robust aggregator would drop every embedding row that few clients train."
+        raise InputError(
+            "A robust `aggregator` would drop every embedding row that few clients train.",
+            ["aggregator"],
         )
     if scaffold:
         controls.require_possible(model, selector, noise_multiplier)

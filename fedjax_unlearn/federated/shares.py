@@ -42,7 +42,7 @@ ByClient = Mapping[int, Share]
 
 
 class Deferred(ByClient):
-    """Shares that are read or computed one client at a time, for a model too large to hold them all.
+    """Shares that are read or computed one client at a time, to spare the memory.
 
     Args:
         clients: The hashes of the clients' ids.
@@ -147,7 +147,11 @@ class Shares:
         """
         spans = [*self.spans, Span(round, round + 1, shares)]
         place = segmentation(spans[0].start, round, num_segments)
-        if self.spans and place(spans[-2].start) != place(round) and _is_wide(spans[-2].shares):
+        if (
+            self.spans
+            and place(spans[-2].start) != place(round)
+            and not isinstance(spans[-2].shares, Deferred)
+        ):
             spans[-2] = spans[-2].holding(rounded(spans[-2].shares))
         groups = itertools.groupby(spans, lambda span: place(span.start))
         return Shares(tuple(_merged(list(group)) for _, group in groups), self.lacking)
@@ -301,6 +305,18 @@ def segmentation(first: int, last: int, count: int) -> Callable[[int], tuple[int
     return place
 
 
+def marks_of(start: int, stop: int, count: int) -> list[int]:
+    """The rounds that end a segment.
+
+    Args:
+        start: The first round.
+        stop: The round after the last.
+        count: The most segments.
+    """
+    place = segmentation(start, stop - 1, count)
+    return [round for round in range(start, stop) if place(round)[1]]
+
+
 def most_bytes(num_clients: int, size: int, segments: int, rounds: int) -> int:
     """About the most that the shares take during a training.
 
@@ -328,25 +344,7 @@ def rounded(shares: ByClient) -> ByClient:
     Args:
         shares: The shares of one span.
     """
-
-    def narrowed(client: int) -> Share:
-        weight, mean = shares[client]
-        return Share(weight, mean.astype(jnp.bfloat16))
-
-    return _like([shares], shares, narrowed)
-
-
-def _is_wide(shares: ByClient) -> bool:
-    return any(shares[client].mean.dtype != jnp.bfloat16 for client in itertools.islice(shares, 1))
-
-
-def _like(
-    sources: Iterable[ByClient], clients: Iterable[int], share_fn: Callable[[int], Share]
-) -> ByClient:
-    """Some clients' shares, which are deferred if any that they are made from are."""
-    if any(isinstance(one, Deferred) for one in sources):
-        return Deferred(clients, share_fn)
-    return {client: share_fn(client) for client in clients}
+    return {c: Share(own.weight, own.mean.astype(jnp.bfloat16)) for c, own in shares.items()}
 
 
 def _shifted(own: Share, shift: np.ndarray | float) -> Share:
@@ -363,7 +361,9 @@ def _merged(spans: Sequence[Span]) -> Span:
         return functools.reduce(_combined, (own[client] for own in parts if client in own))
 
     clients = dict.fromkeys(itertools.chain(*parts))
-    return Span(spans[0].start, spans[-1].stop, _like(parts, clients, mean_of))
+    if any(isinstance(own, Deferred) for own in parts):
+        return Span(spans[0].start, spans[-1].stop, Deferred(clients, mean_of))
+    return Span(spans[0].start, spans[-1].stop, {client: mean_of(client) for client in clients})
 
 
 def _combined(old: Share, new: Share) -> Share:

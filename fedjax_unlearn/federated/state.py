@@ -109,7 +109,8 @@ class ServerState(_Carried):
             starts afresh in each round.
         seed: With `round` and a client's id, the source of all randomness.
         round: The number of rounds done.
-        selectors: The state of each client's selector, with `[clients, ...]` leaves.
+        selectors: Each client's own state, with `[clients, ...]` leaves: its selector's, or under
+            SCAFFOLD its control variate.
         lineage: The model's past, if `train` or `forget` returned the state. The lineage is no part
             of the pytree, so it never causes a compilation, and a JAX transformation drops it.
 

@@ -189,6 +189,13 @@ class TrainConfig(Options):
     )
     freeze: tuple[str, ...] = option((), "Globs for the paths of leaves that are never trained.")
     weighting: str = option("examples", "How clients count.", one_of("uniform", "examples"))
+    aggregator: str = option(
+        "mean",
+        "How updates combine; krum is multi-Krum.",
+        one_of("mean", "median", "trimmed_mean", "krum"),
+    )
+    assumed_attackers: int = option(1, "In a cohort, for trimmed_mean and krum.", at_least(0))
+    scaffold: bool = option(False, "Correct the clients' drift with SCAFFOLD's control variates.")
     selection: str = option(
         "none", "What picks examples: none, flrd, flrd_published, small_loss, random or oracle."
     )
@@ -375,6 +382,10 @@ class Config(NamedTuple):
             "server_eps": (
                 train.server_optimizer not in ("sgd", "momentum"),
                 f"with --server_optimizer={train.server_optimizer}",
+            ),
+            "assumed_attackers": (
+                train.aggregator in ("trimmed_mean", "krum"),
+                f"with --aggregator={train.aggregator}",
             ),
             "lora_rank": (bool(train.pretrained), "without a pretrained --model"),
             "model_revision": (bool(train.pretrained), "without a pretrained --model"),

@@ -15,6 +15,7 @@ class Preset(NamedTuple):
         continue_rounds: Rounds after the removal.
         method_options: Settings of the compared methods. FedRecovery's published scale of 1 removes
             next to nothing.
+        story: Whether the study also traces, forgets and audits the backdoor's client.
     """
 
     options: dict[str, Any]
@@ -22,6 +23,7 @@ class Preset(NamedTuple):
     backdoor: bool = False
     continue_rounds: int = 20
     method_options: Mapping[str, float] = MappingProxyType({})
+    story: bool = False
 
 
 _MNIST = Preset(
@@ -58,6 +60,7 @@ PRESETS = {
         backdoor=True,
         continue_rounds=50,
         method_options={"fedrecovery_scale": 20.0},
+        story=True,
     ),
     "iris": Preset({"num_clients": 3, "test_fraction": 0.2, "hidden": (16,), "rounds": 100}),
     "adult": Preset({"num_clients": 10, "num_unknown": 1, "hidden": (32,), "rounds": 20}),

@@ -14,6 +14,7 @@ from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn._internal.options import take_options
 from fedjax_unlearn._internal.progress import Progress, silent
 from fedjax_unlearn.audit import Audit
+from fedjax_unlearn.audit.receipts import write_page
 from fedjax_unlearn.runs.arguments import (
     PathLike,
     checked_output,
@@ -198,6 +199,19 @@ class Run:
             target = requests.resolve(run, clients, rows, classes)
             return compare.compare(run, target, names, continue_rounds, seeds, options)
 
+    def trace(self, inputs: Any, plot: PathLike | None = None, **moved: Any) -> dict[str, Any]:
+        """Ranks the `clients` by their blame for some mistakes, and names any `suspects`.
+
+        Args:
+            inputs: Inputs on which the model is wrong, with their right labels, as `dataset` is.
+            plot: A `.png`, `.pdf` or `.svg` file for the blame by client and over time.
+            **moved: `dataset` or `data_dir`. The data is read only if the history has no shares.
+        """
+        from fedjax_unlearn.runs.commands import trace
+
+        with self._session(moved) as run:
+            return trace.trace(run, inputs, plot and checked_output(self._store, plot))
+
     def audit(self, **options: Any) -> Audit:
         """Judges each leaver against the paired retraining, and writes `report.html`.
 
@@ -267,13 +281,7 @@ class Run:
         with self._store.reading():
             found = receipts.personal_receipt(self._store, self._store.manifest(), str(client))
         if output is not None:
-            from fedjax_unlearn._internal import outputs
-            from fedjax_unlearn.audit.receipts import page
-
-            path = checked_output(self._store, output)
-            outputs.require_suffix(path, ".html", ".htm")
-            with outputs.replacing(path) as stream:
-                stream.write(page(found).encode())
+            write_page(found, checked_output(self._store, output))
         return found
 
     def purge(

@@ -2,25 +2,34 @@
 
 import dataclasses
 import logging
+import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedjax_unlearn._internal import hashing
+import numpy as np
+
+from fedjax_unlearn._internal import hashing, hosts
 from fedjax_unlearn._internal.errors import InputError, in_order, require_among
-from fedjax_unlearn._internal.progress import Progress
+from fedjax_unlearn._internal.progress import Progress, silent
 from fedjax_unlearn.evaluation.comparison import DEFAULT_METHODS
+from fedjax_unlearn.federated.model import evaluate
 from fedjax_unlearn.runs import presets
 from fedjax_unlearn.runs.arguments import in_flags
 from fedjax_unlearn.runs.clients import enrolment
+from fedjax_unlearn.runs.commands import trace
 from fedjax_unlearn.runs.commands.compare import over_seeds
 from fedjax_unlearn.runs.commands.forget import plan
 from fedjax_unlearn.runs.config import PARTS, DataConfig, as_named
-from fedjax_unlearn.runs.run import start_or_resume
+from fedjax_unlearn.runs.run import Run, start_or_resume
+from fedjax_unlearn.runs.session import Session
 from fedjax_unlearn.runs.storage import manifest as manifests
 from fedjax_unlearn.runs.storage.store import Store
 
 log = logging.getLogger(__name__)
+
+_NUM_TRACED = 5
 
 
 @enrolment.reading_once()
@@ -34,7 +43,7 @@ def study(workdir: Path, seeds: Sequence[object] = (), **options: Any) -> dict[s
             `num_leavers`, `methods` and `continue_rounds`.
     """
     if not seeds:
-        return _study(workdir, **options)
+        return _study(workdir, story=not hosts.are_several(), **options)
     if "seed" in options:
         raise InputError("Give --seed or --seeds, not both.")
     if (workdir / manifests.NAME).exists():
@@ -50,12 +59,14 @@ def _study(
     methods: Sequence[str] | None = None,
     continue_rounds: int | None = None,
     progress: Progress | None = None,
+    story: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
     """Trains a run in `workdir`, and compares ways of forgetting some of its clients.
 
     The run is left trained, with nobody forgotten. `options` are those of training and of a
-    removal. Retraining is always among the methods.
+    removal. Retraining is always among the methods. With `story`, a run whose preset has one
+    also tells it, unless the user has picked the leavers or the methods.
     """
     names = {field.name for part in PARTS for field in dataclasses.fields(part)}
     training = {key: options.pop(key) for key in names & options.keys()}
@@ -86,7 +97,54 @@ def _study(
 
     run, _ = start_or_resume(workdir, progress, training)
     rounds = preset.continue_rounds if continue_rounds is None else continue_rounds
-    return run.compare(leavers, methods, continue_rounds=rounds, **options)
+    result = run.compare(leavers, methods, continue_rounds=rounds, **options)
+    is_told = story and preset.story and not (clients or num_leavers or methods)
+    return result | {"story": _story(workdir, leavers, rounds, progress)} if is_told else result
+
+
+def _story(
+    workdir: Path, planters: Sequence[str], rounds: int, progress: Progress | None
+) -> dict[str, Any] | None:
+    """On a copy of the run: traces a few triggered inputs, forgets, audits, and trains on.
+
+    It is `None` if the backdoor has not taken hold.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        copy = shutil.copytree(workdir, Path(folder) / "run")
+        session = Session(Store(copy), progress or silent, {}, {})
+        members, state = session.members, session.state
+        held_out = members.population.held_out("test", members.ids, members.encoder)
+        backdoor = members.population.backdoor
+        right, triggered = (
+            held_out.labels[held_out.labels != backdoor.label],
+            backdoor.probes(held_out),
+        )
+        outputs, _ = evaluate(members.model, state.params, state.stats, *triggered)
+        bad = np.flatnonzero(outputs.argmax(1) == backdoor.label)[:_NUM_TRACED]
+        if len(bad) < _NUM_TRACED:
+            return None
+        suspects = trace.ranking(session, triggered.inputs[bad], right[bad])["suspects"]
+        told = {
+            "inputs": len(bad),
+            "label": backdoor.label,
+            "planters": planters,
+            "suspects": suspects,
+        }
+        if not suspects:
+            return told
+        run = Run.open(copy, progress=progress)
+        request = run.forget(suspects)
+        verdict = run.audit().verdict
+        run.train(session.manifest.round + rounds)
+        session = Session(Store(copy), silent, {}, {})
+        later = session.members.scoreboard.metrics(session.trained)
+    effect = request["metrics"] | {"later": later}
+    return told | {
+        "method": request["method"],
+        "rounds": request["cost"]["rounds"],
+        "verdict": verdict,
+        "backdoor_success": {when: own["backdoor_success"] for when, own in effect.items()},
+    }
 
 
 def _choose(

@@ -15,11 +15,14 @@ from fedjax_unlearn.unlearning.protocol import Method, Policy
 from fedjax_unlearn.unlearning.removal import Removal
 from fedjax_unlearn.unlearning.replay import Residual
 from fedjax_unlearn.unlearning.request import Request
+from fedjax_unlearn.unlearning.tracing import Blame, Ranking, trace
 from fedjax_unlearn.unlearning.transforms import correction, gaussian_sigma, noise
 
 __all__ = [
+    "Blame",
     "Method",
     "Policy",
+    "Ranking",
     "Removal",
     "Request",
     "Residual",
@@ -49,4 +52,5 @@ __all__ = [
     "retrain",
     "secant",
     "simnpo",
+    "trace",
 ]

@@ -21,6 +21,8 @@ from fedjax_unlearn.federated.optimizers import is_step_count, reset
 
 # A probe runs for at least so many steps, by which even a momentum of 0.99 has died away.
 _LONG = 1024
+# An optimizer is linear if it answers alike at both of these scales.
+_SCALES = 2**-10, 2**20
 
 
 class Training:
@@ -58,6 +60,16 @@ class Training:
     def server_gain(self) -> float:
         """How far a unit of aggregate moves the model in the end; 0 if that is not linear."""
         return 0.0 if self._impulse is None else float(self._impulse[-1])
+
+    @functools.cached_property
+    def largest_server_gain(self) -> float | None:
+        """`server_gain` in the leaf that has the most; `None` if some leaf's is not linear."""
+        server = self._federation.recipe.server_optimizer
+        small, large = (
+            _probe(server, self._like, scale * np.eye(1, _LONG)[0])[0][-1] / scale
+            for scale in _SCALES
+        )
+        return float(small.max()) if np.allclose(small, large, 1e-3) else None
 
     @property
     def server_is_linear(self) -> bool:
@@ -144,9 +156,7 @@ def _linear_response(
     tx: optax.GradientTransformation, like: PyTree, pushes: np.ndarray, holding: bool = False
 ) -> np.ndarray | None:
     """`[steps]`, how far the pushes have moved a parameter; `None` if not linear in them."""
-    small, large = (
-        _probe(tx, like, scale * pushes, (), holding)[0] / scale for scale in (2**-10, 2**20)
-    )
+    small, large = (_probe(tx, like, scale * pushes, (), holding)[0] / scale for scale in _SCALES)
     return small[:, 0] if np.allclose(large, small[:, :1], 1e-3, 1e-6 * abs(small).max()) else None
 
 

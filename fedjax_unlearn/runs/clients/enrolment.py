@@ -173,7 +173,7 @@ def public_encoder(
     def public_rows() -> Dataset:
         if data.public_dataset is not None:
             public = dataclasses.replace(data, dataset=data.public_dataset, task=setup.task)
-            found = _load_public(config._replace(data=public), given, dataset.reading)
+            found = load_unowned(config._replace(data=public), given, dataset.reading)
             if found.kind != dataset.kind:
                 raise InputError(
                     f"--public_dataset is read as {found.kind}, and the data as {dataset.kind}. "
@@ -195,8 +195,14 @@ def public_encoder(
     return encoder and encoder.extended(dataset, np.arange(0))
 
 
-def _load_public(config: Config, given: Any, reading: int) -> Dataset:
-    """Public rows belong to nobody, so they need no column of clients."""
+def load_unowned(config: Config, given: Any, reading: int) -> Dataset:
+    """Reads rows that belong to nobody, such as public rows, and so need no column of clients.
+
+    Args:
+        config: The run's options, with the rows' place as `dataset`.
+        given: The rows, if they are an object in memory.
+        reading: The number of the rules to read by.
+    """
     data = config.data
     try:
         return _load(config, given, reading)

@@ -37,6 +37,7 @@ _PASSED_ON = (
     "weighting",
     "client_lr_decay",
     "table_lr",
+    "scaffold",
     "chunk_size",
     "clip_norm",
     "noise_multiplier",
@@ -182,7 +183,7 @@ class Members(Compiled):
         self._encoders = encoders or {0: encoder}
         self._carried: dict[str, Refit | None] = {}
         self._keywords = {name: getattr(config, name) for name in _PASSED_ON}
-        self._keywords |= optimizer_keywords(config)
+        self._keywords |= optimizer_keywords(config) | {"aggregator": _aggregator(config)}
         self._keywords |= encoder.placement(config.batch_size, config.chunk_size)
         self.model = encoder.model(setup.options, setup.start)
 
@@ -382,6 +383,12 @@ def optimizer_keywords(config: TrainConfig) -> dict[str, Any]:
         "client_lr_schedule": client_schedule,
         "server_optimizer": _for_server(*server, config.server_eps, server_schedule),
     }
+
+
+def _aggregator(config: TrainConfig) -> federated.Aggregator | None:
+    if config.aggregator in ("trimmed_mean", "krum"):
+        return getattr(federated, config.aggregator)(config.assumed_attackers)
+    return federated.median() if config.aggregator == "median" else None
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from fedjax_unlearn._internal import hosts, outputs
 from fedjax_unlearn._internal.errors import InputError, in_order
 from fedjax_unlearn._internal.options import RemovalConfig
 from fedjax_unlearn.audit import paired, report, verdict
+from fedjax_unlearn.audit import receipts as pages
 from fedjax_unlearn.audit.metrics import Outputs
 from fedjax_unlearn.audit.result import Audit, Judgement
 from fedjax_unlearn.data.population import Forgotten
@@ -92,7 +93,7 @@ def audit(run: Session, config: AuditConfig) -> Audit:
         strong=strong,
         text=text,
         trainings=references.trainings + 3 * config.num_shadows * config.strong,
-        time=ledger.now(),
+        time=pages.now(),
         version=__version__,
         model_hash=checkpoints.model_hash(run.state.params, run.state.stats),
         **receipts.training_facts(manifest),

@@ -11,11 +11,12 @@ import optax
 from fedjax_unlearn._internal import hosts
 from fedjax_unlearn._internal.errors import InputError, in_order, name_some
 from fedjax_unlearn._internal.options import RemovalConfig, take_options
+from fedjax_unlearn.audit import receipts as pages
 from fedjax_unlearn.data.population import Forgotten
 from fedjax_unlearn.runs.commands.references import References
 from fedjax_unlearn.runs.requests import Target
 from fedjax_unlearn.runs.session import Session
-from fedjax_unlearn.runs.storage import checkpoints, ledger
+from fedjax_unlearn.runs.storage import checkpoints
 from fedjax_unlearn.runs.storage.manifest import Manifest
 from fedjax_unlearn.runs.storage.metrics import Journal
 from fedjax_unlearn.unlearning import Method, Policy, Removal, methods
@@ -149,7 +150,7 @@ def _entry(run: Session, target: Target, removal: Removal) -> dict[str, Any]:
     details = ("why", "estimated_error", "noise", "guard", "info", "cost", "reads_data")
     return {
         "request": len(removal.history.requests),
-        "time": ledger.now(),
+        "time": pages.now(),
         "clients": leavers,
         "rows": target.rows,
         "classes": target.classes,

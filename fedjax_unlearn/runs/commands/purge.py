@@ -98,7 +98,7 @@ def _without(store: Store, manifest: Manifest, kinds: set[str]) -> Manifest:
     for kind in kinds & emptied.keys():
         manifest = manifest.replace(**emptied[kind])
     manifest = ledger.without_notes(migrations.without_advice(_without_needless_hashes(manifest)))
-    now = ledger.now()
+    now = pages.now()
     entries = (entry | {"purged": entry["purged"] or now} for entry in manifest.ledger)
     return manifest.replace(ledger=tuple(entries))
 

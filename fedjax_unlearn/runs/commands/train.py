@@ -20,7 +20,7 @@ from fedjax_unlearn._internal.progress import Interrupted, deferred_interrupts
 from fedjax_unlearn.data import arrays
 from fedjax_unlearn.data.population import Population
 from fedjax_unlearn.federated import Federation, History, ServerState, shares
-from fedjax_unlearn.federated.federation import Step, segments_of_shares
+from fedjax_unlearn.federated.federation import Step, require_enough_clients, segments_of_shares
 from fedjax_unlearn.federated.model import evaluate
 from fedjax_unlearn.kinds import Encoder
 from fedjax_unlearn.kinds.exporting import PARAMS
@@ -78,8 +78,10 @@ def start(
         config = config._replace(data=dataclasses.replace(config.data, task=members.encoder.task))
     _describe(members, config, options)
     _require_private(members, config)
+    require_enough_clients(members.federation)
     if config.train.selection != "none" or population.noise:
-        _ = members.selector  # Refuses a selector or noise that does not fit the data.
+        # Refuses a selector or noise that does not fit the data or the other options.
+        members.federation.recipe._replace(selector=members.selector).algorithm(members.model)
     state = members.federation.init(config.training_seed)
     if not trees.is_finite(state):
         raise InputError(f"The initial parameters of --model={config.train.model} are not finite.")
@@ -212,9 +214,12 @@ def _require_room(members: Members) -> None:
     what = f"A model of {size:,} parameters"
     limits.require_memory(4 * size * _MODEL_COPIES, what, smaller)
     cohort = min(len(members.ids), config.clients_per_round or len(members.ids))
-    if config.history == "full":
-        remedy = "Use --history=replay, or lower --clients_per_round."
+    if config.history == "full" or config.aggregator != "mean":
+        remedy = "Use --history=replay and --aggregator=mean, or lower --clients_per_round."
         limits.require_memory(4 * size * cohort, f"Each update of {cohort:,} clients", remedy)
+    if config.scaffold:
+        what = f"A control variate for each of {len(members.ids):,} clients"
+        limits.require_memory(12 * size * len(members.ids), what, "Leave --scaffold out.")
     rounds = config.rounds_per_dispatch
     if rounds:
         what = f"A call of {rounds:,} rounds"

@@ -14,6 +14,7 @@ import optax
 
 from fedjax_unlearn import data, models, ogd, unlearning
 from fedjax_unlearn._internal import hosts, trees
+from fedjax_unlearn.audit.receipts import repeats
 from fedjax_unlearn.federated import Federation, History, ServerState, records
 from fedjax_unlearn.federated.federation import Step, first_state, train_until
 from fedjax_unlearn.models import registry
@@ -82,7 +83,7 @@ def _why_not_again(manifest: Manifest) -> str | None:
         return 'the last removal is approximate, which "audit" judges'
     if manifest.config.train.noise_multiplier:
         return "private training draws its noise afresh"
-    if not ledger.repeats(manifest.ledger[-1]):
+    if not repeats(manifest.ledger[-1]):
         return "the run's devices do not repeat their bits"
     return None
 

@@ -1,6 +1,5 @@
 """The ledger's entries, one for each request: verdicts, notes, and privacy spent. Loads no JAX."""
 
-import datetime
 import itertools
 import math
 from collections.abc import Collection, Mapping
@@ -14,11 +13,6 @@ from fedjax_unlearn.runs.storage.manifest import Manifest
 # The figures of a verdict that outlast a purge. All but the count are ratios between models.
 _FIGURES = ("measured_on", "examples", "gap_closed", "distance_ratio", "trace", "floor")
 _NEVER_COVERED = ("who the clients are", "the run's folder: its history, metrics and audits")
-
-
-def now() -> str:
-    """The time for a ledger entry."""
-    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
 
 
 def approximate_requests(manifest: Manifest) -> list[dict[str, Any]]:
@@ -38,15 +32,6 @@ def clients_of(entry: Mapping[str, Any]) -> list[str]:
         entry: A request's entry in the ledger.
     """
     return [*entry["clients"], *entry["trimmed"]]
-
-
-def repeats(entry: Mapping[str, Any]) -> bool:
-    """Whether a request ran where the same work gives the same bits. Older entries do not say.
-
-    Args:
-        entry: A request's entry in the ledger.
-    """
-    return entry.get("machine", {}).get("repeats", True)
 
 
 def moved_the_model(entry: Mapping[str, Any]) -> bool:

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedjax_unlearn import __version__
-from fedjax_unlearn._internal.errors import InputError, in_order
+from fedjax_unlearn._internal.errors import in_order
 from fedjax_unlearn.audit import receipts as pages
 from fedjax_unlearn.runs.storage import ledger
 from fedjax_unlearn.runs.storage import manifest as manifests
@@ -167,7 +166,7 @@ def dating(store: Store) -> Iterator[None]:
     yield
     manifest = store.manifest()
     after = Inventory(store, manifest)
-    cleared = {"cleared": ledger.now()}
+    cleared = {"cleared": pages.now()}
     done = {request for request in pending if not after.of_request(request)}
     if done:
         entries = (one | cleared if one["request"] in done else one for one in manifest.ledger)
@@ -231,37 +230,5 @@ def personal_receipt(store: Store, manifest: Manifest, client: str) -> dict[str,
         client: A client's id.
     """
     everyone = receipt(store, manifest)["requests"]
-    requests = [one for one in everyone if client in ledger.clients_of(one)]
-    if not requests:
-        cause = (
-            "is still in training" if client in manifest.membership.members else "is in no request"
-        )
-        raise InputError(f'Client {client!r} {cause}. "receipt" alone lists the requests.')
-    last = requests[-1]
-    exact_by = last["request"] if last["exact"] else last["made_exact_by"]
-    retraining = exact_by and manifest.ledger[exact_by - 1]
-    audit = last["audits"].get(client)
-    if audit is not None:
-        audit = dict(audit)
-        is_latest = (audit.pop("requests"), audit["round"]) == (len(everyone), manifest.round)
-        audit["is_current"] = audit.get("is_current", is_latest)
-    # A later request's list of a kind holds an earlier one's.
-    left = {item["kind"]: item for one in requests for item in one["remains"]}
-    times = [one["cleared"] for one in requests]
-    keys = ("request", "time", "round", "method", "exact", "hash_before", "hash_after")
-    return {
-        "client": client,
-        "time": ledger.now(),
-        "version": __version__,
-        "requests": [
-            {key: one[key] for key in keys} | {"whole": client in one["clients"]}
-            for one in requests
-        ],
-        "model_hash": (retraining or last)["hash_after"],
-        "exact_since": retraining and retraining["time"],
-        "repeats": bool(retraining) and ledger.repeats(retraining),
-        "verdict": audit["verdict"] if audit else "not audited",
-        "audit": audit,
-        "remains": [{key: item[key] for key in ("kind", "what")} for item in left.values()],
-        "cleared": max(times) if all(times) else None,
-    } | training_facts(manifest)
+    found = pages.personal(everyone, client, manifest.membership.members, manifest.round)
+    return found | training_facts(manifest)

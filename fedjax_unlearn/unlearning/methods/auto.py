@@ -1,5 +1,6 @@
 """The default policy: picks a method by its cost, and spends more if the result looks poor."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,9 @@ from fedjax_unlearn.unlearning.request import Request
 
 _MOST_HARM = 0.05
 _MORE_WITNESSES, _MORE_ROUNDS = 3, 2
-_BUDGET, _BUDGETS = 1 / 3, {"secant": 1 / 2}
+_BUDGET, _LARGE_BUDGET = 1 / 3, 1 / 2
+# No witness stands for what another client has memorised, so on text this share of rounds is real.
+_LAST_ON_TEXT = 1 / 4
 _MOST_REFIT_ERROR = 0.01
 # More work seldom cuts an error by more than this factor.
 _HOPELESS = 2
@@ -34,7 +37,8 @@ def auto(budget: float | None = None, tolerance: float = 0.5) -> Policy:
        of retraining's rounds and gradients. On text it needs a server optimizer without a state.
     2. Among so many clients that `coupled` needs under half of `secant`'s gradients, it goes first,
        if it takes at most a third of retraining's. It gets 1 witness, or 2 or 3 if the server's
-       optimizer has a state. A model with embedding tables gets `residual` within that third.
+       optimizer has a state. On text the last quarter of its rounds is real, and it may take half.
+       A model with embedding tables gets `residual` within that third.
     3. If `estimated_error` is over `tolerance`, the policy tries twice the rounds or three times
        the witnesses, as long as those are within the budget, and then retrains. It retrains at
        once if the estimate is over twice the tolerance.
@@ -86,7 +90,8 @@ def auto(budget: float | None = None, tolerance: float = 0.5) -> Policy:
                 continue
             usable.append(method)
             share, unit = _cost(method, request)
-            most = _BUDGETS.get(method.name, _BUDGET) if budget is None else budget
+            most = _LARGE_BUDGET if method.name == "secant" or _is_text(request) else _BUDGET
+            most = most if budget is None else budget
             cost = f"{method.name} takes about {share:.0%} of retraining's {unit}"
             if share > most:
                 reasons.append(f"{cost}, over the budget of {most:.0%}.")
@@ -113,16 +118,23 @@ def _approximations(request: Request, budget: float, tolerance: float) -> list[M
     federation = request.retained.federation
     if not (federation.backend.holds_examples and federation.recipe.is_plain):
         return [secant(rounds)]
-    witnesses = 1
+    witnesses, last = 1, 1
+    if _is_text(request):
+        last = math.ceil(_LAST_ON_TEXT * (request.history.stop - request.forget_set.joined))
     if request.training.server_remembers:
-        witnesses = 3 if _cost(coupled(3), request)[0] <= budget else 2
+        witnesses = 3 if _cost(coupled(3, last), request)[0] <= budget else 2
+    witnessed = coupled(witnesses, last)
     if obstacle(secant(), request):  # `coupled` then has the same obstacle.
         return [secant(rounds)]
-    if request.model.loss_fn is tasks.next_token_loss and request.training.server_remembers:
-        return [coupled(witnesses)]  # Adam magnifies what `J` misses of each memorised text.
-    methods = [secant(rounds), coupled(witnesses)]
+    if _is_text(request) and request.training.server_remembers:
+        return [witnessed]  # Adam magnifies what `J` misses of each memorised text.
+    methods = [secant(rounds), witnessed]
     first, second = (_cost(method, request)[0] for method in methods)
     return methods[::-1] if _SAVING * second < first else methods
+
+
+def _is_text(request: Request) -> bool:
+    return request.model.loss_fn is tasks.next_token_loss
 
 
 def _larger(method: Method, info: Any) -> tuple[str, Method]:
@@ -130,8 +142,8 @@ def _larger(method: Method, info: Any) -> tuple[str, Method]:
     if method.name == "secant":
         rounds = info["budget"]
         return f"secant_rounds={rounds}", secant(_MORE_ROUNDS * rounds)
-    witnesses = method.settings["coupled_witnesses"]
-    return f"coupled_witnesses={witnesses}", coupled(_MORE_WITNESSES * witnesses)
+    witnesses, last = (method.settings[f"coupled_{key}"] for key in ("witnesses", "last_rounds"))
+    return f"coupled_witnesses={witnesses}", coupled(_MORE_WITNESSES * witnesses, last)
 
 
 def _only_retraining(request: Request) -> str | None:

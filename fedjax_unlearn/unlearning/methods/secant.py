@@ -133,7 +133,8 @@ def _gain(request: Request) -> float:
     training = request.training
     if not training.server_remembers:
         return 1.0
-    return max(1.0, round(training.server_gain, 2)) if training.server_is_linear else _ADAPTIVE_GAIN
+    gain = training.largest_server_gain
+    return _ADAPTIVE_GAIN if gain is None else max(1.0, round(gain, 2))
 
 
 def _unseen_error(request: Request, plan: "_Plan", num_marks: int) -> float:

@@ -1,0 +1,1 @@
+"""A Flower app that learns the digits with PyTorch."""
