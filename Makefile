@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run flower docs test test-all lint test-oldest test-newest test-floors check-wheel test-slurm
+.PHONY: install run flower benchmarks docs test test-all lint test-oldest test-newest test-floors check-wheel test-slurm
 
 install: $(VENV)/.installed
 
@@ -23,8 +23,20 @@ flower: .venv-flower/.installed
 
 .venv-flower/.installed: requirements.txt pyproject.toml
 	"$(PYTHON)" -m venv .venv-flower
-	.venv-flower/bin/python -m pip install --quiet -c requirements.txt -e ".[flower]" torch==2.13.0
+	grep -v ^mpmath requirements.txt > .venv-flower/pins.txt  # PyTorch needs an older one.
+	.venv-flower/bin/python -m pip install --quiet -c .venv-flower/pins.txt -e ".[flower]" torch==2.13.0
 	touch $@
+
+# All the benchmarks of speed, on whatever device JAX finds. DATA has the folders mnist and qmnist;
+# PFL and FEDJAX name a Python that has that peer.
+benchmarks: install
+	$(BIN)/python -m experiments.benchmark_rounds --data_dir="$(DATA)/mnist" --pfl="$(PFL)" --fedjax="$(FEDJAX)"
+	$(BIN)/python -m experiments.benchmark_request --data_dir="$(DATA)"
+	$(BIN)/python -m experiments.benchmark_request --data_dir="$(DATA)" --silos
+	$(BIN)/python -m experiments.benchmark_ogd --data_dir="$(DATA)/mnist" --part=speed
+	$(BIN)/python -m experiments.recorder --data_dir="$(DATA)/mnist" --parts=cost
+	$(BIN)/python -m experiments.benchmark_start
+	$(BIN)/python docs/plots.py
 
 # The manual, as a site in build/docs. Any warning, such as a broken link, is an error.
 docs: install

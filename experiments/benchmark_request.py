@@ -3,9 +3,8 @@
     python -m experiments.benchmark_request --data_dir=FOLDER [--silos]
 
 The clients are MNIST's writers, 100 a round. With `--silos` they are ten non-IID clients of 1,000
-images on average, and a leaver's file is deleted before its request. The folder holds MNIST's four
-files and, for the writers, QMNIST's two. One more client leaves first, to fill the cache of
-compiled programs.
+images on average, and a leaver's file is deleted before its request. The folder holds `mnist` and,
+for the writers, `qmnist`. One more client leaves first, to fill the cache of compiled programs.
 """
 
 import json
@@ -28,10 +27,9 @@ from fedjax_unlearn._internal import hashing
 from fedjax_unlearn.data import partitions
 from fedjax_unlearn.runs import Run
 
-_DATA_DIR = flags.DEFINE_string("data_dir", None, "The folder of both data sets.", required=True)
+_DATA_DIR = flags.DEFINE_string("data_dir", None, "The folder of data sets.", required=True)
 _SILOS = flags.DEFINE_bool("silos", False, "Ten silos in place of the writers.")
 _LEAVERS = flags.DEFINE_integer("leavers", 3, "How many leave, each from the same trained run.")
-_TRAINED = flags.DEFINE_string("trained", None, "Keeps the trained run, for another measurement.")
 
 
 def _timed(*args: str) -> tuple[float, dict[str, Any]]:
@@ -41,17 +39,20 @@ def _timed(*args: str) -> tuple[float, dict[str, Any]]:
     return time.perf_counter() - started, json.loads(output)
 
 
-def _writers() -> tuple[list[str], dict[str, Any]]:
+def _writers(folder: Path) -> tuple[list[str], dict[str, Any]]:
     """The flags of `train`, and each client's examples."""
-    dataset = kinds.load("mnist-writers", _DATA_DIR.value)
+    folder.mkdir()
+    for path in Path(_DATA_DIR.value).glob("*mnist/*"):
+        (folder / path.name).symlink_to(path.absolute())
+    dataset = kinds.load("mnist-writers", str(folder))
     assert dataset.owners is not None
     examples = {name: dataset.train.take(rows) for name, rows in dataset.owners.items()}
-    return ["--dataset=mnist-writers", f"--data_dir={_DATA_DIR.value}"], examples
+    return ["--dataset=mnist-writers", f"--data_dir={folder}"], examples
 
 
 def _silos(folder: Path) -> tuple[list[str], dict[str, Any]]:
     """Like `_writers`. It writes a file for each client."""
-    x, y = data.read_mnist(Path(_DATA_DIR.value)).train.take(slice(10_000))
+    x, y = data.read_mnist(Path(_DATA_DIR.value) / "mnist").train.take(slice(10_000))
     owners = partitions.partition("dirichlet:0.5", y, 10, 0)
     examples = {name: (x[rows], y[rows]) for name, rows in owners.items()}
     folder.mkdir()
@@ -61,8 +62,8 @@ def _silos(folder: Path) -> tuple[list[str], dict[str, Any]]:
 
 
 def _measure(folder: Path) -> list[dict[str, Any]]:
-    trained = Path(_TRAINED.value or folder / "trained")
-    given, examples = _silos(folder / "silos") if _SILOS.value else _writers()
+    trained = folder / "trained"
+    given, examples = _silos(folder / "silos") if _SILOS.value else _writers(folder / "writers")
     train = "train", *given
     clients = _timed(*train, f"--workdir={trained}")[1]["clients"]
     found = []

@@ -2,13 +2,15 @@
 
     python -m experiments.silos --data_dir=FOLDER
 
-The folder holds `mnist` and `adult`. `secant` was tuned on MNIST with seeds 100 to 102. Each part
+The folder holds `mnist` and `adult`. `secant` was tuned on both, with seeds 100 to 102. Each part
 is recorded as it ends, and `--parts=` only prints and plots what is recorded.
 """
 
 import collections
 import functools
 import json
+import shutil
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,9 +21,10 @@ from matplotlib.figure import Figure
 
 from experiments import recording
 from experiments.default_removal.trials import Figures, Trial, train
-from fedjax_unlearn import unlearning
+from fedjax_unlearn import federated, unlearning
 from fedjax_unlearn._internal import hashing
 from fedjax_unlearn.evaluation.scoreboard import perturbed
+from fedjax_unlearn.runs import Run
 
 _DATA_DIR = flags.DEFINE_string("data_dir", None, "The folder of data sets.", required=True)
 _PARTS = flags.DEFINE_list("parts", None, "What to measure again; all if not given.")
@@ -67,21 +70,39 @@ def _singly(
 
 
 def _in_turn(seed: int) -> list[Figures]:
-    """Four of twelve clients leave by default, ten rounds apart, measured on all who have left."""
-    trial = _mnist(seed, count=12)
-    retained = trial.federation
-    state, history = retained.train(retained.init(seed), 100)
-    nothing = state
-    leavers = hashing.lowest(retained.ids, 4, "leavers", seed)
-    found = []
-    for number, leaver in enumerate(leavers, 1):
-        removal = unlearning.forget(retained.without([leaver]), state, history, [leaver])
-        retained = removal.federation
-        state, history = retained.train(removal.state, 10, removal.history)
-        nothing = train(retained, nothing, 10)
-        goal = train(retained, retained.init(seed), history.stop)
-        cost = {"method": removal.method.name, "rounds": removal.cost["rounds"]}
-        found.append(trial.measure(leavers[:number], state, nothing, goal) | cost)
+    """Four of twelve clients of a stored run leave, with a purge and ten rounds after each."""
+    federation = _mnist(seed, count=12).federation
+    clients, leavers = federation.clients, hashing.lowest(federation.ids, 4, "leavers", seed)
+    examples = {
+        c: clients.read(clients.rows_of(np.array([n]))) for n, c in enumerate(federation.ids)
+    }
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, found = Path(temporary), []
+        (folder / "data").mkdir()
+        for name, (x, y) in examples.items():
+            np.savez(folder / "data" / f"{name}.npz", x=x, y=y)
+        options: dict[str, Any] = {"dataset": folder / "data", "seed": seed, "eval_every": 0}
+        ours = Run.create(folder / "ours", **options)
+        ours.train(100)
+        nothing = Run.open(shutil.copytree(folder / "ours", folder / "nothing"))
+        for number, leaver in enumerate(leavers, 1):
+            (folder / "data" / f"{leaver}.npz").unlink()
+            entry, rounds = ours.forget([leaver]), 100 + 10 * number
+            ours.purge(keep_history=True)
+            nothing.forget([leaver], "drop")
+            goal = Run.create(folder / f"goal-{number}", **options)
+            x = np.concatenate([examples[name][0] for name in leavers[:number]])
+            for run in (ours, nothing, goal):
+                run.train(rounds)
+            own, unmoved, exact = (run.predict(x) for run in (ours, nothing, goal))
+            ratio = float(np.linalg.norm(own - exact) / np.linalg.norm(unmoved - exact))
+            found.append(
+                {
+                    "distance_ratio": ratio,
+                    "method": entry["method"],
+                    "rounds": entry["cost"]["rounds"],
+                }
+            )
     return found
 
 
@@ -90,19 +111,22 @@ def _with(optimizers: str, **keywords: Any) -> Callable[[int], Trial]:
 
 
 SETTINGS: dict[str, Callable[[], list[Figures]]] = {
-    "FedAvg, 100 rounds": lambda: _singly(_mnist, 100, (20, 21, 22), 3),
-    "FedAvg, 500 rounds": lambda: _singly(_mnist, 500, (23,), 3),
-    "Server momentum, 200 rounds": lambda: _singly(_with("heavy_momentum"), 200, (24, 25), 2),
-    "Server Adam, 200 rounds": lambda: _singly(_with("server_adam"), 200, (26, 27), 2),
-    "Client Adam, 100 rounds": lambda: _singly(_with("client_adam"), 100, (28,), 4),
-    "Two leavers, 100 rounds": lambda: _singly(_mnist, 100, (29,), 4, each=2),
+    "FedAvg, 100 rounds": lambda: _singly(_mnist, 100, (40, 41, 42), 3),
+    "FedAvg, 500 rounds": lambda: _singly(_mnist, 500, (43,), 3),
+    "Server momentum, 200 rounds": lambda: _singly(_with("heavy_momentum"), 200, (44, 45), 2),
+    "Server Adam, 200 rounds": lambda: _singly(_with("server_adam"), 200, (46, 47), 2),
+    "Client Adam, 100 rounds": lambda: _singly(_with("client_adam"), 100, (48,), 4),
+    "Two leavers, 100 rounds": lambda: _singly(_mnist, 100, (49,), 4, each=2),
     "10 of 50 a round, 100 rounds": lambda: _singly(
-        _with("fedavg", count=50, clients_per_round=10), 100, (30, 31), 3
+        _with("fedavg", count=50, clients_per_round=10), 100, (50, 51), 3
     ),
-    "Adult, 60 rounds": lambda: _singly(_adult, 60, (32, 33), 3),
+    "Adult, 60 rounds": lambda: _singly(_adult, 60, (52, 53), 3),
+    "Median, 100 rounds": lambda: _singly(
+        _with("fedavg", aggregator=federated.median()), 100, (56,), 4
+    ),
 }
 PARTS: dict[str, Callable[[], Any]] = SETTINGS | {
-    "in_turn": lambda: [_in_turn(seed) for seed in (34, 35)]  # type: ignore[dict-item]
+    "in_turn": lambda: [_in_turn(seed) for seed in (54, 55)]  # type: ignore[dict-item]
 }
 _COLUMNS = {
     "gap_closed": ("Gap closed", "{:.0%}"),
@@ -129,12 +153,12 @@ def plot(recorded: dict[str, Any]) -> Figure:
     """Each removal's own estimate against its distance above the floor."""
     figure = Figure(figsize=(8, 4.4), layout="constrained")
     axes = figure.subplots()
-    for name, marker in zip(filter(recorded.__contains__, SETTINGS), "os^>vDPX", strict=False):
+    for name, marker in zip(filter(recorded.__contains__, SETTINGS), "os^>vDPX*", strict=False):
         estimates = [one["estimated_error"] for one in recorded[name]]
         errors = [one["distance_ratio"] - one["floor"] for one in recorded[name]]
         axes.scatter(estimates, np.maximum(errors, 0.01), label=name, marker=marker, alpha=0.8)
     axes.plot([0.01, 3], [0.01, 3], color="0.7", linewidth=1, label="An estimate that is right")
-    axes.axvline(0.3, color="0.4", linestyle=":", label="The default's tolerance")
+    axes.axvline(0.5, color="0.4", linestyle=":", label="The default's tolerance")
     axes.set(xscale="log", yscale="log", xlabel="estimated_error")
     axes.set_ylabel("Distance ratio above the floor, at least 0.01")
     axes.spines[["top", "right"]].set_visible(False)

@@ -1,4 +1,4 @@
-"""Shared set-up: two CPU devices, and the folder of real data sets."""
+"""Shared set-up: two CPU devices, or whatever device is there, and the folder of real data sets."""
 
 import os
 import shutil
@@ -9,7 +9,16 @@ from pathlib import Path
 import pytest
 
 # Set before JAX loads, and inherited by the processes that tests start.
-os.environ["JAX_PLATFORMS"] = "cpu"
+if os.environ.get("FEDJAX_UNLEARN_TEST_DEVICE"):
+    # Workers and their children share the device, and the tolerances are those of float32.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+    if "deterministic_ops" not in os.environ.get("XLA_FLAGS", ""):
+        os.environ["XLA_FLAGS"] = (
+            f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_deterministic_ops=true"
+        )
+else:
+    os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 # Compiling is most of the tests' time, and their data is small.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"

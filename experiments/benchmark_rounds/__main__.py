@@ -1,8 +1,10 @@
-"""Seconds a round beside FedJAX and pfl, and beside the machine's matrix-multiply rate.
+"""Seconds a round beside FedJAX and pfl, and beside the limit that the gradients alone set.
 
     python -m experiments.benchmark_rounds --data_dir=MNIST --fedjax=PYTHON --pfl=PYTHON
 
-Each peer is timed in every way that it has of using the cores, and its best counts.
+Each peer is timed in every way that it has of using the cores, and its best counts. The limit
+is a round's examples in large batches of one shared model. The command ends with the manual's
+table. W5 takes an hour of two CPU cores, so there it runs only if `--parts` names it.
 """
 
 import json
@@ -20,15 +22,19 @@ from absl import app, flags
 
 from experiments import recording
 from experiments.workloads import WORKLOADS, Workload
+from fedjax_unlearn._internal.progress import silent
 from fedjax_unlearn.cli import process
 from fedjax_unlearn.runs import Run
+from fedjax_unlearn.runs.session import Session
+from fedjax_unlearn.runs.storage.store import Store
 
 _DATA_DIR = flags.DEFINE_string("data_dir", None, "The folder of MNIST.", required=True)
 _FEDJAX = flags.DEFINE_string("fedjax", None, "A Python that has FedJAX.")
 _PFL = flags.DEFINE_string("pfl", None, "A Python that has pfl.")
-_PARTS = flags.DEFINE_list("parts", [*WORKLOADS, "start"], "What to time.")
+_PARTS = flags.DEFINE_list("parts", None, "What to time: any workloads, and start.")
 _PROFILE = flags.DEFINE_string("profile", None, "A folder for a trace of our rounds, for Perfetto.")
 
+_FEWEST_IN_BLOCKS, _LARGE_BATCH = 100, 128
 PEERS = Path(__file__).parent
 CORES = len(os.sched_getaffinity(0))
 # The peers get none of the settings that our command makes for itself.
@@ -40,7 +46,7 @@ W1_OPERATIONS = 60_000 * 2 * (2 * 784 * 100 + 3 * 100 * 100 + 3 * 100 * 10)
 def _peer_commands(path: Path, workload: Workload, rounds: int) -> dict[str, list[Any]]:
     args = path, workload.batch_size, workload.clients_per_round, rounds
     commands: dict[str, list[Any]] = {}
-    if _FEDJAX.value:
+    if _FEDJAX.value and workload.model in ("mlp", "cnn"):
         devices = f"XLA_FLAGS=--xla_force_host_platform_device_count={CORES}"
         script = [_FEDJAX.value, PEERS / "fedjax_rounds.py", *args]
         commands["fedjax jit"] = [*script, "jit", workload.model]
@@ -75,6 +81,62 @@ def _matmul_rate() -> float:
     return 2 * 2048**3 / min(times)
 
 
+def _seconds(run: Run, rounds: int) -> float:
+    """A round's mean seconds. Rounds may come in blocks, so the first few only warm up."""
+    seconds = recording.round_seconds(run, rounds)
+    return (
+        recording.steady(seconds)
+        if rounds < _FEWEST_IN_BLOCKS
+        else float(np.mean(seconds[rounds // 2 :]))
+    )
+
+
+def _limit(run: Run, workload: Workload) -> float:
+    """The seconds for a round's gradients, with one model and large batches on every device."""
+    import jax
+
+    session = Session(Store(run.workdir), silent, {}, {})
+    model, state, count = session.federation.model, session.state, jax.local_device_count()
+    size = _LARGE_BATCH * (1 if jax.default_backend() == "cpu" else 8)
+    rows = np.arange(count * size) % workload.sizes.sum()
+    batch = jax.tree.map(
+        lambda x: x.reshape(count, size, *x.shape[1:]), session.federation.clients.read(rows)
+    )
+
+    def loss(params: Any, inputs: Any, labels: Any) -> Any:
+        mask, key = np.ones(size, bool), jax.random.key(0)
+        return model.loss_fn(
+            model.training_outputs(params, state.stats, inputs, mask, key)[0], labels
+        ).mean()
+
+    gradients_fn = jax.pmap(jax.grad(loss))
+    placed = jax.pmap(lambda *own: (state.params, *own))(*batch)
+    times = []
+    for _ in range(6):
+        started = time.perf_counter()
+        jax.block_until_ready(gradients_fn(*placed))
+        times.append(time.perf_counter() - started)
+    return min(times[1:]) * workload.sizes.mean() * workload.clients_per_round / (count * size)
+
+
+def markdown(recorded: dict[str, Any]) -> str:
+    """The manual's table of what has been recorded."""
+    lines = [
+        ["Workload", "Ours", "FedJAX", "pfl", "Ours against the faster", "The limit"],
+        ["---", *["---:"] * 5],
+    ]
+    for name in filter(recorded.__contains__, WORKLOADS):
+        seconds = recorded[name]["seconds"]
+        best = [
+            min((x for way, x in seconds.items() if way.startswith(one)), default=0)
+            for one in ("ours", "fedjax", "pfl")
+        ]
+        peer = min(filter(None, best[1:]), default=0)
+        cells = [f"{x:.3g}" if x else "" for x in (*best, recorded[name].get("limit"))]
+        lines.append([name, *cells[:3], f"{peer / best[0]:.1f}×" if peer else "", cells[3]])
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
 def _rounds(name: str, folder: Path) -> dict[str, Any]:
     import jax
 
@@ -82,17 +144,19 @@ def _rounds(name: str, folder: Path) -> dict[str, Any]:
     path = workload.save(Path(_DATA_DIR.value), folder / "data.npz")
     # The peers do not evaluate either.
     run = Run.create(folder / "run", dataset=path, eval_every=0, **workload.options())
-    ours = recording.steady(recording.round_seconds(run, 42 if name == "w2" else 22))
+    ours = _seconds(run, workload.rounds * (1 if jax.default_backend() == "cpu" else 10))
     if _PROFILE.value:
         with jax.profiler.trace(f"{_PROFILE.value}/{name}", create_perfetto_trace=True):
             recording.round_seconds(run, 1)
     peers = {}
-    for peer, command in _peer_commands(path, workload, 6 if name == "w1" else 10).items():
+    for peer, command in _peer_commands(
+        path, workload, 10 if name in ("w2", "cnn") else min(6, workload.rounds)
+    ).items():
         try:
             peers[peer] = recording.steady(json.loads(_output(command).splitlines()[-1]))
         except subprocess.CalledProcessError:
             print(f"{peer} failed on {name}, and is left out.", file=sys.stderr)
-    figures: dict[str, Any] = {"seconds": {"ours": ours} | peers}
+    figures: dict[str, Any] = {"seconds": {"ours": ours} | peers, "limit": _limit(run, workload)}
     for library in ("fedjax", "pfl"):
         own = [seconds for peer, seconds in peers.items() if peer.startswith(library)]
         if own:
@@ -139,10 +203,16 @@ def _start(folder: Path) -> dict[str, float]:
 
 def main(_: Sequence[str]) -> None:
     with process.configured():
-        for part in _PARTS.value:
+        import jax
+
+        usual = [
+            name for name in (*WORKLOADS, "start") if name != "w5" or jax.default_backend() != "cpu"
+        ]
+        for part in usual if _PARTS.value is None else _PARTS.value:
             with tempfile.TemporaryDirectory() as folder:
                 figures = _start(Path(folder)) if part == "start" else _rounds(part, Path(folder))
             recording.record("rounds", part, figures)
+    print(markdown(json.loads((recording.RESULTS / "rounds.json").read_text())))
 
 
 if __name__ == "__main__":

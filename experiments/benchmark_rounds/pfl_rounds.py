@@ -1,7 +1,7 @@
 """Times pfl's FedAvg on an `.npz` workload. It runs in an environment of its own.
 
 Usage: python pfl_rounds.py DATA.npz BATCH_SIZE CLIENTS_PER_ROUND ROUNDS MODEL
-MODEL is mlp or cnn. Prints the seconds of each round as a JSON list.
+MODEL is a key of `MODELS`. Prints the seconds of each round as a JSON list. It uses any GPU.
 
 pfl uses several cores either through PyTorch's threads or as one worker process for each. For
 the latter, put this after `python`:
@@ -49,6 +49,8 @@ class Clock(TrainingProcessCallback):
         return Metrics()
 
     def after_central_iteration(self, *args: Any, **kwargs: Any) -> tuple[bool, Metrics]:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
         self.times.append(time.perf_counter())
         return False, Metrics()
 
@@ -73,7 +75,43 @@ def lenet() -> Classifier:
     )
 
 
-MODELS = {"mlp": mlp, "cnn": lenet}
+def pfl_cnn() -> Classifier:
+    convolutions = nn.Conv2d(3, 32, 3), nn.ReLU(inplace=True), nn.Conv2d(32, 64, 3), nn.ReLU(True)
+    *hidden, last = dense(14 * 14 * 64, 128, 10)
+    layers = *convolutions, nn.MaxPool2d(2), nn.Dropout(0.25), *hidden, nn.Dropout(0.5), last
+    return Classifier(*layers).to(memory_format=torch.channels_last)
+
+
+def normed(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
+    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+    return nn.Sequential(convolution, nn.GroupNorm(2, outputs))
+
+
+class Block(nn.Module):
+    """A residual block, which halves the image where it gains channels."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = outputs // inputs
+        self.branch = nn.Sequential(
+            normed(inputs, outputs, 3, stride), nn.ReLU(), normed(outputs, outputs, 3)
+        )
+        self.shortcut = nn.Identity() if stride == 1 else normed(inputs, outputs, 1, stride)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.relu(self.branch(x) + self.shortcut(x))
+
+
+def resnet18() -> Classifier:
+    blocks = itertools.starmap(
+        Block, itertools.pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512))
+    )
+    layers = normed(3, 64, 3), nn.ReLU(), *blocks, nn.AdaptiveAvgPool2d(1), *dense(512, 10)
+    return Classifier(*layers).to(memory_format=torch.channels_last)
+
+
+MODELS = {"mlp": mlp, "cnn": lenet, "pfl_cnn": pfl_cnn, "resnet18": resnet18}
+LEARNING_RATES = {"pfl_cnn": 0.1}
 
 
 def seats(num_clients: int, clients_per_round: int) -> Iterator[int]:
@@ -86,14 +124,16 @@ def seats(num_clients: int, clients_per_round: int) -> Iterator[int]:
 def main(path: str, batch_size: int, clients_per_round: int, rounds: int, name: str) -> None:
     with np.load(path) as arrays:
         x, y, client = arrays["x"], arrays["y"].astype(np.int64), arrays["client"]
-    images = torch.from_numpy(x).float().reshape(-1, 1, 28, 28)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    images = torch.from_numpy(x).to(device).float()
+    images = images.permute(0, 3, 1, 2) / 255 if x.shape[-1] == 3 else images.reshape(-1, 1, 28, 28)
     # Tensors are made once, and a Dataset that is kept also keeps its batches.
     clients = [
-        Dataset((images[client == one], torch.from_numpy(y[client == one])))
+        Dataset((images[client == one], torch.from_numpy(y[client == one]).to(device)))
         for one in np.unique(client)
     ]
     torch.manual_seed(0)
-    module = MODELS[name]()
+    module = MODELS[name]().to(device)
     model = PyTorchModel(module, torch.optim.SGD, torch.optim.SGD(module.parameters(), lr=1.0))
     data = FederatedDataset(clients.__getitem__, seats(len(clients), clients_per_round).__next__)
     clock = Clock()
@@ -107,7 +147,9 @@ def main(path: str, batch_size: int, clients_per_round: int, rounds: int, name: 
         SimulatedBackend(data, None, postprocessors=[WeightByDatapoints()]),
         model,
         NNTrainHyperParams(
-            local_num_epochs=1, local_learning_rate=0.05, local_batch_size=batch_size
+            local_num_epochs=1,
+            local_learning_rate=LEARNING_RATES.get(name, 0.05),
+            local_batch_size=batch_size,
         ),
         NNEvalHyperParams(local_batch_size=batch_size),
         callbacks=[clock],

@@ -59,7 +59,7 @@ def plot(recorded: dict[str, Any]) -> Figure:
             *np.reshape(points, (-1, 2)).T, label=title, marker=marker, alpha=0.8, clip_on=False
         )
     errors.axline((0, 0), slope=1, color="0.7", linewidth=1, label="An estimate that is right")
-    errors.set(xlabel="estimated_error", ylabel="Distance ratio", xlim=(0, 0.6), ylim=0)
+    errors.set(xlabel="estimated_error", ylabel="Distance ratio", xlim=0, ylim=0)
     errors.set_title("The estimate, and the truth", loc="left")
     errors.legend(frameon=False, fontsize=8, loc="upper right")
 

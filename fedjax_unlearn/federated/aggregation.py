@@ -125,8 +125,7 @@ def as_mean(rule: Aggregator, cohort: Updates, combined: PyTree) -> tuple[Totals
         Totals whose mean is `combined`, and each client's effective update. Subtracting a client's
         effective update from those totals leaves the rule's aggregate without that client.
     """
-    cohort = cohort._replace(stacked=jax.tree.map(jnp.asarray, cohort.stacked))
-    weights, weight = jnp.asarray(cohort.weights), cohort.totals.weight
+    weights, weight = cohort.weights, cohort.totals.weight
 
     def without(slot: jax.Array) -> PyTree:
         others = weights.at[slot].set(0)

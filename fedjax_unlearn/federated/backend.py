@@ -17,7 +17,7 @@ from fedjax_unlearn.federated.clients import Clients, lay_out
 from fedjax_unlearn.federated.cohort import Slots
 from fedjax_unlearn.federated.model import Model
 from fedjax_unlearn.federated.records import RoundRecord
-from fedjax_unlearn.federated.round import Recipe, RoundInfo, restated, server_step
+from fedjax_unlearn.federated.round import Recipe, RoundInfo, aggregated, server_step
 from fedjax_unlearn.federated.selector import Selector
 from fedjax_unlearn.federated.state import ServerState
 from fedjax_unlearn.federated.timeline import Timeline
@@ -259,14 +259,16 @@ class Remote(Backend):
             cohort = self.cohort(recipe, state)
             info = self._ask(recipe, state, cohort, recipe.keep_updates or not aggregator.is_linear)
             if info.totals.weight > 0:
-                chained = state.opt_state, guard_state
-                updates = aggregation.Updates(
-                    info.totals, info.slots.weights, info.slots.updates, num_drawn=len(cohort)
+                if recipe.aggregator is not None:
+                    parts = [(info.totals, info.slots)]
+                    totals, slots = jax.device_get(
+                        aggregated(recipe.aggregator, parts, len(cohort))
+                    )
+                    info = info._replace(totals=totals, slots=slots)
+                chained, aggregate = (
+                    (state.opt_state, guard_state),
+                    aggregation.mean_of(info.totals, ()),
                 )
-                aggregate = aggregator.aggregate_fn(updates)
-                if aggregator is not aggregation.MEAN:
-                    totals, slots = restated(aggregator, updates, aggregate, info.slots)
-                    info = jax.device_get(info._replace(totals=totals, slots=slots))
                 params, (opt_state, _) = server_step(
                     recipe.server_optimizer, state.params, chained, aggregate
                 )

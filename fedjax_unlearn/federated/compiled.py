@@ -206,10 +206,11 @@ class Compiled(Backend):
         mesh = self._feed(recipe).mesh
         if recipe.chunk_size or placement.is_cpu(mesh):
             return recipe
-        each = bytes_per_client(model, self.clients, recipe.batch_size)
+        each, has_convolutions = footprint(model, self.clients, recipe.batch_size)
         share = -(-min(recipe.clients_per_round or math.inf, len(self.clients.sizes)) // mesh.size)
         fitting = placement.memory_of(mesh.local_devices[0]) // 2 // each
-        return recipe._replace(chunk_size=int(max(1, min(share, fitting))))
+        most = (has_convolutions and placement.tactics().most_with_convolutions) or math.inf
+        return recipe._replace(chunk_size=int(max(1, min(share, fitting, most))))
 
     def _with_selectors(
         self, model: Model, recipe: Recipe, state: ServerState
@@ -265,8 +266,8 @@ def _scores(recipe: Recipe, model: Model, *args: Any) -> jax.Array:
     return recipe.algorithm(model).scores(*args)
 
 
-def bytes_per_client(model: Model, clients: Clients, batch_size: int) -> int:
-    """The memory that one client's local step takes, activations included, by the compiler's count.
+def footprint(model: Model, clients: Clients, batch_size: int) -> tuple[int, bool]:
+    """The bytes of one client's local step by the compiler's count, and whether it convolves.
 
     Args:
         model: The model.
@@ -279,7 +280,7 @@ def bytes_per_client(model: Model, clients: Clients, batch_size: int) -> int:
 
 
 @functools.lru_cache(maxsize=4)
-def _measured(model: Model, structure: Any, batch: tuple[Any, ...]) -> int:
+def _measured(model: Model, structure: Any, batch: tuple[Any, ...]) -> tuple[int, bool]:
     def loss(params: PyTree, model: Model, stats: PyTree, batch: PyTree, key: jax.Array) -> Any:
         inputs, labels = batch
         outputs, _ = model.training_outputs(params, stats, inputs, jnp.ones(len(labels), bool), key)
@@ -291,4 +292,5 @@ def _measured(model: Model, structure: Any, batch: tuple[Any, ...]) -> int:
     lowered = jax.jit(jax.grad(loss)).lower(params, model, stats, structure.unflatten(batch), key)
     found: Any = lowered.compile().memory_analysis()
     size = 4 * sum(leaf.size for leaf in jax.tree.leaves(params))
-    return _COPIES * size + (found.temp_size_in_bytes if found else _COPIES * size)
+    activations = found.temp_size_in_bytes if found else _COPIES * size
+    return _COPIES * size + activations, "stablehlo.convolution" in lowered.as_text()

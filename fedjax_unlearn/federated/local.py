@@ -11,7 +11,7 @@ import optax
 
 from fedjax_unlearn._internal import trees
 from fedjax_unlearn._internal.trees import PyTree
-from fedjax_unlearn.federated import optimizers, schedule
+from fedjax_unlearn.federated import optimizers, placement, schedule
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.model import Model
 
@@ -150,8 +150,14 @@ class LocalTrainer:
             last = jax.lax.fori_loop(0, num_steps[0], alone, start)
             end = jax.tree.map(lambda x: x[None], last)
         else:
-            stacked = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(chunk), *x.shape)), start)
-            end = last = jax.lax.fori_loop(0, num_steps.max(), chunk_step, stacked)
+            is_shared = placement.tactics().shared_first_step
+            first_fn = (
+                functools.partial(client_step, jnp.int32(0), start)
+                if is_shared
+                else lambda _: start
+            )
+            stacked = jax.vmap(first_fn)(jnp.arange(len(chunk)))
+            end = last = jax.lax.fori_loop(int(is_shared), num_steps.max(), chunk_step, stacked)
 
         update = jax.tree.map(
             lambda new, old: new - old[None], trees.widen(end.params), trees.widen(sent.params)

@@ -1,20 +1,16 @@
 """A cohort's round that the devices may still be computing, for removals that must not wait."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 
-from fedjax_unlearn.federated import aggregation, records, schedule
+from fedjax_unlearn.federated import records, schedule
 from fedjax_unlearn.federated.aggregation import Totals
 from fedjax_unlearn.federated.clients import Clients
 from fedjax_unlearn.federated.cohort import Slots
 from fedjax_unlearn.federated.records import RoundRecord
-from fedjax_unlearn.federated.round import RoundInfo, restated
+from fedjax_unlearn.federated.round import RoundInfo, aggregated
 from fedjax_unlearn.federated.state import ServerState
 
 Part = tuple[Totals, Slots]
@@ -54,7 +50,7 @@ class Pending(NamedTuple):
         parts = [(info.totals, info.slots) for info in infos]
         if rule is not None:
             cohorts = [np.concatenate(cohorts)]
-            parts = [_aggregated(rule, parts, np.sum(cohorts[0] != schedule.NOBODY))]
+            parts = [aggregated(rule, parts, np.sum(cohorts[0] != schedule.NOBODY))]
         params = state.params
         start = state._replace(params=None)
 
@@ -71,12 +67,3 @@ class Pending(NamedTuple):
     def totals(self) -> list[Totals]:
         """Each part's totals."""
         return [totals for totals, _ in self.parts]
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _aggregated(aggregator: Any, parts: Sequence[Part], num_drawn: jax.Array) -> Part:
-    rule = aggregation.as_aggregator(aggregator)
-    totals = functools.reduce(optax.tree.add, (own for own, _ in parts))
-    slots = jax.tree.map(lambda *own: jnp.concatenate(own), *(own for _, own in parts))
-    given = aggregation.Updates(totals, slots.weights, slots.updates, num_drawn=num_drawn)
-    return restated(rule, given, rule.aggregate_fn(given), slots)

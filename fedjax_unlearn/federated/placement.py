@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,30 @@ AXIS = "clients"
 
 # A guess at all that a client holds, for a bare round. A `Federation` asks the compiler.
 _COPIES_PER_CLIENT = 16
+
+
+class Tactics(NamedTuple):
+    """How a platform keeps clear of slow convolutions, such as the grouped ones that `vmap` makes.
+
+    Attributes:
+        patches: Whether `models.convolve` is a product of patches and the kernel.
+        most_with_convolutions: The most clients side by side whose model has XLA's convolutions.
+        shared_first_step: Whether a chunk's first local step uses the one model that was sent.
+    """
+
+    patches: bool = False
+    most_with_convolutions: int | None = None
+    shared_first_step: bool = False
+
+
+# A fixed rule and no trial, so that runs repeat. On a CPU, XLA's convolution takes over ten times
+# as long as patches do within a loop. The GPU's line has not been timed.
+_TACTICS = {"cpu": Tactics(True), "gpu": Tactics(True, 8, True)}
+
+
+def tactics() -> Tactics:
+    """The tactics of the platform that JAX runs on."""
+    return _TACTICS.get(jax.default_backend(), Tactics())
 
 
 def client_mesh(devices: Sequence[Any] | None = None) -> Mesh:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -309,7 +309,8 @@ def fed_avg(
         given = aggregation.Updates(applied, slots.weights, slots.updates, tables, num_drawn, key)
         aggregate = rule.aggregate_fn(given)
         if aggregator is not None and rule is not aggregation.MEAN:
-            totals, slots = restated(rule, given, aggregate, slots)
+            totals, effective = aggregation.as_mean(rule, given, aggregate)
+            slots = slots._replace(effective=effective)
         params, opt_state = server_step(server, state.params, state.opt_state, aggregate)
         if not keep_updates:
             slots = slots.without_updates()
@@ -323,18 +324,22 @@ def fed_avg(
     return Algorithm(init, step, train_cohort, scores)
 
 
-def restated(
-    rule: Aggregator, given: aggregation.Updates, aggregate: PyTree, slots: Slots
+@functools.partial(jax.jit, static_argnums=0)
+def aggregated(
+    aggregator: Any, parts: Sequence[tuple[Totals, Slots]], num_drawn: Any
 ) -> tuple[Totals, Slots]:
-    """The totals and the slots that a history keeps of a round under another rule than the mean.
+    """Applies another rule than the mean outside the compiled round, as a history keeps it.
 
     Args:
-        rule: The aggregator.
-        given: What it was given.
-        aggregate: What it gave.
-        slots: What each client did.
+        aggregator: As for `fed_avg`.
+        parts: The totals and the slots of each part of a cohort.
+        num_drawn: How many clients were sampled.
     """
-    totals, effective = aggregation.as_mean(rule, given, aggregate)
+    rule = aggregation.as_aggregator(aggregator)
+    totals = functools.reduce(optax.tree.add, (own for own, _ in parts))
+    slots = jax.tree.map(lambda *own: jnp.concatenate(own), *(own for _, own in parts))
+    given = aggregation.Updates(totals, slots.weights, slots.updates, num_drawn=num_drawn)
+    totals, effective = aggregation.as_mean(rule, given, rule.aggregate_fn(given))
     return totals, slots._replace(effective=effective)
 
 

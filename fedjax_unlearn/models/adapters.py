@@ -16,7 +16,7 @@ from fedjax_unlearn._internal.errors import InputError
 from fedjax_unlearn._internal.imports import is_a
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Model
-from fedjax_unlearn.models import modes
+from fedjax_unlearn.models import convolutions, modes
 from fedjax_unlearn.models.modes import mode_arguments
 
 
@@ -213,7 +213,10 @@ def _from_linen(module: nn.Module, sample: np.ndarray, loss_fn: Callable[..., ja
     def train_fn(
         params: PyTree, stats: PyTree, inputs: jax.Array, mask: jax.Array, key: jax.Array
     ) -> tuple[jax.Array, PyTree]:
-        with nn.intercept_methods(modes.linen_interceptor(mask)):
+        with (
+            nn.intercept_methods(modes.linen_interceptor(mask)),
+            nn.intercept_methods(convolutions.linen_interceptor),
+        ):
             outputs, new_stats = module.apply(
                 {"params": params, **(stats or {})},
                 inputs,

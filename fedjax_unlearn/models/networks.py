@@ -5,6 +5,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedjax_unlearn.models.convolutions import convolve
+
 
 class MLP(nn.Module):
     """Dense ReLU layers on the flattened input. Without `hidden` layers it is a linear model.
@@ -54,13 +56,7 @@ class PooledConv(nn.Module):
         num_columns = x.shape[2] // 2 - 2
         x = x[:, : 2 * num_rows + 4, : 2 * num_columns + 4]
         if jax.default_backend() != "cpu":
-            y = jax.lax.conv_general_dilated(
-                x.astype(kernel.dtype),
-                kernel,
-                (1, 1),
-                "VALID",
-                dimension_numbers=("NHWC", "HWIO", "NHWC"),
-            )
+            y = convolve(x.astype(kernel.dtype), kernel, (1, 1), "VALID")
             # The gradient of a pooling window has no deterministic kernel on a GPU.
             return y.reshape(size, num_rows, 2, num_columns, 2, -1).max((2, 4)) + bias
 

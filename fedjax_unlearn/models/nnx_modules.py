@@ -10,7 +10,7 @@ from flax import nnx
 
 from fedjax_unlearn._internal.trees import PyTree
 from fedjax_unlearn.federated import Model
-from fedjax_unlearn.models import modes
+from fedjax_unlearn.models import convolutions, modes
 from fedjax_unlearn.models.modes import mode_arguments
 
 
@@ -57,6 +57,11 @@ def as_model(module: nnx.Module, sample: np.ndarray, loss_fn: Callable[..., jax.
         for _, node in nnx.iter_graph(copy):
             if isinstance(node, nnx.BatchNorm):
                 object.__setattr__(node, "__class__", modes.nnx_subclass(type(node), mask))
+            if (
+                isinstance(node, nnx.Conv)
+                and node.conv_general_dilated is jax.lax.conv_general_dilated
+            ):
+                node.conv_general_dilated = convolutions.convolve
         outputs = copy(inputs, **mode_arguments(module, train=True))
         return outputs, nnx.to_pure_dict(nnx.state(copy, is_stat)) if has_stats else None
 

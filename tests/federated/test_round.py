@@ -78,7 +78,9 @@ def test_rounds_match_a_float64_reference(line, examples, weighting, chunk_size)
 @pytest.mark.slow
 def test_chunk_size_and_device_count_change_only_rounding(examples):
     model = models.as_model(models.MLP(1, (8,)), models.ModelSpec((3,), 1, "regression"))
-    assert jax.device_count() == 2
+    if jax.default_backend() != "cpu" and jax.device_count() == 1:
+        pytest.skip("It takes two devices.")
+    assert jax.device_count() > 1
     results = [
         one_round(
             model,

@@ -28,7 +28,10 @@ def start():
         command = [sys.executable, "-m", "fedjax_unlearn", *args, "--json", "--num_processes=2"]
         command += [f"--coordinator_address={address}", "--heartbeat_seconds=30"]
         env = {k: v for k, v in os.environ.items() if "_proxy" not in k.lower()}
-        options = {"env": env | {"JAX_NUM_CPU_DEVICES": "1"}, "stdout": subprocess.PIPE}
+        options = {
+            "env": env | {"JAX_NUM_CPU_DEVICES": "1", "JAX_PLATFORMS": "cpu"},
+            "stdout": subprocess.PIPE,
+        }
         started.extend(subprocess.Popen([*command, f"--process_id={i}"], **options) for i in (0, 1))
         return started[-2:]
 
@@ -89,7 +92,7 @@ assert found["w"].tobytes() == np.float32([-0.0, 1]).tobytes() and found["on"].d
 
 def test_hosts_that_differ_in_a_last_bit_take_the_first_ones():
     env = {k: v for k, v in os.environ.items() if "_proxy" not in k.lower()}
-    env |= {"JAX_NUM_CPU_DEVICES": "1", "JAX_ENABLE_COMPILATION_CACHE": "0"}
+    env |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1", "JAX_ENABLE_COMPILATION_CACHE": "0"}
     command = [sys.executable, "-c", AGREEING, free_address()]
     processes = [subprocess.Popen([*command, str(n)], env=env) for n in (0, 1)]
     try:
