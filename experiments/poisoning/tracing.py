@@ -67,7 +67,7 @@ def _trial(name: str, folder: Path, count: int, num_poisoners: int, seed: int) -
         test = test.take(np.flatnonzero(~is_bad & (test.labels != backdoor.label)))
         test = test._replace(inputs=backdoor.probes(test).inputs)
         is_bad = predictions(model, state.params, test) == backdoor.label
-    if is_bad.sum() < (max(NUM_INPUTS, len(is_bad) / 4) if poisoners else NUM_INPUTS):
+    if is_bad.sum() < (max(NUM_INPUTS, len(is_bad) / 10) if poisoners else NUM_INPUTS):
         return None
     ranking = unlearning.trace(
         federation, state, history, *test.take(np.flatnonzero(is_bad)[:NUM_INPUTS])
@@ -83,7 +83,10 @@ def study(name: str, folder: Path) -> list[dict[str, int]]:
     """Counts the outcomes of the first twenty trials in which a backdoor took hold."""
     found = []
     for count, poisoners in itertools.product((10, 60), (0, 1, 3)):
-        trials = (_trial(name, folder, count, poisoners, seed) for seed in range(3 * NUM_TRIALS))
+        trials = (
+            _trial(name, folder, count, poisoners, seed)
+            for seed in range(100, 100 + 5 * NUM_TRIALS)
+        )
         kept = list(itertools.islice(filter(None, trials), NUM_TRIALS))
         keys = "first", "all_named", "none_accused"
         counts = {key: sum(one[key] for one in kept) for key in keys}

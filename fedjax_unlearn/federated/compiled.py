@@ -28,7 +28,7 @@ from fedjax_unlearn.federated.state import ServerState
 # Outside a whole round, so many clients' updates are on the devices at once.
 _SLOTS = 8
 # Up to this many numbers in a cohort's updates, fetching them beats compiling a second program.
-_FEW_NUMBERS = 2**21
+_FEW_NUMBERS = 2**23
 _SLOTS_SCORED = 1024
 # Beside its gradient's own memory, a client has its parameters, its update and two moments, and
 # each step makes new ones.
@@ -138,11 +138,13 @@ class Compiled(Backend):
         programs.make_room()
         start = state._replace(opt_state=(), selectors=None, round=np.int32(state.round))
         start = start._replace(params=self.place(recipe, start.params))
-        width = max(_SLOTS, feed.mesh.size, padded_size(len(cohort)))
         few = len(cohort) * optax.tree.size(start.params) <= _FEW_NUMBERS
         keeps_each = updates or few or starts is not None
-        if not few:
-            width = max(_SLOTS, feed.mesh.size) if keeps_each else max(32, width)
+        width = max(_SLOTS, feed.mesh.size)
+        if not keeps_each:
+            width = max(32, padded_size(len(cohort)))
+        elif few and width < len(cohort) <= 2 * width:  # A short second call would idle devices.
+            width *= 2
         recipe = recipe._replace(server_optimizer=FED_AVG, keep_updates=keeps_each, aggregator=None)
         if recipe.chunk_size:  # An empty slot of a chunk takes as long as a client.
             recipe = recipe._replace(chunk_size=min(recipe.chunk_size, padded_size(len(cohort))))

@@ -26,8 +26,9 @@ _PROBE = 8
 _SHORT_UPDATE = 20
 # A push may be this share of the distance in any direction, and more only along the distance.
 _FREE_PUSH = 0.4
-# Calibrated on the tuning seeds. Small spreads hide a bias, and the last round damps large ones.
-_PER_ROOT_OF_SPREAD = 0.7
+# The replicates' difference is averaged over about so many rounds. That damps the witnesses' latest
+# noise, as the last round does in the answer.
+_ROUNDS_AVERAGED = 8
 
 
 @factory
@@ -42,8 +43,8 @@ def coupled(witnesses: int = 1, last_rounds: int = 1) -> Method:
 
     A client that takes a leaver's cohort slot trains from `ŵ`, and the federation's own server
     optimizer takes the result. So any loss and any optax chains work. Two replicates have different
-    witnesses: their mean is the answer, and `estimated_error` grows with the square root of their
-    difference. The new history holds `ŵ`, so the next request starts from a run without these
+    witnesses: their mean is the answer, and `estimated_error` is the square root of their spread
+    about it. The new history holds `ŵ`, so the next request starts from a run without these
     leavers.
 
     Bae et al., "Training Data Attribution via Approximate Unrolled Differentiation", also follow a
@@ -64,7 +65,7 @@ def coupled(witnesses: int = 1, last_rounds: int = 1) -> Method:
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
         follower = Follower(state, request, REPLICATES + 1)
         probe = _Probe(follower, request, witnesses)
-        num_rounds = 0
+        gap, num_rounds = probe.no_pushes, 0
         for stored, rest in request.replay.stream(request.records_fn()):
             probe.see(stored)
             if rest is stored and not num_rounds:
@@ -83,12 +84,14 @@ def coupled(witnesses: int = 1, last_rounds: int = 1) -> Method:
                 if len(newcomers):
                     theirs = follower.train(stored, follower.runs, newcomers)
                 follower.follow(Round(stored, rest, theirs), pushes)
-            follower.runs = _averaged(follower.runs)
+            follower.runs, gap = _averaged(follower.runs, gap)
             num_rounds += 1
         if not num_rounds:
             return state, {"rounds": 0, "estimated_error": 0.0}
+        follower.runs = follower.runs._replace(distances=_apart(follower.runs.distances, gap))
         state, models = follower.finish()
-        error = _PER_ROOT_OF_SPREAD * max(checks.spreads(request, models)) ** 0.5
+        # The root fits the tuning seeds, on which a small spread hides a bias.
+        error = max(checks.spreads(request, models)) ** 0.5
         return state, {"rounds": num_rounds, "estimated_error": error} | checks.harm(request, state)
 
     return Method(remove, history="joined", leaves="rewritten", resets_rows=True)
@@ -162,6 +165,12 @@ def _pushes(
 
 
 @jax.jit
-def _averaged(runs: Runs) -> Runs:
-    """Puts the last run at the mean of the replicates, from which a server like Adam moves it."""
-    return runs._replace(distances=runs.distances.at[-1].set(runs.distances[:REPLICATES].mean(0)))
+def _averaged(runs: Runs, gap: jax.Array) -> tuple[Runs, jax.Array]:
+    """Puts the last run at the replicates' mean, and updates each run's average offset from it."""
+    mean = runs.distances[:REPLICATES].mean(0)
+    distances = runs.distances.at[-1].set(mean)
+    gap += (distances - mean[None] - gap) / _ROUNDS_AVERAGED
+    return runs._replace(distances=distances), gap
+
+
+_apart = jax.jit(lambda distances, gap: distances[-1:] + gap)
