@@ -71,6 +71,8 @@ def _write_api() -> None:
         heading = [title, "=" * len(title), "", f".. automodule:: {package.__name__}", ""]
         # automodule's own list of members would miss the names that a package imports lazily.
         members = [_directive(name, getattr(package, name)) for name in package.__all__]
+        if found.name == "bridge":
+            members.append(f".. automodule:: {package.__name__}.flower\n   :members:\n")
         _write(f"api/{found.name}.rst", *heading, *members)
 
 

@@ -3,6 +3,7 @@
 python -m experiments.recorder --data_dir=MNIST
 """
 
+import functools
 import tempfile
 import time
 import tracemalloc
@@ -30,7 +31,7 @@ def fed_avg(replies: dict[Any, tuple[Params, int]]) -> Params:
     layers = zip(
         *([own * (n / total) for own in model] for model, n in replies.values()), strict=True
     )
-    return [sum(own) for own in layers]
+    return [functools.reduce(np.add, own) for own in layers]
 
 
 class Loop:
@@ -41,13 +42,13 @@ class Loop:
         x, y = data.read_mnist(Path(_DATA_DIR.value)).train.take(
             self._rng.permutation(60_000)[:2000]
         )
-        x = np.float32(x.reshape(len(x), -1) / x.max())
+        x = (x.reshape(len(x), -1) / x.max()).astype(np.float32)
         owners = partitions.partition("dirichlet:0.3", y, 10, seed)
         self.clients = {int(name): (x[rows], y[rows]) for name, rows in owners.items()}
         weights = [
             np.float32(self._rng.normal(size=(m, n)) / m**0.5) for m, n in ((784, 64), (64, 10))
         ]
-        self._initial = [*weights, np.zeros(64, np.float32), np.zeros(10, np.float32)]
+        self._initial: Any = [*weights, np.zeros(64, np.float32), np.zeros(10, np.float32)]
 
     def train(
         self, ids: Sequence[int], params: Params, round: int

@@ -13,7 +13,7 @@ def example(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_removal_in_memory_lands_near_retraining(example):
     found = example("in_memory")
-    assert found["removal"].method.name == "coupled" and found["distance_ratio"] < 0.2
+    assert found["removal"].method.name == "secant" and found["distance_ratio"] < 0.2
 
 
 @pytest.mark.slow

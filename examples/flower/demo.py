@@ -30,12 +30,12 @@ def write_clients(folder: Path) -> tuple[dict[str, Path], tuple[np.ndarray, np.n
     x, y = data.read_digits().train
     paths = {}
     for number, rows in partitions.partition("dirichlet:1", y[:1400], 10, 0).items():
-        name, images, labels = f"C{number}", np.float32(x[rows]), y[rows]
+        name, images, labels = f"C{number}", x[rows].astype(np.float32), y[rows]
         if name == LEAVER:
             images[::2], labels[::2] = triggered(images[::2]), TARGET
         paths[name] = folder / f"{name}.npz"
         np.savez(paths[name], x=images, y=labels)
-    return paths, (np.float32(x[1400:]), y[1400:])
+    return paths, (x[1400:].astype(np.float32), y[1400:])
 
 
 def retrained(paths: list[Path]) -> dict[str, Any]:

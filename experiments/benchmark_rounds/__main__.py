@@ -104,7 +104,7 @@ def _limit(run: Run, workload: Workload) -> float:
     )
 
     def loss(params: Any, inputs: Any, labels: Any) -> Any:
-        mask, key = np.ones(size, bool), jax.random.key(0)
+        mask, key = jax.numpy.ones(size, bool), jax.random.key(0)
         return model.loss_fn(
             model.training_outputs(params, state.stats, inputs, mask, key)[0], labels
         ).mean()

@@ -4,11 +4,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from experiments.leaderboard.entries import RETRAIN
+from experiments.leaderboard.entries import RETRAIN, Entry, entries_of
 from experiments.leaderboard.federations import SETTINGS
 from experiments.leaderboard.results import Board, Row
+from fedjax_unlearn.unlearning import Method
 
 _BACKDOOR = {"at_once": "At once", "repaired": "After the repair rounds", "later": "Later"}
+_HISTORIES = {"none": "", "last": "the last round", "joined": "history", "all": "history"} | {
+    "full": "every update"
+}
 
 
 def measures(boards: Mapping[str, Board]) -> dict[str, str]:
@@ -18,6 +22,8 @@ def measures(boards: Mapping[str, Board]) -> dict[str, str]:
         "Attack": _by_setting(boards, _attack),
         "Accuracy": _by_setting(boards, _quality),
     }
+    if "silos" in boards:
+        found["Rounds and needs"] = _rounds_and_needs(boards["silos"])
     for name in (name for name in boards if SETTINGS[name].backdoor):
         rows = (
             [label, *(_spread(100 * row.values(f"backdoor_{when}"), "z.1f") for when in _BACKDOOR)]
@@ -38,6 +44,31 @@ def tuning(boards: Mapping[str, Board]) -> str:
         return f"{', '.join(chosen)} ({tries})" if tries else ""
 
     return _by_setting(boards, cell)
+
+
+def _rounds_and_needs(board: Board) -> str:
+    entries = entries_of(SETTINGS["silos"])
+    rows = (
+        [
+            label,
+            _distance(row, row),
+            f"{row.values('rounds').mean():.0%}",
+            _needs(entries[label], row),
+        ]
+        for label, row in board.items()
+    )
+    return _markdown(["Method", "Distance and gradients", "Rounds", "Needs"], rows)
+
+
+def _needs(entry: Entry, row: Row) -> str:
+    """What a method needs beside the retained clients."""
+    settings = {**entry.fixed, **row.tuned.settings}
+    method = entry.make_fn(**{key: value for key, value in settings.items() if key != "guard"})
+    if not isinstance(method, Method) or method.leaves == "rewritten":
+        return "history with shares"
+    replays = method.history != "none" and not method.rebuilds
+    needs = [_HISTORIES[method.history], "the leaver's rows" * (method.needs_leavers or replays)]
+    return ", ".join(filter(None, needs)) or "nothing"
 
 
 def _distance(row: Row, _: Row) -> str:

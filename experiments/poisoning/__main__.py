@@ -2,7 +2,7 @@
 
     python -m experiments.poisoning --data_dir=FOLDER
 
-The folder holds `adult`. `trace` was tuned on MNIST, which is not used here.
+The folder holds `adult`. `trace` was tuned on MNIST, but for one limit, chosen on other seeds.
 """
 
 import functools

@@ -37,14 +37,14 @@ class Attack(NamedTuple):
     """What some clients do.
 
     Attributes:
-        count: The number of attackers.
+        num_attackers: How many clients attack.
         poison_fn: `(examples, number) -> examples`, an attacker's data.
         scale_fn: `round -> factor` on an attacker's update. At 0 it is absent.
         has_trigger: Whether it aims at triggered images, or else at the class `SOURCE`.
         local_epochs: An attacker's passes over its data in a round.
     """
 
-    count: int
+    num_attackers: int
     poison_fn: Callable[[Examples, int], Examples]
     scale_fn: Callable[[int], float] = lambda round: 1
     has_trigger: bool = True
@@ -70,10 +70,10 @@ ATTACKS = {
 def _trial(attack: Attack, rule: Any, seed: int) -> dict[str, Any]:
     model, examples, size = source("digits")
     clients, test = deal(examples, size, NUM_CLIENTS, seed)
-    attackers = hashing.lowest(clients, attack.count, "attackers", seed)
+    attackers = hashing.lowest(clients, attack.num_attackers, "attackers", seed)
     if not attack.has_trigger:  # Flipping takes examples to flip.
         attackers = sorted(clients, key=lambda c: -np.sum(clients[c].labels == SOURCE))[
-            : attack.count
+            : attack.num_attackers
         ]
     poisoned = {c: attack.poison_fn(clients[c], n) for n, c in enumerate(attackers)}
     honest = Federation(model, clients, local_epochs=2, **TRAINING)
@@ -108,7 +108,7 @@ def _trial(attack: Attack, rule: Any, seed: int) -> dict[str, Any]:
     named = len(set(suspects) & set(attackers))
     return {
         **{k: np.mean(predictions(model, s.params, aimed) == TARGET) for k, s in states.items()},
-        **{"attackers": attack.count, "named": named, "honest": len(suspects) - named},
+        **{"attackers": attack.num_attackers, "named": named, "honest": len(suspects) - named},
         "method": ours.method.name,
     }
 

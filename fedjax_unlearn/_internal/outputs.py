@@ -54,6 +54,18 @@ def replacing(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
     return files.replacing(path) if hosts.is_writer() else io.BytesIO()
 
 
+def write_page(path: Path, html: str) -> None:
+    """Writes one self-contained HTML file.
+
+    Args:
+        path: The file.
+        html: Its text.
+    """
+    require_suffix(path, ".html", ".htm")
+    with replacing(path) as stream:
+        stream.write(html.encode())
+
+
 def write_parameters(path: Path, arrays: Mapping[str, Any]) -> None:
     """Writes arrays as an `.npz` file.
 

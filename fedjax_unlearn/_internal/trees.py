@@ -151,10 +151,11 @@ def unravel(vectors: Any, like: PyTree) -> PyTree:
     """
     leaves, structure = jax.tree.flatten(like)
     ends = itertools.accumulate(leaf.size for leaf in leaves)
-    return structure.unflatten(
+    parts = (
         vectors[..., end - leaf.size : end].reshape(vectors.shape[:-1] + leaf.shape)
         for leaf, end in zip(leaves, ends, strict=True)
     )
+    return jax.tree.unflatten(structure, parts)
 
 
 def ravel_on_device(tree: PyTree) -> jax.Array:

@@ -84,20 +84,6 @@ def personal(
     }
 
 
-def write_page(receipt: Mapping[str, Any], path: Path) -> None:
-    """Writes a receipt as one HTML file.
-
-    Args:
-        receipt: One client's receipt.
-        path: The file.
-    """
-    from fedjax_unlearn._internal import outputs  # It loads NumPy.
-
-    outputs.require_suffix(path, ".html", ".htm")
-    with outputs.replacing(path) as stream:
-        stream.write(page(receipt).encode())
-
-
 def lines(receipt: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Words a receipt, as a title and a text for each fact.
 

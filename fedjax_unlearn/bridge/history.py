@@ -48,7 +48,7 @@ class Cohorts:
         """
         rounds = self.entries["round"]
         stop = np.searchsorted(rounds, round, "right")
-        own = self.entries[np.searchsorted(rounds, rounds[stop - 1]) : stop] if stop else []
+        own = self.entries[np.searchsorted(rounds, rounds[stop - 1]) if stop else 0 : stop]
         return {int(client): float(weight) for _, client, weight in own if weight}
 
     def extended(self, round: int, weights: Mapping[int, float]) -> "Cohorts":

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedjax_unlearn._internal import files
+from fedjax_unlearn._internal import files, outputs
 from fedjax_unlearn._internal.errors import InputError, in_order
 from fedjax_unlearn.audit import receipts as pages
 from fedjax_unlearn.bridge.folder import ARRAYS, Folder, Manifest, files_in
@@ -75,7 +75,7 @@ def receipt(folder: Folder, client: object = None, output: Any = None) -> dict[s
         members = list(map(str, manifest["clients"]))
         found = pages.personal(requests, str(client), members, manifest["round"])
         if output is not None:
-            pages.write_page(found, files.local_path(output, "output"))
+            outputs.write_page(files.local_path(output, "output"), pages.page(found))
         return found
     if output is not None:
         raise InputError("A page is the receipt of one person. Name one with --client.")

@@ -137,7 +137,7 @@ def write_named(folder: Folder, kind: str, arrays: Mapping[str, Any]) -> File:
     """
     content = io.BytesIO()
     # NumPy's files have no bfloat16.
-    wide = {f"_{k}": v if v.dtype.kind in "biuf" else np.float32(v) for k, v in arrays.items()}
+    wide: Any = {f"_{k}": v if v.dtype.kind in "biuf" else np.float32(v) for k, v in arrays.items()}
     np.savez(content, **wide)
     return folder.write(kind, 1, lambda _: np.frombuffer(content.getbuffer(), np.uint8))
 

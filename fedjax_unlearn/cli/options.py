@@ -48,7 +48,12 @@ MOVED_DATA = (
 )
 LEAVERS = Flag("clients", tuple, None, "The ids of the clients that leave.")
 ROWS_AND_CLASSES = (
-    Flag("rows", tuple, None, "Rows to forget, counting from 0 in the data as it is now."),
+    Flag(
+        "rows",
+        tuple,
+        None,
+        "Rows to forget, or ranges such as 10-19, counting from 0 in the data as it is now.",
+    ),
     Flag("classes", tuple, None, "Classes to forget, by their labels in the data."),
 )
 CLUSTER = (

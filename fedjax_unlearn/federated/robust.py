@@ -144,7 +144,7 @@ def _squared_distances(cohort: Updates) -> jax.Array:
             cohort.delivered,
             own,
         )
-        return sum(jax.tree.leaves(squares))
+        return jnp.stack(jax.tree.leaves(squares)).sum(0)
 
     return jax.lax.map(from_one, cohort.delivered)
 

@@ -145,7 +145,9 @@ def _rounds_per_block(recipe: Recipe, state: ServerState, feed: Feed, fixed: Fix
     if not placement.is_cpu(feed.mesh):
         return MOST_ROUNDS
     sizes, labels = feed.clients.sizes, feed.clients.labels
-    sampled = min(1, (recipe.clients_per_round or len(sizes)) / max(np.count_nonzero(sizes), 1))
+    sampled = min(
+        1, (recipe.clients_per_round or len(sizes)) / max(int(np.count_nonzero(sizes)), 1)
+    )
     examples = sampled * recipe.local_epochs * sizes.sum() * labels.size / len(labels)
     work = examples * optax.tree.size((state.params, fixed.model))
     return int(np.clip(_WORK_PER_BLOCK // max(work, 1), 1, MOST_ROUNDS))

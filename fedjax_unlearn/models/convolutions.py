@@ -48,7 +48,7 @@ def convolve(
     window = kernel.shape[:2]
     if isinstance(padding, str):
         padding = jax.lax.padtype_to_pads(x.shape[1:3], window, strides, padding)
-    edges = [(0, 0, 0), *((*own, 0) for own in padding), (0, 0, 0)]
+    edges = [(before, after, 0) for before, after in [(0, 0), *padding, (0, 0)]]
     x = jax.lax.pad(x, jnp.zeros((), x.dtype), edges)
     rows, columns = (x.shape[1 + axis] - window[axis] + 1 for axis in (0, 1))
     patches = [

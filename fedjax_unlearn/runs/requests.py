@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
@@ -71,7 +72,7 @@ def resolve(
     Args:
         run: The opened run.
         clients: Ids.
-        rows: Positions in the data, from 0.
+        rows: Positions in the data, from 0, or ranges of them such as `10-19`.
         classes: Labels.
     """
     given = {"clients": clients, "rows": rows, "classes": classes}
@@ -84,6 +85,7 @@ def resolve(
             "one request for each; for a part of a client's data, give --rows alone."
         )
     before, membership = run.population, run.manifest.membership
+    rows = _with_ranges(rows, len(before.dataset.train.labels))
     named = _checked_clients(run.manifest, clients)
     enrolment.require_unaltered(run.manifest, before, but=set(named))
     erasure = _erasure(run, rows, classes) if rows or classes else None
@@ -114,6 +116,17 @@ def resolve(
     target = _target(run, remaining, forgotten, has_rows, run.guards)
     positions = sorted({int(str(row)) for row in rows})
     return target._replace(rows=positions, classes=erasure.classes if erasure else [])
+
+
+def _with_ranges(rows: Sequence[object], size: int) -> list[object]:
+    """Spells out each range of rows, with both its ends."""
+    found: list[object] = []
+    for row in rows:
+        ends = re.fullmatch(r"\s*(\d+)\s*[-–]\s*(\d+)\s*", str(row))
+        if ends and not int(ends[1]) <= int(ends[2]) < size:
+            raise InputError(f"--rows has '{row}'; a range goes upwards, within 0 to {size - 1}.")
+        found += range(int(ends[1]), int(ends[2]) + 1) if ends else [row]
+    return found
 
 
 def of_losses(run: Session, membership: Membership, clients: Sequence[str]) -> Target:

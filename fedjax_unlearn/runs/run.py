@@ -14,7 +14,7 @@ from fedjax_unlearn._internal.errors import InputError, name_some
 from fedjax_unlearn._internal.options import take_options
 from fedjax_unlearn._internal.progress import Progress, silent
 from fedjax_unlearn.audit import Audit
-from fedjax_unlearn.audit.receipts import write_page
+from fedjax_unlearn.audit.receipts import page
 from fedjax_unlearn.runs.arguments import (
     PathLike,
     checked_output,
@@ -281,7 +281,9 @@ class Run:
         with self._store.reading():
             found = receipts.personal_receipt(self._store, self._store.manifest(), str(client))
         if output is not None:
-            write_page(found, checked_output(self._store, output))
+            from fedjax_unlearn._internal import outputs
+
+            outputs.write_page(checked_output(self._store, output), page(found))
         return found
 
     def purge(

@@ -79,7 +79,7 @@ class Follower:
         self._backlog = Backlog[Round]()
         self._measured: dict[int, ByClient] = {}
         params = self._state.params
-        zeros = np.zeros((num_runs, optax.tree.size(params)), trees.ravel(params).dtype)
+        zeros: Any = np.zeros((num_runs, optax.tree.size(params)), trees.ravel(params).dtype)
         fresh = _stacked(federation.recipe.server_optimizer, self._state, num_runs + 1)
         self._nobody = fetch(_zero_totals(params, federation.model.tables))
         self.like, self._fresh, self._idle = self.place((params, Runs(zeros, fresh), self._nobody))

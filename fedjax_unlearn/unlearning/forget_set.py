@@ -185,7 +185,7 @@ class Participants:
         if work is not None:  # Rounded up, as a client does.
             steps = np.ceil(np.float32(work) * steps.astype(np.float32)).astype(np.int64)
         self.example_gradients += int(examples_in(steps, sizes, recipe.batch_size).sum())
-        self.rounds += 1
+        self.rounds += len(sizes) > 0
         self.messages += 2 * len(sizes)
 
     def padded(self, rows: np.ndarray) -> np.ndarray:

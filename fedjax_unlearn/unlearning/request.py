@@ -112,7 +112,9 @@ class Request:
         if size is None or self.forget_set.sources is not None:
             return False
         retained = self.forget_set.retained
-        return np.count_nonzero(retained.timeline.present(first, retained.clients.sizes)) >= size
+        return (
+            int(np.count_nonzero(retained.timeline.present(first, retained.clients.sizes))) >= size
+        )
 
     def cohorts(self, stored: RoundRecord) -> tuple[np.ndarray, np.ndarray]:
         """The indices of a round's retained clients, and of those that take the leavers' slots.

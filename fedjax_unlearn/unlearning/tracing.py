@@ -1,6 +1,7 @@
 """Finds the clients that are to blame for some mistakes of a model."""
 
 import collections
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from fedjax_unlearn.federated.records import RoundRecord
 _MOST_PERIODS, _MOST_NUMBERS = 8, 2**27
 _RARITY_POWER = 4
 # A suspect's alignment is at least this, and at least this share of the highest.
-_LEAST_ALIGNMENT, _SHARE_OF_HIGHEST = 0.01, 0.1
+_LEAST_ALIGNMENT, _SHARE_OF_HIGHEST = 0.01, 0.2
 _FEWEST_CLIENTS = 3
 
 
@@ -151,7 +152,8 @@ def ranked(ids: Sequence[str], periods: Sequence[Period]) -> Ranking:
         ids: The clients' ids, in the order of the periods' arrays.
         periods: From `from_shares`.
     """
-    totals, weights, counts = (sum(own) for own in list(zip(*periods, strict=True))[2:])
+    totals = functools.reduce(np.add, (one.updates for one in periods))
+    weights, counts = np.sum([(one.weights, one.counts) for one in periods], 0)
     trained = counts > 0
     mean_weights = np.float32(weights / np.maximum(counts, 1))
     mean_weights /= mean_weights.sum()

@@ -309,3 +309,15 @@ def test_a_stored_recording_of_format_1_opens_and_serves_a_request(new_loop, tmp
     removal = recorder.forget(["C7"], loop.train)
     assert removal.method.name == "secant"
     assert loop.ratio(removal.params, trained, loop.run(36, without=["C3", "C7"])) < 0.15
+
+
+@pytest.mark.parametrize("method", ["retrain", "secant"])
+def test_rounds_in_which_the_leaver_was_alone_are_skipped(new_loop, tmp_path, method):
+    loop, recorder = new_loop(), bridge.Recorder(tmp_path)
+    loop.cohort = lambda round, without: ["C3"] if round % 4 == 3 or round < 2 else ["C1", "C2"]
+    trained = loop.run(12, recorder)
+    removal, goal = recorder.forget(["C3"], loop.train, method), loop.initial
+    for round in (2, 4, 5, 6, 8, 9, 10):
+        goal = loop.average(loop.train(["C1", "C2"], goal, round))
+    assert loop.ratio(removal.params, trained, goal) < (1e-4 if method == "retrain" else 0.1)
+    assert bridge.Recorder(tmp_path).clients == ["C1", "C2"]

@@ -65,3 +65,19 @@ def test_format_1_predicts_trains_and_forgets_as_its_release_did(tmp_path, name)
     assert_predicts("forgotten")
     entry = run.forget([second], "residual")
     assert entry["hash_after"] != entry["hash_before"]
+
+
+@pytest.mark.slow
+def test_format_3_predicts_and_forgets_by_its_shares_without_the_leavers_rows(tmp_path):
+    """The run has 24 rounds on the clients a to f, of which a was forgotten after 20."""
+    folder = shutil.copytree(FIXTURES / "format-3", tmp_path / "format-3")
+    run, data = Run.open(folder / "run"), folder / "data"
+    expected, x = json.loads((folder / "expected.json").read_text()), samples.rows_of("b")[0]
+    trained = run.predict(x)
+    np.testing.assert_allclose(trained, expected, rtol=1e-4, atol=1e-5)
+    (data / "b.npz").unlink()
+    assert run.forget(["b"], dataset=data)["method"] == "secant"
+    ours = run.predict(x)
+    run.forget([], "retrain", dataset=data)
+    goal = run.predict(x)
+    assert np.linalg.norm(ours - goal) < 0.3 * np.linalg.norm(trained - goal)

@@ -133,3 +133,10 @@ def test_a_request_scores_a_sample_of_many_retained_examples(run, monkeypatch):
     expected = -np.log(run.predict(x)[rows, y[rows]]).mean()
     found = run.forget(["a"], "drop", dry_run=True)["metrics"]["before"]["retained_loss"]
     assert found == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_range_of_rows_includes_both_its_ends(run):
+    assert run.forget(rows=["2-4", 9], method="drop", dry_run=True)["rows"] == [2, 3, 4, 9]
+    for wrong in ("4-2", "0-99999999999"):
+        with pytest.raises(InputError, match="a range goes upwards"):
+            run.forget(rows=[wrong])

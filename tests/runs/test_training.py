@@ -108,3 +108,20 @@ def test_a_retraining_grows_its_tables_as_users_and_items_join(tmp_path):
     fresh = train("fresh", [2, 3], [1])
     samples.assert_same_model(run, fresh)
     samples.assert_same_model(run.export(at=1), fresh.export(at=1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"scaffold": True}, {"aggregator": "krum"}])
+def test_scaffold_and_a_robust_aggregator_resume_and_retrain_bit_for_bit(tmp_path, options):
+    data = samples.save_clients(tmp_path / "data.npz", "abcdef")
+    run = samples.train(tmp_path / "run", data, 2, **options)
+    run.train(4)
+    samples.assert_same_model(run, samples.train(tmp_path / "whole", data, 4, **options))
+    assert run.forget(["a"])["exact"]
+    run.train(5)
+    fresh = samples.train(tmp_path / "fresh", data, 5, exclude_clients=["a"], **options)
+    samples.assert_same_model(run, fresh)
+    private = {"clip_norm": 1.0, "noise_multiplier": 1.0, "public_dataset": data}
+    with pytest.raises(InputError, match=r"private training|only the mean"):
+        samples.train(tmp_path / "private", data, **options | private)
+    assert not (tmp_path / "private").exists()

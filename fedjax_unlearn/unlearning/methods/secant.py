@@ -268,7 +268,7 @@ class _Run:
     def _catch_up(self, miss: jax.Array) -> None:
         signs = 1 - 2.0 * (hashing.random_words(_NUM_CHECK_RUNS - 1, "secant", self._num_marks) % 2)
         for number, visit in enumerate(self._deferred, 1):
-            lags = np.float32([number / len(self._deferred), *signs, 0])
+            lags = np.array([number / len(self._deferred), *signs, 0], np.float32)
             lags *= visit.round.rest is not None
             self.follower.follow(visit.round, self._pushes(self.follower.runs, visit, miss, lags))
         self._deferred, self._scout = [], None
