@@ -159,7 +159,7 @@ class Follower:
             runs,
             np.stack([trees.ravel(one) for one in (stored.params, *(x.updates for x in sums))]),
             [own._replace(updates=None, weight=np.float32(own.weight)) for own in sums],
-            trained.totals if trained else [self._idle],
+            functools.reduce(_added, trained.totals) if trained else self._idle,
             np.bool_(rest is None),
             pushes,
         )
@@ -260,6 +260,9 @@ def _model_at(like: PyTree, model: jax.Array, distances: jax.Array) -> PyTree:
     return trees.cast_like(trees.unravel(model - distances[-1], like), like)
 
 
+_added = jax.jit(optax.tree.add)  # Two at a time, so one program serves any number of chunks.
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _advanced(
     server: optax.GradientTransformation,
@@ -268,7 +271,7 @@ def _advanced(
     runs: Runs,
     vectors: jax.Array,
     weights: Sequence[Totals],
-    parts: Sequence[Totals],
+    trained: Totals,
     is_real: jax.Array,
     pushes: jax.Array,
 ) -> tuple[Runs, jax.Array]:
@@ -277,7 +280,6 @@ def _advanced(
         own._replace(updates=trees.unravel(sums, like))
         for own, sums in zip(weights, vectors[1:], strict=True)
     )
-    trained = functools.reduce(optax.tree.add, parts)
 
     def totals_of(push: jax.Array) -> Totals:
         moved, kept = trees.select(is_real, (trained, rest), (rest, trained))

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from fedjax_unlearn.audit import receipts
 from fedjax_unlearn.runs import InputError
-from fedjax_unlearn.runs.storage import ledger
 from tests import samples
 
 ANN, BOB = "<b>Ann</b>", "Bobby Tables"
@@ -14,7 +14,7 @@ ANN, BOB = "<b>Ann</b>", "Bobby Tables"
 @pytest.mark.slow
 def test_it_follows_a_request_to_its_end_and_names_nobody_else(tmp_path, monkeypatch):
     def on(day):
-        monkeypatch.setattr(ledger, "now", lambda: f"2026-01-{day:02}T10:00:00+00:00")
+        monkeypatch.setattr(receipts, "now", lambda: f"2026-01-{day:02}T10:00:00+00:00")
 
     def days():
         found = run.receipt(ANN, page := tmp_path / "ann.html")

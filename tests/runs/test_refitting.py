@@ -97,5 +97,5 @@ def test_the_default_retrains_a_model_that_cannot_absorb_the_difference(tmp_path
         run = Run.create(tmp_path / name, dataset=frame, model=model, **options)
         run.train(2)
         entries.append(run.forget(["D"], auto_budget=100.0))
-    assert [one["method"] for one in entries] == ["coupled", "retrain"]
+    assert [one["method"] for one in entries] == ["secant", "retrain"]
     assert "categories or scales" in entries[1]["why"]

@@ -25,7 +25,7 @@ def test_a_run_compiles_its_round_once(tmp_path, caplog):
     with jax.log_compiles(), caplog.at_level(logging.WARNING, "jax"):
         run = samples.train(tmp_path / "run", data, 5, client_lr=0.123, clients_per_round=2)
         run.train(9)
-    assert sum(line.startswith("Compiling jit(_guarded_step") for line in caplog.messages) == 1
+    assert sum(line.startswith("Compiling jit(_one_step") for line in caplog.messages) == 1
 
 
 def test_metrics_are_kept_for_each_round_and_group(tmp_path, caplog):

@@ -138,6 +138,8 @@ def _gain(request: Request) -> float:
 
 
 def _unseen_error(request: Request, plan: "_Plan", num_marks: int) -> float:
+    if not plan.modelled:
+        return 0.0
     _, first, last = _BUDGETS[request.training.server_remembers]
     usual_marks = (1 - first - last) * usual_rounds(request)
     usual_spacing = (request.history.stop - request.forget_set.joined) / usual_marks
