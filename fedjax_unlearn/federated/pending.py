@@ -1,9 +1,12 @@
 """A cohort's round that the devices may still be computing, for removals that must not wait."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+import optax
 
 from fedjax_unlearn.federated import records, schedule
 from fedjax_unlearn.federated.aggregation import Totals
@@ -14,6 +17,7 @@ from fedjax_unlearn.federated.round import RoundInfo, aggregated
 from fedjax_unlearn.federated.state import ServerState
 
 Part = tuple[Totals, Slots]
+_added = jax.jit(optax.tree.add)  # Two at a time, so that one program serves any number of parts.
 
 
 class Pending(NamedTuple):
@@ -64,6 +68,6 @@ class Pending(NamedTuple):
         return cls(parts, record_fn)
 
     @property
-    def totals(self) -> list[Totals]:
-        """Each part's totals."""
-        return [totals for totals, _ in self.parts]
+    def totals(self) -> Totals:
+        """The whole cohort's totals, on the device."""
+        return functools.reduce(_added, (totals for totals, _ in self.parts))

@@ -159,7 +159,7 @@ class Follower:
             runs,
             np.stack([trees.ravel(one) for one in (stored.params, *(x.updates for x in sums))]),
             [own._replace(updates=None, weight=np.float32(own.weight)) for own in sums],
-            functools.reduce(_added, trained.totals) if trained else self._idle,
+            trained.totals if trained else self._idle,
             np.bool_(rest is None),
             pushes,
         )
@@ -213,17 +213,6 @@ class Follower:
         return trees.cast_like(trees.unravel(trees.ravel(params) - distance, like), like)
 
 
-def flat_aggregate(parts: Sequence[Totals], tables: tuple[Table, ...]) -> jax.Array:
-    """A cohort's mean update as `[parameters]`, inside a compiled function.
-
-    Args:
-        parts: The totals of each part of the cohort.
-        tables: The model's embedding leaves.
-    """
-    totals = functools.reduce(optax.tree.add, parts)
-    return trees.ravel_on_device(aggregation.aggregate(totals, tables))
-
-
 def _pushed(record: Any, push: np.ndarray) -> RoundRecord:
     """Adds a vector to every client's update in a round."""
     if not push.any():
@@ -258,9 +247,6 @@ _zero_totals = jax.jit(aggregation.zero_totals, static_argnums=1)
 @jax.jit
 def _model_at(like: PyTree, model: jax.Array, distances: jax.Array) -> PyTree:
     return trees.cast_like(trees.unravel(model - distances[-1], like), like)
-
-
-_added = jax.jit(optax.tree.add)  # Two at a time, so one program serves any number of chunks.
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -3,7 +3,6 @@
 import bisect
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +17,7 @@ from fedjax_unlearn.federated.backlog import fetch
 from fedjax_unlearn.federated.records import RoundRecord
 from fedjax_unlearn.unlearning import checks
 from fedjax_unlearn.unlearning.curvature import Curvature
-from fedjax_unlearn.unlearning.following import Follower, Round, Runs, flat_aggregate
+from fedjax_unlearn.unlearning.following import Follower, Round, Runs
 from fedjax_unlearn.unlearning.protocol import Method, factory
 from fedjax_unlearn.unlearning.request import Request
 
@@ -300,7 +299,7 @@ def _learn(
     distance: jax.Array,
     stored: jax.Array,
     weight: jax.Array,
-    moved: Sequence[Totals],
+    moved: Totals,
     is_mark: jax.Array,
     num_modelled: jax.Array,
     tables: tuple[Table, ...],
@@ -312,8 +311,8 @@ def _learn(
         diverged gives no pair.
     """
     length = jnp.linalg.norm(distance)
-    change = flat_aggregate(moved, tables) - stored
-    is_whole = jnp.isclose(sum(part.weight for part in moved), weight, rtol=1e-4)
+    change = trees.ravel_on_device(aggregation.aggregate(moved, tables)) - stored
+    is_whole = jnp.isclose(moved.weight, weight, rtol=1e-4)
     is_pair = is_whole & (length > 0) & jnp.isfinite(length + jnp.linalg.norm(change))
     miss = jnp.where(is_pair, curvature.times(distance) - change, 0)
     curvature = jax.lax.cond(
