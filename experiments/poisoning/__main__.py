@@ -2,7 +2,8 @@
 
     python -m experiments.poisoning --data_dir=FOLDER
 
-The folder holds `adult`. `trace` was tuned on MNIST, but for one limit, chosen on other seeds.
+The folder holds `adult` and `mnist`. `trace` was tuned on MNIST, but for one limit, which was
+chosen on other seeds of Adult.
 """
 
 import functools
@@ -23,6 +24,7 @@ _PARTS = flags.DEFINE_list("parts", None, "What to measure again; all if not giv
 PARTS: dict[str, Callable[[Path], Any]] = {
     "attacks": lambda _: attacks.study(),
     **{name: functools.partial(tracing.study, name) for name in tracing.DATA_SETS},
+    "time": tracing.time_in_rounds,
 }
 
 

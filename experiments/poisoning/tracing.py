@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+import time
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import optax
 
@@ -91,4 +93,20 @@ def study(name: str, folder: Path) -> list[dict[str, int]]:
         keys = "first", "all_named", "none_accused"
         counts = {key: sum(one[key] for one in kept) for key in keys}
         found.append({"clients": count, "poisoners": poisoners, "trials": len(kept)} | counts)
+    return found
+
+
+def time_in_rounds(folder: Path) -> dict[int, float]:
+    """How many rounds of training a compiled `trace` lasts, by the number of MNIST clients."""
+    found = {}
+    for count in (10, 60):
+        federation = Trial.on_mnist(folder / "mnist", 0, count, 200).federation
+        bad = federation.clients.read(np.arange(NUM_INPUTS))
+        for _ in range(2):  # The first turn compiles.
+            started = time.perf_counter()
+            state, history = federation.train(federation.init(0), ROUNDS)
+            jax.block_until_ready(state)
+            trained = time.perf_counter()
+            unlearning.trace(federation, state, history, *bad)
+            found[count] = ROUNDS * (time.perf_counter() - trained) / (trained - started)
     return found

@@ -17,7 +17,7 @@ def _show_ranking(result: Result) -> None:
     rows = [(one["client"], "suspect" * one["suspect"], f"{one['score']:z.4f}") for one in shown]
     console.table(("Client", "", "Score"), rows, text_columns=2)
     if len(shown) < len(result["clients"]):
-        print(f"The other {len(result['clients']) - len(shown):,} score lower.")
+        print(f"These are the highest {len(shown)} scores of {len(result['clients']):,}.")
     if result["suspects"]:
         print(f"\nRemoval is the final test of a suspect:\n\n  {result['command']}\n")
     else:
