@@ -79,7 +79,8 @@ def _plot_benchmarks() -> None:
         "forget": [writer["seconds"] for writer in recorded["request"]],
         "Retraining": [writer["retraining_seconds"] for writer in recorded["request"]],
     }
-    _grouped_bars(requests, ["First writer", "Second writer", "Third writer"], commands)
+    writers = [f"Writer {number}" for number, _ in enumerate(recorded["request"], 1)]
+    _grouped_bars(requests, writers, commands)
     requests.set_title("A request", loc="left")
     figure.savefig(DOCS / "images" / "benchmarks.png", dpi=110)
 
