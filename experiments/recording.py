@@ -18,16 +18,22 @@ RESULTS = Path(__file__).parent / "results"
 WARM_UP_ROUNDS = 2
 
 
-def round_seconds(run: Run, rounds: int) -> list[float]:
-    """Trains so many more rounds, and returns what each took, with its history and evaluation."""
-    ends = [time.perf_counter()]
-    timed = Run.open(run.workdir, progress=lambda *_: ends.append(time.perf_counter()))
-    timed.train(run.status()["round"] + rounds)
-    return np.diff(ends).tolist()
+def round_seconds(run: Run, rounds: int) -> float:
+    """A round's mean seconds, with its history and evaluation.
+
+    Rounds overlap and are reported in blocks, so only whole calls can be timed. The first call
+    compiles. The second tells what opening and saving the run take, which is subtracted.
+    """
+    seconds = []
+    for count in (rounds, WARM_UP_ROUNDS, WARM_UP_ROUNDS + rounds):
+        until, started = run.status()["round"] + count, time.perf_counter()
+        Run.open(run.workdir, progress=silent).train(until)
+        seconds.append(time.perf_counter() - started)
+    return (seconds[2] - seconds[1]) / rounds
 
 
 def in_turns(runs: dict[str, Run], rounds: int) -> dict[str, list[float]]:
-    """Like `round_seconds` for several runs, which take turns, so a busy moment slows all alike."""
+    """Each round's seconds in several runs, which take turns, so a busy moment slows all alike."""
     names = list(runs)
     batons = [threading.Semaphore(index == 0) for index in range(len(names))]
     seconds: dict[str, list[float]] = {name: [] for name in names}
@@ -46,9 +52,11 @@ def in_turns(runs: dict[str, Run], rounds: int) -> dict[str, list[float]]:
         batons[index].acquire()
         started = time.perf_counter()
         try:
-            # Waiting for a turn would otherwise make checkpoints fall due.
+            # Waiting for a turn would otherwise make checkpoints fall due, and no round
+            # may run ahead into another's turn.
             until = run.status()["round"] + rounds
-            Run.open(run.workdir, progress=pass_on).train(until, checkpoint_every=until)
+            timed = Run.open(run.workdir, progress=pass_on)
+            timed.train(until, checkpoint_every=until, rounds_per_dispatch=1)
         finally:
             following.release()
 

@@ -34,7 +34,7 @@ _PFL = flags.DEFINE_string("pfl", None, "A Python that has pfl.")
 _PARTS = flags.DEFINE_list("parts", None, "What to time: any workloads, and start.")
 _PROFILE = flags.DEFINE_string("profile", None, "A folder for a trace of our rounds, for Perfetto.")
 
-_FEWEST_IN_BLOCKS, _LARGE_BATCH = 100, 128
+_LARGE_BATCH = 128
 PEERS = Path(__file__).parent
 CORES = len(os.sched_getaffinity(0))
 # The peers get none of the settings that our command makes for itself.
@@ -79,16 +79,6 @@ def _matmul_rate() -> float:
         matrix @ matrix
         times.append(time.perf_counter() - started)
     return 2 * 2048**3 / min(times)
-
-
-def _seconds(run: Run, rounds: int) -> float:
-    """A round's mean seconds. Rounds may come in blocks, so the first few only warm up."""
-    seconds = recording.round_seconds(run, rounds)
-    return (
-        recording.steady(seconds)
-        if rounds < _FEWEST_IN_BLOCKS
-        else float(np.mean(seconds[rounds // 2 :]))
-    )
 
 
 def _limit(run: Run, workload: Workload) -> float:
@@ -144,10 +134,12 @@ def _rounds(name: str, folder: Path) -> dict[str, Any]:
     path = workload.save(Path(_DATA_DIR.value), folder / "data.npz")
     # The peers do not evaluate either.
     run = Run.create(folder / "run", dataset=path, eval_every=0, **workload.options())
-    ours = _seconds(run, workload.rounds * (1 if jax.default_backend() == "cpu" else 10))
+    ours = recording.round_seconds(
+        run, workload.rounds * (1 if jax.default_backend() == "cpu" else 10)
+    )
     if _PROFILE.value:
         with jax.profiler.trace(f"{_PROFILE.value}/{name}", create_perfetto_trace=True):
-            recording.round_seconds(run, 1)
+            run.train(run.status()["round"] + 1)
     peers = {}
     for peer, command in _peer_commands(
         path, workload, 10 if name in ("w2", "cnn") else min(6, workload.rounds)
