@@ -95,9 +95,10 @@ def check_examples_are_independent(apply_fn: Callable, params: PyTree, inputs: P
     if not suspects:
         return
     change = _effect_of_a_neighbour(apply_fn, params, inputs)
-    # Under `jit` there are no numbers, so go by the sum that any batch statistic takes.
+    # Under `jit` there are no numbers, so go by the sum that any batch statistic takes. A sum of
+    # whole numbers only counts, as when a model packs a batch's words.
     is_traced = isinstance(change, jax.core.Tracer)
-    if "reduce_sum" in suspects if is_traced else change > 1e-4:
+    if any(map(_is_statistic, suspects)) if is_traced else change > 1e-4:
         raise ValueError(
             "apply_fn mixes the examples of a batch, as BatchNorm does in training mode, so OGD "
             "cannot protect its outputs one example at a time. Give the model in evaluation mode: "
@@ -120,8 +121,8 @@ def apply_to_zeros(apply_fn: Callable, params: PyTree, inputs: PyTree, size: int
     return apply_fn(params, zeros)
 
 
-def _operations_across_examples(apply_fn: Callable, params: PyTree, inputs: PyTree) -> set[str]:
-    """Names the operations that the model runs along the batch axis."""
+def _operations_across_examples(apply_fn: Callable, params: PyTree, inputs: PyTree) -> list[Any]:
+    """The operations that the model runs along the batch axis."""
 
     def equations(size: int) -> list[Any]:
         return list(_live_equations(apply_to_zeros.trace(apply_fn, params, inputs, size).jaxpr))
@@ -131,13 +132,16 @@ def _operations_across_examples(apply_fn: Callable, params: PyTree, inputs: PyTr
         lengths = {n for eqn in equations(1) for x in eqn.invars for n in x.aval.shape if n}
         primes = (n for n in itertools.count(3) if all(n % k for k in range(2, n)))
         size = next(prime for prime in primes if all(n % prime for n in lengths))
-        return {
-            eqn.primitive.name
-            for eqn in equations(size)
-            if any(n and n % size == 0 for n in _mixed_lengths(eqn))
-        }
+        return [
+            eqn for eqn in equations(size) if any(n and n % size == 0 for n in _mixed_lengths(eqn))
+        ]
     except Exception:  # The model takes only one example at a time, or JAX's jaxprs have changed.
-        return set()
+        return []
+
+
+def _is_statistic(eqn: Any) -> bool:
+    dtype = eqn.invars[0].aval.dtype
+    return eqn.primitive.name == "reduce_sum" and jnp.issubdtype(dtype, jnp.inexact)
 
 
 def _live_equations(jaxpr: Any) -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 import runpy
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import pytest
 from flax import nnx
 
 from fedjax_unlearn import ogd
+from fedjax_unlearn.models.recommender import TitleCNN
 from fedjax_unlearn.ogd import unstored
 
 OLD, NEW = np.float32(np.random.default_rng(0).normal(size=(2, 4, 12)))
@@ -126,6 +128,18 @@ def test_linen_batch_norm_is_refused_in_training_mode_only(transform):
     assert ogd.info(protect(True)).rank == 1
     with pytest.raises(ValueError, match="mixes the examples of a batch"):
         protect(False)
+
+
+def test_the_recommenders_packed_titles_are_no_batch_statistic_under_jit():
+    words = jax.random.normal(jax.random.key(0), (8, 15, 4))
+    titles = words, np.arange(15) < np.arange(2, 10)[:, None]
+    module = TitleCNN()
+    params = module.init(jax.random.key(0), *titles)
+
+    def gradients(params):
+        return ogd.output_gradients(lambda p, x: module.apply(p, *x).sum(1), params, titles)
+
+    chex.assert_trees_all_close(jax.jit(gradients)(params), gradients(params), atol=1e-5)
 
 
 @pytest.mark.parametrize(
