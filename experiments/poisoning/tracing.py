@@ -101,12 +101,12 @@ def time_in_rounds(folder: Path) -> dict[int, float]:
     found = {}
     for count in (10, 60):
         federation = Trial.on_mnist(folder / "mnist", 0, count, 200).federation
-        bad = federation.clients.read(np.arange(NUM_INPUTS))
+        inputs, labels = federation.clients.read(np.arange(NUM_INPUTS))
         for _ in range(2):  # The first turn compiles.
             started = time.perf_counter()
             state, history = federation.train(federation.init(0), ROUNDS)
             jax.block_until_ready(state)
             trained = time.perf_counter()
-            unlearning.trace(federation, state, history, *bad)
+            unlearning.trace(federation, state, history, inputs, (labels + 1) % 10)
             found[count] = ROUNDS * (time.perf_counter() - trained) / (trained - started)
     return found
