@@ -50,7 +50,7 @@ def markdown(recorded: dict[str, Any]) -> str:
 
 def plot(recorded: dict[str, Any]) -> Figure:
     """Each removal's own estimate against the truth, and the distance over fifty requests."""
-    figure = Figure(figsize=(10.5, 4), layout="constrained")
+    figure = Figure(figsize=(12, 4), layout="constrained")
     errors, drift = figure.subplots(1, 2)
     # MovieLens comes last and has no marker: `residual` gives no estimate.
     for (name, title), marker in zip(TITLES.items(), "os^>vDPX*<", strict=False):
@@ -61,7 +61,7 @@ def plot(recorded: dict[str, Any]) -> Figure:
     errors.axline((0, 0), slope=1, color="0.7", linewidth=1, label="An estimate that is right")
     errors.set(xlabel="estimated_error", ylabel="Distance ratio", xlim=0, ylim=0)
     errors.set_title("The estimate, and the truth", loc="left")
-    errors.legend(frameon=False, fontsize=8, loc="upper right")
+    errors.legend(frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
 
     requests = list(enumerate(recorded.get("fifty", {}).get("default", ()), 1))
     measured = [(n, one["distance_ratio"]) for n, one in requests if "distance_ratio" in one]
