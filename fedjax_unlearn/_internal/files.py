@@ -268,3 +268,12 @@ def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, Any]:
     import numpy as np
 
     return np.lib.format.read_array_header_1_0(io.BytesIO(header))
+
+
+def sync(path: Path) -> None:
+    """Returns once a file, or a folder's list of names, has reached the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

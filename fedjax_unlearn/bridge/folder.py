@@ -8,7 +8,6 @@ are deleted. A power cut before that loses only this step. This module loads no 
 import concurrent.futures
 import contextlib
 import json
-import os
 import re
 import secrets
 import shutil
@@ -201,9 +200,9 @@ class Folder:
         if (self.path / NEXT).exists():
             new = [self.path / ARRAYS / file["file"] for file in self._unsettled()]
             for path in (*new, self.path / ARRAYS):
-                _flush(path)
+                files.sync(path)
             (self.path / NEXT).replace(self.path / MANIFEST)
-            _flush(self.path)
+            files.sync(self.path)
         if self.exists():  # Without a manifest, the files may be all that is left of a recording.
             for path in self._unnamed(self.manifest()):
                 path.unlink()
@@ -222,11 +221,3 @@ def files_in(node: Any) -> Iterator[File]:
         for part in parts:
             if isinstance(part, dict | list):
                 yield from files_in(part)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -128,7 +128,7 @@ class Store:
             path = self._new_path(folder, name)
             write_fn(path)
             for one in (*path.rglob("*"), path, path.parent):
-                _sync(one)
+                files.sync(one)
             return File(path.relative_to(self.folder).as_posix(), _digest(path))
 
         return File(*self._once(seal))
@@ -333,10 +333,10 @@ class Store:
     def _replace(self, name: str, content: bytes) -> None:
         staged = self._new_path("staging", name)
         staged.write_bytes(content)
-        _sync(staged)
+        files.sync(staged)
         self._require_lock()
         staged.replace(self.folder / name)
-        _sync(self.folder)
+        files.sync(self.folder)
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -421,11 +421,3 @@ def _digest(path: Path) -> str:
         with one.open("rb") as stream:
             hashlib.file_digest(stream, lambda: digest)
     return digest.hexdigest()
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
