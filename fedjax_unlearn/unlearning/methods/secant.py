@@ -26,9 +26,11 @@ _FEWEST_ROUNDS = 10
 _ADAPTIVE_GAIN = 10
 # Above 1, marks are closer at the start, where the curvature changes fastest.
 _SPACING = 1.25
-# The weights of the three parts of `estimated_error`, as calibrated on the tuning seeds. The check
-# runs lack the curvature that would damp them, so a large spread counts only by its square root.
-_PER_SPREAD, _PER_ROOT_OF_SPREAD, _PER_SQUARED_MISS, _PER_SQUARED_SPACING = 1.2, 0.5, 0.12, 0.06
+# The parts of `estimated_error`, as calibrated on the tuning seeds. The check runs lack some of the
+# curvature that would damp them, so their spread counts only by a root.
+_PER_SPREAD, _POWER_OF_SPREAD, _PER_DRIFT, _PER_SQUARED_SPACING = 0.32, 0.4, 0.8, 0.06
+# Noise in a pair makes `J` too stiff along that very miss, so the check runs feel only this share.
+_DAMPING = 0.3
 _NUM_CHECK_RUNS = 3
 
 
@@ -56,9 +58,9 @@ def secant(rounds: int | None = None) -> Method:
     so are the first if the server has momentum. So is each round in which another client takes a
     leaver's slot, beyond the budget; such a round needs nothing of the leaver.
 
-    `estimated_error` rests on the misses, what the old `J` got wrong at each mark. It adds the
-    distance to three check runs that are pushed off by the misses, the misses' own size, and a term
-    that grows with the square of the distance between marks.
+    `estimated_error` rests on the misses, what the old `J` got wrong at each mark. It takes the
+    distance to three check runs that are pushed off by the misses or, if that is more, the misses'
+    sum along the whole change. It adds a term that grows with the square of the marks' spacing.
 
     The leavers' share comes from the history, so their examples may be gone. Where the history has
     no shares, it is replayed from their examples. The new history holds `ŵ` and the retained
@@ -94,12 +96,12 @@ def secant(rounds: int | None = None) -> Method:
         state, models, tally = run.finish()
         # A check run repeats one miss through a whole segment, which momentum then magnifies.
         spread = np.mean(checks.spreads(request, models)) / _gain(request)
-        change = np.sum((trees.ravel(state.params) - trees.ravel(request.state.params)) ** 2)
-        error = (
-            min(_PER_SPREAD * spread, _PER_ROOT_OF_SPREAD * np.sqrt(spread))
-            + min(_PER_SQUARED_MISS * tally.squared_misses / max(change, 1e-30), checks.MOST_ERROR)
-            + _unseen_error(request, plan, int(tally.num_pairs))
+        change = trees.ravel(request.state.params) - trees.ravel(state.params)
+        drift = np.nan_to_num(abs(tally.misses @ change) / max(change @ change, 1e-30), nan=2.0)
+        error = max(
+            _PER_SPREAD * spread**_POWER_OF_SPREAD, min(_PER_DRIFT * drift, checks.MOST_ERROR)
         )
+        error += _unseen_error(request, plan, int(tally.num_pairs))
         return state, {"budget": budget, "estimated_error": error} | checks.harm(request, state)
 
     return Method(remove, history="joined", leaves="rewritten", resets_rows=True, is_ordinary=True)
@@ -195,10 +197,10 @@ class _Visit(NamedTuple):
 
 
 class _Tally(NamedTuple):
-    """The marks that gave a pair, and the sum over modelled rounds of their mark's squared miss."""
+    """The marks that gave a pair, and the sum over modelled rounds of their mark's miss."""
 
-    num_pairs: Any = np.int32(0)
-    squared_misses: Any = np.float32(0)
+    num_pairs: Any
+    misses: Any
 
 
 class _Run:
@@ -214,7 +216,8 @@ class _Run:
         self._request = request
         self.follower = Follower(state, request, _NUM_CHECK_RUNS + 1)
         size = self.follower.runs.distances.shape[1]
-        start = Curvature.flat(size), np.zeros(size, np.float32), _Tally()
+        zero = np.zeros(size, np.float32)
+        start = Curvature.flat(size), zero, _Tally(np.int32(0), zero)
         self._curvature, self._zero, self._tally = self.follower.place(start)
         self._deferred: list[_Visit] = []
         self._scout: Runs | None = None
@@ -289,7 +292,8 @@ _last = jax.jit(lambda distances: distances[-1])
 def _pushes(
     curvature: Curvature, distances: jax.Array, anchor: jax.Array, miss: jax.Array, lags: jax.Array
 ) -> jax.Array:
-    return curvature.times(distances - anchor[None]) + jnp.outer(lags, miss)
+    pushes = curvature.times(distances - anchor[None])
+    return pushes[-1:] + _DAMPING * (pushes - pushes[-1:]) + jnp.outer(lags, miss)
 
 
 @functools.partial(jax.jit, static_argnames="tables")
@@ -319,10 +323,4 @@ def _learn(
         is_pair, lambda: curvature.with_pair(distance / length, change / length), lambda: curvature
     )
     num_pairs = tally.num_pairs + (is_pair & is_mark).astype(jnp.int32)
-    return (
-        curvature,
-        miss,
-        _Tally(
-            num_pairs, tally.squared_misses + num_modelled * jnp.sum(miss**2, dtype=jnp.float32)
-        ),
-    )
+    return curvature, miss, _Tally(num_pairs, tally.misses + num_modelled * miss)
