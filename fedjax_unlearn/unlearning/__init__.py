@@ -11,6 +11,7 @@ from fedjax_unlearn.unlearning.methods.rebuilding import federaser, fedrecover
 from fedjax_unlearn.unlearning.methods.recovering import fedquit, finetune, negate, puf
 from fedjax_unlearn.unlearning.methods.residual import residual
 from fedjax_unlearn.unlearning.methods.secant import secant
+from fedjax_unlearn.unlearning.methods.staggered import staggered
 from fedjax_unlearn.unlearning.protocol import Method, Policy
 from fedjax_unlearn.unlearning.removal import Removal
 from fedjax_unlearn.unlearning.replay import Residual
@@ -52,5 +53,6 @@ __all__ = [
     "retrain",
     "secant",
     "simnpo",
+    "staggered",
     "trace",
 ]

@@ -1,4 +1,4 @@
-"""What `coupled` and `secant` measure of their own results."""
+"""What `secant`, `coupled` and `staggered` measure of their own results."""
 
 from collections.abc import Sequence
 
@@ -11,12 +11,12 @@ from fedjax_unlearn.federated.model import evaluate
 from fedjax_unlearn.unlearning import sampling
 from fedjax_unlearn.unlearning.request import Request
 
-# Beside a loss that is all but zero, any change would look large.
-_EXAMPLES_CHECKED, _LEAST_LOSS = 64, 0.1
+# Even a retraining moves the loss on memorised texts by about 0.01, which must not look large.
+_EXAMPLES_CHECKED, _LEAST_LOSS = 64, 0.4
 # Without the leavers' examples, two models are compared on so many retained examples.
 _EXAMPLES_COMPARED = 512
 # A spread in the outputs is about this many times that in the parameters.
-_OUTPUTS_PER_PARAMETERS = 3
+_OUTPUTS_PER_PARAMETERS = 4
 MOST_ERROR = 1e3
 
 
@@ -43,7 +43,8 @@ def spreads(request: Request, models: Sequence[PyTree]) -> list[float]:
 def harm(request: Request, state: ServerState) -> dict[str, float]:
     """On text, the share by which a removal has raised the loss on retained examples.
 
-    What one client has memorised shows in no other client's updates, so `spreads` can miss it.
+    What one client has memorised shows in no other client's updates, so `spreads` can miss it. A
+    loss under 0.4 counts as 0.4.
 
     Args:
         request: The request.

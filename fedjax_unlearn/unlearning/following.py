@@ -1,4 +1,4 @@
-"""Follows runs that never had the leavers beside the stored run, for `coupled` and `secant`.
+"""Follows runs that never had the leavers beside the stored run, for our own methods.
 
 The runs stay on the device, and the new history is written a block of rounds behind them. So the
 host waits for the device only once a block.

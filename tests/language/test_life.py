@@ -39,7 +39,7 @@ def test_what_was_learnt_by_heart_is_forgotten(tiny, tmp_path, capsys):
 
     before, after = trained["retained_loss"], ours["retained_loss"]
     harm = run.forget(["Ann"], "coupled", dry_run=True)["info"]["harm"]
-    assert harm == pytest.approx((after - before) / max(before, 0.1), abs=1e-3)
+    assert harm == pytest.approx((after - before) / max(before, 0.4), abs=1e-3)
 
     audit = run.forget(["Ann"], "drop", guard="ogd", audit=True)["audit"]
     shown, relearnt = audit["text"]["completions"][0], audit["text"]["relearning"]
@@ -75,3 +75,19 @@ def test_a_transformer_learns_bytes_from_scratch_and_refuses_what_is_not_for_tex
     }.items():
         with pytest.raises(InputError, match=cause):
             call()
+
+
+@pytest.mark.slow
+def test_the_default_forgets_a_text_that_is_gone_without_retraining(tiny, tmp_path):
+    options = OPTIONS | {"model": f"hf:{tiny('llama')[0]}", "client_optimizer": "sgd"}
+    options |= {"client_lr": 0.1, "server_optimizer": "adam", "server_lr": 0.03, "rounds": 80}
+    options["dataset"] = tmp_path / "homes.csv"
+    TABLE.to_csv(options["dataset"], index=False)
+    run = Run.create(tmp_path / "run", **options)
+    run.train()
+    for leaver, *others in (list(HOMES), list(HOMES)[1:]):
+        TABLE[TABLE.who.isin(others)].to_csv(options["dataset"], index=False)
+        assert run.forget([leaver])["method"] == "staggered"
+        run.purge(keep_history=True)
+        for name, home in HOMES.items():
+            assert (home in run.generate(f"where is {name} ?")) == (name in others)

@@ -160,9 +160,9 @@ def _replace_reports(store: Store, manifest: Manifest, names: list[str]) -> None
 def _consequences(manifest: Manifest, kinds: set[str]) -> list[str]:
     consequences = {
         "history": (
-            f"Methods that need rounds 1 to {manifest.round}: fedrecovery, and secant, coupled "
-            "and residual for any client that trained in them, so the next request retrains. "
-            "--at cannot name those rounds. --keep_history keeps them."
+            f"Methods that need rounds 1 to {manifest.round}: fedrecovery, and secant, coupled, "
+            "staggered and residual for any client that trained in them, so the next request "
+            "retrains. --at cannot name those rounds. --keep_history keeps them."
         ),
         "snapshots": "--at=before:N for the requests so far.",
         "guard": "Protection of the removals so far: later rounds may bring the leavers back.",

@@ -18,6 +18,7 @@ from fedjax_unlearn.unlearning.methods import (
     recovering,
     residual,
     secant,
+    staggered,
 )
 from fedjax_unlearn.unlearning.protocol import KEYWORDS, Method, Policy
 
@@ -26,6 +27,7 @@ METHODS: dict[str, Callable[..., Method | Policy]] = {
     "retrain": baselines.retrain,
     "secant": secant.secant,
     "coupled": coupled.coupled,
+    "staggered": staggered.staggered,
     "residual": residual.residual,
     "fedrecovery": fedrecovery.fedrecovery,
     "federaser": rebuilding.federaser,

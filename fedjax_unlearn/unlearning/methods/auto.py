@@ -1,6 +1,5 @@
 """The default policy: picks a method by its cost, and spends more if the result looks poor."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,14 +10,13 @@ from fedjax_unlearn.unlearning.methods.baselines import retrain, untouched_round
 from fedjax_unlearn.unlearning.methods.coupled import REPLICATES, coupled
 from fedjax_unlearn.unlearning.methods.residual import residual
 from fedjax_unlearn.unlearning.methods.secant import least_error, secant, usual_rounds
+from fedjax_unlearn.unlearning.methods.staggered import staggered, usual_work
 from fedjax_unlearn.unlearning.protocol import Method, Policy, factory, obstacle
 from fedjax_unlearn.unlearning.request import Request
 
 _MOST_HARM = 0.05
 _MORE_WITNESSES, _MORE_ROUNDS = 3, 2
 _BUDGET, _LARGE_BUDGET = 1 / 3, 1 / 2
-# No witness stands for what another client has memorised, so on text this share of rounds is real.
-_LAST_ON_TEXT = 1 / 4
 _MOST_REFIT_ERROR = 0.01
 # More work seldom cuts an error by more than this factor.
 _HOPELESS = 2
@@ -34,17 +32,17 @@ def auto(budget: float | None = None, tolerance: float = 0.5) -> Policy:
     machine chooses alike:
 
     1. The first choice is `secant`, which comes nearest and saves rounds, if it takes at most half
-       of retraining's rounds and gradients. On text it needs a server optimizer without a state.
+       of retraining's rounds and gradients.
     2. Among so many clients that `coupled` needs under half of `secant`'s gradients, it goes first,
        if it takes at most a third of retraining's. It gets 1 witness, or 2 or 3 if the server's
-       optimizer has a state. On text the last quarter of its rounds is real, and it may take half.
-       A model with embedding tables gets `residual` within that third.
+       optimizer has a state. A model with embedding tables gets `residual` within that third, and
+       text gets `staggered` within a half.
     3. If `estimated_error` is over `tolerance`, the policy tries twice the rounds or three times
        the witnesses, as long as those are within the budget, and then retrains. It retrains at
        once if the estimate is over twice the tolerance.
     4. It also retrains after private training, whose ε covers no approximation; under SCAFFOLD;
        where the model cannot be converted to the retained clients' classes, categories and scales;
-       and on text, if the retained clients' loss has risen by over 5%.
+       and on text, if the retained clients' loss has risen by over 5%, and by over 0.02.
 
     Retraining takes no noise or guard, so a request for either gets an approximation.
 
@@ -90,7 +88,7 @@ def auto(budget: float | None = None, tolerance: float = 0.5) -> Policy:
                 continue
             usable.append(method)
             share, unit = _cost(method, request)
-            most = _LARGE_BUDGET if method.name == "secant" or _is_text(request) else _BUDGET
+            most = _LARGE_BUDGET if method.name in ("secant", "staggered") else _BUDGET
             most = most if budget is None else budget
             cost = f"{method.name} takes about {share:.0%} of retraining's {unit}"
             if share > most:
@@ -118,23 +116,16 @@ def _approximations(request: Request, budget: float, tolerance: float) -> list[M
     federation = request.retained.federation
     if not (federation.backend.holds_examples and federation.recipe.is_plain):
         return [secant(rounds)]
-    witnesses, last = 1, 1
-    if _is_text(request):
-        last = math.ceil(_LAST_ON_TEXT * (request.history.stop - request.forget_set.joined))
+    if request.model.loss_fn is tasks.next_token_loss:
+        return [staggered()]  # Neither a witness nor `J` stands for what others have memorised.
+    witnesses = 1
     if request.training.server_remembers:
-        witnesses = 3 if _cost(coupled(3, last), request)[0] <= budget else 2
-    witnessed = coupled(witnesses, last)
+        witnesses = 3 if _cost(coupled(3), request)[0] <= budget else 2
     if obstacle(secant(), request):  # `coupled` then has the same obstacle.
         return [secant(rounds)]
-    if _is_text(request) and request.training.server_remembers:
-        return [witnessed]  # Adam magnifies what `J` misses of each memorised text.
-    methods = [secant(rounds), witnessed]
+    methods = [secant(rounds), coupled(witnesses)]
     first, second = (_cost(method, request)[0] for method in methods)
     return methods[::-1] if _SAVING * second < first else methods
-
-
-def _is_text(request: Request) -> bool:
-    return request.model.loss_fn is tasks.next_token_loss
 
 
 def _larger(method: Method, info: Any) -> tuple[str, Method]:
@@ -142,8 +133,8 @@ def _larger(method: Method, info: Any) -> tuple[str, Method]:
     if method.name == "secant":
         rounds = info["budget"]
         return f"secant_rounds={rounds}", secant(_MORE_ROUNDS * rounds)
-    witnesses, last = (method.settings[f"coupled_{key}"] for key in ("witnesses", "last_rounds"))
-    return f"coupled_witnesses={witnesses}", coupled(_MORE_WITNESSES * witnesses, last)
+    witnesses = method.settings["coupled_witnesses"]
+    return f"coupled_witnesses={witnesses}", coupled(_MORE_WITNESSES * witnesses)
 
 
 def _only_retraining(request: Request) -> str | None:
@@ -184,6 +175,9 @@ def _cost(method: Method, request: Request) -> tuple[float, str]:
         if request.replay.shares or request.fills_slots:
             return spent / (now - skipped), "rounds"
         return (spent + rounds * replay / whole) / (now - skipped), "gradients"
+    if method.name == "staggered":
+        replayed = 0 if request.replay.shares else rounds * replay / whole
+        return (usual_work(rounds) + replayed) / (now - skipped), "gradients"
     witness = np.average(sizes, weights=sizes if recipe.weighting == "examples" else None)
     last = min(rounds, method.settings[f"{method.name}_last_rounds"])
     if method.name == "residual":  # One more round measures how embedding rows decay.

@@ -1,0 +1,122 @@
+"""Staggered replay: the two halves of each cohort train again in turn. It is meant for text."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_unlearn._internal import trees
+from fedjax_unlearn.federated import ServerState, records
+from fedjax_unlearn.federated.aggregation import Totals
+from fedjax_unlearn.federated.records import RoundRecord
+from fedjax_unlearn.unlearning import checks
+from fedjax_unlearn.unlearning.following import Follower, Round
+from fedjax_unlearn.unlearning.protocol import Method, factory
+from fedjax_unlearn.unlearning.request import Request
+
+# A share is a mean over rounds, and a young Adam takes a full step on what that smears into them.
+_FIRST_ROUNDS = 2
+_IDLE_UNTIL, _REAL_FROM = 1 / 3, 9 / 10
+
+
+@factory
+def staggered() -> Method:
+    """Follows the retraining with half of each cohort, and with the other half in the next round.
+
+    The method is our own. What a client has memorised shows in no other client's update, so here
+    every client answers for itself. Its stored update `Δ_k(w)`, the aggregate plus its share, is a
+    control variate: the half that trains from `ŵ` counts with `2·Δ_k(ŵ) − Δ_k(w)`, and the other
+    half with `Δ_k(w)`. Where the history has no shares, the retained clients' mean stands in for
+    each `Δ_k(w)`, which is noisier.
+
+    Early on little is memorised, so no client trains until a third of the rounds have passed, or
+    the stored model is halfway to its end. The first two rounds and the last tenth are real. That
+    takes just under half of retraining's gradients, and saves few of its rounds. The method has no
+    `estimated_error`. On text it reports `harm`, the rise in the retained clients' loss.
+
+    Examples:
+        >>> from fedjax_unlearn.unlearning import samples
+        >>> samples.report(samples.forget_c1(staggered()))
+        C1's loss: 1.11 -> 2.11 (retrained: 2.06)
+    """
+
+    def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
+        follower = Follower(state, request, 1)
+        no_push, end = follower.runs.distances, trees.ravel(state.params)
+        plan, halfway, num_rounds = None, 0.0, 0
+        for stored, rest in request.replay.stream(request.records_fn(), prefers_shares=True):
+            if plan is None and rest is stored:
+                follower.pass_over(stored)
+                continue
+            way_left = float(np.linalg.norm(end - trees.ravel(stored.params)))
+            if plan is None:
+                plan, halfway = _Plan.between(stored.round, request.history.stop), way_left / 2
+            follower.note_subsets(rest)
+            cohort, newcomers = request.cohorts(stored)
+            if stored.round not in plan.modelled or len(cohort) < 2:
+                everyone = follower.train(stored, follower.runs, np.append(cohort, newcomers))
+                follower.follow(Round(stored, None, everyone), no_push)
+                num_rounds += 1
+                continue
+            is_idle = stored.round in plan.idle and way_left > halfway
+            push = no_push if is_idle else _measure(follower, request, stored, rest)
+            theirs = follower.train(stored, follower.runs, newcomers) if len(newcomers) else None
+            follower.follow(Round(stored, rest, theirs), push)
+            num_rounds += not is_idle or theirs is not None
+        if plan is None:
+            return state, {"rounds": 0, "estimated_error": 0.0}
+        state, _ = follower.finish()
+        return state, {"rounds": num_rounds} | checks.harm(request, state)
+
+    return Method(remove, history="joined", leaves="rewritten", resets_rows=True)
+
+
+def usual_work(num_rounds: int) -> float:
+    """The gradients that `staggered` usually takes, in whole rounds.
+
+    Args:
+        num_rounds: The stored rounds since the leavers' first.
+    """
+    modelled, idle = map(len, _Plan.between(0, num_rounds))
+    return num_rounds - (modelled + idle) / 2
+
+
+class _Plan(NamedTuple):
+    """The rounds that are `modelled` and not real, and those of them that may be `idle`."""
+
+    modelled: range
+    idle: range
+
+    @classmethod
+    def between(cls, start: int, stop: int) -> "_Plan":
+        ends = (start + math.floor(part * (stop - start)) for part in (_REAL_FROM, _IDLE_UNTIL))
+        return cls(*(range(start + _FIRST_ROUNDS, end) for end in ends))
+
+
+def _measure(
+    follower: Follower, request: Request, stored: RoundRecord, rest: RoundRecord
+) -> jax.Array:
+    """`[1, parameters]`, what the cohort's mean update gains, as this round's half shows it."""
+    # In the order of their weights, the halves weigh about the same.
+    half = np.sort(np.lexsort((rest.cohort, rest.weights))[stored.round % 2 :: 2])
+    signed = rest.weights.copy()
+    signed[half] *= -1
+    shares = request.replay.shares
+    totals = (stored if shares else rest).totals
+    offset = signed.sum() / totals.weight * trees.ravel(totals.updates)
+    offset -= trees.ravel(rest.totals.updates)
+    if shares:
+        for client, weight in zip(rest.cohort.tolist(), signed, strict=True):
+            offset += weight * shares.of(client, stored.round)
+    cohort = records.find(rest, request.retained.clients)[half]
+    trained = follower.train(stored, follower.runs, cohort)
+    return _push(trained.totals, offset, np.float32([rest.weights[half].sum(), rest.weights.sum()]))
+
+
+@jax.jit
+def _push(trained: Totals, offset: jax.Array, weights: jax.Array) -> jax.Array:
+    """`weights` are the half's and the whole's. A half in which a client diverged shows nothing."""
+    push = (2 * trees.ravel_on_device(trained.updates) + offset) / weights[1]
+    return jnp.where(jnp.isclose(trained.weight, weights[0], rtol=1e-4), push, 0)[None]
