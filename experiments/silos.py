@@ -2,8 +2,8 @@
 
     python -m experiments.silos --data_dir=FOLDER
 
-The folder holds `mnist` and `adult`. `secant` was tuned on both, with seeds 100 to 102. Each part
-is recorded as it ends, and `--parts=` only prints and plots what is recorded.
+The folder holds `mnist`, `adult` and `bank-marketing`. `secant` was tuned on the first two, with
+other seeds. Each part is recorded as it ends, and `--parts=` only prints and plots those.
 """
 
 import collections
@@ -40,6 +40,11 @@ def _mnist(seed: int, optimizers: str = "fedavg", count: int = 10, **keywords: A
 
 def _adult(seed: int) -> Trial:
     return Trial.on_adult(Path(_DATA_DIR.value) / "adult", seed, num_clients=10)
+
+
+def _bank(seed: int) -> Trial:
+    (path,) = (Path(_DATA_DIR.value) / "bank-marketing").glob("*.csv")
+    return Trial.on_table(seed, "fedavg", 10, dataset=path, label_column="y", test_fraction=0.2)
 
 
 def _singly(
@@ -111,22 +116,23 @@ def _with(optimizers: str, **keywords: Any) -> Callable[[int], Trial]:
 
 
 SETTINGS: dict[str, Callable[[], list[Figures]]] = {
-    "FedAvg, 100 rounds": lambda: _singly(_mnist, 100, (40, 41, 42), 3),
-    "FedAvg, 500 rounds": lambda: _singly(_mnist, 500, (43,), 3),
-    "Server momentum, 200 rounds": lambda: _singly(_with("heavy_momentum"), 200, (44, 45), 2),
-    "Server Adam, 200 rounds": lambda: _singly(_with("server_adam"), 200, (46, 47), 2),
-    "Client Adam, 100 rounds": lambda: _singly(_with("client_adam"), 100, (48,), 4),
-    "Two leavers, 100 rounds": lambda: _singly(_mnist, 100, (49,), 4, each=2),
+    "FedAvg, 100 rounds": lambda: _singly(_mnist, 100, (80, 81, 82), 3),
+    "FedAvg, 500 rounds": lambda: _singly(_mnist, 500, (83,), 3),
+    "Server momentum, 200 rounds": lambda: _singly(_with("heavy_momentum"), 200, (84, 85), 2),
+    "Server Adam, 200 rounds": lambda: _singly(_with("server_adam"), 200, (86, 87), 2),
+    "Client Adam, 100 rounds": lambda: _singly(_with("client_adam"), 100, (88,), 4),
+    "Two leavers, 100 rounds": lambda: _singly(_mnist, 100, (89,), 4, each=2),
     "10 of 50 a round, 100 rounds": lambda: _singly(
-        _with("fedavg", count=50, clients_per_round=10), 100, (50, 51), 3
+        _with("fedavg", count=50, clients_per_round=10), 100, (90, 91), 3
     ),
-    "Adult, 60 rounds": lambda: _singly(_adult, 60, (52, 53), 3),
+    "Adult, 60 rounds": lambda: _singly(_adult, 60, (92, 93), 3),
+    "Bank marketing, 100 rounds": lambda: _singly(_bank, 100, (97, 98), 3),
     "Median, 100 rounds": lambda: _singly(
-        _with("fedavg", aggregator=federated.median()), 100, (56,), 4
+        _with("fedavg", aggregator=federated.median()), 100, (96,), 4
     ),
 }
 PARTS: dict[str, Callable[[], Any]] = SETTINGS | {
-    "in_turn": lambda: [_in_turn(seed) for seed in (54, 55)]  # type: ignore[dict-item]
+    "in_turn": lambda: [_in_turn(seed) for seed in (94, 95)]  # type: ignore[dict-item]
 }
 _COLUMNS = {
     "gap_closed": ("Gap closed", "{:.0%}"),
@@ -153,7 +159,7 @@ def plot(recorded: dict[str, Any]) -> Figure:
     """Each removal's own estimate against its distance above the floor."""
     figure = Figure(figsize=(8, 4.4), layout="constrained")
     axes = figure.subplots()
-    for name, marker in zip(filter(recorded.__contains__, SETTINGS), "os^>vDPX*", strict=False):
+    for name, marker in zip(filter(recorded.__contains__, SETTINGS), "os^>vDPX<*", strict=False):
         estimates = [one["estimated_error"] for one in recorded[name]]
         errors = [one["distance_ratio"] - one["floor"] for one in recorded[name]]
         axes.scatter(estimates, np.maximum(errors, 0.01), label=name, marker=marker, alpha=0.8)

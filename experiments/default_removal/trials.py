@@ -72,9 +72,14 @@ class Trial(NamedTuple):
         cls, folder: Path, seed: int, optimizers: str = "fedavg", num_clients: int = 60
     ) -> "Trial":
         """The Adult table as clients whose classes are Dirichlet with α = 0.3."""
+        return cls.on_table(seed, optimizers, num_clients, dataset="adult", data_dir=folder)
+
+    @classmethod
+    def on_table(cls, seed: int, optimizers: str, num_clients: int, **options: Any) -> "Trial":
+        """Likewise any table that these options of `train` name."""
         with tempfile.TemporaryDirectory() as workdir:
-            options = {"num_clients": num_clients, "num_unknown": 0, "partition": "dirichlet:0.3"}
-            Run.create(workdir, dataset="adult", data_dir=folder, seed=seed, **options)  # type: ignore[arg-type]
+            options |= {"num_clients": num_clients, "num_unknown": 0, "partition": "dirichlet:0.3"}
+            Run.create(workdir, seed=seed, **options)
             members = Session(Store(Path(workdir)), silent, {}, {}).members
             clients = members.clients
         examples = {

@@ -1,12 +1,12 @@
-"""The default and `coupled` beside GradDiff, NPO and SimNPO, on TOFU's authors and distilgpt2.
+"""The default beside GradDiff, NPO and SimNPO, on TOFU's authors and distilgpt2.
 
     python -m experiments.language.leaderboard --tofu=full.jsonl
 
 The training settings were chosen on other authors. Each rival's rate is chosen on the first
-request, which is not reported. `auto` was tuned on other authors, and `coupled` is untuned.
+request, which is not reported. The default was tuned on that request too.
 """
 
-import json
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from absl import app, flags
 
 from experiments import recording
 from experiments.language import tofu
+from experiments.leaderboard import search
 from fedjax_unlearn import unlearning
 from fedjax_unlearn._internal.options import RemovalConfig
 from fedjax_unlearn.evaluation import groups
@@ -30,9 +31,12 @@ _TOFU = flags.DEFINE_string("tofu", None, "TOFU's full split, as JSON Lines.", r
 AUTHORS, ROWS, ROUNDS = range(42), 2, 32
 OPTIONS = {"max_tokens": 32, "batch_size": 2, "client_lr": 1.0}
 OPTIONS |= {"server_optimizer": "adam", "server_lr": 0.01}  # type: ignore[dict-item]
-TUNING, REPORTED = ["0", "1"], ["2", "3"]
-RIVALS, RATES = ("grad_diff", "npo", "simnpo"), (3e-4, 1e-3, 3e-3, 1e-2)
-_TITLES = {"drop": "Doing nothing", "retrain": "Retraining"}
+TUNING, REPORTED = ["0", "1"], ["4", "5"]
+# Each rival runs for its published ten epochs, and for as many gradients as the default takes. The
+# last figure is the rate that its search starts from. A long, unbounded ascent needs a low one.
+RIVALS = [(name, 10, 5e-4) for name in ("grad_diff", "npo", "simnpo")]
+RIVALS += [("grad_diff", 150, 5e-5), ("npo", 150, 5e-4), ("simnpo", 150, 5e-4)]
+_RATES, _FEWEST_TRIES = search.ladder(1e-6, 0.05)[::2], 3
 
 Trained = tuple[Federation, ServerState, History]
 
@@ -40,8 +44,9 @@ Trained = tuple[Federation, ServerState, History]
 class Request:
     """Some authors leave, and removals are measured against their retraining."""
 
-    def __init__(self, trained: Trained, leavers: list[str], exact: unlearning.Removal) -> None:
-        self._trained, self._leavers, self._exact = trained, leavers, exact
+    def __init__(self, trained: Trained, leavers: list[str]) -> None:
+        self._trained, self._leavers = trained, leavers
+        self.exact = self.remove("retrain")
         self._board = Scoreboard(groups.of_forget_set(split(trained[0], leavers)))
 
     def remove(self, method: unlearning.Method | str) -> unlearning.Removal:
@@ -54,12 +59,11 @@ class Request:
         """With the loss on at most so many retained examples."""
         model, nothing, goal = (
             (removal.federation, state)
-            for state in (removal.state, self._trained[1], self._exact.state)
+            for state in (removal.state, self._trained[1], self.exact.state)
         )
         found = self._board.sampling("retained", retained).metrics(model, ["retained", "forgotten"])
         cost = removal.cost["example_gradients"] / (len(removal.federation.ids) * ROWS * ROUNDS)
-        own: dict[str, Any] = {"cost": cost}
-        own |= {"estimated_error": removal.estimated_error, "settings": removal.method.settings}
+        own = {"cost": cost, "method": removal.method.name, "settings": removal.method.settings}
         return found | self._board.closeness(model, nothing, goal) | own
 
     def relearnt(self, removal: unlearning.Removal) -> list[float] | None:
@@ -68,39 +72,36 @@ class Request:
         return relearning((removal.federation, removal.state), *examples)
 
 
-def tune(trained: Trained) -> dict[str, float]:
-    """Each rival's rate: that with the least distance ratio plus loss on the retained authors."""
-    request = Request(trained, TUNING, unlearning.forget(*trained, TUNING, "retrain"))
-    scores: dict[str, dict[float, float]] = {name: {} for name in RIVALS}
-    for name in RIVALS:
-        for rate in RATES:
-            found = request.measure(request.remove(getattr(unlearning, name)(lr=rate)), 24)
-            scores[name][rate] = found["distance_ratio"] + found["retained_loss"]
-    recording.record("language", "tuning", scores)
-    return {name: min(own, key=own.__getitem__) for name, own in scores.items()}
+def tune(request: Request, name: str, epochs: int, rate: float) -> unlearning.Method:
+    """A rival at the rate with the least distance ratio plus loss on the retained authors."""
+    scores = {}
+
+    def rival(settings: search.Settings) -> unlearning.Method:
+        return getattr(unlearning, name)(epochs=epochs, **settings)
+
+    def score(settings: search.Settings) -> float:
+        found = request.measure(request.remove(rival(settings)), 24)
+        scores[settings["lr"]] = found["distance_ratio"] + found["retained_loss"]
+        return scores[settings["lr"]]
+
+    best = search.search({"lr": search.Knob(_RATES, rate)}, score, _FEWEST_TRIES)
+    recording.record("language", f"tuning {name}, {epochs} epochs", scores)
+    return rival(best.settings)
 
 
-def report(trained: Trained, rates: dict[str, float]) -> dict[str, Any]:
+def report(request: Request, rivals: Sequence[unlearning.Method]) -> list[dict[str, Any]]:
     """Every method on the request that nothing was chosen on."""
-    exact = unlearning.forget(*trained, REPORTED, "retrain")
-    request = Request(trained, REPORTED, exact)
-    removals = {"drop": request.remove("drop"), "retrain": exact}
-    removals["auto"] = request.remove("auto")
-    removals["coupled"] = request.remove(unlearning.coupled(witnesses=2))
-    removals |= {name: request.remove(getattr(unlearning, name)(lr=x)) for name, x in rates.items()}
-    return {
-        name: request.measure(one)
-        | {"relearning": request.relearnt(one)}
-        | ({"cost": 1.0} if name == "retrain" else {})
-        for name, one in removals.items()
-    }
+    removals = [request.remove("drop"), request.exact, *map(request.remove, ["auto", *rivals])]
+    return [request.measure(one) | {"relearning": request.relearnt(one)} for one in removals]
 
 
-def markdown(rows: dict[str, Any]) -> str:
+def markdown(rows: Sequence[dict[str, Any]]) -> str:
     """The table of the manual."""
     lines = []
-    for name, one in rows.items():
-        cells = [_TITLES.get(name, f"`{name}`"), f"{one['forgotten_extraction_strength']:.2f}"]
+    for one, title in itertools.zip_longest(rows, ["Doing nothing", "Retraining", "The default"]):
+        name, settings = one["method"], one["settings"]
+        title = title or f"`{name}`, {settings[f'{name}_epochs']} epochs"
+        cells = [title, f"{one['forgotten_extraction_strength']:.2f}"]
         cells += [f"{one['gap_closed']:z.0%}", f"{one['distance_ratio']:.2f}"]
         cells += [f"{one['retained_loss']:.3f}", "{0:.2f} to {5:.2f}".format(*one["relearning"])]
         lines.append(f"| {' | '.join(cells)} | {one['cost']:.0%} |")
@@ -110,8 +111,11 @@ def markdown(rows: dict[str, Any]) -> str:
 def main(_: Sequence[str]) -> None:
     federation, _encoder = tofu.federation(Path(_TOFU.value), AUTHORS, ROWS, **OPTIONS)
     trained = federation, *federation.train(federation.init(0), ROUNDS)
-    recording.record("language", "leaderboard", report(trained, tune(trained)))
-    print(markdown(json.loads((recording.RESULTS / "language.json").read_text())["leaderboard"]))
+    tuning = Request(trained, TUNING)
+    rivals = [tune(tuning, *rival) for rival in RIVALS]
+    rows = report(Request(trained, REPORTED), rivals)
+    recording.record("language", "leaderboard", rows)
+    print(markdown(rows))
 
 
 if __name__ == "__main__":

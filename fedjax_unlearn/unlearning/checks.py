@@ -16,7 +16,7 @@ _EXAMPLES_CHECKED, _LEAST_LOSS = 64, 0.4
 # Without the leavers' examples, two models are compared on so many retained examples.
 _EXAMPLES_COMPARED = 512
 # A spread in the outputs is about this many times that in the parameters.
-_OUTPUTS_PER_PARAMETERS = 4
+_OUTPUTS_PER_PARAMETERS = 3
 MOST_ERROR = 1e3
 
 

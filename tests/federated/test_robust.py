@@ -88,7 +88,7 @@ def test_sharded_training_follows_the_reference_and_removals_work(name):
     )
     assert trees.same_bits(exact.state.params, samples.trained(retained, 100)[1].params)
     assert ours.method.name == "secant"
-    assert samples.distance_ratio(ours.state, state, exact.state) < 0.35
+    assert samples.distance_ratio(ours.state, state, exact.state) < min(ours.estimated_error, 0.35)
 
 
 def test_too_small_a_cohort_is_refused_at_the_start_but_never_at_a_request():

@@ -26,11 +26,9 @@ _FEWEST_ROUNDS = 10
 _ADAPTIVE_GAIN = 10
 # Above 1, marks are closer at the start, where the curvature changes fastest.
 _SPACING = 1.25
-# The parts of `estimated_error`, as calibrated on the tuning seeds. The check runs lack some of the
-# curvature that would damp them, so their spread counts only by a root.
-_PER_SPREAD, _POWER_OF_SPREAD, _PER_DRIFT, _PER_SQUARED_SPACING = 0.32, 0.4, 0.8, 0.06
-# Noise in a pair makes `J` too stiff along that very miss, so the check runs feel only this share.
-_DAMPING = 0.3
+# The weights of the parts of `estimated_error`, as calibrated on the tuning seeds. The first three
+# add up to its square.
+_PER_SPREAD, _PER_DRIFT, _PER_SQUARED_MISS, _PER_SQUARED_SPACING = 0.18, 0.4, 0.02, 0.06
 _NUM_CHECK_RUNS = 3
 
 
@@ -58,9 +56,9 @@ def secant(rounds: int | None = None) -> Method:
     so are the first if the server has momentum. So is each round in which another client takes a
     leaver's slot, beyond the budget; such a round needs nothing of the leaver.
 
-    `estimated_error` rests on the misses, what the old `J` got wrong at each mark. It takes the
-    distance to three check runs that are pushed off by the misses or, if that is more, the misses'
-    sum along the whole change. It adds a term that grows with the square of the marks' spacing.
+    `estimated_error` rests on the misses, what the old `J` got wrong at each mark. It combines the
+    distance to three check runs that are pushed off by the misses, the misses' sum along the whole
+    change, and their own size. It adds a term that grows with the square of the marks' spacing.
 
     The leavers' share comes from the history, so their examples may be gone. Where the history has
     no shares, it is replayed from their examples. The new history holds `ŵ` and the retained
@@ -97,10 +95,9 @@ def secant(rounds: int | None = None) -> Method:
         # A check run repeats one miss through a whole segment, which momentum then magnifies.
         spread = np.mean(checks.spreads(request, models)) / _gain(request)
         change = trees.ravel(request.state.params) - trees.ravel(state.params)
-        drift = np.nan_to_num(abs(tally.misses @ change) / max(change @ change, 1e-30), nan=2.0)
-        error = max(
-            _PER_SPREAD * spread**_POWER_OF_SPREAD, min(_PER_DRIFT * drift, checks.MOST_ERROR)
-        )
+        misses = _PER_DRIFT * max(tally.misses @ change, 0) + _PER_SQUARED_MISS * tally.squares
+        misses = np.nan_to_num(misses / max(change @ change, 1e-30), nan=checks.MOST_ERROR)
+        error = math.sqrt(_PER_SPREAD * spread + min(misses, checks.MOST_ERROR))
         error += _unseen_error(request, plan, int(tally.num_pairs))
         return state, {"budget": budget, "estimated_error": error} | checks.harm(request, state)
 
@@ -197,10 +194,11 @@ class _Visit(NamedTuple):
 
 
 class _Tally(NamedTuple):
-    """The marks that gave a pair, and the sum over modelled rounds of their mark's miss."""
+    """The marks that gave a pair, and each modelled round's miss and its square, summed."""
 
     num_pairs: Any
     misses: Any
+    squares: Any
 
 
 class _Run:
@@ -217,7 +215,7 @@ class _Run:
         self.follower = Follower(state, request, _NUM_CHECK_RUNS + 1)
         size = self.follower.runs.distances.shape[1]
         zero = np.zeros(size, np.float32)
-        start = Curvature.flat(size), zero, _Tally(np.int32(0), zero)
+        start = Curvature.flat(size), zero, _Tally(np.int32(0), zero, np.float32(0))
         self._curvature, self._zero, self._tally = self.follower.place(start)
         self._deferred: list[_Visit] = []
         self._scout: Runs | None = None
@@ -292,8 +290,7 @@ _last = jax.jit(lambda distances: distances[-1])
 def _pushes(
     curvature: Curvature, distances: jax.Array, anchor: jax.Array, miss: jax.Array, lags: jax.Array
 ) -> jax.Array:
-    pushes = curvature.times(distances - anchor[None])
-    return pushes[-1:] + _DAMPING * (pushes - pushes[-1:]) + jnp.outer(lags, miss)
+    return curvature.times(distances - anchor[None]) + jnp.outer(lags, miss)
 
 
 @functools.partial(jax.jit, static_argnames="tables")
@@ -323,4 +320,5 @@ def _learn(
         is_pair, lambda: curvature.with_pair(distance / length, change / length), lambda: curvature
     )
     num_pairs = tally.num_pairs + (is_pair & is_mark).astype(jnp.int32)
-    return curvature, miss, _Tally(num_pairs, tally.misses + num_modelled * miss)
+    squares = tally.squares + num_modelled * jnp.sum(miss**2, dtype=jnp.float32)
+    return curvature, miss, _Tally(num_pairs, tally.misses + num_modelled * miss, squares)
