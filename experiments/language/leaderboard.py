@@ -3,7 +3,7 @@
     python -m experiments.language.leaderboard --tofu=full.jsonl
 
 The training settings were chosen on other authors. Each rival's rate is chosen on the first
-request, which is not reported. The default was tuned on that request too.
+request, which is not reported. The default was tuned on that request and two more.
 """
 
 import itertools
@@ -31,7 +31,7 @@ _TOFU = flags.DEFINE_string("tofu", None, "TOFU's full split, as JSON Lines.", r
 AUTHORS, ROWS, ROUNDS = range(42), 2, 32
 OPTIONS = {"max_tokens": 32, "batch_size": 2, "client_lr": 1.0}
 OPTIONS |= {"server_optimizer": "adam", "server_lr": 0.01}  # type: ignore[dict-item]
-TUNING, REPORTED = ["0", "1"], ["4", "5"]
+TUNING, REPORTED = ["0", "1"], ["6", "7"]
 # Each rival runs for its published ten epochs, and for as many gradients as the default takes. The
 # last figure is the rate that its search starts from. A long, unbounded ascent needs a low one.
 RIVALS = [(name, 10, 5e-4) for name in ("grad_diff", "npo", "simnpo")]

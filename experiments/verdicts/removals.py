@@ -89,11 +89,14 @@ def _removals(run: Session, client: str) -> tuple[str, dict[str, dict[str, Outpu
         approximate = removed(
             unlearning.residual() if retained.model.tables else unlearning.coupled()
         )
-    move, fresh = trees.minus(approximate.state.params, state.params), exact.federation
+    refit = retained.backend.refit(state)  # An approximate removal fits the encoder again.
+    before = refit.state_fn(state) if refit else state
+    move, fresh = trees.minus(approximate.state.params, before.params), exact.federation
+    half = before._replace(params=trees.add_scaled(before.params, 0.5, move))
     start = perturbed(fresh.init(int(state.seed)))
     models: dict[str, Trained] = {
         "drop": (retained, state),
-        "half": (retained, state._replace(params=trees.add_scaled(state.params, 0.5, move))),
+        "half": (approximate.federation, half),
         "default": (default.federation, default.state),
         "retrain": (fresh, exact.state),
         "shaken": (fresh, train_until(fresh, start, run.manifest.round, id)),

@@ -39,7 +39,7 @@ def test_what_was_learnt_by_heart_is_forgotten(tiny, tmp_path, capsys):
 
     before, after = trained["retained_loss"], ours["retained_loss"]
     harm = run.forget(["Ann"], "coupled", dry_run=True)["info"]["harm"]
-    assert harm == pytest.approx((after - before) / max(before, 0.4), abs=1e-3)
+    assert harm == pytest.approx((after - before) / max(before, 1), abs=1e-3)
 
     audit = run.forget(["Ann"], "drop", guard="ogd", audit=True)["audit"]
     shown, relearnt = audit["text"]["completions"][0], audit["text"]["relearning"]

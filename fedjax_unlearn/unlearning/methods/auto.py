@@ -42,7 +42,7 @@ def auto(budget: float | None = None, tolerance: float = 0.5) -> Policy:
        once if the estimate is over twice the tolerance.
     4. It also retrains after private training, whose ε covers no approximation; under SCAFFOLD;
        where the model cannot be converted to the retained clients' classes, categories and scales;
-       and on text, if the retained clients' loss has risen by over 5%, and by over 0.02.
+       and on text, if the retained clients' loss has risen by over 5%, and by over 0.05.
 
     Retraining takes no noise or guard, so a request for either gets an approximation.
 
@@ -66,7 +66,7 @@ def auto(budget: float | None = None, tolerance: float = 0.5) -> Policy:
             last, info = tried[-1]
             harm = info.get("harm", 0)
             if may_retrain and harm > _MOST_HARM:
-                return retrain(), f"{last.name} raised the others' loss by {harm:.0%}."
+                return retrain(), f"{last.name} raised the others' loss by {harm:.0%} or more."
             error = info.get("estimated_error", 0)
             if error <= tolerance:
                 return None
