@@ -46,7 +46,7 @@ def cases(setting: str, folder: Path, seed: int) -> Iterator[Case]:
         Run.create(workdir, **options)
         members = Session(Store(workdir), silent, {}, {}).federation
         sizes = dict(zip(members.ids, members.clients.sizes.tolist(), strict=False))
-        *between, largest = sorted(sizes, key=sizes.__getitem__)
+        *between, largest = sorted(filter(sizes.get, sizes), key=sizes.__getitem__)
         leavers = {"largest": largest, "smallest": between.pop(0)}
         leavers["ordinary"], other = hashing.lowest(between, 2, "leavers", seed)
         if task_of(members.clients.labels).has_classes:
