@@ -91,7 +91,8 @@ def tune(request: Request, name: str, epochs: int, rate: float) -> unlearning.Me
 
 def report(request: Request, rivals: Sequence[unlearning.Method]) -> list[dict[str, Any]]:
     """Every method on the request that nothing was chosen on."""
-    removals = [request.remove("drop"), request.exact, *map(request.remove, ["auto", *rivals])]
+    removals = [request.remove("drop"), request.exact, request.remove("auto")]
+    removals += map(request.remove, rivals)
     return [request.measure(one) | {"relearning": request.relearnt(one)} for one in removals]
 
 

@@ -80,16 +80,18 @@ def _removals(run: Session, client: str) -> tuple[str, dict[str, dict[str, Outpu
     target = requests.resolve(run, [client])
     board, retained, state = target.scoreboard(), target.retained.federation, run.state
 
-    def removed(method: unlearning.Method | unlearning.Policy) -> unlearning.Removal:
-        return remove(target.forget_set, state, run.history, method, RemovalConfig(), rewrite=False)
+    def removed(method: unlearning.Method | unlearning.Policy, **given: Any) -> unlearning.Removal:
+        options = RemovalConfig(**given)
+        return remove(target.forget_set, state, run.history, method, options, rewrite=False)
 
     approximate = default = removed(unlearning.auto())
     exact = default if default.method.exact else removed(unlearning.retrain())
-    if default.method.exact:
-        approximate = removed(
-            unlearning.residual() if retained.model.tables else unlearning.coupled()
-        )
     refit = retained.backend.refit(state)  # An approximate removal fits the encoder again.
+    if retained.model.tables:
+        # That alone would erase the leaver's rows, so a guard keeps the old encoder.
+        approximate, refit = removed(unlearning.residual(), guard="direction"), None
+    elif default.method.exact:
+        approximate = removed(unlearning.coupled())
     before = refit.state_fn(state) if refit else state
     move, fresh = trees.minus(approximate.state.params, before.params), exact.federation
     half = before._replace(params=trees.add_scaled(before.params, 0.5, move))

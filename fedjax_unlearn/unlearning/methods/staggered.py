@@ -112,7 +112,8 @@ def _measure(
             offset += weight * shares.of(client, stored.round)
     cohort = records.find(rest, request.retained.clients)[half]
     trained = follower.train(stored, follower.runs, cohort)
-    return _push(trained.totals, offset, np.float32([rest.weights[half].sum(), rest.weights.sum()]))
+    weights = np.array([rest.weights[half].sum(), rest.weights.sum()], np.float32)
+    return _push(trained.totals, offset, weights)
 
 
 @jax.jit
