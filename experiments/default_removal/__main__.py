@@ -3,8 +3,8 @@
     python -m experiments.default_removal --data_dir=FOLDER
 
 The folder holds `mnist`, `adult`, `bank-marketing` and `ml-1m`. The defaults were chosen on MNIST
-and Adult with seed 100. Each part is recorded as it ends, and `--parts=` only prints and plots what
-is recorded.
+and Adult with other seeds. Each part is recorded as it ends, and `--parts=` only prints and plots
+what is recorded.
 """
 
 import functools

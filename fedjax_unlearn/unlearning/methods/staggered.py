@@ -101,6 +101,7 @@ def _measure(
     """`[1, parameters]`, what the cohort's mean update gains, as this round's half shows it."""
     # In the order of their weights, the halves weigh about the same.
     half = np.sort(np.lexsort((rest.cohort, rest.weights))[stored.round % 2 :: 2])
+    # `offset` is the idle half's stored updates, less this half's, less the sum already in `rest`.
     signed = rest.weights.copy()
     signed[half] *= -1
     shares = request.replay.shares
