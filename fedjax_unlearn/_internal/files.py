@@ -263,6 +263,20 @@ def npz_view(content: Any, member: zipfile.ZipInfo) -> Any:
     return np.ndarray(shape, dtype, content, start + length, order="F" if is_fortran else "C")
 
 
+def npz_arrays(content: bytes) -> dict[str, Any]:
+    """The arrays of an `.npz` file whose hash has been checked, as views where they can be.
+
+    Args:
+        content: The whole file.
+    """
+    import numpy as np
+
+    with np.lib.npyio.NpzFile(io.BytesIO(content)) as archive:
+        assert archive.zip is not None
+        views = {x: npz_view(content, archive.zip.getinfo(f"{x}.npy")) for x in archive.files}
+        return {name: archive[name] if view is None else view for name, view in views.items()}
+
+
 @functools.lru_cache(maxsize=1024)
 def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, Any]:
     import numpy as np

@@ -60,7 +60,7 @@ class Feed:
         self.clients = clients
         self.mesh = mesh
         self._capacity = 0
-        self._last: Shipment | None = None
+        self._last: tuple[Any, Shipment] | None = None
         self._stream = _should_stream(clients, mesh) if stream is None else stream
 
     @functools.cached_property
@@ -82,7 +82,7 @@ class Feed:
         """Sends a cohort to the devices. A host reads only the rows of its own devices.
 
         Each new size of the buffers compiles the round again, so they only grow, with room to
-        spare.
+        spare. The same cohort as last time is not sent again.
 
         Args:
             cohort: `[slots]` indices of clients. `NOBODY` marks an empty slot.
@@ -90,8 +90,9 @@ class Feed:
             coarse: Whether to pad to one of a few fixed sizes instead, so that other federations'
                 cohorts share the compiled program.
         """
-        if not coarse and self._last is not None and np.array_equal(self._last.cohort, cohort):
-            return self._last
+        order = cohort.tolist(), slots.tolist(), coarse
+        if self._last is not None and self._last[0] == order:
+            return self._last[1]
         source = self.clients
         sizes = np.where(cohort == NOBODY, 0, source.sizes[cohort])
         shares = [own[own != NOBODY] for own in slots.reshape(len(slots), -1)]
@@ -120,9 +121,8 @@ class Feed:
         inputs = jax.tree.map(shard, source.inputs)
         layout = Clients(None, source.labels[rows.clip(0)], offsets, sizes, source.hashes[cohort])
         clients = placement.replicate(layout, self.mesh)._replace(inputs=Shards(inputs))
-        shipment = Shipment(cohort, clients, rows)
-        self._last = None if coarse else shipment
-        return shipment
+        self._last = order, Shipment(cohort, clients, rows)
+        return self._last[1]
 
 
 def _row_bytes(clients: Clients) -> int:

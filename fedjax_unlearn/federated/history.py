@@ -119,8 +119,7 @@ class History:
     @property
     def shares_nbytes(self) -> int:
         """The bytes that the shares take."""
-        spans = self.shares.spans if self.shares else ()
-        return sum(own.mean.nbytes for span in spans for own in span.shares.values())
+        return sum(span.nbytes for span in self.shares.spans) if self.shares else 0
 
     @property
     def optimizer_resets(self) -> set[int]:

@@ -87,6 +87,11 @@ class Span:
         """The shares of the clients that trained in these rounds."""
         return self.content() if callable(self.content) else self.content
 
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the shares' arrays."""
+        return sum(own.mean.nbytes for own in self.shares.values())
+
     def holding(self, shares: ByClient | Callable[[], ByClient]) -> "Span":
         """The same rounds with other shares.
 

@@ -47,6 +47,17 @@ def test_each_device_is_sent_only_its_own_clients():
     assert [set(shard.ravel().tolist()) - {0} for shard in shards] == [{5, 3}, {2, 7}]
 
 
+def test_a_cohort_is_sent_again_only_if_it_or_its_layout_has_changed():
+    clients = federated.pack_clients({i: (np.full((9, 2), i), np.zeros(9)) for i in range(8)})
+    feed, cohort = Feed(clients, federated.client_mesh(), stream=True), np.int32([5, 2, 7, 3])
+    slots = feed.deal(cohort, 1)
+    first = feed.send(cohort, slots, coarse=True)
+    assert feed.send(cohort.copy(), slots.copy(), coarse=True) is first
+    swapped = feed.send(cohort, slots[::-1], coarse=True)
+    np.testing.assert_array_equal(swapped.rows.reshape(2, -1), first.rows.reshape(2, -1)[::-1])
+    assert feed.send(cohort, slots[::-1]) is not swapped
+
+
 def test_several_rounds_in_a_dispatch_resume_bit_for_bit(run, tmp_path):
     whole = samples.train(tmp_path / "whole", tmp_path / "data.npz", 6, rounds_per_dispatch=4)
     parts = samples.train(tmp_path / "parts", tmp_path / "data.npz", 1, rounds_per_dispatch=4)

@@ -4,7 +4,6 @@ import collections
 import concurrent.futures
 import dataclasses
 import functools
-import io
 import itertools
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
@@ -128,6 +127,11 @@ class StoredHistory(History):
         """The size of its files."""
         return sum(self.store.size_of(chunk.file) for chunk in self._parts)
 
+    @property
+    def shares_nbytes(self) -> int:
+        """The size of the shares' files."""
+        return self.share_files.size_of(self.shares or Shares())
+
     def draft(self) -> "Draft[StoredHistory]":
         """Starts the next history. Its files count only once a committed manifest names them."""
         return _StoredDraft(self)
@@ -231,12 +235,7 @@ def _content(store: Store, chunk: Chunk) -> bytes:
 
 
 def _records(content: bytes, initial: ServerState) -> list[RoundRecord]:
-    arrays = {}
-    with np.lib.npyio.NpzFile(io.BytesIO(content)) as archive:
-        assert archive.zip is not None
-        for name in archive.files:
-            found = files.npz_view(content, archive.zip.getinfo(f"{name}.npy"))
-            arrays[name] = archive[name] if found is None else found
+    arrays = files.npz_arrays(content)
     if "keep" in arrays:
         arrays["keep"] = np.unpackbits(arrays["keep"], count=arrays["ends/keep"][-1]).astype(bool)
     columns = {

@@ -1,12 +1,12 @@
 """Shares on disk: one `.npz` file for each span, which is read when it is needed."""
 
 import functools
-import io
 import weakref
 
 import jax.numpy as jnp
 import numpy as np
 
+from fedjax_unlearn._internal import files
 from fedjax_unlearn.federated.shares import ByClient, Share, Shares, Span
 from fedjax_unlearn.runs.storage.manifest import Chunk, Manifest
 from fedjax_unlearn.runs.storage.store import Store
@@ -61,6 +61,17 @@ class ShareFiles:
         chunks = tuple(self._stored[span] for span in shares.spans)
         return manifest.replace(shares=chunks, lacking_shares=sorted(shares.lacking))
 
+    def size_of(self, shares: Shares) -> int:
+        """The bytes that some shares take. Those on the disk are not read.
+
+        Args:
+            shares: The shares.
+        """
+        return sum(
+            self._store.size_of(self._stored[span].file) if span in self._stored else span.nbytes
+            for span in shares.spans
+        )
+
     def _span(self, chunk: Chunk) -> Span:
         span = Span(chunk.start, chunk.stop, functools.partial(self._read_fn, chunk))
         self._stored[span] = chunk
@@ -85,8 +96,8 @@ class ShareFiles:
             "copy, or delete the shares by training another round with --nokeep_shares. "
             "--method=retrain needs none."
         )
-        with np.load(io.BytesIO(self._store.read(chunk.file, remedy))) as arrays:
-            cohort, weights, means = (arrays[name] for name in ("cohort", "weights", "means"))
+        arrays = files.npz_arrays(self._store.read(chunk.file, remedy))
+        cohort, weights, means = (arrays[name] for name in ("cohort", "weights", "means"))
         means = means.view(jnp.bfloat16) if means.dtype == np.uint16 else means
         rows = zip(cohort.tolist(), weights.tolist(), means, strict=True)
         return {client: Share(weight, mean) for client, weight, mean in rows}
