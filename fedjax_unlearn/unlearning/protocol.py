@@ -43,7 +43,8 @@ class Method(NamedTuple):
               server's optimizer.
             - `rewritten`: the method logs each round that it changes, and returns the server
               optimizer's state. It then works with any server optimizer, not only a linear one.
-            - `rebuilt`: the method trains again from round 0, and logs a history of its own.
+            - `rebuilt`: the method trains again from round 0, logs a history of its own, and
+              returns the server optimizer's state.
             - `retrained`: likewise, and exactly. Its state is taken as it is, without any guard.
             - `unchanged`: statistics and the server's optimizer stay, as after doing nothing.
         resets_rows: Whether embedding rows that no retained client touches go back to their start.

@@ -164,6 +164,8 @@ def _corrected_state(attempt: Attempt, noise: dict[str, Any] | None) -> tuple[Se
         return state, correction
     if is_rewritten:
         opt_state = moved.opt_state
+    elif method.rebuilds:
+        opt_state = optimizers.reset(state.opt_state, moved.opt_state)
     else:  # Momentum would put the leavers back.
         opt_state = optimizers.reset(state.opt_state, request.training.initial.opt_state)
     stats = state.stats
@@ -224,7 +226,7 @@ def _new_history(attempt: Attempt, refit: Refit | None) -> History:
     record_fn = refit.record_fn if refit else None
     now = request.history.stop
     first = 0 if record_fn else request.first_changed
-    resets = method.leaves in ("corrected", "rebuilt")
+    resets = method.leaves == "corrected"
     if not method.rebuilds:
         request.draft.shares = request.shares
     history = request.draft.done(

@@ -69,6 +69,20 @@ def test_fedrecover_is_retraining_if_every_round_is_corrected_and_near_it_if_not
     np.testing.assert_allclose(run.model, expected, atol=ROUNDING)
 
 
+@pytest.mark.parametrize(
+    "method", [unlearning.fedrecover(warmup=0, period=1), unlearning.federaser(work=1.0)]
+)
+def test_a_rebuilt_run_trains_on_with_its_own_momentum(reference, method):
+    reference.rows = dict.fromkeys("abcde", reference.rows["a"])
+    run = reference.run(history="full", server=(0.5, 0.9))
+    expected = reference.trajectory(run.start, "bcde", 7, 0.5, 0.9)[-1]
+    run.forget("a", method)
+    run.train(3)
+    np.testing.assert_allclose(run.model, expected, atol=ROUNDING)
+    # A later request must follow the optimizer through that round, and not reset it there.
+    assert not run.now[2].optimizer_resets
+
+
 def test_the_hessian_product_is_that_of_the_compact_form():
     rng = np.random.default_rng(0)
     root, shifts, vector = rng.normal(size=(6, 6)), rng.normal(size=(6, 2)), rng.normal(size=6)

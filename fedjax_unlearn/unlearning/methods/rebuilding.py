@@ -57,7 +57,7 @@ def federaser(interval: int = 1, work: float = 0.5) -> Method:
             return records.rescaled(new, norms)._replace(work=work)
 
         stored = (record for record in request.records_fn() if record.round % interval == 0)
-        return state._replace(params=_rebuild(request, stored, calibrate, int(state.round))), {}
+        return _rebuild(request, stored, calibrate), {}
 
     return Method(remove, history="all", leaves="rebuilt")
 
@@ -131,8 +131,7 @@ def fedrecover(
                     pairs[cohort[slot]].append((shift, change))
             return records.join([records.with_matrix(old, updates), records.select(new, ~is_old)])
 
-        params = _rebuild(request, request.records_fn(), recover, last)
-        return state._replace(params=params), dict(counts)
+        return _rebuild(request, request.records_fn(), recover), dict(counts)
 
     return Method(remove, history="full", leaves="rebuilt")
 
@@ -186,16 +185,14 @@ def _rebuild(
     request: Request,
     stored: Iterable[RoundRecord],
     round_fn: Callable[[ServerState, RoundRecord, np.ndarray], RoundRecord],
-    num_rounds: int,
-) -> PyTree:
-    """Returns the parameters after one new round for each stored one, and logs the new rounds.
+) -> ServerState:
+    """Returns the state after one new round for each stored one, and logs the new rounds.
 
     Args:
         request: The removal.
         stored: The rounds to do again. In the others, the server gets a zero aggregate.
         round_fn: `(state, old, newcomers) -> new`, where `old` is a stored round's retained
             clients, and `newcomers` are the indices of those that take the leavers' slots.
-        num_rounds: The rounds of the run.
     """
     federation = request.retained.federation
     state = request.training.initial
@@ -209,7 +206,7 @@ def _rebuild(
     stored = iter(stored)
     nothing = trees.zeros(state.params)
     record = next(stored, None)
-    for round in range(num_rounds):
+    for round in range(int(request.state.round)):
         if record is None or record.round > round:
             state = advance(nothing)
             continue
@@ -226,4 +223,4 @@ def _rebuild(
         )
         state = advance(aggregation.aggregate(new.totals, request.model.tables))
         record = next(stored, None)
-    return state.params
+    return request.state._replace(params=state.params, opt_state=state.opt_state)
