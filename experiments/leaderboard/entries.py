@@ -25,12 +25,14 @@ class Entry(NamedTuple):
         knobs: Those that are.
         most_cost: The share of retraining's gradients above which a setting is ruled out. Without
             one, the best FedEraser and FedRecover would be retraining itself.
+        rounds_of: Another row. A setting that takes a tenth more rounds than it is ruled out.
     """
 
     make_fn: Callable[..., Method | unlearning.Policy]
     fixed: Mapping[str, Any] = {}
     knobs: Mapping[str, Knob] = {}
     most_cost: float = MOST_COST
+    rounds_of: str | None = None
 
 
 def retrain_otherwise(share: float = 1.0, shake: bool = False) -> Method:
@@ -65,12 +67,14 @@ _FEDRECOVERY = {"scale": Knob(ladder(0.01, 1000), 10), "project": _either(False,
 _FEDOSD = {"lr": Knob(ladder(1e-4, 100), 1), "rounds": _counts(1, 100, 10, 100)}
 _FEDERASER = {"work": Knob(ladder(0.01, 1), 0.5, (1,)), "interval": _counts(1, 30, 1)}
 _FEDRECOVER = {"warmup": _counts(0, 200, 20), "period": _counts(1, 300, 10)}
+_BRIEF_FEDRECOVER = _FEDRECOVER | {"warmup": _counts(0, 200, 5)}
 
 FEWER_ROUNDS = {
     f"`retrain`, {share:.0%} of the rounds": Entry(retrain_otherwise, {"share": share})
     for share in (0.1, 0.3, 0.5, 0.8)
 }
 RETRAIN, NOTHING, FLOOR = "`retrain`", "`drop`", "The floor"
+EQUAL_ROUNDS = "`fedrecover`, in `secant`'s rounds"
 CONTROLS = {
     RETRAIN: Entry(unlearning.retrain),
     FLOOR: Entry(retrain_otherwise, {"shake": True}),
@@ -86,7 +90,11 @@ OURS = {
 RIVALS = {
     "`fedrecover`": Entry(unlearning.fedrecover, {}, _FEDRECOVER),
     "`fedrecover`, at a third": Entry(
-        unlearning.fedrecover, {"final": 2}, _FEDRECOVER | {"warmup": _counts(0, 200, 5)}, 1 / 3
+        unlearning.fedrecover, {"final": 2}, _BRIEF_FEDRECOVER, 1 / 3
+    ),
+    # One client's abnormal estimate costs a whole round, so the tolerance is at its widest.
+    EQUAL_ROUNDS: Entry(
+        unlearning.fedrecover, {"final": 2, "tolerance": 0}, _BRIEF_FEDRECOVER, math.inf, "`secant`"
     ),
     "`federaser`": Entry(unlearning.federaser, {}, _FEDERASER),
     "`federaser`, at a third": Entry(unlearning.federaser, {}, _FEDERASER, 1 / 3),

@@ -17,6 +17,7 @@ from fedjax_unlearn._internal.errors import InputError
 
 # Any setting within the limit of cost beats one above it, and that beats one that cannot run.
 _TOO_COSTLY = 1e6
+_SPARE_ROUNDS = 1.1
 
 
 class Row(NamedTuple):
@@ -84,12 +85,16 @@ def standings(name: str, settings: Mapping[str, Setting], folder: Path, results:
 
         return results.get([name, seed, make_fn.__name__, given], run)
 
-    def score(row: str, chosen: Settings) -> float:
+    def mean(row: str, chosen: Settings, key: str) -> float:
         tries = [measure(settings[name].tuned_on or name, one, row, chosen) for one in TUNING_SEEDS]
-        if any("error" in one for one in tries):
-            return math.inf
-        ratio, cost = (np.mean([one[key] for one in tries]) for key in ("distance_ratio", "cost"))
-        return float(ratio if cost <= entries[row].most_cost else _TOO_COSTLY * cost)
+        return float(np.mean([math.inf if "error" in one else one[key] for one in tries]))
+
+    def score(row: str, chosen: Settings) -> float:
+        key, limit = "cost", entries[row].most_cost
+        if other := entries[row].rounds_of:
+            key, limit = "rounds", _SPARE_ROUNDS * mean(other, {}, "rounds")
+        cost = mean(row, chosen, key)
+        return mean(row, chosen, "distance_ratio") if cost <= limit else _TOO_COSTLY * cost
 
     tuned = {
         row: search(entry.knobs, functools.partial(score, row)) if entry.knobs else Found({}, [], 0)

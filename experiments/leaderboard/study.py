@@ -51,7 +51,7 @@ class Study:
         self._goal, self._nothing = self._run(unlearning.retrain), self._run(unlearning.drop)
 
     def measure(self, make_fn: Factory, settings: Settings, fully: bool) -> Figures:
-        """The distance ratio and the cost, which are all that tuning sees, or `fully` the rest."""
+        """The distance ratio and the costs, which are all that tuning sees, or `fully` the rest."""
         outcome = self._run(make_fn, **settings)
         own, nothing, goal = (
             self._outputs(one.repaired, self._members)
@@ -61,13 +61,13 @@ class Study:
         figures: Figures = {
             "distance_ratio": distance / unmoved if np.isfinite(own.values).all() else np.inf,
             "cost": outcome.gradients / self._goal.gradients,
+            "rounds": outcome.rounds / self._goal.rounds,
         }
         if not fully:
             return figures
         references, state = self._references, outcome.repaired
         attack = attacks.calibrated_attack(self._confidences(state), references, len(own.labels))
         figures |= {
-            "rounds": outcome.rounds / self._goal.rounds,
             "gap_closed": metrics.gap_closed(*metrics.misfits([own, nothing, goal])[1]),
             "attack_auc": attack["auc"],
             own.task.quality: self._quality(state, self._case.test),

@@ -1,10 +1,11 @@
 """The leaderboard as Markdown: a table for each measure, with a column for each setting."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from experiments.leaderboard.entries import RETRAIN, Entry, entries_of
+from experiments.leaderboard.entries import EQUAL_ROUNDS, RETRAIN, Entry, entries_of
 from experiments.leaderboard.federations import SETTINGS
 from experiments.leaderboard.results import Board, Row
 from fedjax_unlearn.unlearning import Method
@@ -13,12 +14,16 @@ _BACKDOOR = {"at_once": "At once", "repaired": "After the repair rounds", "later
 _HISTORIES = {"none": "", "last": "the last round", "joined": "history", "all": "history"} | {
     "full": "every update"
 }
+_REPLAYS = ("`auto`", "`secant`", EQUAL_ROUNDS)
 
 
 def measures(boards: Mapping[str, Board]) -> dict[str, str]:
     """The tables of the manual, by their titles."""
     found = {
         "Distance and cost": _by_setting(boards, _distance),
+        "Distance and rounds": _by_setting(
+            boards, functools.partial(_distance, unit="rounds"), _REPLAYS
+        ),
         "Attack": _by_setting(boards, _attack),
         "Accuracy": _by_setting(boards, _quality),
     }
@@ -71,8 +76,8 @@ def _needs(entry: Entry, row: Row) -> str:
     return ", ".join(filter(None, needs)) or "nothing"
 
 
-def _distance(row: Row, _: Row) -> str:
-    ratios, cost = row.values("distance_ratio"), 100 * row.values("cost").mean()
+def _distance(row: Row, _: Row, unit: str = "cost") -> str:
+    ratios, cost = row.values("distance_ratio"), 100 * row.values(unit).mean()
     form = ".3f" if 0 < ratios.mean() < 0.05 else ".2f" if ratios.mean() < 3 else ".1f"
     return f"{_spread(ratios, form)} ({cost:{'.1g' if cost < 1 else '.0f'}}%)"
 
@@ -96,8 +101,10 @@ def _spread(values: np.ndarray, form: str) -> str:
     return f"{values.mean():{form}}{deviation}"
 
 
-def _by_setting(boards: Mapping[str, Board], cell_fn: Callable[[Row, Row], str]) -> str:
-    """`cell_fn` takes a row and that of retraining."""
+def _by_setting(
+    boards: Mapping[str, Board], cell_fn: Callable[[Row, Row], str], only: Sequence[str] = ()
+) -> str:
+    """`cell_fn` takes a row and that of retraining. All rows are shown, or `only` some."""
 
     def cell(board: Board, label: str) -> str:
         if label not in board:
@@ -112,7 +119,7 @@ def _by_setting(boards: Mapping[str, Board], cell_fn: Callable[[Row, Row], str])
         for before, label in zip([None, *board], board, strict=False):
             if label not in labels:
                 labels.insert(labels.index(before) + 1 if before else 0, label)
-    rows = ([label, *(cell(board, label) for board in boards.values())] for label in labels)
+    rows = ([label, *(cell(board, label) for board in boards.values())] for label in only or labels)
     return _markdown(["Method", *(SETTINGS[name].title for name in boards)], rows)
 
 

@@ -54,6 +54,14 @@ def tiny(tmp_path_factory):
         "half": entries.Entry(entries.retrain_otherwise, {"share": 0.5}),
         "finetune": entries.Entry(unlearning.finetune, {}, {"rounds": Knob((1, 2, 30), 1)}),
         "fedquit": entries.Entry(unlearning.fedquit),
+        "brief": entries.Entry(unlearning.fedrecover, {"warmup": 5, "period": 99, "final": 0}),
+        "as brief": entries.Entry(
+            unlearning.fedrecover,
+            {"period": 99, "final": 0},
+            {"warmup": Knob((3, 5, 14), 3)},
+            math.inf,
+            "brief",
+        ),
     }
     path = tmp_path_factory.mktemp("leaderboard") / "results.jsonl"
     run = functools.partial(results.standings, "tiny", {"tiny": Setting("Tiny", case, 4)}, Path())
@@ -75,6 +83,12 @@ def test_every_row_is_charged_its_share_of_retrainings_gradients(tiny):
     ratios = [board[name].values("distance_ratio") for name in (entries.RETRAIN, entries.NOTHING)]
     assert ratios == [0, 1]
     assert board["fedquit"].failures == 1
+
+
+def test_a_row_that_is_held_to_anothers_rounds_cannot_choose_to_retrain(tiny):
+    board, *_ = tiny
+    assert board["as brief"].tuned.settings == {"warmup": 5}
+    assert board["as brief"].values("rounds") == board["brief"].values("rounds") < 1
 
 
 def test_a_reported_seed_meets_only_the_setting_that_the_other_seeds_chose(tiny):
