@@ -8,17 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_unlearn._internal import trees
-from fedjax_unlearn.federated import ServerState, records
+from fedjax_unlearn.federated import ServerState, optimizers, records, selector
 from fedjax_unlearn.federated.aggregation import Totals
 from fedjax_unlearn.federated.records import RoundRecord
-from fedjax_unlearn.unlearning import checks
+from fedjax_unlearn.unlearning import checks, sampling
 from fedjax_unlearn.unlearning.following import Follower, Round
 from fedjax_unlearn.unlearning.protocol import Method, factory
 from fedjax_unlearn.unlearning.request import Request
 
-# A share is a mean over rounds, and a young Adam takes a full step on what that smears into them.
-_FIRST_ROUNDS = 2
-_IDLE_UNTIL, _REAL_FROM = 1 / 3, 9 / 10
+# A share is a mean over rounds, which hides the swings of a young Adam. So the start is real.
+_FEWEST_REAL, _REAL, _IDLE_UNTIL = 2, 1 / 10, 1 / 3
+# A retraining itself moves the loss on memorised texts by about so much.
+_SMALL_HARM, _MOST_RECOVERY = 0.02, 1 / 5
 
 
 @factory
@@ -32,14 +33,17 @@ def staggered() -> Method:
     each `Δ_k(w)`, which is noisier.
 
     Early on little is memorised, so no client trains until a third of the rounds have passed, or
-    the stored model is halfway to its end. The first two rounds and the last tenth are real. That
-    takes just under half of retraining's gradients, and saves few of its rounds. The method has no
-    `estimated_error`. On text it reports `harm`, the rise in the retained clients' loss.
+    the stored model is halfway to its end. The first and last tenths of the rounds are real. That
+    takes just under half of retraining's gradients, and saves few of its rounds.
+
+    The method has no `estimated_error`. On text it reports `harm`, the rise in the retained
+    clients' loss. Halving slows an adaptive server, so recovery rounds follow while that rise is
+    over 2% and over 0.02, for at most a fifth of the rounds.
 
     Examples:
         >>> from fedjax_unlearn.unlearning import samples
         >>> samples.report(samples.forget_c1(staggered()))
-        C1's loss: 1.11 -> 2.11 (retrained: 2.06)
+        C1's loss: 1.11 -> 2.09 (retrained: 2.06)
     """
 
     def remove(state: ServerState, request: Request) -> tuple[ServerState, dict[str, float]]:
@@ -67,8 +71,9 @@ def staggered() -> Method:
             num_rounds += not is_idle or theirs is not None
         if plan is None:
             return state, {"rounds": 0, "estimated_error": 0.0}
-        state, _ = follower.finish()
-        return state, {"rounds": num_rounds} | checks.harm(request, state)
+        most = math.ceil(_MOST_RECOVERY * (request.history.stop - request.forget_set.joined))
+        state, count, harm = _recover(follower.finish()[0], request, most)
+        return state, {"rounds": num_rounds + count, "recovery_rounds": count} | harm
 
     return Method(remove, history="joined", leaves="rewritten", resets_rows=True)
 
@@ -91,8 +96,9 @@ class _Plan(NamedTuple):
 
     @classmethod
     def between(cls, start: int, stop: int) -> "_Plan":
-        ends = (start + math.floor(part * (stop - start)) for part in (_REAL_FROM, _IDLE_UNTIL))
-        return cls(*(range(start + _FIRST_ROUNDS, end) for end in ends))
+        real = max(_FEWEST_REAL, math.floor(_REAL * (stop - start)))
+        ends = stop - real, start + math.floor(_IDLE_UNTIL * (stop - start))
+        return cls(*(range(start + real, end) for end in ends))
 
 
 def _measure(
@@ -115,6 +121,27 @@ def _measure(
     trained = follower.train(stored, follower.runs, cohort)
     weights = np.array([rest.weights[half].sum(), rest.weights.sum()], np.float32)
     return _push(trained.totals, offset, weights)
+
+
+def _recover(
+    state: ServerState, request: Request, most: int
+) -> tuple[ServerState, int, dict[str, float]]:
+    """Trains on until the harm is small. Gives the state, the number of rounds, and the harm.
+
+    Like a rival's recovery rounds, these are not among the run's rounds.
+    """
+    ahead = state._replace(
+        seed=sampling.seed_of(request.key, "recovery"),
+        selectors=selector.without(state.selectors, request.forget_set.ids),
+    )
+    count, harm = 0, checks.harm(request, state)
+    while count < most and harm.get("harm", 0) > _SMALL_HARM:
+        (step,) = request.retained.federation.rounds(ahead, int(ahead.round) + 1)
+        request.retained.count(step.sizes)
+        ahead, count = step.after, count + 1
+        harm = checks.harm(request, ahead)
+    opt_state = optimizers.reset(state.opt_state, ahead.opt_state)  # A schedule stays where it was.
+    return state._replace(params=ahead.params, opt_state=opt_state), count, harm
 
 
 @jax.jit
