@@ -116,23 +116,23 @@ def _with(optimizers: str, **keywords: Any) -> Callable[[int], Trial]:
 
 
 SETTINGS: dict[str, Callable[[], list[Figures]]] = {
-    "FedAvg, 100 rounds": lambda: _singly(_mnist, 100, (80, 81, 82), 3),
-    "FedAvg, 500 rounds": lambda: _singly(_mnist, 500, (83,), 3),
-    "Server momentum, 200 rounds": lambda: _singly(_with("heavy_momentum"), 200, (84, 85), 2),
-    "Server Adam, 200 rounds": lambda: _singly(_with("server_adam"), 200, (86, 87), 2),
-    "Client Adam, 100 rounds": lambda: _singly(_with("client_adam"), 100, (88,), 4),
-    "Two leavers, 100 rounds": lambda: _singly(_mnist, 100, (89,), 4, each=2),
+    "FedAvg, 100 rounds": lambda: _singly(_mnist, 100, (300, 301, 302), 3),
+    "FedAvg, 500 rounds": lambda: _singly(_mnist, 500, (303,), 3),
+    "Server momentum, 200 rounds": lambda: _singly(_with("heavy_momentum"), 200, (304, 305), 2),
+    "Server Adam, 200 rounds": lambda: _singly(_with("server_adam"), 200, (306, 307), 2),
+    "Client Adam, 100 rounds": lambda: _singly(_with("client_adam"), 100, (308,), 4),
+    "Two leavers, 100 rounds": lambda: _singly(_mnist, 100, (309,), 4, each=2),
     "10 of 50 a round, 100 rounds": lambda: _singly(
-        _with("fedavg", count=50, clients_per_round=10), 100, (90, 91), 3
+        _with("fedavg", count=50, clients_per_round=10), 100, (310, 311), 3
     ),
-    "Adult, 60 rounds": lambda: _singly(_adult, 60, (92, 93), 3),
-    "Bank marketing, 100 rounds": lambda: _singly(_bank, 100, (97, 98), 3),
+    "Adult, 60 rounds": lambda: _singly(_adult, 60, (312, 313), 3),
+    "Bank marketing, 100 rounds": lambda: _singly(_bank, 100, (317, 318), 3),
     "Median, 100 rounds": lambda: _singly(
-        _with("fedavg", aggregator=federated.median()), 100, (96,), 4
+        _with("fedavg", aggregator=federated.median()), 100, (316,), 4
     ),
 }
 PARTS: dict[str, Callable[[], Any]] = SETTINGS | {
-    "in_turn": lambda: [_in_turn(seed) for seed in (94, 95)]  # type: ignore[dict-item]
+    "in_turn": lambda: [_in_turn(seed) for seed in (314, 315)]  # type: ignore[dict-item]
 }
 _COLUMNS = {
     "gap_closed": ("Gap closed", "{:.0%}"),

@@ -26,9 +26,9 @@ _FEWEST_ROUNDS = 10
 _ADAPTIVE_GAIN = 10
 # Above 1, marks are closer at the start, where the curvature changes fastest.
 _SPACING = 1.25
-# The weights of the parts of `estimated_error`, as calibrated on the tuning seeds. The first three
-# add up to its square.
-_PER_SPREAD, _PER_DRIFT, _PER_SQUARED_MISS, _PER_SQUARED_SPACING = 0.18, 0.4, 0.02, 0.06
+# The weights of the parts of `estimated_error`, as calibrated on the tuning seeds. The first two
+# add up under a square root.
+_PER_SPREAD, _PER_DRIFT, _PER_LAST_MISS, _PER_SQUARED_SPACING = 0.04, 0.2, 3.0, 0.06
 _NUM_CHECK_RUNS = 3
 
 
@@ -58,7 +58,8 @@ def secant(rounds: int | None = None) -> Method:
 
     `estimated_error` rests on the misses, what the old `J` got wrong at each mark. It combines the
     distance to three check runs that are pushed off by the misses, the misses' sum along the whole
-    change, and their own size. It adds a term that grows with the square of the marks' spacing.
+    change, and the size of the last two. It adds a term that grows with the square of the marks'
+    spacing.
 
     The leavers' share comes from the history, so their examples may be gone. Where the history has
     no shares, it is replayed from their examples. The new history holds `ŵ` and the retained
@@ -92,13 +93,7 @@ def secant(rounds: int | None = None) -> Method:
         if plan is None:
             return state, {"budget": budget, "estimated_error": 0.0}
         state, models, tally = run.finish()
-        # A check run repeats one miss through a whole segment, which momentum then magnifies.
-        spread = np.mean(checks.spreads(request, models)) / _gain(request)
-        change = trees.ravel(request.state.params) - trees.ravel(state.params)
-        misses = _PER_DRIFT * max(tally.misses @ change, 0) + _PER_SQUARED_MISS * tally.squares
-        misses = np.nan_to_num(misses / max(change @ change, 1e-30), nan=checks.MOST_ERROR)
-        error = math.sqrt(_PER_SPREAD * spread + min(misses, checks.MOST_ERROR))
-        error += _unseen_error(request, plan, int(tally.num_pairs))
+        error = _estimated_error(request, plan, models, tally)
         return state, {"budget": budget, "estimated_error": error} | checks.harm(request, state)
 
     return Method(remove, history="joined", leaves="rewritten", resets_rows=True, is_ordinary=True)
@@ -110,9 +105,8 @@ def usual_rounds(request: Request) -> int:
     Args:
         request: The request.
     """
-    length = max(request.history.stop - request.forget_set.joined, 0)
     factor = _BUDGETS[request.training.server_remembers].factor
-    return max(_FEWEST_ROUNDS, math.ceil(factor * math.sqrt(length * _gain(request))))
+    return max(_FEWEST_ROUNDS, math.ceil(factor * math.sqrt(_length(request) * _gain(request))))
 
 
 def least_error(request: Request, budget: int) -> float:
@@ -126,6 +120,11 @@ def least_error(request: Request, budget: int) -> float:
     return _unseen_error(request, plan, len(plan.marks))
 
 
+def _length(request: Request) -> int:
+    """The rounds since the leavers joined, and at least 1."""
+    return max(request.history.stop - request.forget_set.joined, 1)
+
+
 def _gain(request: Request) -> float:
     """How many plain steps a round's aggregate amounts to, through the server's momentum."""
     training = request.training
@@ -135,12 +134,26 @@ def _gain(request: Request) -> float:
     return _ADAPTIVE_GAIN if gain is None else max(1.0, round(gain, 2))
 
 
+def _estimated_error(request: Request, plan: "_Plan", models: list[Any], tally: "_Tally") -> float:
+    # A check run repeats one miss through a whole segment, which momentum then magnifies.
+    spread = np.mean(checks.spreads(request, models)) / _gain(request)
+    change = trees.ravel(request.state.params) - trees.ravel(models[-1])
+    squared = max(change @ change, 1e-30)
+    drift = max(tally.misses @ change, 0) / squared
+    # Training that magnifies rounding shows in the last misses, which rest on the freshest `J`.
+    untrained = len(plan.modelled) - len(plan.marks)
+    last = tally.last.mean() / math.sqrt(squared) * untrained / _length(request)
+    error = math.sqrt(_PER_SPREAD * spread + _PER_DRIFT * drift) + _PER_LAST_MISS * last
+    error = min(np.nan_to_num(error, nan=checks.MOST_ERROR), checks.MOST_ERROR)
+    return float(error) + _unseen_error(request, plan, int(tally.num_pairs))
+
+
 def _unseen_error(request: Request, plan: "_Plan", num_marks: int) -> float:
     if not plan.modelled:
         return 0.0
     _, first, last = _BUDGETS[request.training.server_remembers]
     usual_marks = (1 - first - last) * usual_rounds(request)
-    usual_spacing = (request.history.stop - request.forget_set.joined) / usual_marks
+    usual_spacing = _length(request) / usual_marks
     spacing = len(plan.modelled) / max(num_marks, 0.5)
     return _PER_SQUARED_SPACING * max((spacing / usual_spacing) ** 2 - 0.75, 0)
 
@@ -194,11 +207,11 @@ class _Visit(NamedTuple):
 
 
 class _Tally(NamedTuple):
-    """The marks that gave a pair, and each modelled round's miss and its square, summed."""
+    """The marks that gave a pair, each modelled round's miss summed, and the last two's norms."""
 
     num_pairs: Any
     misses: Any
-    squares: Any
+    last: Any
 
 
 class _Run:
@@ -215,7 +228,7 @@ class _Run:
         self.follower = Follower(state, request, _NUM_CHECK_RUNS + 1)
         size = self.follower.runs.distances.shape[1]
         zero = np.zeros(size, np.float32)
-        start = Curvature.flat(size), zero, _Tally(np.int32(0), zero, np.float32(0))
+        start = Curvature.flat(size), zero, _Tally(np.int32(0), zero, np.zeros(2, np.float32))
         self._curvature, self._zero, self._tally = self.follower.place(start)
         self._deferred: list[_Visit] = []
         self._scout: Runs | None = None
@@ -320,5 +333,6 @@ def _learn(
         is_pair, lambda: curvature.with_pair(distance / length, change / length), lambda: curvature
     )
     num_pairs = tally.num_pairs + (is_pair & is_mark).astype(jnp.int32)
-    squares = tally.squares + num_modelled * jnp.sum(miss**2, dtype=jnp.float32)
-    return curvature, miss, _Tally(num_pairs, tally.misses + num_modelled * miss, squares)
+    norm = jnp.linalg.norm(miss).astype(jnp.float32)
+    last = jnp.where(is_pair, jnp.stack([tally.last[1], norm]), tally.last)
+    return curvature, miss, _Tally(num_pairs, tally.misses + num_modelled * miss, last)
