@@ -3,7 +3,7 @@
     python -m experiments.language.leaderboard --tofu=full.jsonl
 
 The training settings were chosen on other authors. Each rival's rate is chosen on the first
-request, which is not reported. The default was tuned on that request and two more.
+request, which is not reported. The default was tuned on that request and three more.
 """
 
 import itertools
@@ -32,7 +32,8 @@ AUTHORS, ROWS, ROUNDS = range(42), 2, 32
 OPTIONS = {"max_tokens": 32, "batch_size": 2, "client_lr": 1.0}
 OPTIONS |= {"server_optimizer": "adam", "server_lr": 0.01}  # type: ignore[dict-item]
 TUNING, REPORTED = ["0", "1"], ["6", "7"]
-# Each rival runs for its published ten epochs, and for as many gradients as the default takes. The
+FURTHER = [["10", "11"], ["12", "13"], ["14", "15"]]
+# Each rival runs for its published ten epochs, and for about half of retraining's gradients. The
 # last figure is the rate that its search starts from. A long, unbounded ascent needs a low one.
 RIVALS = [(name, 10, 5e-4) for name in ("grad_diff", "npo", "simnpo")]
 RIVALS += [("grad_diff", 150, 5e-5), ("npo", 150, 5e-4), ("simnpo", 150, 5e-4)]
@@ -96,6 +97,16 @@ def report(request: Request, rivals: Sequence[unlearning.Method]) -> list[dict[s
     return [request.measure(one) | {"relearning": request.relearnt(one)} for one in removals]
 
 
+def further(trained: Trained, leavers: list[str]) -> list[dict[str, Any]]:
+    """Doing nothing, retraining and the default on one more such request."""
+    request = Request(trained, leavers)
+    rows = list(
+        map(request.measure, (request.remove("drop"), request.exact, request.remove("auto")))
+    )
+    recording.record("language", f"authors {' and '.join(leavers)}", rows)
+    return rows
+
+
 def markdown(rows: Sequence[dict[str, Any]]) -> str:
     """The table of the manual."""
     lines = []
@@ -109,6 +120,18 @@ def markdown(rows: Sequence[dict[str, Any]]) -> str:
     return "\n".join(lines)
 
 
+def by_request(requests: Sequence[Sequence[dict[str, Any]]]) -> str:
+    """The manual's second table, from each request's doing nothing, retraining and default."""
+    lines = []
+    for number, (nothing, exact, own) in enumerate(requests, 1):
+        cells = [str(number), f"`{own['method']}`"]
+        cells += [f"{one['forgotten_extraction_strength']:.2f}" for one in (own, exact)]
+        cells += [f"{one['retained_loss']:.3f}" for one in (own, exact, nothing)]
+        cells += [f"{own['gap_closed']:z.0%}", f"{own['distance_ratio']:.2f}"]
+        lines.append(f"| {' | '.join(cells)} | {own['cost']:.0%} |")
+    return "\n".join(lines)
+
+
 def main(_: Sequence[str]) -> None:
     federation, _encoder = tofu.federation(Path(_TOFU.value), AUTHORS, ROWS, **OPTIONS)
     trained = federation, *federation.train(federation.init(0), ROUNDS)
@@ -117,6 +140,7 @@ def main(_: Sequence[str]) -> None:
     rows = report(Request(trained, REPORTED), rivals)
     recording.record("language", "leaderboard", rows)
     print(markdown(rows))
+    print(by_request([rows[:3], *(further(trained, leavers) for leavers in FURTHER)]))
 
 
 if __name__ == "__main__":
