@@ -164,7 +164,7 @@ def plot(recorded: dict[str, Any]) -> Figure:
         errors = [one["distance_ratio"] - one["floor"] for one in recorded[name]]
         axes.scatter(estimates, np.maximum(errors, 0.01), label=name, marker=marker, alpha=0.8)
     axes.plot([0.01, 3], [0.01, 3], color="0.7", linewidth=1, label="An estimate that is right")
-    axes.axvline(0.5, color="0.4", linestyle=":", label="The default's tolerance")
+    axes.axvline(0.75, color="0.4", linestyle=":", label="The default's tolerance")
     axes.set(xscale="log", yscale="log", xlabel="estimated_error")
     axes.set_ylabel("Distance ratio above the floor, at least 0.01")
     axes.spines[["top", "right"]].set_visible(False)

@@ -19,13 +19,13 @@ _MORE_WITNESSES, _MORE_ROUNDS = 3, 2
 _BUDGET, _LARGE_BUDGET = 1 / 3, 1 / 2
 _MOST_REFIT_ERROR = 0.01
 # More work seldom cuts an error by more than this factor.
-_HOPELESS = 2
+_HOPELESS = 1.5
 # `coupled` ends farther from retraining than `secant`, so it must save this factor in gradients.
 _SAVING = 2
 
 
 @factory
-def auto(budget: float | None = None, tolerance: float = 0.5) -> Policy:
+def auto(budget: float | None = None, tolerance: float = 0.75) -> Policy:
     """Approximates retraining where that saves enough and looks right, and otherwise retrains.
 
     The policy is our own. It counts rounds and gradients and never reads the clock, so every
@@ -39,7 +39,7 @@ def auto(budget: float | None = None, tolerance: float = 0.5) -> Policy:
        text gets `staggered` within a half.
     3. If `estimated_error` is over `tolerance`, the policy tries twice the rounds or three times
        the witnesses, as long as those are within the budget, and then retrains. It retrains at
-       once if the estimate is over twice the tolerance.
+       once if the estimate is over 1.5 times the tolerance.
     4. It also retrains after private training, whose ε covers no approximation; under SCAFFOLD;
        where the model cannot be converted to the retained clients' classes, categories and scales;
        and on text, if the retained clients' loss has risen by over 5%, and by over 0.05.
@@ -48,8 +48,8 @@ def auto(budget: float | None = None, tolerance: float = 0.5) -> Policy:
 
     Args:
         budget: The largest share of retraining's work for one approximation, in place of those two.
-        tolerance: The largest `estimated_error` that it accepts. An estimate of 0.5 stands for a
-            distance ratio of about 0.25.
+        tolerance: The largest `estimated_error` that it accepts. Training with LeNet, which
+            magnifies rounding, gives estimates of up to about 0.75 for removals that come near.
 
     Examples:
         >>> from fedjax_unlearn.unlearning import samples
@@ -111,7 +111,7 @@ def _approximations(request: Request, budget: float, tolerance: float) -> list[M
     if request.model.tables:  # A witness says little of the embedding rows that it does not touch.
         return [residual()]
     rounds = usual_rounds(request)
-    while least_error(request, rounds) > tolerance / 4 and rounds < request.history.stop:
+    while least_error(request, rounds) > tolerance / 6 and rounds < request.history.stop:
         rounds += 1
     federation = request.retained.federation
     if not (federation.backend.holds_examples and federation.recipe.is_plain):
