@@ -11,8 +11,9 @@ from fedjax_unlearn.federated.model import evaluate
 from fedjax_unlearn.unlearning import sampling
 from fedjax_unlearn.unlearning.request import Request
 
-# Even a retraining moves the loss on memorised texts by up to 0.04, which must not look large.
-_EXAMPLES_CHECKED, _LEAST_LOSS = 64, 1.0
+MOST_HARM = 0.05
+"""The `harm` beyond which an audit finds damage: the loss is 5% higher, and the perplexity 2%."""
+_EXAMPLES_CHECKED, _LEAST_LOSS = 64, 0.4
 # Without the leavers' examples, two models are compared on so many retained examples.
 _EXAMPLES_COMPARED = 512
 # A spread in the outputs is about this many times that in the parameters.
@@ -44,7 +45,7 @@ def harm(request: Request, state: ServerState) -> dict[str, float]:
     """On text, the share by which a removal has raised the loss on retained examples.
 
     What one client has memorised shows in no other client's updates, so `spreads` can miss it. A
-    loss under 1 counts as 1.
+    loss under 0.4 counts as 0.4.
 
     Args:
         request: The request.

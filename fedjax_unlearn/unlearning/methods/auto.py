@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedjax_unlearn._internal import tasks
+from fedjax_unlearn.unlearning.checks import MOST_HARM
 from fedjax_unlearn.unlearning.methods.baselines import retrain, untouched_rounds
 from fedjax_unlearn.unlearning.methods.coupled import REPLICATES, coupled
 from fedjax_unlearn.unlearning.methods.residual import residual
@@ -14,7 +15,6 @@ from fedjax_unlearn.unlearning.methods.staggered import staggered, usual_work
 from fedjax_unlearn.unlearning.protocol import Method, Policy, factory, obstacle
 from fedjax_unlearn.unlearning.request import Request
 
-_MOST_HARM = 0.05
 _MORE_WITNESSES, _MORE_ROUNDS = 3, 2
 _BUDGET, _LARGE_BUDGET = 1 / 3, 1 / 2
 _MOST_REFIT_ERROR = 0.01
@@ -42,7 +42,7 @@ def auto(budget: float | None = None, tolerance: float = 0.75) -> Policy:
        once if the estimate is over 1.5 times the tolerance.
     4. It also retrains after private training, whose ε covers no approximation; under SCAFFOLD;
        where the model cannot be converted to the retained clients' classes, categories and scales;
-       and on text, if the retained clients' loss has risen by over 5%, and by over 0.05.
+       and on text, if the retained clients' loss has risen by over 5%, and by over 0.02.
 
     Retraining takes no noise or guard, so a request for either gets an approximation.
 
@@ -65,7 +65,7 @@ def auto(budget: float | None = None, tolerance: float = 0.75) -> Policy:
         if tried:
             last, info = tried[-1]
             harm = info.get("harm", 0)
-            if may_retrain and harm > _MOST_HARM:
+            if may_retrain and harm > MOST_HARM:
                 return retrain(), f"{last.name} raised the others' loss by {harm:.0%} or more."
             error = info.get("estimated_error", 0)
             if error <= tolerance:

@@ -18,8 +18,7 @@ from fedjax_unlearn.unlearning.request import Request
 
 # A share is a mean over rounds, which hides the swings of a young Adam. So the start is real.
 _FEWEST_REAL, _REAL, _IDLE_UNTIL = 2, 1 / 10, 1 / 3
-# A retraining itself moves the loss on memorised texts by about so much.
-_SMALL_HARM, _MOST_RECOVERY = 0.02, 1 / 5
+_MOST_RECOVERY = 1 / 5
 
 
 @factory
@@ -38,7 +37,7 @@ def staggered() -> Method:
 
     The method has no `estimated_error`. On text it reports `harm`, the rise in the retained
     clients' loss. Halving slows an adaptive server, so recovery rounds follow while that rise is
-    over 2% and over 0.02, for at most a fifth of the rounds.
+    over 5% and over 0.02, for at most a fifth of the rounds.
 
     Examples:
         >>> from fedjax_unlearn.unlearning import samples
@@ -135,7 +134,7 @@ def _recover(
         selectors=selector.without(state.selectors, request.forget_set.ids),
     )
     count, harm = 0, checks.harm(request, state)
-    while count < most and harm.get("harm", 0) > _SMALL_HARM:
+    while count < most and harm.get("harm", 0) > checks.MOST_HARM:
         (step,) = request.retained.federation.rounds(ahead, int(ahead.round) + 1)
         request.retained.count(step.sizes)
         ahead, count = step.after, count + 1
